@@ -1,0 +1,1 @@
+"""The gpuhooks command, one module for each subcommand."""

@@ -1,0 +1,1 @@
+"""What Slurm and the launchers start: the hooks and their background helpers."""

@@ -1,0 +1,1 @@
+"""What the driver says: NVML, MPS control and the simulator."""

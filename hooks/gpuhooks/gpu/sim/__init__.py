@@ -1,0 +1,1 @@
+"""Simulated GPUs, beneath the unmodified pynvml."""

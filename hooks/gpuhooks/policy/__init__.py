@@ -1,0 +1,1 @@
+"""Config, device filters and a request make a Plan. No I/O but loading."""

@@ -1,0 +1,1 @@
+"""What is stored for each job: formats, spool and archive."""

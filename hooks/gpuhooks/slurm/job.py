@@ -1,0 +1,92 @@
+"""A job as the Prolog's and Epilog's variables describe it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks.errors import InputError
+
+OPTION_PREFIX = "SPANK_GPUHOOKS_"
+DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    node: str
+    uid: int
+    gid: int
+    user: str
+    attempt: int = 0
+    cluster: Optional[str] = None
+    partition: Optional[str] = None
+    account: Optional[str] = None
+    qos: Optional[str] = None  # Slurm passes it to hooks from 26.05
+    reservation: Optional[str] = None
+    nodelist: Optional[str] = None
+    het_leader: Optional[str] = None
+    sluid: Optional[str] = None
+    slurm_conf: str = DEFAULT_SLURM_CONF
+    gpus: str = ""  # SLURM_JOB_GPUS: positions in slurmd's list, not minors or NVML indices
+    cuda_visible_devices: str = ""
+    gres_mps: bool = False
+    # Both are the user's text.
+    comment: str = ""
+    options: dict[str, str] = field(default_factory=dict)  # {"gpu-clock": "1320"}
+    # `gpuhooks run` has no controller: its job lives as long as this process.
+    runner_pid: Optional[int] = None
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> Job:
+        uid = _number(env, "SLURM_JOB_UID")
+        leader = env.get("SLURM_HET_JOB_ID")
+        return cls(
+            id=str(_number(env, "SLURM_JOB_ID")),
+            node=node_name(env),
+            uid=uid,
+            gid=_number(env, "SLURM_JOB_GID"),
+            user=env.get("SLURM_JOB_USER", str(uid)),
+            attempt=_number(env, "SLURM_JOB_RESTART_COUNT", "0"),
+            cluster=env.get("SLURM_CLUSTER_NAME"),
+            partition=env.get("SLURM_JOB_PARTITION"),
+            account=env.get("SLURM_JOB_ACCOUNT"),
+            qos=env.get("SLURM_JOB_QOS"),
+            reservation=env.get("SLURM_JOB_RESERVATION"),
+            nodelist=env.get("SLURM_JOB_NODELIST", env.get("SLURM_NODELIST")),
+            het_leader=leader and str(_number(env, "SLURM_HET_JOB_ID")),
+            sluid=env.get("SLURM_JOB_SLUID"),
+            slurm_conf=env.get("SLURM_CONF", DEFAULT_SLURM_CONF),
+            gpus=env.get("SLURM_JOB_GPUS", ""),
+            cuda_visible_devices=env.get("CUDA_VISIBLE_DEVICES", ""),
+            gres_mps="CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in env,
+            comment=env.get("SLURM_JOB_COMMENT", ""),
+            options={
+                name[len(OPTION_PREFIX) :].lower().replace("_", "-"): value
+                for name, value in env.items()
+                if name.startswith(OPTION_PREFIX)
+            },
+        )
+
+
+def node_name(env: Mapping[str, str]) -> str:
+    return env.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def exit_status(env: Mapping[str, str]) -> tuple[int | None, int | None]:
+    """The job's exit code or fatal signal, from the wait status that the Epilog is given."""
+    raw = env.get("SLURM_JOB_EXIT_CODE", "")
+    if not raw.isdecimal() or int(raw) > 0xFFFF:  # NO_VAL: there was no status
+        return None, None
+    signal = int(raw) & 0x7F
+    return (None, signal) if signal else (int(raw) >> 8, None)
+
+
+def _number(env: Mapping[str, str], name: str, default: str = "") -> int:
+    text = env.get(name, default)
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        raise InputError(f"{name} is {text!r}, not a number: was this hook started by slurmd?")
+    return int(text)
