@@ -1,0 +1,65 @@
+"""slurm.conf, read without asking Slurm."""
+
+from __future__ import annotations
+
+from gpuhooks.errors import InputError
+from gpuhooks.slurm import hostlist
+from gpuhooks.slurm.conf_file import MIB, Line, read_lines
+
+# 5,000 nodes with a long line each come to about 2 MiB.
+MAX_BYTES = 16 * MIB
+
+# The other pairs on such a line describe the record, not the cluster.
+_RECORDS = {"nodename", "partitionname", "nodeset", "downnodes", "frontendname"}
+
+
+class SlurmConf:
+    def __init__(self, path: str, lines: list[Line]) -> None:
+        self.path = path
+        self._values: dict[str, list[str]] = {}
+        self._nodes: list[tuple[str, Line]] = []
+        for line in lines:
+            for key, value in line.pairs():
+                self._values.setdefault(key, []).append(value)
+                if key == "nodename":
+                    self._nodes.append((value, line))
+                if key in _RECORDS:
+                    break
+
+    def get(self, key: str) -> str | None:
+        """The last value given for a key, in any letter case."""
+        values = self.all(key)
+        return values[-1] if values else None
+
+    def all(self, key: str) -> list[str]:
+        return list(self._values.get(key.lower(), ()))
+
+    @property
+    def prolog_flags(self) -> set[str]:
+        """As written, in lower case: without the flags that these imply."""
+        flags = (self.get("PrologFlags") or "").lower().split(",")
+        return {flag.strip() for flag in flags} - {""}
+
+    def node(self, name: str) -> dict[str, str] | None:
+        """The node's pairs over those of NodeName=DEFAULT, by lower-case key. None: not listed."""
+        defaults: dict[str, str] = {}
+        for names, line in self._nodes:
+            if names.upper() == "DEFAULT":
+                defaults.update(line.pairs())
+            elif names_node(line, names, name):
+                return {**defaults, **dict(line.pairs())}
+        return None
+
+
+def read_slurm_conf(path: str) -> SlurmConf:
+    return SlurmConf(path, read_lines(path, MAX_BYTES))
+
+
+def names_node(line: Line, names: str, node: str) -> bool:
+    """Whether a line's NodeName covers this node."""
+    if "[" not in names and "," not in names and " " not in names:
+        return names == node  # large sites have thousands of these
+    try:
+        return hostlist.contains(names, node)
+    except InputError as error:
+        raise line.error(error) from error
