@@ -76,3 +76,13 @@ class Settings:
             f"{name} {value:g} W" if name == "power" else f"{name} {value}"
             for name, value in self.given().items()
         )
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Selects the simulator. Claims carry it, so that undoing needs no config."""
+
+    folder: str
+    node: str
+    gpus: str  # such as 4xh100
+    minors: Optional[list[int]] = None

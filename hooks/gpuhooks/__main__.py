@@ -1,0 +1,5 @@
+import sys
+
+from gpuhooks.cli.main import main
+
+sys.exit(main())

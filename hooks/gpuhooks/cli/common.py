@@ -1,0 +1,98 @@
+"""Options and look-ups that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+
+from gpuhooks.deadline import Deadline
+from gpuhooks.entry.site_config import find_config
+from gpuhooks.errors import Failure, InputError
+from gpuhooks.gpu.device import Inventory, Simulation
+from gpuhooks.layout import Layout
+from gpuhooks.policy.config import Config, parse_config
+from gpuhooks.slurm.job import DEFAULT_SLURM_CONF
+
+_REQUESTS = {
+    "gpu-clock": ("MHZ", "lock the SM clock: 1320, 1.32GHz, 900-1320, low, medium or high"),
+    "gpu-mem-clock": ("MHZ", "lock the memory clock"),
+    "gpu-power": ("WATTS", "limit power: 300, 300W or 70%%"),
+    "gpu-profile": ("NAME", "use a profile from the config"),
+    "gpu-filter": ("NAME", "show only the GPUs that pass a filter from the config"),
+    "gpu-compute-mode": ("MODE", "default or exclusive"),
+    "gpu-sample": ("TIME", "the sampling interval, 0.1s to 60s"),
+    "gpu-mps": (None, "start a private MPS daemon"),
+    "gpu-optional": (None, "run even if a request can't be met"),
+}
+
+
+def layout(args: argparse.Namespace) -> Layout:
+    return Layout(args.root, args.node)
+
+
+def slurm_conf() -> str:
+    if named := os.environ.get("SLURM_CONF"):
+        return named
+    configless = "/run/slurm/conf/slurm.conf"
+    use_cache = not os.path.exists(DEFAULT_SLURM_CONF) and os.path.exists(configless)
+    return configless if use_cache else DEFAULT_SLURM_CONF
+
+
+def config_path(args: argparse.Namespace) -> str | None:
+    if args.config and not os.path.exists(args.config):
+        raise InputError(f"{args.config}: no such file")
+    return os.path.abspath(args.config) if args.config else find_config(slurm_conf())
+
+
+def load_config(args: argparse.Namespace) -> Config:
+    path = config_path(args)
+    return parse_config(path) if path else Config()
+
+
+def add_simulate_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--simulate", metavar="GPUS", help="use simulated GPUs, such as 4xh100 or 2xa100,display"
+    )
+
+
+def read_inventory(args: argparse.Namespace) -> Inventory:
+    from gpuhooks.gpu.driver import Driver
+
+    config = load_config(args)
+    # Listing changes nothing, so a throwaway simulator serves users who can't write the node's.
+    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as folder:
+        if args.simulate:
+            simulation = Simulation(folder, args.node, args.simulate)
+        elif config.simulate:
+            if os.path.exists(f"{layout(args).simulator}/node.json") and os.geteuid() == 0:
+                folder = layout(args).simulator
+            simulation = Simulation(folder, args.node, config.simulate.gpus, config.simulate.minors)
+        else:
+            simulation = None
+        try:
+            return Driver(simulation).inventory(Deadline(max(config.deadline_s, 10)))
+        except InputError:
+            raise
+        except Failure as error:
+            hint = "" if simulation else "; to try without a GPU, add --simulate 4xh100"
+            raise Failure(f"{error}{hint}") from None
+
+
+def add_request_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("requests, as for sbatch")
+    for name, (metavar, text) in _REQUESTS.items():
+        if metavar:
+            group.add_argument(f"--{name}", metavar=metavar, help=text)
+        else:
+            group.add_argument(f"--{name}", action="store_const", const="1", help=text)
+
+
+def request_options(args: argparse.Namespace) -> dict[str, str]:
+    given = {name: getattr(args, name.replace("-", "_")) for name in _REQUESTS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def warn(message: str) -> None:
+    print(f"gpuhooks: {message}", file=sys.stderr)

@@ -1,0 +1,64 @@
+"""Bounded waits. Nothing can interrupt a stuck driver call or mount, so they get a thread."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from gpuhooks.errors import Failure
+
+T = TypeVar("T")
+
+
+class TimedOut(Failure):
+    pass
+
+
+class Deadline:
+    def __init__(self, seconds: float, start: float | None = None) -> None:
+        self.at = (time.monotonic() if start is None else start) + seconds
+
+    def left(self) -> float:
+        return max(0.0, self.at - time.monotonic())
+
+    def part(self, fraction: float) -> Deadline:
+        """A deadline for one step, which leaves the rest of the time to the steps after it."""
+        return Deadline(self.left() * fraction)
+
+    def poll(self, ready: Callable[[], bool], every: float = 0.005) -> bool:
+        while not ready():
+            if not self.left():
+                return False
+            time.sleep(min(every, self.left()))
+        return True
+
+
+class Call(Generic[T]):
+    """Work that starts at once and may be abandoned."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._thread.start()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._value = work()
+        except Exception as error:
+            self._error = error
+
+    def done(self, deadline: Deadline | None = None) -> bool:
+        self._thread.join(deadline.left() if deadline else 0)
+        return not self._thread.is_alive()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def result(self, deadline: Deadline, what: str = "the driver") -> T:
+        if not self.done(deadline):
+            raise TimedOut(f"{what} did not answer in time")
+        if self._error:
+            raise self._error
+        return self._value

@@ -1,0 +1,92 @@
+"""The config as the hooks load it: only from trusted files, else the last good one."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import stat
+from dataclasses import dataclass
+
+from gpuhooks import files
+from gpuhooks.errors import InputError
+from gpuhooks.layout import Layout
+from gpuhooks.policy.config import Config, parse_config
+
+_NAME = "gpuhooks.yaml"
+_MAX_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    problem: str | None = None  # why the file was not used, and what is used in its place
+
+
+def find_config(slurm_conf: str) -> str | None:
+    for folder in (os.path.dirname(os.path.abspath(slurm_conf)), "/etc/slurm"):
+        if os.path.lexists(path := os.path.join(folder, _NAME)):
+            return path
+    return None
+
+
+def check_trusted(path: str) -> None:
+    """Raise InputError if anyone but root, or our own account, could change what is at `path`."""
+    for start in {os.path.abspath(path), os.path.realpath(path)}:
+        step = start
+        while step != "/":
+            status = os.lstat(step)
+            # In a sticky folder, such as /tmp, others can't replace our entries.
+            sticky = step != start and status.st_mode & stat.S_ISVTX
+            writable = status.st_mode & 0o022 and not sticky and not stat.S_ISLNK(status.st_mode)
+            if status.st_uid not in (0, os.geteuid()):
+                raise InputError(f"{path} is not trusted: {step} belongs to uid {status.st_uid}")
+            if writable:
+                raise InputError(f"{path} is not trusted: its group or others can write {step}")
+            step = os.path.dirname(step)
+
+
+def read_trusted(path: str) -> bytes:
+    try:
+        check_trusted(path)
+        return files.read(os.path.realpath(path), _MAX_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def load(layout: Layout, path: str | None) -> Loaded:
+    if path is None:
+        return Loaded(Config())
+    texts: dict[str, str] = {}
+
+    def read(name: str) -> bytes:
+        data = read_trusted(name)
+        texts[name] = base64.b64encode(data).decode()
+        return data
+
+    try:
+        config = parse_config(path, read)
+    except InputError as error:
+        if last_good := _last_good(layout):
+            return Loaded(last_good, f"{error}; keeping to the last good config")
+        return Loaded(Config(), f"{error}; with no earlier good config, only observing")
+    _remember(layout, json.dumps({"format": 1, "path": path, "files": texts}))
+    return Loaded(config)
+
+
+def _remember(layout: Layout, text: str) -> None:
+    with contextlib.suppress(OSError):
+        if files.read(layout.last_good_config, len(text)) == text.encode():
+            return
+    with contextlib.suppress(OSError):
+        files.make_folder(layout.lib, 0o700)
+        files.write(layout.last_good_config, text, sync=True)
+
+
+def _last_good(layout: Layout) -> Config | None:
+    try:
+        saved = json.loads(files.read(layout.last_good_config, 64 * _MAX_BYTES))
+        return parse_config(saved["path"], lambda name: base64.b64decode(saved["files"][name]))
+    except (OSError, ValueError, KeyError, TypeError, InputError):
+        return None

@@ -1,0 +1,69 @@
+"""Opens the real or the simulated driver and lists its GPUs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+from gpuhooks.deadline import Call, Deadline
+from gpuhooks.errors import Failure
+from gpuhooks.gpu import nvml
+from gpuhooks.gpu.device import Gpu, Inventory, Simulation
+
+
+class Driver:
+    """Starts NVML at first use. Don't fork after that: NVML is unusable in the child."""
+
+    def __init__(self, simulation: Simulation | None) -> None:
+        self.simulation = simulation
+        self._starting = threading.Lock()
+        self._started = False
+        self._devices: dict[str, nvml.Device] = {}
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._started:
+                return
+            if self.simulation:
+                from gpuhooks.gpu.sim import library
+
+                library.install(self.simulation)
+            try:
+                nvml.call("nvmlInit")
+            except nvml.DriverError as error:
+                raise nvml.DriverError(f"no usable NVIDIA driver ({error})") from None
+            self._started = True
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        """List the GPUs. One that fails or hangs is named in `unreadable` and spares the rest."""
+        count = Call(self._count).result(deadline.part(0.8))
+        reads = [Call(functools.partial(self._describe, index)) for index in range(count)]
+        patience = deadline.part(0.5)
+        inventory = Inventory([])
+        for index, read in enumerate(reads):
+            try:
+                inventory.gpus.append(read.result(patience))
+            except Failure as error:
+                inventory.unreadable[index] = str(error)
+        return inventory
+
+    def _count(self) -> int:
+        self._start()
+        return int(nvml.call("nvmlDeviceGetCount"))
+
+    def _describe(self, index: int) -> Gpu:
+        device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
+        gpu = device.describe(index, simulated=self.simulation is not None)
+        self._devices[gpu.uuid] = device
+        return gpu
+
+    def device(self, uuid: str) -> nvml.Device:
+        self._start()
+        if uuid not in self._devices:
+            self._devices[uuid] = nvml.Device(nvml.call("nvmlDeviceGetHandleByUUID", uuid))
+        return self._devices[uuid]
+
+    def forget(self, uuid: str) -> None:
+        """Drop a handle that failed. After a driver reload only a new init gives a good one."""
+        self._devices.pop(uuid, None)
+        self._started = False

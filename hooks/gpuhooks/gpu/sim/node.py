@@ -1,0 +1,168 @@
+"""A simulated node's state, in files, so that every process sees the same GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks import files, schema
+from gpuhooks.gpu.device import Simulation
+from gpuhooks.gpu.sim import physics
+from gpuhooks.gpu.sim.models import parse_spec
+from gpuhooks.gpu.sim.physics import Load, State
+
+
+@dataclass
+class Fault:
+    call: str  # a pattern for the C function's name, such as "*Set*"
+    effect: str  # error | hang (until the fault is lifted) | delay | ignore | missing
+    gpu: Optional[int] = None  # NVML index; None for all
+    code: int = 999
+    seconds: float = 0
+
+
+@dataclass
+class Faults:
+    faults: list[Fault] = field(default_factory=list)
+    reloads: int = 0
+
+
+class Node:
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.folder = simulation.folder
+        self.cards = parse_spec(simulation.gpus)
+        self.minors = simulation.minors or list(range(len(self.cards)))
+        self.uuids = [self.uuid("GPU", index) for index in range(len(self.cards))]
+        if self._described() != simulation:
+            self._create()
+        # The account that made the node plays root: it alone may change settings.
+        self.privileged = os.stat(self.folder).st_uid == os.geteuid()
+
+    @classmethod
+    def at(cls, folder: str) -> Node:
+        return cls(schema.loads(Simulation, files.read(f"{folder}/node.json", 2**16)))
+
+    def uuid(self, kind: str, *numbers: int) -> str:
+        digits = hashlib.sha256(repr((self.simulation.node, numbers)).encode()).hexdigest()
+        parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
+        return "-".join((kind, *parts))
+
+    def _described(self) -> Simulation | None:
+        with contextlib.suppress(FileNotFoundError):
+            return schema.loads(Simulation, files.read(f"{self.folder}/node.json", 2**16))
+        return None
+
+    def _create(self) -> None:
+        files.make_folder(self.folder)
+        with self._locked():
+            if self._described() == self.simulation:
+                return
+            os.chmod(files.make_folder(f"{self.folder}/loads"), 0o1777)
+            for index, card in enumerate(self.cards):
+                self._save(f"gpu{index}.json", physics.default_state(card.model, time.monotonic()))
+            self._save("faults.json", Faults())
+            self._save("clients", None)
+            self._save("node.json", self.simulation)
+
+    def _save(self, name: str, value: object) -> None:
+        files.write(f"{self.folder}/{name}", schema.dumps(value), mode=0o644)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        fd = os.open(f"{self.folder}/lock", os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(fd)
+
+    def state(self, index: int) -> State:
+        return State(**json.loads(files.read(f"{self.folder}/gpu{index}.json", 2**16)))
+
+    @contextlib.contextmanager
+    def changing(self, index: int) -> Iterator[State]:
+        """Yield a GPU's state with its energy up to date, and save it afterwards."""
+        with self._locked():
+            state = self._advanced(index)
+            yield state
+            self._save(f"gpu{index}.json", state)
+            for path, load in self._loads(index):
+                if load.end is not None and load.end <= state.energy_at:
+                    files.remove(path)
+
+    def _advanced(self, index: int) -> State:
+        state, loads = self.state(index), [load for _, load in self._loads(index)]
+        physics.advance(self.cards[index].model, state, loads, time.monotonic())
+        return state
+
+    def energy_mj(self, index: int) -> int:
+        if not self.privileged:
+            return int(self._advanced(index).energy_mj)
+        with self.changing(index) as state:  # saved, so that a killed load can't take energy back
+            return int(state.energy_mj)
+
+    def running(self, index: int) -> list[Load]:
+        return [load for _, load in self._loads(index) if load.end is None]
+
+    def _loads(self, index: int) -> Iterator[tuple[str, Load]]:
+        for name in files.names_in(f"{self.folder}/loads"):
+            if not name.startswith(f"{index}-"):
+                continue
+            path = f"{self.folder}/loads/{name}"
+            with contextlib.suppress(OSError, ValueError):  # any user can write here
+                load = schema.loads(Load, files.read(path, 4096))
+                if load.end is None and not os.path.exists(f"/proc/{load.pid}"):
+                    load.end = load.seen  # killed
+                if load.work in physics.WORK:
+                    yield path, load
+
+    def save_load(self, index: int, load: Load) -> None:
+        load.seen = time.monotonic()
+        self._save(f"loads/{index}-{load.pid}-{load.start}", load)
+
+    def faults(self) -> Faults:
+        return schema.loads(Faults, files.read(f"{self.folder}/faults.json", 2**16))
+
+    def set_faults(self, *faults: Fault) -> None:
+        self._save("faults.json", Faults(list(faults), self.faults().reloads))
+
+    def reload_driver(self) -> None:
+        """Lose every setting, restart the counters and invalidate all handles."""
+        for index in range(len(self.cards)):
+            self._unload(index)
+        faults = self.faults()
+        self._save("faults.json", Faults(faults.faults, faults.reloads + 1))
+
+    def _unload(self, index: int) -> None:
+        with self.changing(index) as state:
+            fresh = physics.default_state(self.cards[index].model, state.energy_at)
+            vars(state).update(vars(fresh), persistence=state.persistence)
+
+    def attach(self) -> int:
+        """Become a client. GPUs that were left with no client and no persistence were unloaded."""
+        fd = os.open(f"{self.folder}/clients", os.O_RDONLY)
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for index in range(len(self.cards)):
+                if self.privileged and not self.state(index).persistence:
+                    self._unload(index)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return fd
+
+    def log_write(self, index: int, call: str) -> None:
+        with open(f"{self.folder}/writes.log", "a") as log:
+            log.write(f"{index} {call}\n")
+
+    def writes(self) -> list[tuple[int, str]]:
+        """Every setter call that took effect, with its GPU's NVML index."""
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/writes.log") as log:
+            return [(int(index), call) for index, call in map(str.split, log)]
+        return []

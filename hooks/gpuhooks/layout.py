@@ -1,0 +1,49 @@
+"""Where one node's state lives. The launchers repeat `claims` and `verdicts` in shell."""
+
+from __future__ import annotations
+
+import os
+
+
+class Layout:
+    """These paths don't come from the config, so no edit of it can hide a running job's state."""
+
+    def __init__(self, root: str, node: str) -> None:
+        self.root = root
+        self.node = node
+        self.default_spool = os.path.join(root, "var/spool/gpuhooks")
+        self.default_log = os.path.join(root, "var/log/gpuhooks")
+
+        # Cleared by a reboot, like the GPUs' settings.
+        self.run = os.path.join(root, "run/gpuhooks", node)
+        self.verdicts = f"{self.run}/verdicts"
+        self.drop = f"{self.run}/drop"
+        self.mps = f"{self.run}/mps"
+        self.simulator = f"{self.run}/simulator"
+        # A user who could open a lock file could hold it, so all locks are in here.
+        self.private = f"{self.run}/private"
+        self.claims = f"{self.private}/claims"
+        self.ended = f"{self.private}/ended"
+        self.gpus = f"{self.private}/gpus"
+
+        # Kept over a reboot.
+        self.lib = os.path.join(root, "var/lib/gpuhooks", node)
+        self.last_good_config = f"{self.lib}/last-good-config.json"
+        self.open_records = f"{self.lib}/open"
+        self.outbox = f"{self.lib}/outbox"
+
+    def lock(self, name: str) -> str:
+        return f"{self.private}/{name}.lock"
+
+    def create(self) -> None:
+        os.makedirs(self.private, 0o700, exist_ok=True)
+        for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
+            os.makedirs(folder, 0o755, exist_ok=True)
+
+
+def user_records() -> str:
+    """Where `gpuhooks run` keeps an ordinary user's records, and all simulated ones."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    return os.path.join(state, "gpuhooks")
