@@ -1,0 +1,226 @@
+"""From Slurm's numbers for a job's GPUs to the driver's UUIDs."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpuhooks.errors import Failure
+from gpuhooks.gpu.device import Gpu, Inventory, MigDevice
+from gpuhooks.slurm import gpu_list
+from gpuhooks.slurm.conf import read_slurm_conf
+from gpuhooks.slurm.device_files import gpu_minor, is_foreign, is_mig_cap, mig_files
+from gpuhooks.slurm.gres import Device, NodeGres, read_gres
+from gpuhooks.slurm.job import Job
+from gpuhooks.text import printable
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One position in slurmd's list."""
+
+    position: int
+    gpu: Gpu | None = None  # the parent of a MIG slice; None if not NVIDIA's or not identified
+    uuid: str | None = None  # the slice's, if it is one
+    file: str | None = None  # a task that can open this has the device
+    mig: MigDevice | None = None
+    shareable: bool = True  # also when unknown: a claim on any other GPU evicts the one before
+    doubt: str | None = None  # why gpu is None, unless the device is another vendor's
+
+
+@dataclass(frozen=True)
+class Allocation:
+    slots: list[Slot]  # the job's NVIDIA GPUs that are identified for certain
+    numbering: list[Slot]  # the list that the job's numbers index; empty if unknown
+    doubts: list[str]
+
+
+class _Given(NamedTuple):
+    """One of the job's devices, as the hook's variables name it."""
+
+    position: int | None
+    uuid: str | None
+
+
+def node_slots(
+    slurm_conf_path: str, node: str, inventory: Inventory, since_23_02: bool | None = None
+) -> list[Slot]:
+    """slurmd's gpu list for the node.
+
+    Autodetected MIG slices changed places in Slurm 23.02. Without `since_23_02`, the positions on
+    which the two orders differ are in doubt.
+    """
+    gres = read_gres(read_slurm_conf(slurm_conf_path), node)
+    return _agreed(_possible_slots(gres, inventory, since_23_02))
+
+
+def resolve(job: Job, inventory: Inventory, since_23_02: bool | None = None) -> Allocation:
+    """The job's GPUs. What can't be identified is left out, and named in the doubts."""
+    try:
+        given = _given(job)
+    except Failure as error:
+        return Allocation([], [], [f"The job's GPUs can't be identified: {error}."])
+    if not given:
+        return Allocation([], [], [])
+
+    gres, numbering, cause = None, [], None
+    try:
+        gres = read_gres(read_slurm_conf(job.slurm_conf), job.node)
+        # slurmd pads the mps and shard lists with the GPUs that are not shared, so one list
+        # serves for all three.
+        possible = _possible_slots(gres, inventory, since_23_02)
+        numbering = _agreed(_that_fit(possible, given, inventory))
+    except Failure as error:
+        cause = str(error)
+
+    slots: list[Slot] = []
+    doubts = []
+    for place, (position, uuid) in enumerate(given):
+        if uuid:
+            slot = _by_uuid(uuid, inventory, gres)
+            listed = next((s for s in numbering if s.uuid and s.uuid == slot.uuid), None)
+            slot = listed or replace(slot, position=place if position is None else position)
+        elif position is not None and position < len(numbering):
+            slot = numbering[position]
+        else:
+            continue
+        if slot.doubt:
+            doubts.append(f"Slurm's GPU {slot.position} can't be identified: {slot.doubt}.")
+        elif slot.gpu and slot not in slots:
+            slots.append(slot)
+    numbers = [str(position) for position, uuid in given if not uuid]
+    if cause and numbers:
+        which = f"GPU{'s' * (len(numbers) > 1)} {','.join(numbers)}"
+        doubts.append(f"Slurm's {which} can't be identified: {cause}.")
+    return Allocation(slots, numbering, [printable(doubt) for doubt in doubts])
+
+
+def _given(job: Job) -> list[_Given]:
+    numbers = job.gpus.split(",") if job.gpus else []
+    if not all(re.fullmatch(r"[0-9]{1,6}", number) for number in numbers):
+        raise Failure(f"SLURM_JOB_GPUS is '{printable(job.gpus, 80)}', not a list of numbers")
+    # A number in CUDA_VISIBLE_DEVICES adds nothing, and inside a cgroup it means something else.
+    names = job.cuda_visible_devices.split(",")
+    uuids = [name if name.upper().startswith(("GPU-", "MIG-")) else None for name in names]
+    if any(uuids) and len(uuids) == len(numbers):
+        return list(dict.fromkeys(map(_Given, map(int, numbers), uuids)))
+    if all(uuids) and not numbers:
+        return [_Given(None, uuid) for uuid in dict.fromkeys(uuids)]
+    if any(uuids) or (not numbers and any(name.isdecimal() for name in names)):
+        raise Failure(
+            f"CUDA_VISIBLE_DEVICES ('{printable(job.cuda_visible_devices, 200)}') does not line "
+            f"up with SLURM_JOB_GPUS ('{printable(job.gpus, 80)}')"
+        )
+    return [_Given(position, None) for position in dict.fromkeys(map(int, numbers))]
+
+
+def _possible_slots(
+    gres: NodeGres, inventory: Inventory, since_23_02: bool | None
+) -> list[list[Slot]]:
+    lists = gpu_list.possible_lists(gres, inventory, since_23_02)
+    slots = {d: _by_files(d, inventory, gres) for d in {d for devices in lists for d in devices}}
+    return [
+        [replace(slots[device], position=position) for position, device in enumerate(devices)]
+        for devices in dict.fromkeys(map(tuple, lists))
+    ]
+
+
+def _that_fit(
+    possible: list[list[Slot]], given: list[_Given], inventory: Inventory
+) -> list[list[Slot]]:
+    """The lists that the job's own variables do not contradict."""
+    for position, uuid in given:
+        if position is None:
+            continue
+        longest = max(map(len, possible))
+        possible = [slots for slots in possible if position < len(slots)]
+        if not possible:
+            raise Failure(
+                f"slurm.conf and gres.conf give this node {longest} GPUs, and so no number "
+                f"{position}: have they changed since slurmd started?"
+            )
+        if uuid and (known := _by_uuid(uuid, inventory, None).uuid):
+            possible = [slots for slots in possible if slots[position].uuid == known]
+            if not possible:
+                raise Failure(
+                    f"slurmd has {known} at position {position}, and slurm.conf and gres.conf "
+                    "do not: have they changed since slurmd started?"
+                )
+    return possible
+
+
+def _agreed(possible: list[list[Slot]]) -> list[Slot]:
+    """Keep each position at which all the lists that reach it have the same device."""
+    agreed = []
+    for position in range(max(map(len, possible))):
+        slot, *others = (slots[position] for slots in possible if position < len(slots))
+        if any(other != slot for other in others):
+            names = sorted({s.file or "another vendor's GPU" for s in (slot, *others)})
+            doubt = (
+                f"it may be {' or '.join(names)}, depending on Slurm's version "
+                "and on what slurmd found when it started"
+            )
+            slot = Slot(position, doubt=doubt)
+        agreed.append(slot)
+    return agreed
+
+
+def _by_files(device: Device, inventory: Inventory, gres: NodeGres) -> Slot:
+    files = device.files
+    ours = [file for file in files if not is_foreign(file)]
+    if not ours:
+        return Slot(0, file=files[0] if files else None, shareable=_shared(gres, files))
+
+    minors = {minor: file for file in ours if (minor := gpu_minor(file)) is not None}
+    caps = {os.path.basename(file): file for file in ours if is_mig_cap(file)}
+    gpus = [gpu for gpu in inventory.gpus if gpu.minor in minors]
+    if caps:
+        slices = [
+            Slot(0, gpu, mig.uuid, caps[cap], mig)
+            for gpu in (gpus if minors else inventory.gpus)
+            for mig in gpu.mig_devices
+            if gpu.minor is not None
+            and (cap := os.path.basename(mig_files(gpu.minor, mig)[-1])) in caps
+        ]
+        if len(slices) == 1:
+            return slices[0]
+        doubt = f"{device.file} is not one of the MIG slices that the driver shows"
+    elif len(minors) != 1:
+        doubt = f"{device.file} is not the device file of one NVIDIA GPU"
+    elif len(gpus) == 1:
+        (file,) = minors.values()
+        return Slot(0, gpus[0], gpus[0].uuid, file, shareable=_shared(gres, [file]))
+    else:
+        doubt = f"the driver shows {len(gpus) or 'no'} GPUs with the minor number of {device.file}"
+    return Slot(0, file=ours[-1], doubt=doubt + _unreadable(inventory))
+
+
+def _by_uuid(uuid: str, inventory: Inventory, gres: NodeGres | None) -> Slot:
+    wanted = uuid.lower()
+    for gpu in inventory.gpus:
+        if gpu.uuid.lower() == wanted:
+            if gpu.minor is None:
+                return Slot(0, gpu, gpu.uuid)
+            file = f"/dev/nvidia{gpu.minor}"
+            return Slot(0, gpu, gpu.uuid, file, shareable=gres is None or _shared(gres, [file]))
+        for mig in gpu.mig_devices:
+            before_r470 = f"MIG-{gpu.uuid}/{mig.gpu_instance_id}/{mig.compute_instance_id}"
+            if wanted in (mig.uuid.lower(), before_r470.lower()):
+                cap = None if gpu.minor is None else mig_files(gpu.minor, mig)[-1]
+                return Slot(0, gpu, mig.uuid, cap, mig)
+    return Slot(0, doubt=f"the driver shows no {uuid}{_unreadable(inventory)}")
+
+
+def _shared(gres: NodeGres, files: list[str]) -> bool:
+    if gres.shared_files is None:
+        return True
+    minors = {gpu_minor(file) for file in files} - {None}
+    return any(file in files or gpu_minor(file) in minors for file in gres.shared_files)
+
+
+def _unreadable(inventory: Inventory) -> str:
+    return "".join(
+        f" (NVML's GPU {index} can't be read: {why})" for index, why in inventory.unreadable.items()
+    )
