@@ -1,0 +1,251 @@
+"""gpuhooks.yaml. docs/configuration.md is its reference."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuhooks.errors import InputError
+from gpuhooks.policy import migparted, values
+from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file
+from gpuhooks.policy.filters import ALL, Filter, named_filter, parse_filter, parse_size_with_unit
+from gpuhooks.policy.request import SETTINGS
+from gpuhooks.policy.rules import (
+    MODES,
+    Allow,
+    Baseline,
+    Rule,
+    Wishes,
+    parse_baseline,
+    parse_rule,
+    parse_settings,
+)
+
+# For each YAML key, the attribute that it sets and how its value is read.
+Keys = Mapping[str, tuple[str, Callable[[Node], Any]]]
+
+
+@dataclass(frozen=True)
+class Paths:
+    archive: str | None = None
+    spool: str | None = None
+    log: str | None = None
+
+
+@dataclass(frozen=True)
+class Capture:
+    interval_s: float = 1.0
+    min_interval_s: float = values.MIN_SAMPLE_S
+    devices: Filter = ALL
+    command_lines: bool = False
+    max_processes: int = 1000
+    max_bytes: int = 256 << 20
+    orphan_check_s: float = 300.0
+
+
+@dataclass(frozen=True)
+class Retention:
+    max_age_s: float = 90 * 86400.0
+    max_bytes: int = 10 << 30
+
+
+@dataclass(frozen=True)
+class Simulate:
+    gpus: str
+    minors: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """With no arguments, the config of a node that has no file."""
+
+    path: str | None = None
+    mode: str = "observe"
+    deadline_s: float = 10.0
+    drain_unrestored: bool = False
+    summary: str = "always"
+    admin_group: str | None = None
+    paths: Paths = Paths()
+    capture: Capture = Capture()
+    retention: Retention = Retention()
+    simulate: Simulate | None = None
+    filters: dict[str, Filter] = field(default_factory=dict)  # names are in lower case
+    profiles: dict[str, Wishes] = field(default_factory=dict)
+    baseline: tuple[Baseline, ...] = ()
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def matches_groups(self) -> bool:
+        return any("group" in rule.match.job for rule in self.rules)
+
+    @property
+    def matches_qos(self) -> bool:
+        return any("qos" in rule.match.job for rule in self.rules)
+
+    @property
+    def all_off(self) -> bool:
+        return self.mode == "off" and all(rule.mode in (None, "off") for rule in self.rules)
+
+    @staticmethod
+    def permissive() -> Config:
+        return permissive()
+
+
+def permissive() -> Config:
+    """For `gpuhooks run` with no file, where there is no site to protect."""
+    everything = Allow(settings=dict.fromkeys(SETTINGS), mps=True)
+    return Config(mode="enforce", rules=(Rule(1, allow=everything),))
+
+
+def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Config:
+    """Read the config, and the mig-parted files that it names, through `read`."""
+    documents = parse_documents(read_file(path, read), path)
+    if len(documents) > 1:
+        raise documents[1].error("a second YAML document: remove the --- above it")
+    root = documents[0] if documents else Node(path, 1, "", None)
+    version = root.mapping().get("version")
+    if version and version.text() != "1":  # first, as a later version's keys are unknown too
+        raise version.error(f"this release reads version 1, not {values.quoted(version.text())}")
+
+    sections = ("filters", "profiles", "baseline", "rules", "paths", "capture", "retention")
+    fields = root.fields("version", *_GENERAL, *sections)
+    section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
+    filters = _parse_filters(section["filters"], os.path.dirname(path) or ".", read)
+    profiles = {
+        name: parse_settings(node.fields(*SETTINGS), "profile", {})
+        for name, node in _by_name(section["profiles"]).items()
+    }
+    capture: Keys = {**_CAPTURE, "devices": ("devices", lambda node: named_filter(node, filters))}
+    general: dict[str, Any] = {"mode": "enforce", **_attributes(fields, _GENERAL)}
+    return Config(
+        path=path,
+        paths=Paths(**_section(section["paths"], _PATHS)),
+        capture=Capture(**_section(section["capture"], capture)),
+        retention=Retention(**_section(section["retention"], _RETENTION)),
+        filters=filters,
+        profiles=profiles,
+        baseline=tuple(
+            parse_baseline(node, filters, profiles) for node in section["baseline"].items()
+        ),
+        rules=tuple(
+            parse_rule(node, number, filters, profiles)
+            for number, node in enumerate(section["rules"].items(), 1)
+        ),
+        **general,
+    )
+
+
+def _section(node: Node, keys: Keys) -> dict[str, Any]:
+    return _attributes(node.fields(*keys), keys)
+
+
+def _attributes(fields: Mapping[str, Node], keys: Keys) -> dict[str, Any]:
+    return {name: parse(fields[key]) for key, (name, parse) in keys.items() if key in fields}
+
+
+def _by_name(node: Node) -> dict[str, Node]:
+    found: dict[str, Node] = {}
+    for key, child in node.mapping().items():
+        name = Node(child.file, child.line, child.key, key).parse(values.parse_name)
+        if name in found:
+            raise child.error(f"duplicate name, first on line {found[name].line}")
+        found[name] = child
+    return found
+
+
+def _parse_filters(node: Node, folder: str, read: Callable[[str], bytes]) -> dict[str, Filter]:
+    load = functools.cache(lambda path: migparted.load(path, read))
+
+    def from_file(entry: Node) -> Filter:
+        fields = entry.fields("file", "config", required=["file"])
+        path = os.path.join(folder, _text(fields["file"]))
+        configs = fields["file"].parse(lambda _: load(path))
+        name = fields["config"].text() if "config" in fields else None
+        try:
+            return migparted.choose(configs, name, path).filter
+        except InputError as error:
+            raise fields.get("config", entry).error(str(error)) from None
+
+    def parse(entry: Node) -> Filter:
+        is_file = isinstance(entry.value, dict) and {"file", "config"} & set(entry.value)
+        return from_file(entry) if is_file else parse_filter(entry)
+
+    return {name: parse(entry) for name, entry in _by_name(node).items()}
+
+
+def _parse_simulate(node: Node) -> Simulate | None:
+    if node.value is None:
+        return None
+    from gpuhooks.gpu.sim.models import parse_spec
+
+    fields = {"gpus": node}
+    if isinstance(node.value, dict):
+        fields = node.fields("gpus", "minors", required=["gpus"])
+    count = len(fields["gpus"].parse(parse_spec))
+    if "minors" not in fields:
+        return Simulate(fields["gpus"].text())
+    minors = [item.integer() for item in fields["minors"].items()]
+    if not len(set(minors)) == len(minors) == count:
+        raise fields["minors"].error(f"expected {count} different numbers, one for each GPU")
+    return Simulate(fields["gpus"].text(), minors)
+
+
+def _text(node: Node) -> str:
+    if not node.text() or not node.text().isprintable():
+        raise node.error("is empty, or has a control character")
+    return node.text()
+
+
+def _path(node: Node) -> str | None:
+    if node.value is None:
+        return None
+    if not os.path.isabs(_text(node)):
+        raise node.error(f"{values.quoted(node.text())} is not an absolute path")
+    return os.path.normpath(node.text())
+
+
+def _duration(node: Node, least: str, most: str | None = None) -> float:
+    seconds = node.parse(values.parse_duration)
+    if seconds < values.parse_duration(least) or (most and seconds > values.parse_duration(most)):
+        raise node.error(f"must be from {least} to {most}" if most else f"must be at least {least}")
+    return seconds
+
+
+def _max_age(node: Node) -> float:
+    seconds = node.parse(values.parse_duration)
+    if node.text()[-1].isdigit():  # 90 days read as seconds would prune everything
+        raise node.error(f"{values.quoted(node.text())} needs a unit, as in 90d")
+    return seconds
+
+
+def _max_bytes(node: Node) -> int:
+    size = node.parse(values.parse_size)
+    if size < 4096:
+        raise node.error("must be at least 4KiB")
+    return size
+
+
+_GENERAL: Keys = {
+    "mode": ("mode", lambda node: node.choice(MODES)),
+    "deadline": ("deadline_s", lambda node: _duration(node, "1s", "10m")),
+    "drain_unrestored": ("drain_unrestored", Node.boolean),
+    "summary": ("summary", lambda node: node.choice(("always", "findings", "never"))),
+    "admin_group": ("admin_group", lambda node: None if node.value is None else _text(node)),
+    "simulate": ("simulate", _parse_simulate),
+}
+_PATHS: Keys = {name: (name, _path) for name in ("archive", "spool", "log")}
+_CAPTURE: Keys = {
+    "interval": ("interval_s", lambda node: node.parse(values.parse_sample)),
+    "min_interval": ("min_interval_s", lambda node: node.parse(values.parse_sample)),
+    "command_lines": ("command_lines", Node.boolean),
+    "max_processes": ("max_processes", lambda node: node.integer(least=1)),
+    "max_bytes": ("max_bytes", _max_bytes),
+    "orphan_check": ("orphan_check_s", lambda node: _duration(node, "1s")),
+}
+_RETENTION: Keys = {
+    "max_age": ("max_age_s", _max_age),
+    "max_size": ("max_bytes", lambda node: node.parse(parse_size_with_unit)),
+}

@@ -1,0 +1,93 @@
+"""Fits one value to one GPU, within a rule's limit and what the hardware supports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuhooks.gpu.device import ClockRange, Gpu
+from gpuhooks.policy.rules import Limit
+from gpuhooks.policy.values import Frequencies, Power, Value
+
+# In MHz or watts, where the driver names no range. NVML's unsigned arguments would wrap round.
+_PLAUSIBLE = (1.0, 100_000.0)
+
+
+class Unmet(Exception):
+    """The value can't be had. The message is the same for every GPU of a model."""
+
+
+def fit(setting: str, value: Value, gpu: Gpu, limit: Limit = None) -> ClockRange | float | str:
+    if isinstance(value, Power):
+        return _fit_power(value, gpu, limit)
+    if setting == "compute_mode" and isinstance(value, str):
+        if limit and value not in limit:
+            raise Unmet(f"the allowed compute mode is {limit[0]}")
+        return value
+    supported = gpu.sm_clocks_mhz if setting == "clock" else gpu.mem_clocks_mhz
+    return _fit_clock(value, sorted(supported), gpu.name, limit)
+
+
+def was_snapped(value: Value, fitted: object) -> bool:
+    if not (isinstance(value, Frequencies) and isinstance(fitted, ClockRange)):
+        return False
+    return (value.min_mhz, value.max_mhz) != (fitted.min_mhz, fitted.max_mhz)
+
+
+def _fit_clock(
+    value: Frequencies | str, supported: Sequence[int], model: str, limit: Limit
+) -> ClockRange:
+    low, high = [end.min_mhz for end in limit or () if isinstance(end, Frequencies)] or _PLAUSIBLE
+    if not supported:
+        if isinstance(value, str):
+            raise Unmet(f"{model} does not list its clocks, so give one in MHz")
+        low, high = max(low, _PLAUSIBLE[0]), min(high, _PLAUSIBLE[1])
+        if not low <= value.min_mhz <= value.max_mhz <= high:
+            raise _outside(low, high, "MHz", model)
+        return ClockRange(round(value.min_mhz), round(value.max_mhz))
+
+    clocks = [clock for clock in supported if low <= clock <= high]
+    if not clocks:
+        raise Unmet(f"{model} supports no clock in the allowed {_span(low, high, 'MHz')}")
+    if isinstance(value, str):  # the same three as Slurm's --gpu-freq
+        clock = clocks[{"low": 0, "medium": len(clocks) // 2, "high": -1}[value]]
+        return ClockRange(clock, clock)
+    # A range may reach past the hardware's ends, as the clock still stays inside it.
+    reachable = value.max_mhz >= supported[0] and value.min_mhz <= supported[-1]
+    if not (reachable and low <= value.min_mhz and value.max_mhz <= high):
+        raise _outside(clocks[0], clocks[-1], "MHz", model)
+    return ClockRange(_nearest(clocks, value.min_mhz), _nearest(clocks, value.max_mhz))
+
+
+def _nearest(clocks: Sequence[int], wanted: float) -> int:
+    return min(clocks, key=lambda clock: abs(clock - wanted))  # the lower of two as near
+
+
+def _fit_power(value: Power, gpu: Gpu, limit: Limit) -> float:
+    low, high = gpu.power_min_w or _PLAUSIBLE[0], gpu.power_max_w or _PLAUSIBLE[1]
+    if limit:
+        least, most = (_watts(end, gpu) for end in limit if isinstance(end, Power))
+        low, high = max(low, least), min(high, most)
+        if low > high:
+            raise Unmet(f"{gpu.name} supports no limit in the allowed {_span(least, most, 'W')}")
+    watts = _watts(value, gpu)
+    if not low <= watts <= high:
+        reason = _outside(low, high, "W", gpu.name)
+        raise Unmet(f"that is {watts:g} W, and {reason}") if value.percent else reason
+    return watts
+
+
+def _watts(power: Power, gpu: Gpu) -> float:
+    if not power.percent:
+        return round(power.amount, 3)  # NVML counts milliwatts
+    if gpu.power_default_w is None:
+        raise Unmet(f"{gpu.name} reports no default power limit to take a percentage of")
+    return round(gpu.power_default_w * power.amount / 100, 3)
+
+
+def _outside(low: float, high: float, unit: str, model: str) -> Unmet:
+    kind = "value" if low == high else "range"
+    return Unmet(f"the allowed {kind} on {model} is {_span(low, high, unit)}")
+
+
+def _span(low: float, high: float, unit: str) -> str:
+    return f"{low:g} {unit}" if low == high else f"{low:g}-{high:g} {unit}"

@@ -1,0 +1,311 @@
+"""A config, a job, its request and its GPUs make a Plan.
+
+Messages name a GPU's model but never the GPU or the node, so that a job hears each of them once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.policy.config import Config
+from gpuhooks.policy.limits import Unmet, fit, was_snapped
+from gpuhooks.policy.plan import Asked, GpuPlan, Plan
+from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
+from gpuhooks.policy.rules import Limit, Rule
+from gpuhooks.policy.values import Value, suggestion
+from gpuhooks.slurm.job import Job
+
+_SHARED = "the job shares its GPU, and this would affect the others on it"
+
+
+def make_plan(
+    config: Config,
+    job: Job,
+    request: Request,
+    gpus: Sequence[Gpu],
+    *,
+    groups: Collection[str] = (),
+    shared: Collection[str] = (),
+    doubts: Sequence[str] = (),
+    observe_because: str | None = None,
+) -> Plan:
+    """Plan for the job's `gpus`, of which it shares those whose UUIDs are in `shared`.
+
+    `doubts` say why some of its GPUs are unknown; with any, nothing is changed.
+    """
+    return _Planner(config, job, request, groups, shared, doubts, observe_because).plan(gpus)
+
+
+def baseline_for(config: Config, gpu: Gpu, node: str) -> Settings | None:
+    """The baseline of an idle GPU, or None unless it is enforced for jobs in general."""
+    general = (rule for rule in config.rules if not rule.match.job and rule.match.fits_node(node))
+    rule = next((rule for rule in general if rule.match.fits_gpu(gpu)), None)
+    return _baseline(config, gpu, node)[0] if _mode(config, rule) == "enforce" else None
+
+
+def _mode(config: Config, rule: Rule | None) -> str:
+    return rule.mode if rule and rule.mode else config.mode
+
+
+def _baseline(config: Config, gpu: Gpu, node: str) -> tuple[Settings, list[str]]:
+    entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
+    fitted: dict[str, Any] = {}
+    notices = []
+    for setting, wish in next((entry.settings for entry in entries), {}).items():
+        try:
+            fitted[setting] = fit(setting, wish.value, gpu)
+        except Unmet as reason:
+            notices.append(f"the site's baseline {setting} {wish.text} is not applied: {reason}")
+    return Settings(**fitted), notices
+
+
+@dataclass
+class _Target:
+    gpu: Gpu
+    rule: Rule | None
+    mode: str
+    shown: bool
+
+
+@dataclass
+class _Planner:
+    config: Config
+    job: Job
+    request: Request
+    groups: Collection[str]
+    shared: Collection[str]
+    doubts: Sequence[str]
+    observe_because: str | None
+
+    def __post_init__(self) -> None:
+        self.notices = list(self.request.notices)
+        self.refusals: list[str] = []
+        self.rules = [r for r in self.config.rules if not r.match.misses(self.job, self.groups)]
+        profile = self.request.profile
+        self.profile = self.config.profiles.get(profile.value, {}) if profile else {}
+        self.strict = False  # whether a request that can't be met stops the job
+
+    def plan(self, gpus: Sequence[Gpu]) -> Plan:
+        targets = [self._target(gpu) for gpu in gpus]
+        modes = self._possible_modes() if self.doubts else {target.mode for target in targets}
+        self.strict = "enforce" in modes and not self.request.optional and not self.observe_because
+
+        for message in self.request.malformed:
+            (self.refusals if self.strict else self.notices).append(message)
+        self._warn_of_qos(targets)
+        self._check_profile()
+        self._apply_filter(targets)
+        self._report_unreached(targets, modes)
+        plans = [self._plan_gpu(target) for target in targets]
+        mps = self._mps([target for target in targets if target.shown])
+        interval_s = self._interval(modes)
+        if self.refusals:
+            plans, mps = [replace(plan, settings=Settings()) for plan in plans], None
+        notices, refusals = (list(dict.fromkeys(said)) for said in (self.notices, self.refusals))
+        return Plan(plans, interval_s, mps, notices, refusals)
+
+    def _target(self, gpu: Gpu) -> _Target:
+        rule = next((rule for rule in self.rules if rule.match.fits_gpu(gpu)), None)
+        mode = _mode(self.config, rule)
+        if mode == "enforce" and (self.doubts or self.observe_because):
+            mode = "observe"
+        return _Target(gpu, rule, mode, shown=not (mode == "enforce" and rule and rule.hide))
+
+    def _possible_modes(self) -> set[str]:
+        """The modes that the config could give a GPU of this job, whatever its model."""
+        modes = set()
+        for rule in self.rules:
+            modes.add(_mode(self.config, rule))
+            if rule.match.devices is None:
+                return modes
+        return modes | {self.config.mode}
+
+    def _unmet(self, what: str, reason: object) -> None:
+        if self.strict:
+            self.refusals.append(f"{what} is refused: {reason}")
+        else:
+            self._skip(what, reason)
+
+    def _skip(self, what: str, reason: object) -> None:
+        self.notices.append(f"{what} is not applied: {reason}")
+
+    def _changes(self) -> Iterator[str]:
+        """The requests that would change a GPU."""
+        for setting, wish in self.request.settings.items():
+            yield self._describe(setting, wish)
+        if self.request.profile and self.request.profile.value in self.config.profiles:
+            yield f"gpu-profile={self.request.profile.text}"
+        if self.request.mps:
+            yield "gpu-mps"
+
+    def _describe(self, setting: str, wish: Wish[Value]) -> str:
+        if wish.source == "default":
+            return f"the site's default {setting} {wish.text}"
+        if wish.source == "profile" and self.request.profile:
+            return f"gpu-profile={self.request.profile.text} ({setting} {wish.text})"
+        return f"{request_name(setting)}={wish.text}"
+
+    def _warn_of_qos(self, targets: Sequence[_Target]) -> None:
+        if self.job.qos is not None or self.job.runner_pid is not None or self.config.all_off:
+            return
+        for rule in self.config.rules:
+            reached = (t for t in targets if t.rule is None or t.rule.number > rule.number)
+            only_qos = rule.match.misses(self.job, self.groups) == ["qos"]
+            if only_qos and any(rule.match.fits_gpu(target.gpu) for target in reached):
+                self.notices.append(
+                    f"rule {rule.number} is skipped: it matches on qos, "
+                    "which this Slurm does not pass to hooks (26.05 and later do)"
+                )
+
+    def _check_profile(self) -> None:
+        wish = self.request.profile
+        if wish and wish.value not in self.config.profiles:
+            hint = suggestion(wish.value, self.config.profiles)
+            self._unmet(f"gpu-profile={wish.text}", f"there is no such profile; {hint}")
+
+    def _apply_filter(self, targets: Sequence[_Target]) -> None:
+        wish = self.request.filter
+        if wish is None:
+            return
+        what, wanted = f"gpu-filter={wish.text}", self.config.filters.get(wish.value)
+        if wanted is None:
+            hint = suggestion(wish.value, self.config.filters)
+            self._unmet(what, f"there is no such filter; {hint}")
+        elif self.doubts:
+            self._unmet(what, "; ".join(self.doubts))
+        elif all(target.mode != "enforce" for target in targets):
+            self._skip(what, self._why_passive(targets[0].mode if targets else None))
+        elif not any(target.shown and wanted.matches(target.gpu) for target in targets):
+            self._unmet(what, "none of the job's GPUs on a node passes that filter")
+        else:
+            for target in targets:
+                target.shown = target.shown and wanted.matches(target.gpu)
+
+    def _why_passive(self, mode: str | None) -> str:
+        if mode is None:
+            return "the job has no GPU here"
+        if mode == "observe" and self.observe_because:
+            return f"gpuhooks only observes, as {self.observe_because}"
+        if self.config.path is None and mode == self.config.mode:
+            return "there is no gpuhooks.yaml, so gpuhooks is in observe mode"
+        return f"gpuhooks is in {mode} mode"
+
+    def _report_unreached(self, targets: Sequence[_Target], modes: Collection[str]) -> None:
+        """Answer the requests that get as far as no GPU, or a GPU that is not enforced."""
+        what = " ".join(self._changes())
+        shown = [target for target in targets if target.shown]
+        if self.doubts and what:
+            self._unmet(what, "; ".join(self.doubts))
+        elif self.doubts:
+            if set(modes) != {"off"} and not self.request.filter:
+                self.notices += [f"nothing is changed on any GPU: {why}" for why in self.doubts]
+        elif targets and not shown and what:
+            self._unmet(what, "the site hides all of the job's GPUs on a node")
+        elif targets and not shown:
+            self.notices.append("the site hides all of the job's GPUs on a node from its tasks")
+        elif what and not targets:
+            self._skip(what, self._why_passive(None))
+        elif what:
+            for mode in sorted({target.mode for target in shown} - {"enforce"}):
+                part = " to some GPUs" if "enforce" in modes else ""
+                self.notices.append(f"{what} is not applied{part}: {self._why_passive(mode)}")
+
+    def _plan_gpu(self, target: _Target) -> GpuPlan:
+        # A request is for the GPUs that tasks see: a hidden display card must not refuse it.
+        layers = [self.request.settings, self.profile] if target.shown else []
+        layers.append(target.rule.defaults if target.rule else {})
+        enforced = target.mode == "enforce"
+        asked = {}
+        fitted: dict[str, Any] = {}
+        for setting in SETTINGS:
+            wishes = [layer[setting] for layer in layers if setting in layer]
+            if wishes:
+                required = enforced and self.strict and wishes[0].source != "default"
+                asked[setting] = Asked(wishes[0].text, wishes[0].source, required)
+            if enforced:
+                fitted[setting] = self._first_that_fits(setting, wishes, target)
+        baseline = Settings()
+        if enforced:
+            baseline, notices = _baseline(self.config, target.gpu, self.job.node)
+            self.notices += notices
+        return GpuPlan(
+            uuid=target.gpu.uuid,
+            rule=target.rule.number if target.rule else None,
+            mode=target.mode,
+            asked=asked,
+            settings=Settings(**fitted),
+            baseline=baseline,
+            shown=target.shown,
+            captured=target.mode != "off" and self.config.capture.devices.matches(target.gpu),
+        )
+
+    def _first_that_fits(
+        self, setting: str, wishes: Sequence[Wish[Value]], target: _Target
+    ) -> object:
+        """Fall back, or an impossible optional request would be a way round the site's default."""
+        for wish in wishes:
+            what = self._describe(setting, wish)
+            try:
+                fitted = fit(setting, wish.value, target.gpu, self._limit(setting, wish, target))
+            except Unmet as reason:
+                (self._skip if wish.source == "default" else self._unmet)(what, reason)
+                if self.strict:
+                    break
+                continue
+            if wish.source != "default" and was_snapped(wish.value, fitted):
+                nearest = f"the nearest that {target.gpu.name} supports and the site allows"
+                self.notices.append(f"{what} becomes {fitted}, {nearest}")
+            return fitted
+        return None
+
+    def _limit(self, setting: str, wish: Wish[Value], target: _Target) -> Limit:
+        if target.gpu.uuid in self.shared:
+            raise Unmet(_SHARED)
+        if wish.source == "default":
+            return None
+        allow, profile = target.rule.allow if target.rule else None, self.request.profile
+        if allow and wish.source == "profile" and profile and profile.value in allow.profiles:
+            return None
+        if allow is None or setting not in allow.settings:
+            raise Unmet(_not_allowed(target))
+        return allow.settings[setting]
+
+    def _mps(self, shown: Sequence[_Target]) -> Asked | None:
+        wish = self.request.mps
+        if wish is None or {target.mode for target in shown} != {"enforce"}:
+            return None
+        for target in shown:
+            if target.gpu.uuid in self.shared:
+                self._unmet("gpu-mps", _SHARED)
+                return None
+            if not (target.rule and target.rule.allow.mps):
+                self._unmet("gpu-mps", _not_allowed(target))
+                return None
+        return Asked(wish.text, wish.source, self.strict)
+
+    def _interval(self, modes: Collection[str]) -> float:
+        wish, capture = self.request.sample, self.config.capture
+        if wish is None:
+            return capture.interval_s
+        what, least = f"gpu-sample={wish.text}", min(capture.min_interval_s, capture.interval_s)
+        if not set(modes) - {"off"}:
+            self._skip(what, self._why_passive("off" if modes else None))
+        elif wish.value < least:
+            self._unmet(what, f"the allowed range is {least:g}-60 s")
+        else:
+            return wish.value
+        return capture.interval_s
+
+
+def _not_allowed(target: _Target) -> str:
+    allowed = []
+    if target.rule:
+        allow = target.rule.allow
+        allowed = [request_name(setting) for setting in allow.settings]
+        allowed += ["gpu-mps"] * allow.mps
+        allowed += [f"gpu-profile={name}" for name in sorted(allow.profiles)]
+    choices = f"only {', '.join(allowed)}" if allowed else "no GPU settings"
+    return f"for this job on {target.gpu.name} the site allows {choices}"
