@@ -188,14 +188,15 @@ class _Planner:
         if mode is None:
             return "the job has no GPU here"
         if mode == "observe" and self.observe_because:
-            return f"gpuhooks only observes, as {self.observe_because}"
+            return f"gpuhooks is in observe mode ({self.observe_because})"
         if self.config.path is None and mode == self.config.mode:
             return "there is no gpuhooks.yaml, so gpuhooks is in observe mode"
         return f"gpuhooks is in {mode} mode"
 
     def _report_unreached(self, targets: Sequence[_Target], modes: Collection[str]) -> None:
         """Answer the requests that get as far as no GPU, or a GPU that is not enforced."""
-        what = " ".join(self._changes())
+        changes = list(self._changes())
+        what = ("the request " if len(changes) > 1 else "") + " ".join(changes)
         shown = [target for target in targets if target.shown]
         if self.doubts and what:
             self._unmet(what, "; ".join(self.doubts))
@@ -275,9 +276,12 @@ class _Planner:
 
     def _mps(self, shown: Sequence[_Target]) -> Asked | None:
         wish = self.request.mps
-        if wish is None or {target.mode for target in shown} != {"enforce"}:
+        if wish is None or all(target.mode != "enforce" for target in shown):
             return None
         for target in shown:
+            if target.mode != "enforce":
+                self._skip("gpu-mps", "the site does not enforce settings on all of the job's GPUs")
+                return None
             if target.gpu.uuid in self.shared:
                 self._unmet("gpu-mps", _SHARED)
                 return None

@@ -139,9 +139,8 @@ def _parse_patterns(node: Node, key: str) -> tuple[str, ...]:
 
 
 def _parse_hosts(node: Node) -> str:
-    if not node.text().strip() or "*" in node.text():
+    if "*" in node.text() or not node.parse(hostlist.count):
         raise node.error("expected a host list, such as gpu[01-16]")
-    node.parse(lambda hosts: hostlist.contains(hosts, ""))  # raises if malformed or too long
     return node.text()
 
 

@@ -1,0 +1,57 @@
+# gpuhooks: who may set what on which GPUs, and what is recorded. Reference: configuration.md.
+# As shipped, this records every GPU job and changes no GPU.
+# Try an edit first:  gpuhooks explain --config FILE --partition gpu --gpu-clock 1320
+version: 1
+
+# observe: record only.  enforce: also apply the rules below.  off: only undo what was applied.
+mode: observe
+
+# The commented values in this part are the defaults.
+#deadline: 10s              # for each hook
+#summary: always            # at the end of a job's output: always | findings | never
+#drain_unrestored: false    # drain the node if a GPU can't be put back
+#admin_group: null          # a group that may read everyone's records
+
+#paths:
+#  archive: null            # a shared folder, so that reports work on login nodes
+#  spool: null              # /var/spool/gpuhooks
+#  log: null                # /var/log/gpuhooks
+
+#capture:
+#  interval: 1s
+#  min_interval: 0.1s       # the fastest that a user may ask for with gpu-sample
+#  devices: all             # or a filter's name
+#  command_lines: false     # they can hold secrets
+#  max_processes: 1000      # for each job and node
+#  max_bytes: 256MiB        # for each job and node
+#  orphan_check: 5m         # with no process for this long, ask slurmctld if the job is gone
+
+#retention:                 # for `gpuhooks prune`
+#  max_age: 90d
+#  max_size: 10GiB
+
+# The rest is an example. `gpuhooks devices --clocks` shows this node's ids and valid values.
+#filters:
+#  a100: [{device-filter: ["0x20B010DE", "0x20B210DE"]}]
+#  display: [{name: "*DGX Display*"}]
+
+# A filter can also be a config in a mig-parted file:
+#   sliced: {file: /etc/nvidia-mig-manager/config.yaml, config: all-1g.5gb}
+
+# What a GPU goes back to after a job. Without an entry: what it had before the job.
+#baseline:
+#  - {devices: a100, power: 100%}
+
+#profiles:
+#  eco: {clock: 1005, power: 300}
+
+# For each GPU of a job the first match wins. With no match, no setting can be requested.
+#rules:
+#  - match: {devices: display}
+#    hide: true
+#  - match: {node: "gpu[01-02]", partition: gpu, devices: a100}
+#    mode: enforce          # two canary nodes
+#    defaults: {profile: eco}
+#    allow: {clock: [210, 1410], power: [150, 400], mps: true}
+#  - match: {}
+#    allow: {clock: true, power: [50%, 100%]}
