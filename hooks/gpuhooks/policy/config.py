@@ -89,10 +89,6 @@ class Config:
     def all_off(self) -> bool:
         return self.mode == "off" and all(rule.mode in (None, "off") for rule in self.rules)
 
-    @staticmethod
-    def permissive() -> Config:
-        return permissive()
-
 
 def permissive() -> Config:
     """For `gpuhooks run` with no file, where there is no site to protect."""
@@ -105,7 +101,9 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
     documents = parse_documents(read_file(path, read), path)
     if len(documents) > 1:
         raise documents[1].error("a second YAML document: remove the --- above it")
-    root = documents[0] if documents else Node(path, 1, "", None)
+    if not documents:  # as a failed copy leaves it; it would turn an observing site to enforce
+        raise Node(path, 1, "", None).error("the file has no keys: write at least version: 1")
+    root = documents[0]
     version = root.mapping().get("version")
     if version and version.text() != "1":  # first, as a later version's keys are unknown too
         raise version.error(f"this release reads version 1, not {values.quoted(version.text())}")

@@ -20,6 +20,10 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000  # with aliases expanded
 MAX_DEPTH = 32
 
+_UNSEEN = {
+    b"\t": "; indent with blanks, not tabs",
+    "\u00a0".encode(): "; replace the no-break space on this line or the one before",
+}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -134,13 +138,15 @@ def read_file(path: str, read: Callable[[str], bytes] = read_bounded) -> bytes:
     return data
 
 
-def parse_documents(data: bytes, file: str, first_line: int = 1) -> list[Node]:
-    """Return the documents that hold something."""
+def parse_documents(
+    data: bytes, file: str, first_line: int = 1, *, last_wins: bool = False
+) -> list[Node]:
+    """Return the documents that hold something. A repeated key is an error unless `last_wins`."""
     import yaml  # a node with no config never needs it
 
     try:
         events = yaml.parse(data, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return _Builder(file, first_line, events).documents()
+        return _Builder(file, first_line, last_wins, events).documents()
     except yaml.reader.ReaderError as error:
         line = first_line + data.count(b"\n", 0, error.position)
         problem = f"not UTF-8 text ({error.reason})"
@@ -149,8 +155,9 @@ def parse_documents(data: bytes, file: str, first_line: int = 1) -> list[Node]:
         problem = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark:
             problem += f", {error.context} from line {first_line + error.context_mark.line}"
-        if b"\t" in b"".join(data.splitlines()[line - first_line :][:1]):
-            problem += "; indent with blanks, not tabs"
+        # The parser often stumbles one line after the character that nobody can see.
+        near = b"".join(data.splitlines()[: line - first_line + 1][-2:])
+        problem += "".join(hint for unseen, hint in _UNSEEN.items() if unseen in near)
     raise Node(file, line, "", None).error(printable(problem))
 
 
@@ -160,9 +167,11 @@ class _Builder:
 
     file: str
     first_line: int
+    last_wins: bool
     events: Iterator[Any]
     anchors: dict[str, Node] = field(default_factory=dict)
     values: int = 0
+    aliased_chars: int = 0
 
     def documents(self) -> list[Node]:
         starts = (event for event in self.events if _kind(event) == "DocumentStart")
@@ -200,12 +209,13 @@ class _Builder:
             name = label.text()
             key = f"{parent.key}.{name[:80]}" if parent.key else name[:80]
             node = self._node(next(self.events), key, depth, label.line)
-            if name in found:
+            if name in found and not self.last_wins:
                 raise node.error(f"duplicate key, first on line {found[name].line}")
             found[name] = node
         if "<<" in found:
             for merged in found.pop("<<").one_or_more():
-                found = {**merged.mapping(), **found}
+                for name, node in merged.mapping().items():
+                    found.setdefault(name, node)
         return found
 
     def _until(self, end: str) -> Iterator[Any]:
@@ -213,7 +223,11 @@ class _Builder:
             yield event
 
     def _count_within(self, node: Node, alias: Node, depth: int) -> None:
-        if isinstance(node.value, (list, dict)):
+        if isinstance(node.value, str):
+            self.aliased_chars += len(node.value)
+            if self.aliased_chars > MAX_BYTES:
+                raise alias.error("aliases expand to more than 1 MiB")
+        elif node.value:
             for child in node.value.values() if isinstance(node.value, dict) else node.value:
                 self._count(alias, depth + 1)
                 self._count_within(child, alias, depth + 1)

@@ -64,7 +64,8 @@ class MigConfig:
 
 def load(path: str, read: Callable[[str], bytes] = read_bounded) -> dict[str, MigConfig]:
     """Return the file's configs. It may be wrapped in a ConfigMap or in Helm values."""
-    documents = parse_documents(read_file(path, read), file_label(path))
+    # mig-parted keeps the last of a repeated key, and DeepOps ships a file that has one.
+    documents = parse_documents(read_file(path, read), file_label(path), last_wins=True)
     specs = [spec for document in documents for spec in _find_specs(document)]
     if len(specs) > 1:
         raise specs[1].error(f"a second mig-parted spec, after line {specs[0].line}: keep one")
@@ -98,7 +99,8 @@ def _find_specs(node: Node, unwrap: bool = True) -> Iterator[Node]:
     # kubectl keeps a copy of the whole ConfigMap in an annotation.
     elif unwrap and node.value and "mig-configs" in node.value and "annotations." not in node.key:
         # A block scalar starts on the line after its key.
-        for document in parse_documents(node.value.encode(), node.file, node.line + 1):
+        inner = parse_documents(node.value.encode(), node.file, node.line + 1, last_wins=True)
+        for document in inner:
             yield from _find_specs(document, unwrap=False)
 
 
