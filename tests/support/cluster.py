@@ -313,6 +313,8 @@ class Cluster:
             try:
                 self._confine()
             except OSError:
+                if os.environ.get("GPUHOOKS_TEST_NEEDS_CGROUPS"):  # they are what is under test
+                    raise
                 self.cgroups = False
         for minor in range(8):  # more than a node has, for a gres.conf with gaps
             device = self.folder / "dev" / f"nvidia{minor}"
