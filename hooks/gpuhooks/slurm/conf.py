@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
+
 from gpuhooks.errors import InputError
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf_file import MIB, Line, read_lines
+from gpuhooks.slurm.job import DEFAULT_SLURM_CONF
+
+CONFIGLESS_SLURM_CONF = "/run/slurm/conf/slurm.conf"
 
 # 5,000 nodes with a long line each come to about 2 MiB.
 MAX_BYTES = 16 * MIB
@@ -49,6 +55,13 @@ class SlurmConf:
             elif names_node(line, names, name):
                 return {**defaults, **dict(line.pairs())}
         return None
+
+
+def find_slurm_conf(
+    env: Mapping[str, str], places: tuple[str, ...] = (DEFAULT_SLURM_CONF, CONFIGLESS_SLURM_CONF)
+) -> str:
+    """For commands run by hand. Hooks are always given SLURM_CONF, on configless nodes too."""
+    return env.get("SLURM_CONF") or next(filter(os.path.exists, places), places[0])
 
 
 def read_slurm_conf(path: str) -> SlurmConf:

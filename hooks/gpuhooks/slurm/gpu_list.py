@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Inventory
@@ -10,12 +11,12 @@ from gpuhooks.slurm import autodetect
 from gpuhooks.slurm.device_files import is_foreign
 from gpuhooks.slurm.gres import Device, NodeGres, select
 
-# Stands for a GPU that another vendor's AutoDetect found. No file can have this name.
+# Stands for a GPU that another vendor's AutoDetect found.
 FOREIGN = Device(type="another vendor's")
 
 
 def possible_lists(
-    gres: NodeGres, inventory: Inventory, since_23_02: bool | None
+    gres: NodeGres, inventory: Inventory, env: Mapping[str, str] | None
 ) -> list[list[Device]]:
     """Every list that slurmd may have built: usually one, never none."""
     repeats = Counter(device.file for device in gres.devices if device.file).most_common(1)
@@ -43,11 +44,16 @@ def possible_lists(
             )
         return [[FOREIGN] * len(wanted) for wanted in selections]
 
+    since_23_02 = None if env is None else "SLURM_JOB_START_TIME" in env
     lists = [
         devices
         for wanted in selections
         for devices in autodetect.possible_lists(gres.autodetect, wanted, inventory, since_23_02)
     ]
+    # A slurmd built without NVML ignores AutoDetect and keeps the order of the File lines. It gives
+    # itself away by setting the other vendors' variables, as it does for any undetected GPU.
+    if env is not None and "GPU_DEVICE_ORDINAL" in env:
+        lists += [wanted for wanted in selections if all(device.file for device in wanted)]
     if not lists:
         models = Counter(gpu.name for gpu in inventory.gpus)
         found = ", ".join(f"{count} x {name}" for name, count in models.items()) or "none"

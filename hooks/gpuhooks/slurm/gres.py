@@ -50,14 +50,17 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
 
     devices: list[Device] = []
     shares: list[list[str]] = []
+    spellings = set()
     for line, record in records:
         try:
-            if record["name"] == "gpu":
+            if record["name"].lower() == "gpu":
+                # slurmd counts Name=GPU, but gives no number to its files.
+                spellings.add(record["name"])
+                if len(spellings) > 1 and not autodetect:
+                    raise InputError("write Name=gpu in lower case on every line")
                 devices += _devices(record)
             elif record["name"].lower() in _SHARED:
                 shares.append(_files(record))
-            elif record["name"].lower() == "gpu":
-                raise InputError(f"write Name=gpu: slurmd ignores the files of {record['name']}")
             _check_size(max(len(devices), sum(map(len, shares))))
         except InputError as error:
             raise line.error(error) from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, Union
@@ -74,9 +73,11 @@ def _range(item: str, text: str) -> _Range:
 
 
 def _count(parts: list[_Part]) -> int:
-    return math.prod(
-        sum(high - low + 1 for low, high, _ in part) for part in parts if not isinstance(part, str)
-    )
+    total = 1
+    for part in parts:
+        if not isinstance(part, str) and total <= MAX_NAMES:
+            total *= sum(high - low + 1 for low, high, _ in part)
+    return total
 
 
 def _texts(part: _Part) -> Iterator[str]:
@@ -89,7 +90,10 @@ def _texts(part: _Part) -> Iterator[str]:
 
 
 def _names(parts: list[_Part]) -> Iterator[str]:
-    return map("".join, itertools.product(*map(_texts, parts)))
+    # The last brackets change fastest, then the first, the second and so on.
+    last = max((i for i, part in enumerate(parts) if not isinstance(part, str)), default=0)
+    for texts in itertools.product(*map(_texts, [*reversed(parts[:last]), *parts[last:]])):
+        yield "".join([*reversed(texts[:last]), *texts[last:]])
 
 
 def _matches(parts: list[_Part], name: str) -> bool:

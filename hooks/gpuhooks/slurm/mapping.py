@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,19 +46,19 @@ class _Given(NamedTuple):
 
 
 def node_slots(
-    slurm_conf_path: str, node: str, inventory: Inventory, since_23_02: bool | None = None
+    slurm_conf_path: str, node: str, inventory: Inventory, env: Mapping[str, str] | None = None
 ) -> list[Slot]:
-    """slurmd's gpu list for the node.
-
-    Autodetected MIG slices changed places in Slurm 23.02. Without `since_23_02`, the positions on
-    which the two orders differ are in doubt.
-    """
+    """slurmd's gpu list for the node. `env` is as for `resolve`."""
     gres = read_gres(read_slurm_conf(slurm_conf_path), node)
-    return _agreed(_possible_slots(gres, inventory, since_23_02))
+    return _agreed(_possible_slots(gres, inventory, env))
 
 
-def resolve(job: Job, inventory: Inventory, since_23_02: bool | None = None) -> Allocation:
-    """The job's GPUs. What can't be identified is left out, and named in the doubts."""
+def resolve(job: Job, inventory: Inventory, env: Mapping[str, str] | None = None) -> Allocation:
+    """The job's GPUs. What can't be identified is left out, and named in the doubts.
+
+    `env` is the Prolog's or Epilog's environment, which shows what kind of slurmd this is. Without
+    it, the positions that moved in Slurm 23.02 (autodetected, beside MIG slices) may be in doubt.
+    """
     try:
         given = _given(job)
     except Failure as error:
@@ -70,7 +71,7 @@ def resolve(job: Job, inventory: Inventory, since_23_02: bool | None = None) -> 
         gres = read_gres(read_slurm_conf(job.slurm_conf), job.node)
         # slurmd pads the mps and shard lists with the GPUs that are not shared, so one list
         # serves for all three.
-        possible = _possible_slots(gres, inventory, since_23_02)
+        possible = _possible_slots(gres, inventory, env)
         numbering = _agreed(_that_fit(possible, given, inventory))
     except Failure as error:
         cause = str(error)
@@ -117,9 +118,9 @@ def _given(job: Job) -> list[_Given]:
 
 
 def _possible_slots(
-    gres: NodeGres, inventory: Inventory, since_23_02: bool | None
+    gres: NodeGres, inventory: Inventory, env: Mapping[str, str] | None
 ) -> list[list[Slot]]:
-    lists = gpu_list.possible_lists(gres, inventory, since_23_02)
+    lists = gpu_list.possible_lists(gres, inventory, env)
     slots = {d: _by_files(d, inventory, gres) for d in {d for devices in lists for d in devices}}
     return [
         [replace(slots[device], position=position) for position, device in enumerate(devices)]
@@ -139,14 +140,14 @@ def _that_fit(
         if not possible:
             raise Failure(
                 f"slurm.conf and gres.conf give this node {longest} GPUs, and so no number "
-                f"{position}: have they changed since slurmd started?"
+                f"{position}: they may have changed since slurmd started"
             )
         if uuid and (known := _by_uuid(uuid, inventory, None).uuid):
             possible = [slots for slots in possible if slots[position].uuid == known]
             if not possible:
                 raise Failure(
                     f"slurmd has {known} at position {position}, and slurm.conf and gres.conf "
-                    "do not: have they changed since slurmd started?"
+                    "do not: they may have changed since slurmd started"
                 )
     return possible
 
@@ -159,8 +160,8 @@ def _agreed(possible: list[list[Slot]]) -> list[Slot]:
         if any(other != slot for other in others):
             names = sorted({s.file or "another vendor's GPU" for s in (slot, *others)})
             doubt = (
-                f"it may be {' or '.join(names)}, depending on Slurm's version "
-                "and on what slurmd found when it started"
+                f"it may be {' or '.join(names)}, depending on slurmd's version, "
+                "on whether its AutoDetect works, and on what it found when it started"
             )
             slot = Slot(position, doubt=doubt)
         agreed.append(slot)
