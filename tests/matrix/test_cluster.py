@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -43,8 +44,8 @@ def test_the_daemons_and_srun_listen_on_loopback_only(lab):
 
 
 def test_a_job_is_confined_to_its_gpus(lab):
-    if not lab.cgroups:
-        pytest.skip("no cgroups here")
+    if not lab.cgroups or os.statvfs(lab.folder).f_flag & os.ST_NODEV:
+        pytest.skip("needs cgroups, and a temporary folder that allows device files")
     # dd reads nothing, so this is harmless where the numbers are those of a real GPU.
     opens = f"dd count=0 if={lab.folder}/dev/nvidia"
     script = f"cat /proc/self/cgroup; {opens}0; {opens}1"
@@ -73,12 +74,13 @@ def test_a_second_cluster_leaves_nothing_behind_and_spares_the_first(lab, cgroup
     spared_id, spared = start_sleeper(lab)
     before = set(psutil.Process().children())
     with public_folder() as folder, Cluster(folder, cgroups=cgroups) as second:
-        _, sleeper = start_sleeper(second)
+        job_id, sleeper = start_sleeper(second)
         started = [sleeper, sleeper.parent(), *(set(psutil.Process().children()) - before)]
         groups = Path(f"/proc/{sleeper.pid}/cgroup").read_text()
 
     assert psutil.wait_procs(started, timeout=10 * SLOWNESS)[1] == []
-    for top, names, _ in os.walk("/sys/fs/cgroup"):
-        assert not [n for n in names if n.startswith("gpuhooks-test") and n in groups], top
+    own = {f"job_{job_id}", *re.findall(r"gpuhooks-test-\w+", groups)}
+    assert [top for top, names, _ in os.walk("/sys/fs/cgroup") if own & set(names)] == []
     assert spared.is_running()
     lab.run("scancel", spared_id)
+    assert lab.wait(spared_id)["JobState"] == "CANCELLED"

@@ -1,82 +1,84 @@
-"""A branch of the cgroup tree for one test cluster, so that clusters can share a machine."""
+"""A test cluster's place in the cgroup tree, such that clusters can share a machine."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
-import subprocess
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 ROOT = Path("/sys/fs/cgroup")
 V1_CONTROLLERS = ("freezer", "devices")
 
-# On v2 Slurm's place is fixed, system.slice/<node>_slurmstepd.scope. So slurmd gets a mount
-# namespace in which our branch stands there; the mount goes with the last process.
-ENTER_V2 = f"""set -e
-echo $$ >"$0/daemons/cgroup.procs"
-mount --bind "$0/system.slice" {ROOT}/system.slice
-exec "$@"
-"""
+
+def reserve(
+    folder: Path, nodes: Sequence[str], job_ids: range, timeout: float
+) -> contextlib.AbstractContextManager[str]:
+    """Gives the text of cgroup.conf, or raises OSError where cgroups can't be had."""
+    if (ROOT / "cgroup.controllers").exists():
+        return _v2(nodes, job_ids, timeout)
+    return _v1(folder / "cgroup", timeout)
 
 
-class Cgroups:
-    """Raises OSError where cgroups can't be had."""
-
-    def __init__(self, name: str, folder: Path) -> None:
-        self.version = 2 if (ROOT / "cgroup.controllers").exists() else 1
-        self._branches: list[Path] = []
-        self._links: list[Path] = []
-        self.conf = f"CgroupPlugin=cgroup/v{self.version}\nConstrainDevices=yes\n"
-        self.launcher: list[str] = []  # what slurmd is started through
-        try:
-            if self.version == 1:
-                self._make_v1(name, folder / "cgroup")
-            else:
-                self._make_v2(name)
-        except OSError:
-            self.remove(timeout=1)
-            raise
-
-    def _make_v1(self, name: str, mountpoint: Path) -> None:
-        # Slurm takes links for mounts, and no clean-up of the folder will descend into a link.
-        mountpoint.mkdir(exist_ok=True)
+@contextlib.contextmanager
+def _v1(mountpoint: Path, timeout: float) -> Iterator[str]:
+    name = f"gpuhooks-test-{os.urandom(4).hex()}"
+    branches: list[Path] = []
+    mountpoint.mkdir(exist_ok=True)
+    try:
         for controller in V1_CONTROLLERS:
             (ROOT / controller / "tasks").stat()
-            branch = self._branch(ROOT / controller / name)
-            (mountpoint / controller).symlink_to(branch)
-            self._links.append(mountpoint / controller)
-        self.conf += f"CgroupMountpoint={mountpoint}\n"
+            (ROOT / controller / name).mkdir()
+            branches.append(ROOT / controller / name)
+            # Slurm takes a link for a mount, and no clean-up of the folder descends into a link.
+            (mountpoint / controller).symlink_to(branches[-1])
+        yield f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={mountpoint}\nConstrainDevices=yes"
+    finally:
+        for link in mountpoint.iterdir():
+            link.unlink()
+        _destroy(lambda: [branch for branch in branches if branch.exists()], timeout)
 
-    def _make_v2(self, name: str) -> None:
-        branch = self._branch(ROOT / name)
-        for path in (ROOT / "system.slice", branch / "system.slice", branch / "daemons"):
-            path.mkdir(exist_ok=True)
-        self.conf += "IgnoreSystemd=yes\n"
-        self.launcher = ["unshare", "--mount", "sh", "-c", ENTER_V2, str(branch)]
-        trial = subprocess.run([*self.launcher, "true"], capture_output=True, text=True, timeout=60)
-        if trial.returncode:
-            raise OSError(trial.stderr)
 
-    def _branch(self, path: Path) -> Path:
-        path.mkdir()
-        self._branches.append(path)
-        return path
+@contextlib.contextmanager
+def _v2(nodes: Sequence[str], job_ids: range, timeout: float) -> Iterator[str]:
+    """Slurm insists on its own paths here, so clusters share them and own only their jobs'."""
+    parent = ROOT / "system.slice"
+    scopes = [parent / f"{node}_slurmstepd.scope" for node in nodes]
+    parent.mkdir(exist_ok=True)
+    if not os.access(parent, os.W_OK):
+        raise PermissionError(f"{parent} is read-only")
 
-    def remove(self, timeout: float) -> None:
-        """Kill what is left in our groups, and remove them."""
-        for link in self._links:
-            link.unlink(missing_ok=True)
-        deadline = time.monotonic() + timeout
-        while left := [branch for branch in self._branches if branch.exists()]:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"cgroups still in use: {left}")
-            for branch in left:
-                for group, _, _ in os.walk(branch, topdown=False):
-                    with contextlib.suppress(OSError):
-                        _remove_group(Path(group))
-            time.sleep(0.01)
+    def our_jobs() -> list[Path]:
+        jobs = [job for scope in scopes for job in scope.glob("job_[0-9]*")]
+        return [job for job in jobs if int(job.name.removeprefix("job_")) in job_ids]
+
+    users = os.open(parent, os.O_RDONLY)
+    try:
+        fcntl.flock(users, fcntl.LOCK_SH)
+        yield "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes"
+    finally:
+        _destroy(our_jobs, timeout)
+        with contextlib.suppress(OSError):  # still in use
+            fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for scope in scopes:
+                for group, _, _ in os.walk(scope, topdown=False):
+                    os.rmdir(group)
+        os.close(users)
+
+
+def _destroy(remaining: Callable[[], list[Path]], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while tops := remaining():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"cgroups still in use: {tops}")
+        for top in tops:
+            for group, _, _ in os.walk(top, topdown=False):
+                with contextlib.suppress(OSError):
+                    _remove_group(Path(group))
+        time.sleep(0.01)
 
 
 def _remove_group(group: Path) -> None:

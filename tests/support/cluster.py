@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from support.cgroups import Cgroups
+from support.cgroups import reserve
 
 # Every time-out given to this module is multiplied by it.
 SLOWNESS = float(os.environ.get("GPUHOOKS_TEST_SLOWNESS", "1"))
@@ -45,6 +45,8 @@ PACKAGES = {
 }
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
 NVIDIA_MAJOR = 195
+PORT_STEP = 10
+JOBS_A_PORT = 2000  # keeps ids under Slurm's limit of 2**26
 
 SLURM_CONF = """\
 ClusterName=lab
@@ -129,7 +131,6 @@ class Cluster:
         self._plugstack = plugstack
         self._logs = folder / "slurm-log"
         self._hurry = folder / "slurmctld" / "hurry"
-        self._slurmd_launcher: list[str] = []
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._undo = contextlib.ExitStack()
 
@@ -142,8 +143,11 @@ class Cluster:
 
     def start(self) -> None:
         try:
-            self._lay_out()
-            self._configure(self._undo.enter_context(_free_ports(1 + len(NODES))))
+            port = self._undo.enter_context(_free_ports(1 + len(NODES)))
+            # Clusters see each other's processes, and a cgroup is named by node and job alone.
+            job_ids = range(port * JOBS_A_PORT, (port + PORT_STEP) * JOBS_A_PORT)
+            self._lay_out(job_ids)
+            self._configure(port, job_ids[0])
             self._start_munged()
             self._start_slurmctld()
             self._undo.callback(self._end_steps)
@@ -230,11 +234,14 @@ class Cluster:
 
     def wait(self, job_id: str, timeout: float = 60) -> dict[str, str]:
         """Wait until every part of the job has ended and its Epilogs have run."""
-        self.until(
-            lambda: all(job["JobState"] in ENDED for job in self._show_jobs(job_id)),
-            f"job {job_id} to end",
-            timeout,
-        )
+
+        def ended() -> bool:
+            parts = self._show_jobs(job_id)
+            if any("requeued_held" in part["Reason"] for part in parts):
+                raise AssertionError(f"job {job_id} could not start, and is held\n{self.logs()}")
+            return all(part["JobState"] in ENDED for part in parts)
+
+        self.until(ended, f"job {job_id} to end", timeout)
         return self.job(job_id)
 
     def wait_idle(self, timeout: float = 60) -> None:
@@ -300,18 +307,19 @@ class Cluster:
         text = self.run("scontrol", "--oneliner", "show", "job", job_id, check=True).stdout
         return [_fields(line) for line in text.splitlines() if line.startswith("JobId=")]
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, job_ids: range) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o755)
         for parent in self.folder.resolve().parents:
             if not parent.stat().st_mode & stat.S_IXOTH:
                 raise ValueError(f"other users can't enter {parent}: use public_folder()")
-        for name in ("dev", "munge", "slurm-log", "slurmctld", "slurmd", "work"):
+        spools = [f"slurmd/{node}" for node in NODES]
+        for name in ("dev", "munge", "slurm-log", "slurmctld", "slurmd", *spools, "work"):
             (self.folder / name).mkdir(exist_ok=True)
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
         if self.cgroups:
             try:
-                self._confine()
+                self._confine(job_ids)
             except OSError:
                 if os.environ.get("GPUHOOKS_TEST_NEEDS_CGROUPS"):  # they are what is under test
                     raise
@@ -321,20 +329,16 @@ class Cluster:
             if not device.exists():
                 device.touch()
 
-    def _confine(self) -> None:
+    def _confine(self, job_ids: range) -> None:
         for minor in range(8):
             device = self.folder / "dev" / f"nvidia{minor}"
             if not device.exists():
                 os.mknod(device, stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, minor))
                 device.chmod(0o666)
-        cgroups = Cgroups(f"gpuhooks-test-{os.urandom(4).hex()}", self.folder)
-        self._undo.callback(cgroups.remove, timeout=20 * SLOWNESS)
-        self._slurmd_launcher = cgroups.launcher
-        self._write("cgroup.conf", cgroups.conf)
+        cgroups = reserve(self.folder, NODES, job_ids, timeout=20 * SLOWNESS)
+        self._write("cgroup.conf", self._undo.enter_context(cgroups))
 
-    def _configure(self, port: int) -> None:
-        # Clusters see each other's processes, and a cgroup's name has only node and job in it.
-        first_job_id = port * 2000
+    def _configure(self, port: int, first_job_id: int) -> None:
         address = _host_address() or "127.0.0.1"
         conf = SLURM_CONF.format(
             folder=self.folder,
@@ -388,7 +392,7 @@ class Cluster:
         self.until(lambda: _listens(self._daemons["slurmctld"].pid), "slurmctld to start")
 
     def _start_slurmd(self, node: str) -> None:
-        self._spawn(node, [*self._slurmd_launcher, "slurmd", "-D", "-N", node])
+        self._spawn(node, ["slurmd", "-D", "-N", node])
 
     def _spawn(self, name: str, argv: list[str]) -> None:
         with (self._logs / f"{name}.stderr").open("ab") as log:
@@ -468,7 +472,7 @@ def _on_loopback() -> list[str]:
 @contextlib.contextmanager
 def _free_ports(count: int) -> Iterator[int]:
     """The first of a run of free ports, below those that the kernel hands out by itself."""
-    for first in random.SystemRandom().sample(range(20000, 32000, 10), 100):
+    for first in random.SystemRandom().sample(range(20000, 32000, PORT_STEP), 100):
         with socket.socket(socket.AF_UNIX) as lease:
             try:
                 lease.bind(f"\0gpuhooks-test-{first}")  # keeps other clusters off them
