@@ -13,7 +13,7 @@
 
 SPANK_PLUGIN(gpuhooks, 1)
 
-/* `gpuhooks doctor` looks for this text: outside Slurm the plugin can't be loaded to be asked. */
+/* `gpuhooks doctor` looks for this text: a build with -z now can't be loaded outside Slurm. */
 #define QUOTE(token) #token
 #define TEXT(macro) QUOTE(macro)
 const char gpuhooks_built_for[] = "gpuhooks built for Slurm " TEXT(SLURM_VERSION_NUMBER);
