@@ -12,6 +12,11 @@ from gpuhooks.errors import Failure
 T = TypeVar("T")
 
 
+def boot_time() -> float:
+    """Seconds since boot: the same in every process, and deaf to the wall clock."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 class TimedOut(Failure):
     pass
 

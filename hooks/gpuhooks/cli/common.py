@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
+from typing import TextIO
 
+from gpuhooks.analysis.job import Report
+from gpuhooks.analysis.page import page
+from gpuhooks.analysis.search import Search
 from gpuhooks.deadline import Deadline
-from gpuhooks.entry.site_config import find_config
+from gpuhooks.entry.site_config import find_config, last_good
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Inventory, Simulation
-from gpuhooks.layout import Layout
+from gpuhooks.layout import Layout, user_records
 from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.slurm.job import DEFAULT_SLURM_CONF
+from gpuhooks.slurm.conf import find_slurm_conf
 
 _REQUESTS = {
     "gpu-clock": ("MHZ", "lock the SM clock: 1320, 1.32GHz, 900-1320, low, medium or high"),
@@ -32,18 +38,10 @@ def layout(args: argparse.Namespace) -> Layout:
     return Layout(args.root, args.node)
 
 
-def slurm_conf() -> str:
-    if named := os.environ.get("SLURM_CONF"):
-        return named
-    configless = "/run/slurm/conf/slurm.conf"
-    use_cache = not os.path.exists(DEFAULT_SLURM_CONF) and os.path.exists(configless)
-    return configless if use_cache else DEFAULT_SLURM_CONF
-
-
 def config_path(args: argparse.Namespace) -> str | None:
     if args.config and not os.path.exists(args.config):
         raise InputError(f"{args.config}: no such file")
-    return os.path.abspath(args.config) if args.config else find_config(slurm_conf())
+    return os.path.abspath(args.config) if args.config else find_config(find_slurm_conf(os.environ))
 
 
 def load_config(args: argparse.Namespace) -> Config:
@@ -96,3 +94,44 @@ def request_options(args: argparse.Namespace) -> dict[str, str]:
 
 def warn(message: str) -> None:
     print(f"gpuhooks: {message}", file=sys.stderr)
+
+
+def config_or_default(args: argparse.Namespace) -> Config:
+    """For commands that must work on a node whose config is broken."""
+    path = config_path(args)
+    try:
+        return parse_config(path) if path else Config()
+    except InputError as error:
+        warn(str(error))
+        return last_good(layout(args)) or Config()
+
+
+def search(args: argparse.Namespace) -> Search:
+    paths = config_or_default(args).paths
+    roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
+    return Search([root for root in roots if root], warn)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=vars, allow_nan=False))
+
+
+def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
+    for line in lines:
+        print(line, file=file)
+
+
+def print_page(report: Report, file: TextIO, everything: bool = False) -> None:
+    unicode = (file.encoding or "").lower().replace("-", "") == "utf8"
+    print_lines(page(report, unicode=unicode, everything=everything), file)
+
+
+def need_node_owner(args: argparse.Namespace) -> Layout:
+    """The node's state is private to the account that runs the hooks."""
+    node = layout(args)
+    nearest = node.private
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.access(nearest, os.R_OK | os.X_OK) or os.stat(nearest).st_uid != os.geteuid() != 0:
+        raise Failure(f"only root can do that: {nearest} is not yours")
+    return node

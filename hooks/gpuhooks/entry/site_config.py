@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import grp
 import json
 import os
 import stat
 from dataclasses import dataclass
 
 from gpuhooks import files
-from gpuhooks.errors import InputError
+from gpuhooks.control.claims import Site
+from gpuhooks.deadline import Call, Deadline
+from gpuhooks.errors import Failure, InputError
+from gpuhooks.gpu.device import Simulation
 from gpuhooks.layout import Layout
 from gpuhooks.policy.config import Config, parse_config
 
@@ -55,8 +59,52 @@ def read_trusted(path: str) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def load(layout: Layout, path: str | None) -> Loaded:
-    if path is None:
+def load(layout: Layout, slurm_conf: str, named: str | None, patience: Deadline) -> Loaded:
+    """Load the `named` file, or else the one beside slurm.conf, which may be on a hung mount."""
+    try:
+        return Call(lambda: _load(layout, named or find_config(slurm_conf))).result(
+            patience, f"the file system that holds {named or _NAME}"
+        )
+    except Failure as error:
+        if earlier := last_good(layout):
+            return Loaded(earlier, f"{error}; keeping to the last good config")
+        return Loaded(Config(), f"{error}; with no earlier good config, only observing")
+
+
+def site_for(config: Config, layout: Layout) -> Site:
+    simulate, capture = config.simulate, config.capture
+    return Site(
+        spool=config.paths.spool or layout.default_spool,
+        log=config.paths.log or layout.default_log,
+        archive=config.paths.archive,
+        admin_gid=admin_gid(config),
+        simulation=(
+            Simulation(layout.simulator, layout.node, simulate.gpus, simulate.minors)
+            if simulate
+            else None
+        ),
+        deadline_s=config.deadline_s,
+        drain_unrestored=config.drain_unrestored,
+        command_lines=capture.command_lines,
+        max_processes=capture.max_processes,
+        max_bytes=capture.max_bytes,
+        orphan_check_s=capture.orphan_check_s,
+    )
+
+
+def admin_gid(config: Config) -> int | None:
+    """None also if the group is unknown, or its directory service is slow: records stay closed."""
+    if (name := config.admin_group) is None:
+        return None
+    if name.isdecimal():
+        return int(name)
+    with contextlib.suppress(KeyError, Failure):
+        return Call(lambda: grp.getgrnam(name).gr_gid).result(Deadline(config.deadline_s / 10))
+    return None
+
+
+def _load(layout: Layout, path: str | None) -> Loaded:
+    if path is None or not os.path.lexists(path):
         return Loaded(Config())
     texts: dict[str, str] = {}
 
@@ -65,12 +113,7 @@ def load(layout: Layout, path: str | None) -> Loaded:
         texts[name] = base64.b64encode(data).decode()
         return data
 
-    try:
-        config = parse_config(path, read)
-    except InputError as error:
-        if last_good := _last_good(layout):
-            return Loaded(last_good, f"{error}; keeping to the last good config")
-        return Loaded(Config(), f"{error}; with no earlier good config, only observing")
+    config = parse_config(path, read)
     _remember(layout, json.dumps({"format": 1, "path": path, "files": texts}))
     return Loaded(config)
 
@@ -84,7 +127,7 @@ def _remember(layout: Layout, text: str) -> None:
         files.write(layout.last_good_config, text, sync=True)
 
 
-def _last_good(layout: Layout) -> Config | None:
+def last_good(layout: Layout) -> Config | None:
     try:
         saved = json.loads(files.read(layout.last_good_config, 64 * _MAX_BYTES))
         return parse_config(saved["path"], lambda name: base64.b64decode(saved["files"][name]))

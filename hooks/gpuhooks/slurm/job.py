@@ -81,8 +81,12 @@ def exit_status(env: Mapping[str, str]) -> tuple[int | None, int | None]:
     raw = env.get("SLURM_JOB_EXIT_CODE", "")
     if not raw.isdecimal() or int(raw) > 0xFFFF:  # NO_VAL: there was no status
         return None, None
-    signal = int(raw) & 0x7F
-    return (None, signal) if signal else (int(raw) >> 8, None)
+    return split_wait_status(int(raw))
+
+
+def split_wait_status(status: int) -> tuple[int | None, int | None]:
+    signal = status & 0x7F
+    return (None, signal) if signal else (status >> 8, None)
 
 
 def _number(env: Mapping[str, str], name: str, default: str = "") -> int:

@@ -55,6 +55,14 @@ class Node:
         parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
         return "-".join((kind, *parts))
 
+    def index_of(self, uuid: str) -> int | None:
+        """The NVML index of a GPU, or of a MIG device's parent."""
+        for index, card in enumerate(self.cards):
+            slices = (self.uuid("MIG", index, 1 + n) for n in range(len(card.mig_profiles)))
+            if uuid in (self.uuids[index], *slices):
+                return index
+        return None
+
     def _described(self) -> Simulation | None:
         with contextlib.suppress(FileNotFoundError):
             return schema.loads(Simulation, files.read(f"{self.folder}/node.json", 2**16))

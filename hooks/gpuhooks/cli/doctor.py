@@ -1,0 +1,54 @@
+"""gpuhooks doctor"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from gpuhooks.cli import common
+from gpuhooks.doctor import node, setters
+from gpuhooks.doctor.result import FAIL
+from gpuhooks.errors import Failure, InputError
+from gpuhooks.slurm.conf import find_slurm_conf
+from gpuhooks.text import printable
+
+HELP = "check this node's set-up, and give the fix for each fault"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--test-settings",
+        metavar="GPU",
+        help="change each setting of one idle GPU (NVML index or UUID) and put it back; asks first",
+    )
+    parser.add_argument("--yes", action="store_true", help="don't ask")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.test_settings is None:
+        slurm_conf = os.path.abspath(find_slurm_conf(os.environ))
+        config = common.config_path(args) if args.config else None
+        results = node.check_node(common.layout(args), slurm_conf, config)
+    else:
+        layout, config_in_use = common.need_node_owner(args), common.load_config(args)
+        results = setters.prove(layout, config_in_use, args.test_settings, lambda q: _ask(args, q))
+    if args.json:
+        common.print_json(results)
+    for result in [] if args.json else results:
+        print(printable(f"{result.level.upper():5} {result.check}: {result.message}"))
+        if result.fix:
+            print(printable(f"      fix: {result.fix}"))
+    return int(any(result.level == FAIL for result in results))
+
+
+def _ask(args: argparse.Namespace, question: str) -> None:
+    if args.yes:
+        return
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise InputError("no answer came, so nothing was changed; --yes answers in advance")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Failure("nothing was changed")

@@ -1,0 +1,27 @@
+"""gpuhooks recover"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from gpuhooks.cli import common
+from gpuhooks.entry import recover
+from gpuhooks.slurm.conf import find_slurm_conf
+from gpuhooks.text import printable
+
+HELP = "drop dead claims, put GPUs back and restart the sampler; safe at any time"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    layout = common.need_node_owner(args)
+    os.umask(0o022)
+    os.environ.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")  # a HealthCheckProgram has none
+    config = common.config_path(args) if args.config else None
+    result = recover.run(layout, os.path.abspath(find_slurm_conf(os.environ)), config)
+    common.print_lines(map(printable, result.said))
+    return result.status if result.done else 1

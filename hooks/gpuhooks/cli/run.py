@@ -1,0 +1,157 @@
+"""gpuhooks run"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import pwd
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpuhooks.analysis.job import Run, build_report
+from gpuhooks.capture import wake
+from gpuhooks.cli import common
+from gpuhooks.cli.command import execute, ignoring_interrupts
+from gpuhooks.control.claims import Site
+from gpuhooks.deadline import Deadline
+from gpuhooks.entry import epilog, prolog, site_config, task_prolog
+from gpuhooks.entry.hook import Hook
+from gpuhooks.errors import Failure, InputError
+from gpuhooks.gpu.device import Simulation
+from gpuhooks.gpu.sim.models import parse_spec
+from gpuhooks.layout import Layout, user_records
+from gpuhooks.policy.config import Config, parse_config, permissive
+from gpuhooks.policy.request import parse_request
+from gpuhooks.records import store
+from gpuhooks.slurm.job import Job, split_wait_status
+from gpuhooks.slurm.membership import read_stat
+
+HELP = "put the hooks around one command, without Slurm"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_simulate_option(parser)
+    parser.add_argument(
+        "--gpus",
+        metavar="LIST",
+        help="NVML indices or UUIDs (default: $CUDA_VISIBLE_DEVICES, else all)",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="the report as JSON, on standard output"
+    )
+    common.add_request_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD...")
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise InputError("give a command, as in: gpuhooks run -- python train.py")
+    options = common.request_options(args)
+    if malformed := parse_request("", options).malformed:
+        raise InputError(malformed[0])
+    config = _config(args)
+    with _state(args, config) as (layout, site):
+        job = _job(args, options, simulated=site.simulation is not None)
+        hook = Hook(layout, job, read_stat(os.getpid()).start_ticks, {}, given=(config, site))
+        code = number = None
+        try:
+            with ignoring_interrupts():
+                env = _start(hook, os.path.basename(command[0]))
+            code, number = split_wait_status(execute(command, env))
+        finally:
+            with ignoring_interrupts():
+                hook.print(epilog.run(hook, code, number))
+    _report(site, job, args.json)
+    return code if code is not None else 128 + (number or 0)
+
+
+def _config(args: argparse.Namespace) -> Config:
+    # A site's rules are about its real GPUs, so only a config named by hand is simulated.
+    path = None if args.simulate and not args.config else common.config_path(args)
+    return parse_config(path) if path else permissive()
+
+
+@contextlib.contextmanager
+def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, Site]]:
+    """Root on real GPUs shares the node's claims. Anyone else gets a private, passing copy."""
+    if os.geteuid() == 0 and not args.simulate:
+        yield common.layout(args), site_config.site_for(config, common.layout(args))
+        return
+    layout = Layout(tempfile.mkdtemp(prefix="gpuhooks-"), args.node)
+    try:
+        site = site_config.site_for(config, layout)
+        site = replace(site, spool=user_records(), archive=None, admin_gid=None)
+        site.log = layout.default_log
+        if args.simulate:
+            parse_spec(args.simulate)
+            site.simulation = Simulation(layout.simulator, args.node, args.simulate)
+        yield layout, site
+    finally:
+        Deadline(2).poll(lambda: not wake.poke(layout))
+        shutil.rmtree(layout.root, ignore_errors=True)
+
+
+def _job(args: argparse.Namespace, options: dict[str, str], simulated: bool) -> Job:
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    visible = None if simulated else os.environ.get("CUDA_VISIBLE_DEVICES")
+    if args.gpus is None and visible == "":
+        raise InputError("CUDA_VISIBLE_DEVICES is empty, so there is no GPU to watch")
+    return Job(
+        id=f"run-{time.strftime('%y%m%d-%H%M%S')}-{os.getpid()}",
+        node=args.node,
+        uid=os.getuid(),
+        gid=os.getgid(),
+        user=user,
+        cuda_visible_devices=args.gpus or visible or "",
+        options=options,
+        runner_pid=os.getpid(),
+    )
+
+
+def _start(hook: Hook, name: str) -> dict[str, str]:
+    """Run the Prolog and do the TaskProlog's part. Return the command's environment."""
+    result = prolog.run(hook)
+    if result.status:
+        hint = "; to try without one, add --simulate 4xh100" * ("no usable" in result.said[-1])
+        raise (InputError if result.status == 2 else Failure)(result.said[-1] + hint)
+    hook.print(result)
+    verdicts = task_prolog.read_verdicts(hook.layout, hook.job.id)
+    if not verdicts:
+        raise Failure("the Prolog left no verdict")
+    (verdict,) = verdicts
+    if refusals := task_prolog.refusals_in(verdict):
+        raise Failure("; ".join(refusals))
+    for notice in verdict["notices"] + verdict["node_notices"]:
+        common.warn(notice)
+    shown = ",".join(uuid for uuid in verdict["allocated"] if uuid not in verdict["hidden"])
+    env = {**os.environ, **verdict["exports"], "GPUHOOKS_GPUS": shown}
+    # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
+    if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
+        env["CUDA_VISIBLE_DEVICES"] = shown
+    task_prolog.leave_once(verdict, "job.json", json.dumps({"name": name[:200]}))
+    return env
+
+
+def _report(site: Site, job: Job, as_json: bool) -> None:
+    folders = [
+        f for path in store.job_folders(site.spool, job.id, job.uid) for f in store.records_in(path)
+    ]
+    if not folders:
+        common.warn(f"no record was written under {site.spool}")
+        return
+    report = build_report(Run([store.load(folders[0])]))
+    if as_json:
+        common.print_json(report)
+    else:
+        print(file=sys.stderr)
+        common.print_page(report, sys.stderr)

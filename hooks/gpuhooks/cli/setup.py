@@ -1,0 +1,73 @@
+"""gpuhooks setup"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from gpuhooks import files
+from gpuhooks.cli import common
+from gpuhooks.doctor.hooks import unreachable_by_users
+from gpuhooks.entry import launchers
+from gpuhooks.errors import InputError
+
+HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=os.path.abspath)
+    for name, key in launchers.SLURM_KEYS.items():
+        parser.add_argument(
+            f"--chain-{name}",
+            metavar="PATH",
+            type=os.path.abspath,
+            help=f"also run the site's own {key}",
+        )
+    parser.add_argument(
+        "--python",
+        metavar="PATH",
+        type=os.path.abspath,
+        default=os.path.realpath(sys.executable),
+        help="the interpreter for the hooks, which every user must be able to run",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if any(char.isspace() or char in "#*?[" for char in args.folder):
+        raise InputError(f"slurm.conf can't name {args.folder!r}: leave out blanks and # * ? [")
+    _need_program(args.python)
+    texts = {}
+    for name in launchers.SLURM_KEYS:
+        path, chained = (
+            os.path.join(args.folder, name),
+            getattr(args, f"chain_{name}".replace("-", "_")),
+        )
+        earlier = launchers.settings_of(path)
+        if os.path.lexists(path) and earlier is None:
+            raise InputError(f"{path} is not ours: move it, and name it with --chain-{name}")
+        if chained:
+            _need_program(chained)
+            if launchers.settings_of(chained) is not None:
+                raise InputError(f"{chained} is one of our launchers: the hook would run twice")
+        elif earlier and earlier.get("chained"):
+            common.warn(f"{path} no longer runs {earlier['chained']}; --chain-{name} would keep it")
+        config = args.config and os.path.abspath(args.config)
+        texts[path] = launchers.launcher(name, args.python, args.root, config, chained)
+
+    os.umask(0o022)
+    files.make_folder(args.folder)
+    for path, text in texts.items():
+        files.write(path, text, mode=0o755)
+    for name, key in launchers.SLURM_KEYS.items():
+        print(f"{key}={os.path.join(args.folder, name)}")
+    print("PrologFlags=Alloc,DeferBatch")
+    for path in (args.folder, args.python, os.path.dirname(launchers.__file__)):
+        if closed := unreachable_by_users(path):
+            common.warn(f"tasks run as their users, who can't reach {path}: {closed} is closed")
+    return 0
+
+
+def _need_program(path: str) -> None:
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        raise InputError(f"{path} is not an executable file")

@@ -1,0 +1,104 @@
+"""gpuhooks status"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from typing import Any
+
+from gpuhooks import files
+from gpuhooks.capture import wake
+from gpuhooks.cli import common
+from gpuhooks.control.claims import Claims, split_id
+from gpuhooks.layout import Layout
+from gpuhooks.records import store
+from gpuhooks.text import printable, table
+
+HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never calls the driver"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace) -> int:
+    layout = common.need_node_owner(args)
+    claims = Claims(layout)
+    running = wake.poke(layout)
+    status: dict[str, Any] = {
+        "node": layout.node,
+        "mode": common.config_or_default(args).mode,
+        "claims": [_claim(claims, name) for name in claims.live_ids()],
+        "gpus": [
+            _gpu(claims, uuid)
+            for uuid in sorted({*claims.journals.journalled(), *claims.journals.dirty()})
+        ],
+        "sampler": {
+            "running": running,
+            "needed": any(claim.sampled for claim in claims.live()),
+            "pid": _sampler_pid(layout) if running else None,
+        },
+        "unclosed_jobs": [split_id(name)[0] for name in claims.ended_ids()],
+        "unarchived_records": len(store.Index(layout.outbox).entries()),
+    }
+    troubled = any(gpu["dirty"] for gpu in status["gpus"]) or status["sampler"]["needed"] > running
+    if args.json:
+        common.print_json(status)
+    else:
+        _print(status, troubled)
+    return int(troubled)
+
+
+def _claim(claims: Claims, name: str) -> dict[str, Any]:
+    claim = claims.load(name)
+    return {
+        "job_id": split_id(name)[0],
+        "user": claim and claim.job.user,
+        "state": "running" if claim and claim.started else "starting" if claim else "unreadable",
+        "gpus": [hold.uuid for hold in claim.holds] if claim else [],
+    }
+
+
+def _gpu(claims: Claims, uuid: str) -> dict[str, Any]:
+    journal, stuck = claims.journals.load(uuid), claims.journals.stuck(uuid)
+    return {
+        "uuid": uuid,
+        "simulated": bool(journal and journal.simulation),
+        "in_force": journal and str(journal.in_force),
+        "job_id": split_id(journal.holder)[0] if journal and journal.holder else None,
+        "changed": sorted(journal.before) if journal else None,
+        "dirty": stuck is not None or journal is None,
+        "stuck": stuck or {},
+    }
+
+
+def _sampler_pid(layout: Layout) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return int(files.read(f"{layout.private}/sampler.pid", 20))
+    return None
+
+
+def _print(status: dict[str, Any], troubled: bool) -> None:
+    sampler = status["sampler"]
+    stopped = "NOT RUNNING" if sampler["needed"] else "not needed"
+    print(f"Node {status['node']}, mode {status['mode']}")
+    print(f"Sampler: {'running, PID ' + str(sampler['pid']) if sampler['running'] else stopped}")
+    rows = [(c["job_id"], c["user"], c["state"], " ".join(c["gpus"])) for c in status["claims"]]
+    common.print_lines(table([("Job", "User", "Claim", "GPUs"), *rows]) if rows else ["No claims"])
+    for gpu in status["gpus"]:
+        whose = f"for job {gpu['job_id']}" if gpu["job_id"] else "as the baseline"
+        line = f"{gpu['in_force']} {whose}" if gpu["in_force"] else "nothing in force"
+        if gpu["dirty"]:
+            why = "; ".join(f"{name}: {why}" for name, why in gpu["stuck"].items())
+            line += f"; DIRTY ({why or 'a change is under way, or its driver call is stuck'})"
+        print(printable(f"{gpu['uuid']}{' (simulated)' * gpu['simulated']}: {line}"))
+    if not status["gpus"]:
+        print("No settings in force")
+    if status["unclosed_jobs"]:
+        print(
+            f"Records waiting for a restore or for disk space: {' '.join(status['unclosed_jobs'])}"
+        )
+    if status["unarchived_records"]:
+        print(f"Records waiting for the archive: {status['unarchived_records']}")
+    if troubled:
+        print("To repair: gpuhooks recover")

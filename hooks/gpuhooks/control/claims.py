@@ -1,0 +1,175 @@
+"""Claims: which job holds which GPUs, with all that is needed to undo its settings.
+
+A claim is a folder. The Prolog makes it first and fills it later; ending it is one rename, so
+that a Prolog which wakes up after its job has ended finds nowhere to write.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks import files, schema
+from gpuhooks.control import verdict
+from gpuhooks.control.journal import Journal, Journals
+from gpuhooks.deadline import Deadline
+from gpuhooks.gpu.device import Settings, Simulation
+from gpuhooks.layout import Layout
+from gpuhooks.records.summary import Summary
+from gpuhooks.slurm.job import Job
+
+_LOCK_PATIENCE_S = 30
+
+
+@dataclass
+class Site:
+    """The config's say on a job, fixed at its start."""
+
+    spool: str
+    log: str
+    archive: Optional[str] = None
+    admin_gid: Optional[int] = None
+    simulation: Optional[Simulation] = None
+    deadline_s: float = 10.0
+    drain_unrestored: bool = False
+    command_lines: bool = False
+    max_processes: int = 1000
+    max_bytes: int = 256 * 2**20
+    orphan_check_s: float = 300.0
+
+    def ship_arguments(self) -> list[str]:
+        return [self.log, self.archive or "", "" if self.admin_gid is None else str(self.admin_gid)]
+
+
+@dataclass
+class Hold:
+    uuid: str
+    settings: Settings = field(default_factory=Settings)
+    baseline: Optional[Settings] = None  # None: this job does not enforce one
+    shareable: bool = False
+    passive: bool = False  # only watches: it is not counted among the GPU's claims
+    journal: Optional[Journal] = None  # a spare, should the GPU's own be torn
+
+
+@dataclass
+class Claim:
+    format: int
+    id: str
+    job: Job
+    site: Site
+    holds: list[Hold] = field(default_factory=list)
+    summary: Optional[Summary] = None  # None: this job leaves no record
+    record: str = ""
+    started: bool = False  # the Prolog has done its part, and the sampler may begin
+    counted: bool = False  # the energy counters were read at its end
+    follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
+
+    @property
+    def readers(self) -> files.Readers:
+        return files.Readers(self.job.uid, self.site.admin_gid)
+
+    @property
+    def sampled(self) -> bool:
+        return self.started and self.summary is not None and bool(self.summary.gpus)
+
+    def hold(self, uuid: str) -> Hold | None:
+        return next((hold for hold in self.holds if hold.uuid == uuid), None)
+
+
+def claim_id(job_id: str, born: int) -> str:
+    """`born` is when the Prolog's process started, in clock ticks since boot."""
+    return f"{job_id}.{born}"
+
+
+def split_id(claim: str) -> tuple[str, int]:
+    job_id, _, born = claim.rpartition(".")
+    return job_id, int(born) if born.isdecimal() else 0
+
+
+class Claims:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.journals = Journals(layout)
+        self._given_up: set[str] = set()  # ended, though the disk would not have it
+
+    def lock(self, seconds: float = _LOCK_PATIENCE_S) -> contextlib.AbstractContextManager[None]:
+        """Held only briefly, and never across a driver call."""
+        return files.locked(self.layout.claims, Deadline(seconds), folder=True)
+
+    def begin(self, claim: str) -> None:
+        self.layout.create()
+        files.make_folder(os.path.join(self.layout.claims, claim), 0o700)
+
+    def live_ids(self) -> list[str]:
+        return [name for name in files.names_in(self.layout.claims) if name not in self._given_up]
+
+    def ended_ids(self) -> list[str]:
+        return files.names_in(self.layout.ended)
+
+    def is_live(self, claim: str) -> bool:
+        return claim not in self._given_up and os.path.isdir(f"{self.layout.claims}/{claim}")
+
+    def folder(self, claim: str) -> str:
+        live = os.path.join(self.layout.claims, claim)
+        return live if os.path.isdir(live) else os.path.join(self.layout.ended, claim)
+
+    def load(self, claim: str) -> Claim | None:
+        """None if it is torn, or its Prolog has not filled it."""
+        for parent in (self.layout.claims, self.layout.ended):
+            with contextlib.suppress(OSError, ValueError):
+                return schema.loads(Claim, files.read(f"{parent}/{claim}/claim.json", 2**24))
+        return None
+
+    def live(self) -> list[Claim]:
+        return [claim for name in self.live_ids() if (claim := self.load(name))]
+
+    def on(self, uuid: str) -> list[tuple[Claim, Hold]]:
+        pairs = ((claim, claim.hold(uuid)) for claim in self.live())
+        return [(claim, hold) for claim, hold in pairs if hold and not hold.passive]
+
+    def save(self, claim: Claim) -> None:
+        files.write(os.path.join(self.folder(claim.id), "claim.json"), schema.dumps(claim))
+
+    @contextlib.contextmanager
+    def editing(self, claim_id: str) -> Iterator[Claim | None]:
+        """Yield a live claim under the lock and save it. Yield None if it has ended."""
+        with self.lock():
+            claim = self.load(claim_id) if self.is_live(claim_id) else None
+            yield claim
+            if claim:
+                self.save(claim)
+
+    def affected_by(self, claim_id: str) -> list[str]:
+        """The GPUs whose settings depend on this claim, even if it is torn."""
+        claim = self.load(claim_id)
+        holds = claim.holds if claim else []
+        found = {hold.uuid for hold in holds if hold.settings or hold.baseline}
+        for uuid in self.journals.journalled():
+            journal = self.journals.load(uuid)
+            held = claim is None or claim.hold(uuid)
+            if (journal.holder == claim_id) if journal else held:
+                found.add(uuid)
+        for hold in holds:  # a sharer's request lapses when this one comes, and returns after
+            if not hold.passive and any(other.settings for _, other in self.on(hold.uuid)):
+                found.add(hold.uuid)
+        return sorted(found)
+
+    def end(self, claim_id: str) -> list[str]:
+        """With the lock held: end a claim, and return the GPUs that now need a reconcile."""
+        affected = self.affected_by(claim_id)
+        if self.is_live(claim_id):
+            for uuid in affected:
+                self.journals.mark_dirty(uuid)
+            try:
+                os.rename(self.folder(claim_id), os.path.join(self.layout.ended, claim_id))
+            except OSError:
+                self._given_up.add(claim_id)
+        verdict.remove(self.layout, claim_id)
+        return affected
+
+    def forget(self, claim_id: str) -> None:
+        shutil.rmtree(os.path.join(self.layout.ended, claim_id), ignore_errors=True)

@@ -1,0 +1,64 @@
+"""What the Prolog leaves for the job's tasks, which entry/task_*.py read as plain JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks import files, schema
+from gpuhooks.layout import Layout
+from gpuhooks.slurm.job import Job
+
+PENDING, READY, REFUSED = "pending", "ready", "refused"
+
+
+@dataclass
+class Numbered:
+    """One of the node's devices, at the place that Slurm's numbers give it."""
+
+    uuid: Optional[str]
+    file: Optional[str]
+
+
+@dataclass
+class Verdict:
+    format: int
+    state: str
+    required: bool  # a task must not start while this is pending
+    wait_until: float  # on the monotonic clock
+    drop: str
+    refusals: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # that every node of the job has
+    node_notices: list[str] = field(default_factory=list)
+    numbering: list[Numbered] = field(default_factory=list)
+    allocated: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+    exports: dict[str, str] = field(default_factory=dict)
+    locks_clocks: bool = False
+    record: Optional[str] = None
+    summary: str = "never"
+
+
+def _path(layout: Layout, job_id: str, claim_id: str) -> str:
+    return os.path.join(layout.verdicts, f"{job_id}.{claim_id}")
+
+
+def write(layout: Layout, job: Job, claim_id: str, verdict: Verdict) -> None:
+    # A heterogeneous job's tasks have their leader's id.
+    for job_id in sorted({job.id, job.het_leader or job.id}):
+        files.write(_path(layout, job_id, claim_id), schema.dumps(verdict), files.Readers(job.uid))
+
+
+def read(layout: Layout, job: Job, claim_id: str) -> Verdict | None:
+    with contextlib.suppress(OSError, ValueError):
+        return schema.loads(Verdict, files.read(_path(layout, job.id, claim_id), 2**20))
+    return None
+
+
+def remove(layout: Layout, claim_id: str) -> None:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(layout.verdicts):
+            if f".{claim_id}." in name + ".":
+                files.remove(os.path.join(layout.verdicts, name))

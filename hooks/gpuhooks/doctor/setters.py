@@ -1,0 +1,113 @@
+"""Proves each setter and its undo on one idle GPU, through a claim like any job's."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpuhooks.control.claims import Claim, Claims, Hold, Site, claim_id
+from gpuhooks.control.controls import CONTROLS
+from gpuhooks.control.reconcile import Outcome, reconcile
+from gpuhooks.deadline import Call, Deadline
+from gpuhooks.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.entry import site_config
+from gpuhooks.errors import Failure, InputError
+from gpuhooks.gpu.device import ClockRange, Gpu, Settings
+from gpuhooks.gpu.driver import Driver
+from gpuhooks.gpu.nvml import optional
+from gpuhooks.layout import Layout
+from gpuhooks.policy.config import Config
+from gpuhooks.records.events import Events
+from gpuhooks.slurm.job import Job
+from gpuhooks.slurm.membership import read_stat
+
+_SETTLE_S = 1.0
+
+
+def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None]) -> list[Result]:
+    site = site_config.site_for(config, layout)
+    driver = Driver(site.simulation)
+    gpus = driver.inventory(Deadline(site.deadline_s)).gpus
+    gpu = next((gpu for gpu in gpus if name in (str(gpu.nvml_index), gpu.uuid)), None)
+    if gpu is None:
+        raise InputError(f"there is no GPU {name!r}; `gpuhooks devices` lists them")
+    trial = _Trial(layout, site, driver, gpu)
+    trial.need_idle()
+    label = f"{'simulated ' * gpu.simulated}GPU {gpu.nvml_index} ({gpu.name}, {gpu.uuid})"
+    ask(f"Change the clocks, power limit and compute mode of {label}, and put them back?")
+    return [trial.prove(setting, settings) for setting, settings in _trials(gpu).items()]
+
+
+def _trials(gpu: Gpu) -> dict[str, Settings]:
+    """Each value is off the default, and on the gentle side of it."""
+    trials = {}
+    if clocks := gpu.sm_clocks_mhz:
+        trials["clock"] = Settings(clock=ClockRange(*[clocks[len(clocks) // 2]] * 2))
+    if clocks := gpu.mem_clocks_mhz:
+        trials["mem_clock"] = Settings(mem_clock=ClockRange(clocks[0], clocks[0]))
+    if gpu.power_min_w:
+        trials["power"] = Settings(power=gpu.power_min_w)
+    return {**trials, "compute_mode": Settings(compute_mode="exclusive")}
+
+
+class _Trial:
+    def __init__(self, layout: Layout, site: Site, driver: Driver, gpu: Gpu) -> None:
+        self._claims, self._driver, self._uuid = Claims(layout), driver, gpu.uuid
+        self._device = driver.device(gpu.uuid)
+        pid = os.getpid()
+        job = Job(f"run-0-{pid}", layout.node, os.getuid(), os.getgid(), "doctor", runner_pid=pid)
+        self._claim = Claim(1, claim_id(job.id, read_stat(pid).start_ticks), job, site)
+        self._log = Events(site.log, layout.node, "doctor").log.bind(job=job.id)
+
+    def need_idle(self) -> None:
+        users = self._device.get("ComputeRunningProcesses_v3")
+        if users or self._claims.on(self._uuid):
+            raise Failure("that GPU is in use; drain the node, or choose an idle one")
+
+    def prove(self, setting: str, settings: Settings) -> Result:
+        before = self._readable()
+        try:
+            self._hold(settings)
+            outcome = self._reconcile()
+            witnessed = self._witness(settings)
+        finally:
+            with self._claims.lock():
+                self._claims.end(self._claim.id)
+            undone = self._reconcile()
+            self._claims.forget(self._claim.id)
+        if undone.stuck or self._readable() != before:
+            why = "; ".join(undone.stuck.values()) or "it reads otherwise than before"
+            return Result(FAIL, setting, f"it was not put back: {why}", "run `gpuhooks recover`")
+        fix = f"leave {setting} out of `allow` for this model"
+        if setting in outcome.failed:
+            level = WARN if "Not Supported" in outcome.failed[setting] else FAIL
+            return Result(level, setting, outcome.failed[setting], fix)
+        control = outcome.applied[setting][1]
+        if not witnessed:
+            message = f"{control} accepted {settings}, but the idle GPU does not show it"
+            return Result(WARN, setting, message, f"try it under load, or {fix}")
+        return Result(OK, setting, f"set {settings} by {control}, and put it back")
+
+    def _hold(self, settings: Settings) -> None:
+        self._claims.begin(self._claim.id)
+        with self._claims.lock():
+            if self._claims.on(self._uuid):
+                raise Failure("a job has taken that GPU; drain the node first")
+            self._claims.save(replace(self._claim, holds=[Hold(self._uuid, settings)]))
+
+    def _reconcile(self) -> Outcome:
+        deadline = Deadline(self._claim.site.deadline_s)
+        call = Call(lambda: reconcile(self._claims, self._driver, self._uuid, self._log, deadline))
+        return call.result(deadline)
+
+    def _witness(self, settings: Settings) -> bool:
+        wanted, which = (settings.clock, 1) if settings.clock else (settings.mem_clock, 0)
+        return wanted is None or Deadline(_SETTLE_S).poll(
+            lambda: self._device.clocks()[which] == wanted.max_mhz, every=0.05
+        )
+
+    def _readable(self) -> list[object]:
+        reads = [control.read for control in CONTROLS.values() if control.read]
+        return [optional(functools.partial(read, self._device)) for read in reads]

@@ -1,0 +1,49 @@
+"""Cancels a refused job, whose ranks on other nodes would otherwise wait for ever."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from gpuhooks.control.claims import Claims, split_id
+from gpuhooks.deadline import Deadline
+from gpuhooks.entry.task_prolog import REFUSAL_TOLD
+from gpuhooks.errors import Failure
+from gpuhooks.layout import Layout
+from gpuhooks.slurm import controller
+from gpuhooks.slurm.job import Job
+
+# Usually a task prints the refusal and the job ends by itself, with no call to the controller.
+_GRACE_S = 2.0
+_GIVE_UP_S = 900.0
+
+
+def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, reason: str) -> int:
+    layout = Layout(root, node)
+    claims = Claims(layout)
+    job = Job(split_id(claim)[0], node, 0, 0, "", het_leader=het_leader, slurm_conf=slurm_conf)
+    unclaimed = not claims.is_live(claim) and not os.access(layout.claims, os.W_OK)
+
+    def ended() -> bool:
+        return not unclaimed and not claims.is_live(claim)
+
+    give_up, pause_s, was_starting = Deadline(_GIVE_UP_S), _GRACE_S, False
+    while not Deadline(pause_s).poll(ended, every=0.05) and give_up.left():
+        pause_s = min(pause_s * 1.5, 30)
+        with contextlib.suppress(Failure):
+            queued = controller.look_up(job)
+            if queued is None or queued.state not in ("RUNNING", "CONFIGURING", "SUSPENDED"):
+                break
+            # Until all Prologs are through and the script has begun, a message has nowhere to go.
+            starting = queued.state == "CONFIGURING" or queued.reason == "Prolog"
+            if starting or was_starting:
+                was_starting = starting
+                continue
+            if not os.path.lexists(f"{layout.drop}/{claim}/{REFUSAL_TOLD}"):
+                controller.notify(job, f"gpuhooks: stopping the job on {node}: {reason}")
+                time.sleep(0.5)  # the message and the cancel travel apart
+            if not ended():
+                controller.cancel(job, queued)
+            break
+    return 0

@@ -1,0 +1,229 @@
+"""Ends claims and closes their records. Every step is safe to repeat, by any later hook."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuhooks import files
+from gpuhooks.capture import wake
+from gpuhooks.control import drop, mps, verdict
+from gpuhooks.control.claims import Claim, Claims, Site, split_id
+from gpuhooks.control.reconcile import EVERYTHING, Outcome
+from gpuhooks.deadline import Deadline, TimedOut, boot_time
+from gpuhooks.entry import spawn
+from gpuhooks.entry.hook import Hook
+from gpuhooks.entry.worker import Worker
+from gpuhooks.errors import Failure
+from gpuhooks.records import energy, rows, store
+from gpuhooks.records.summary import COMPLETE, FORMAT, INCOMPLETE, RUNNING, Note, Summary
+from gpuhooks.slurm import hostlist
+
+_COMPRESS_IN_HOOK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int | None = None
+    exit_signal: int | None = None
+    why_incomplete: str | None = None
+
+
+def new_summary(hook: Hook, site: Site) -> Summary:
+    job = hook.job
+    summary = Summary(
+        format=FORMAT,
+        job_id=job.id,
+        attempt=job.attempt,
+        node=job.node,
+        uid=job.uid,
+        gid=job.gid,
+        user=job.user,
+        started_at=hook.started_at,
+        started_boot_s=boot_time(),
+        cluster=job.cluster,
+        partition=job.partition,
+        account=job.account,
+        nodelist=job.nodelist,
+        simulated=site.simulation is not None,
+    )
+    with contextlib.suppress(Failure):
+        summary.node_count = hostlist.count(job.nodelist or job.node)
+    return summary
+
+
+def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
+    """Note in the claim how its job ended, unless that is known already."""
+    claim = claims.load(claim_id)
+    if claim and claim.summary and claim.summary.state == RUNNING:
+        _stamp(claim.summary, ending)
+        with contextlib.suppress(OSError):
+            claims.save(claim)
+
+
+def _stamp(summary: Summary, ending: Ending) -> None:
+    summary.exit_code, summary.exit_signal = ending.exit_code, ending.exit_signal
+    summary.state = INCOMPLETE if ending.why_incomplete else COMPLETE
+    if ending.why_incomplete:
+        summary.notes.append(Note(time.time(), "gap", ending.why_incomplete))
+
+
+def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list[str]:
+    """End claims, put their GPUs back and close their records. Return the GPUs not put back."""
+    claims, deadline = worker.claims, worker.deadline
+    with contextlib.ExitStack() as stack:
+        for claim_id in claim_ids:  # keeps other hooks from closing the record half done
+            with contextlib.suppress(TimedOut, OSError):
+                folder = claims.folder(claim_id)
+                stack.enter_context(files.locked(folder, deadline.part(0.2), folder=True))
+        with claims.lock():
+            affected = set()
+            for claim_id in claim_ids:
+                stamp(claims, claim_id, ending)
+                affected.update(claims.end(claim_id))
+        wake.poke(worker.layout)
+
+        ended = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
+        holds = {hold.uuid: hold for claim in ended for hold in claim.holds if not hold.passive}
+        affected.update(uuid for uuid in claims.journals.dirty() if uuid in holds)
+        for claim in ended:
+            with worker.trying("read the energy counters"):
+                _count(worker, claim, ending)
+        for claim_id in claim_ids:
+            with worker.trying("stop the MPS daemon"):
+                mps.stop(claims, claim_id, worker.site, deadline.part(0.4))
+        outcomes = worker.reconcile(affected, deadline.part(0.75), holds)
+        unrestored = [uuid for uuid, outcome in outcomes.items() if not outcome or outcome.stuck]
+        worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
+        for claim in ended:
+            with worker.trying("close the job's record"):
+                _close(worker, claim, outcomes)
+    return unrestored
+
+
+def _count(worker: Worker, claim: Claim, ending: Ending) -> None:
+    summary = claim.summary
+    if summary is None or claim.counted:
+        return
+    if summary.state == RUNNING:  # the claim could not be written to
+        _stamp(summary, ending)
+    if worker.link.retry:
+        message = "the Epilog's worker died, and its work was repeated"
+        summary.notes.append(Note(time.time(), "fault", message))
+    uuids = [gpu.uuid for gpu in summary.gpus if gpu.energy_start_mj is not None]
+    patience = worker.deadline.part(0.4)
+    counters = worker.counters(uuids, patience)
+    summary.duration_s = round(boot_time() - summary.started_boot_s, 3)
+    for gpu in summary.gpus:
+        gpu.energy_end_mj = counters.get(gpu.uuid)
+    claim.counted = True
+    worker.claims.save(claim)
+
+
+def _close(worker: Worker, claim: Claim, outcomes: Mapping[str, Outcome | None]) -> None:
+    """Write the record. The claim is kept for as long as a GPU of its is not put back."""
+    claims, layout, summary = worker.claims, worker.layout, claim.summary
+    drop_folder = f"{layout.drop}/{claim.id}"
+    if summary is not None:
+        if summary.state == RUNNING:
+            _stamp(summary, Ending(why_incomplete="the Epilog did not finish"))
+        vars(summary).update(drop.labels(drop_folder, claim.job.uid))
+        restored = _update_restores(claims, summary, outcomes)
+        with contextlib.suppress(OSError):
+            claims.save(claim)
+        drop.remove(drop_folder)
+        # The sampler lets go once it has written the last totals.
+        patience = Deadline(min(3, worker.deadline.left() / 2))
+        with contextlib.suppress(TimedOut, OSError):
+            os.close(files.lock(f"{claims.folder(claim.id)}/capture.lock", patience))
+        _write_closed(worker, claim.id, claim.record, summary, claim.site)
+        if not restored:
+            return
+    claims.forget(claim.id)
+
+
+def _update_restores(
+    claims: Claims, summary: Summary, outcomes: Mapping[str, Outcome | None]
+) -> bool:
+    unfinished = []
+    for gpu in summary.gpus:
+        outcome = outcomes.get(gpu.uuid)
+        stuck = (outcome.stuck or None) if outcome else claims.journals.stuck(gpu.uuid)
+        for name, setting in gpu.settings.items():
+            if setting.restore in (None, "done"):
+                continue
+            why = stuck and (stuck.get(name) or stuck.get(EVERYTHING))
+            setting.restore = "failed" if why else "pending" if stuck == {} else "done"
+            setting.error = why or setting.error
+            unfinished.append(setting.restore != "done")
+    return not any(unfinished)
+
+
+def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
+    readers, earlier = files.Readers(summary.uid, site.admin_gid), None
+    with contextlib.suppress(Failure):
+        earlier = store.load_summary(folder)
+    energy.add_totals(summary, store.load_totals(folder) or (earlier and earlier.totals) or None)
+    if summary != earlier:
+        files.remove(f"{folder}/{store.ARCHIVED}")
+        store.save(folder, summary, readers)
+    worker.events.copy_to_record(summary.job_id, folder, readers)
+    files.remove(f"{folder}/{store.TOTALS}")
+    files.remove_unfinished(folder)
+    small = rows.plain_bytes(folder) <= _COMPRESS_IN_HOOK_BYTES
+    if small:
+        rows.compress(folder, readers)
+    if not small or (site.archive and not os.path.exists(f"{folder}/{store.ARCHIVED}")):
+        store.Index(worker.layout.outbox).add(claim_id, folder)
+    store.Index(worker.layout.open_records).remove(claim_id)
+
+
+def tidy(worker: Worker) -> None:
+    """Finish what killed hooks, a full disk or a reboot left, and send off what is closed."""
+    claims, layout = worker.claims, worker.layout
+    with worker.trying("close earlier records"):
+        for claim_id in claims.ended_ids():
+            with (
+                contextlib.suppress(TimedOut, FileNotFoundError),
+                files.locked(claims.folder(claim_id), Deadline(0), folder=True),
+            ):
+                mps.stop(claims, claim_id, worker.site, worker.deadline.part(0.3))
+                if claim := claims.load(claim_id):
+                    _close(worker, claim, {})
+                else:
+                    claims.forget(claim_id)
+    with worker.trying("close the records of lost jobs"):
+        _close_orphans(worker)
+    with worker.trying("start the archiver"):
+        if store.Index(layout.outbox).entries():
+            spawn.detached("ship", layout, *worker.site.ship_arguments())
+
+
+def _close_orphans(worker: Worker) -> None:
+    claims, layout = worker.claims, worker.layout
+    # Listed in the order opposite to that of their making, so that nothing new looks lost.
+    opened = store.Index(layout.open_records)
+    records, dropped = opened.entries(), files.names_in(layout.drop)
+    told = [name.partition(".")[2] for name in files.names_in(layout.verdicts)]
+    known = {*files.names_in(layout.claims), *claims.ended_ids()}
+    for claim_id in set(dropped) - known:
+        drop.remove(f"{layout.drop}/{claim_id}")
+    for claim_id in set(told) - known:
+        verdict.remove(layout, claim_id)
+    for claim_id in set(records) - known:
+        with contextlib.suppress(TimedOut), files.locked(layout.lock("orphans"), Deadline(0)):
+            try:
+                summary = store.load_summary(records[claim_id])
+            except Failure:
+                opened.remove(claim_id)
+                continue
+            if summary.state == RUNNING:
+                why = "the node restarted, or lost its state, before the job's Epilog"
+                _stamp(summary, Ending(why_incomplete=why))
+                worker.log.warning("record_closed_incomplete", job=split_id(claim_id)[0])
+                for setting in (s for gpu in summary.gpus for s in gpu.settings.values()):
+                    setting.restore = setting.restore and "done"  # a reboot clears them all
+            _write_closed(worker, claim_id, records[claim_id], summary, worker.site)

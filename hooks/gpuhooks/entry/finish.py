@@ -1,0 +1,73 @@
+"""The Epilog's work. It needs no config: the claim says all, unless that is torn."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from gpuhooks.control.claims import Claim, Claims, Hold, Site
+from gpuhooks.entry import closing, watchdog
+from gpuhooks.entry.hook import Hook
+from gpuhooks.entry.main import STOP
+from gpuhooks.entry.worker import Worker
+from gpuhooks.errors import Failure
+from gpuhooks.records import store
+from gpuhooks.records.summary import INCOMPLETE, Note
+
+
+def finish_job(
+    hook: Hook,
+    link: watchdog.Link,
+    claim_ids: Sequence[str],
+    exit_code: int | None,
+    exit_signal: int | None,
+) -> None:
+    claims = Claims(hook.layout)
+    loaded = {name: claims.load(name) for name in claim_ids}
+    site = next((claim.site for claim in loaded.values() if claim), None) or _site(hook, link)
+    link.set_deadline(site.deadline_s)
+    worker = Worker(hook.layout, site, link, "epilog", hook.job.id)
+    for name, claim in loaded.items():
+        if claim is None and claims.is_live(name) and not hook.job.runner_pid:
+            with worker.trying("rebuild a claim"):
+                _rebuild(hook, worker, name)
+
+    unrestored = closing.end_claims(worker, claim_ids, closing.Ending(exit_code, exit_signal))
+    if unrestored:
+        link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
+        link.set_status(STOP if site.drain_unrestored else 0)
+    with worker.trying("keep the sampler running"):
+        worker.keep_sampler(worker.deadline.part(0.5))
+    closing.tidy(worker)
+    if worker.linger():
+        closing.tidy(worker)
+
+
+def _site(hook: Hook, link: watchdog.Link) -> Site:
+    from gpuhooks.entry import site_config
+
+    if hook.given:
+        return hook.given[1]
+    patience = link.deadline.part(0.3)
+    loaded = site_config.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
+    return site_config.site_for(loaded.config, hook.layout)
+
+
+def _rebuild(hook: Hook, worker: Worker, name: str) -> None:
+    """The journals say which GPUs to put back, and the record, if it was opened, all the rest."""
+    claim = Claim(format=1, id=name, job=hook.job, site=worker.site)
+    claim.holds = [Hold(uuid) for uuid in worker.claims.affected_by(name)]
+    if folder := store.Index(hook.layout.open_records).entries().get(name):
+        with contextlib.suppress(Failure):
+            claim.summary, claim.record = store.load_summary(folder), folder
+    why = "the job's claim was torn, and was rebuilt from its record"
+    if claim.summary is None:
+        why = "the job's Prolog did not finish, or its state was lost: nothing was measured"
+        claim.summary = closing.new_summary(hook, worker.site)
+        claim.summary.state = INCOMPLETE
+        claim.record = store.folder_for(worker.site.spool, claim.summary)
+    claim.summary.notes.append(Note(time.time(), "fault", why))
+    worker.log.warning("claim_rebuilt", reason=why)
+    with worker.claims.lock():
+        worker.claims.save(claim)

@@ -1,0 +1,45 @@
+"""One run of the Prolog or the Epilog."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gpuhooks.control.claims import Site, claim_id
+from gpuhooks.entry.watchdog import Result
+from gpuhooks.layout import Layout
+from gpuhooks.slurm.job import Job
+from gpuhooks.slurm.membership import read_stat
+
+if TYPE_CHECKING:
+    from gpuhooks.policy.config import Config
+
+
+@dataclass(frozen=True)
+class Hook:
+    layout: Layout
+    job: Job
+    born: int  # when the launcher started, in clock ticks since boot
+    env: Mapping[str, str]
+    config_path: str | None = None
+    given: tuple[Config, Site] | None = None  # by `gpuhooks run`, in place of the node's
+    started_at: float = field(default_factory=time.time)
+
+    @classmethod
+    def from_launcher(cls, root: str, launcher_pid: str, config_path: str) -> Hook:
+        job = Job.from_env(os.environ)
+        born = read_stat(int(launcher_pid)).start_ticks
+        return cls(Layout(root, job.node), job, born, os.environ, config_path or None)
+
+    @property
+    def claim_id(self) -> str:
+        return claim_id(self.job.id, self.born)
+
+    def print(self, result: Result) -> None:
+        """slurmd logs this if the hook fails, or at debug2."""
+        for line in result.said:
+            print(f"gpuhooks: job {self.job.id}: {line}", file=sys.stderr, flush=True)

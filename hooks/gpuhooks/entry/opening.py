@@ -1,0 +1,81 @@
+"""Turns a plan into a claim, with the opening summary of its record."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from gpuhooks.control.claims import Claim, Hold, Site
+from gpuhooks.entry.assess import Assessment
+from gpuhooks.entry.closing import new_summary
+from gpuhooks.entry.hook import Hook
+from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.policy.plan import Asked, GpuPlan
+from gpuhooks.records import store
+from gpuhooks.records.summary import GpuRecord, Note, Setting
+from gpuhooks.slurm.mapping import Slot
+
+
+def new_claim(hook: Hook, site: Site, found: Assessment, recorded: bool) -> Claim:
+    job, plan = hook.job, found.plan
+    claim = Claim(format=1, id=hook.claim_id, job=replace(job, comment="", options={}), site=site)
+    summary = new_summary(hook, site)
+    summary.interval_s = plan.interval_s
+    summary.notices, summary.refusals = list(plan.notices), list(plan.refusals)
+    summary.notes = [Note(hook.started_at, "fault", doubt) for doubt in found.allocation.doubts]
+
+    for gpu_plan in plan.gpus:
+        gpu_plan = with_mps(gpu_plan, plan.mps)
+        slots = [s for s in found.allocation.slots if s.gpu and s.gpu.uuid == gpu_plan.uuid]
+        claim.holds.append(_hold(hook, gpu_plan, slots, refused=bool(plan.refusals)))
+        if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings):
+            summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
+    if recorded and (summary.gpus or summary.notes or summary.refusals):
+        claim.summary, claim.record = summary, store.folder_for(site.spool, summary)
+    return claim
+
+
+def with_mps(plan: GpuPlan, mps: Asked | None) -> GpuPlan:
+    """Under MPS only the server should get a context, unless the job says otherwise."""
+    if not mps or not plan.shown or plan.settings.compute_mode:
+        return plan
+    asked = {**plan.asked, "compute_mode": replace(mps, text="exclusive")}
+    return replace(plan, asked=asked, settings=replace(plan.settings, compute_mode="exclusive"))
+
+
+def _hold(hook: Hook, plan: GpuPlan, slots: list[Slot], refused: bool) -> Hold:
+    # Mode off takes the baseline away too, where observe leaves all as it is.
+    baseline = {"enforce": plan.baseline, "off": Settings()}.get(plan.mode)
+    watches = hook.job.runner_pid is not None and not plan.settings
+    return Hold(
+        uuid=plan.uuid,
+        settings=plan.settings,
+        baseline=None if watches else baseline,
+        shareable=any(slot.shareable for slot in slots),
+        passive=watches or refused,
+    )
+
+
+def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
+    slices = [slot.mig for slot in slots if slot.mig]
+    record = GpuRecord(
+        uuid=gpu.uuid,
+        name=gpu.name,
+        nvml_index=gpu.nvml_index,
+        minor=gpu.minor,
+        slurm_positions=[slot.position for slot in slots],
+        mig_uuids=[mig.uuid for mig in slices],
+        memory_total_mib=gpu.memory_mib,
+        captured=plan.captured,
+    )
+    if slices:
+        record.mig_share = len(slices) / len(gpu.mig_devices)
+        with contextlib.suppress(ZeroDivisionError):
+            # Compute instances of one GPU instance all show its memory, so weigh, don't add up.
+            whole = sum(mig.memory_mib or 0 for mig in gpu.mig_devices)
+            ours = sum(mig.memory_mib or 0 for mig in slices)
+            record.mig_share = ours / max(whole, gpu.memory_mib or 0) or record.mig_share
+    for name, asked in plan.asked.items():
+        restore = "pending" if name in plan.settings.given() else None
+        record.settings[name] = Setting(asked.text, asked.source, restore=restore)
+    return record

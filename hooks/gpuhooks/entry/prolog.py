@@ -1,0 +1,74 @@
+"""The Prolog: leave a pending verdict, have a child do the work, and see the verdict settled."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from gpuhooks.control import drop, verdict
+from gpuhooks.control.claims import Claims
+from gpuhooks.control.verdict import PENDING, READY, REFUSED, Verdict
+from gpuhooks.entry import watchdog
+from gpuhooks.entry.hook import Hook
+from gpuhooks.errors import Failure
+from gpuhooks.policy.request import parse_request
+
+
+def main(root: str, launcher_pid: str, config_path: str = "") -> int:
+    hook = Hook.from_launcher(root, launcher_pid, config_path)
+    hook.print(run(hook))
+    return 0
+
+
+def run(hook: Hook) -> watchdog.Result:
+    claims, seconds = Claims(hook.layout), watchdog.remembered_deadline(hook.layout)
+    pending = Verdict(
+        format=1,
+        state=PENDING,
+        required=parse_request(hook.job.comment, hook.job.options).required,
+        wait_until=time.monotonic() + seconds,
+        drop=f"{hook.layout.drop}/{hook.claim_id}",
+    )
+    try:
+        claims.begin(hook.claim_id)
+        verdict.write(hook.layout, hook.job, hook.claim_id, pending)
+        drop.create(pending.drop, hook.job.uid)
+    except OSError as error:
+        # With no journal nothing may be changed, and with no verdict no task can be stopped.
+        why = f"gpuhooks can't keep its state: {error}"
+        if pending.required:
+            cancel_in_background(hook, why)
+        return watchdog.Result(said=[why])
+
+    def work(link: watchdog.Link) -> None:
+        from gpuhooks.entry.start import start_job
+
+        start_job(hook, link, pending)
+
+    result = watchdog.supervise(work, seconds)
+    if not result.done:
+        _settle_unfinished(hook, claims)
+    return result
+
+
+def _settle_unfinished(hook: Hook, claims: Claims) -> None:
+    why = "the Prolog could not finish its work on the GPUs"
+    with contextlib.suppress(Failure, OSError), claims.lock(0.3):
+        left = verdict.read(hook.layout, hook.job, hook.claim_id)
+        if left is None or left.state != PENDING:
+            return
+        if left.required:
+            left.state, left.refusals = REFUSED, [f"the request is refused: {why}"]
+            cancel_in_background(hook, left.refusals[0])
+        else:
+            left.state, left.node_notices = READY, [why]
+        verdict.write(hook.layout, hook.job, hook.claim_id, left)
+
+
+def cancel_in_background(hook: Hook, reason: str) -> None:
+    from gpuhooks.entry import spawn
+
+    job = hook.job
+    if job.runner_pid is None:
+        arguments = (hook.claim_id, job.het_leader or "", job.slurm_conf, reason[:2000])
+        spawn.detached("cancel", hook.layout, *arguments)

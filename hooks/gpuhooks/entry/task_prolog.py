@@ -1,0 +1,155 @@
+"""The TaskProlog: passes the Prolog's verdict on to one task. It runs as the job's user."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import zlib
+
+from gpuhooks.entry.main import STOP
+from gpuhooks.layout import Layout
+from gpuhooks.text import printable
+
+TYPE_CHECKING = False  # importing typing would add a third to a task's start-up
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    Env = Mapping[str, str]
+    Verdict = dict[str, Any]
+
+REFUSAL_TOLD = "told-refusal"
+_TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
+
+
+def main(root: str, node: str) -> int:
+    env = os.environ
+    verdicts = read_verdicts(Layout(root, node), env.get("SLURM_JOB_ID", ""))
+    lines, status = respond(verdicts, env, node)
+    text = "".join(printable(line, 2**16) + "\n" for line in lines)
+    os.write(1, text.encode())
+    return status
+
+
+def read_verdicts(layout: Layout, job_id: str) -> list[Verdict]:
+    """One for each of the job's components on this node. A torn one counts as none."""
+    while True:
+        verdicts = []
+        for name in sorted(os.listdir(layout.verdicts)):
+            if name.startswith(f"{job_id}."):
+                try:
+                    with open(f"{layout.verdicts}/{name}", "rb") as file:
+                        verdicts.append(json.load(file))
+                except (OSError, ValueError):
+                    continue
+        # A worker carries on when its Prolog is killed, and will settle in a moment.
+        if not any(
+            v["state"] == "pending" and time.monotonic() < v["wait_until"] for v in verdicts
+        ):
+            return verdicts
+        time.sleep(0.05)
+
+
+def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], int]:
+    """The lines for slurmstepd, and the exit status."""
+    lines = []
+    for verdict in verdicts:
+        _drop_labels(verdict, env)
+        if refusals := refusals_in(verdict):
+            # Once a node, and again for each later step, or it would fail with no word.
+            if leave_once(verdict, REFUSAL_TOLD) or env.get("SLURM_LOCALID", "0") == "0":
+                lines += [f"print gpuhooks: stopping the job on {node}: {why}" for why in refusals]
+            return lines, STOP
+    lines += _notices(verdicts, env, node)
+    return lines + [f"export {name}={value}" for name, value in _exports(verdicts, env).items()], 0
+
+
+def refusals_in(verdict: Verdict) -> list[str]:
+    if verdict["state"] == "pending" and verdict["required"]:
+        return ["the request is refused: the Prolog did not finish its work on the GPUs"]
+    return list(verdict["refusals"])
+
+
+def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
+    job_id, _, told = env.get(_TOLD, "").partition(":")
+    in_step_of_script = job_id == env.get("SLURM_JOB_ID")
+    told = told if in_step_of_script else ""
+    lines = []
+    for verdict in verdicts:
+        common = list(verdict["notices"])
+        if verdict["locks_clocks"] and env.get("SLURM_GPU_FREQ"):
+            common.append(
+                "--gpu-freq conflicts with the clock lock of gpuhooks: Slurm may override the "
+                "lock for each step and remove it afterwards. Use only one of them."
+            )
+        speaks = in_step_of_script or env.get("SLURM_PROCID", "0") == "0"
+        notices = common if speaks else []
+        for notice in notices + [f"{node}: {notice}" for notice in verdict["node_notices"]]:
+            key = f"{zlib.crc32(notice.encode()):08x}"
+            if key not in told:
+                told += "," + key
+                if leave_once(verdict, f"told-{key}"):
+                    lines.append(f"print gpuhooks: {notice}")
+    if told and not in_step_of_script:
+        lines.append(f"export {_TOLD}={env.get('SLURM_JOB_ID')}:{told}")
+    return lines
+
+
+def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
+    exports: dict[str, str] = {}
+    shown: list[str] = []
+    restrict = False
+    for verdict in verdicts:
+        given = _given_to_task(verdict, env)
+        shown += [uuid for uuid in given if uuid not in verdict["hidden"]]
+        if given:
+            exports.update(verdict["exports"])
+        # An MPS daemon numbers the GPUs in its own way, so its clients need UUIDs too.
+        restrict |= bool(given and (verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in exports))
+    if restrict:
+        exports["CUDA_VISIBLE_DEVICES"] = ",".join(shown)
+    if shown or "GPUHOOKS_GPUS" in env:
+        exports["GPUHOOKS_GPUS"] = ",".join(shown)
+    return exports
+
+
+def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
+    """The job's GPUs that Slurm gave to this task."""
+    in_step = "SLURM_STEP_ID" in env
+    names = env.get("CUDA_VISIBLE_DEVICES")
+    if names is None:  # Flags=no_gpu_env, or a step with no GPU
+        names = env.get("SLURM_STEP_GPUS" if in_step else "SLURM_JOB_GPUS", "")
+    # Slurm numbers a task's devices from 0 among those that its cgroup lets it open. access()
+    # asks the cgroup without waking the GPU.
+    reachable = [d for d in verdict["numbering"] if not d["file"] or os.access(d["file"], os.R_OK)]
+    confined = len(reachable) < len(verdict["numbering"])
+    if names and confined and "CUDA_VISIBLE_DEVICES" not in env:
+        uuids = [device["uuid"] for device in reachable]
+    else:
+        numbered = {str(number): device["uuid"] for number, device in enumerate(reachable)}
+        uuids = [numbered.get(name, name) for name in names.split(",")]
+    return [uuid for uuid in uuids if uuid in verdict["allocated"]]
+
+
+def leave_once(verdict: Verdict, name: str, text: str = "") -> bool:
+    """Whether no task on this node has left this file before."""
+    try:
+        fd = os.open(f"{verdict['drop']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        os.write(fd, text.encode())
+        os.close(fd)
+    except FileExistsError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
+def _drop_labels(verdict: Verdict, env: Env) -> None:
+    names = {
+        "name": "SLURM_JOB_NAME",
+        "array_job_id": "SLURM_ARRAY_JOB_ID",
+        "array_task_id": "SLURM_ARRAY_TASK_ID",
+    }
+    labels = {key: env[name][:200] for key, name in names.items() if name in env}
+    leave_once(verdict, "job.json", json.dumps(labels))

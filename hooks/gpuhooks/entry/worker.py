@@ -1,0 +1,110 @@
+"""What the child of a Prolog, an Epilog or a recover works with."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+
+from gpuhooks import files
+from gpuhooks.capture import wake
+from gpuhooks.control.claims import Claims, Hold, Site
+from gpuhooks.control.reconcile import Outcome, reconcile
+from gpuhooks.deadline import Call, Deadline
+from gpuhooks.entry import spawn
+from gpuhooks.entry.watchdog import Link
+from gpuhooks.errors import Failure
+from gpuhooks.gpu.driver import Driver
+from gpuhooks.layout import Layout
+from gpuhooks.records.events import Events
+
+
+class Worker:
+    def __init__(self, layout: Layout, site: Site, link: Link, hook: str, job: str | None) -> None:
+        self.layout, self.site, self.link = layout, site, link
+        self.claims = Claims(layout)
+        self.driver = Driver(site.simulation)
+        self.events = Events(site.log, layout.node, hook)
+        self.log = self.events.log.bind(job=job)
+        self._abandoned: list[Call[Outcome]] = []
+        self.failed = False
+        if link.retry:
+            self.log.warning("worker_restarted")
+
+    @property
+    def deadline(self) -> Deadline:
+        return self.link.deadline
+
+    @contextlib.contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """A step whose failure must not keep the later ones from running."""
+        try:
+            yield
+        except Exception as error:
+            a_bug = not isinstance(error, (Failure, OSError))
+            self.log.error("step_failed", step=what, error=str(error), exc_info=a_bug)
+            self.link.say(f"could not {what}: {error}")
+            self.failed = True
+
+    def counters(self, uuids: Iterable[str], deadline: Deadline) -> dict[str, int | None]:
+        def read(uuid: str) -> int | None:
+            return self.driver.device(uuid).energy_mj()
+
+        calls = {uuid: Call(functools.partial(read, uuid)) for uuid in uuids}
+        found: dict[str, int | None] = dict.fromkeys(calls)
+        for uuid, call in calls.items():
+            try:
+                found[uuid] = call.result(deadline)
+            except Failure as error:
+                self.log.warning("counter_unread", gpu=uuid, error=str(error))
+        return found
+
+    def reconcile(
+        self, uuids: Iterable[str], deadline: Deadline, known: Mapping[str, Hold] | None = None
+    ) -> dict[str, Outcome | None]:
+        """Reconcile GPUs side by side. None: it was abandoned, and stays dirty until it is done."""
+
+        def one(uuid: str) -> Outcome:
+            hold = (known or {}).get(uuid) or Hold(uuid)
+            return reconcile(
+                self.claims,
+                self.driver,
+                uuid,
+                self.log,
+                deadline,
+                spare=hold.journal,
+                baseline=hold.baseline,
+            )
+
+        calls = {uuid: Call(functools.partial(one, uuid)) for uuid in sorted(set(uuids))}
+        outcomes: dict[str, Outcome | None] = dict.fromkeys(calls)
+        for uuid, call in calls.items():
+            try:
+                outcomes[uuid] = call.result(deadline)
+            except (Failure, OSError) as error:
+                self.log.error("gpu_abandoned", gpu=uuid, error=str(error))
+                self._abandoned.append(call)
+        return outcomes
+
+    def linger(self) -> bool:
+        """Let the hook return, then wait for abandoned calls, whose threads clean up after them."""
+        self.link.done()
+        for call in self._abandoned:
+            call.join()
+        return bool(self._abandoned)
+
+    def keep_sampler(self, deadline: Deadline) -> None:
+        """Tell the sampler that the claims have changed, starting it if a job needs it."""
+        if wake.poke(self.layout) or not any(claim.sampled for claim in self.claims.live()):
+            return
+        with files.locked(self.layout.lock("sampler-start"), deadline):
+            if not wake.poke(self.layout):
+                spawn.service("sampler", self.layout, deadline.part(0.5))
+                self.log.info("sampler_started")
+                deadline.poll(
+                    lambda: (
+                        wake.poke(self.layout)
+                        or not any(claim.sampled for claim in self.claims.live())
+                    ),
+                    every=0.02,
+                )

@@ -1,0 +1,69 @@
+"""A job's joules on one GPU, from the counter or else from its power samples."""
+
+from __future__ import annotations
+
+from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
+from gpuhooks.records.totals import GpuTotals, Totals
+
+
+def add_totals(summary: Summary, totals: Totals | None) -> None:
+    """Fill in the energy. A job that no Epilog timed is known to have lasted to its last row."""
+    summary.totals = totals = totals or summary.totals
+    if summary.duration_s is None and totals:
+        summary.duration_s = totals.elapsed_s
+    for gpu in summary.gpus:
+        seen = (totals.gpus.get(gpu.uuid) if totals else None) or GpuTotals()
+        gpu.energy = _energy(gpu, seen, summary)
+
+
+def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
+    # Nothing is known of a GPU after it fell off the bus.
+    integrated = _integrated(seen, seen.last_s if seen.failing else summary.duration_s or 0)
+    counted = _counted(gpu, seen, summary.state == COMPLETE)
+    stuck = counted == 0 and seen.integrated_s > 1 and bool(integrated)
+    if counted is not None and not stuck:
+        joules, method = counted, "counter"
+    elif integrated is not None:
+        joules, method = integrated, "integrated"
+    else:
+        return None
+    share = _share(gpu, seen)
+    return Energy(
+        joules=round(joules * (1 if share is None else share), 3),
+        method=method,
+        scope="device" if share is None else "share",
+        integrated_j=None if integrated is None else round(integrated, 3),
+        counter_j=counted,
+    )
+
+
+def counter_restarted(gpu: GpuRecord, seen: GpuTotals) -> bool:
+    last = gpu.energy_start_mj if seen.counter_mj is None else seen.counter_mj
+    if seen.counter_resets:
+        return True
+    return last is not None and gpu.energy_end_mj is not None and gpu.energy_end_mj < last
+
+
+def _counted(gpu: GpuRecord, seen: GpuTotals, complete: bool) -> float | None:
+    if gpu.energy_start_mj is None or counter_restarted(gpu, seen):
+        return None
+    if gpu.energy_end_mj is not None:
+        return (gpu.energy_end_mj - gpu.energy_start_mj) / 1000
+    if seen.counter_mj is None or complete:
+        return None
+    since_j = seen.integrated_j - seen.integrated_j_at_counter  # ten seconds' worth at most
+    return (seen.counter_mj - gpu.energy_start_mj) / 1000 + since_j
+
+
+def _integrated(seen: GpuTotals, span_s: float) -> float | None:
+    """The mean power stands in for the gaps, and for the ends beyond the first and last row."""
+    mean_w = seen.integrated_j / seen.integrated_s if seen.integrated_s else seen.last_power_w
+    return None if mean_w is None else mean_w * span_s
+
+
+def _share(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+    if gpu.mig_share is not None:
+        return gpu.mig_share
+    if seen.shared_s and seen.integrated_j:
+        return seen.share_j / seen.integrated_j
+    return 1 / gpu.jobs_at_start if gpu.jobs_at_start > 1 else None

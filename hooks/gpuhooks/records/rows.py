@@ -1,0 +1,109 @@
+"""samples.csv and processes.csv: rows that reach the disk at once, within a size limit."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+
+from gpuhooks import files
+
+FORMAT_LINE = "# gpuhooks format 1\n"
+SAMPLES, PROCESSES = "samples.csv", "processes.csv"
+COLUMNS = {
+    SAMPLES: (
+        "time", "elapsed_s", "gpu", "power_w", "gpu_temp_c", "mem_temp_c", "util_pct",
+        "mem_util_pct", "enc_pct", "dec_pct", "jpg_pct", "ofa_pct", "mem_clock_mhz",
+        "sm_clock_mhz", "memory_used_mib", "event_reasons", "sm_active_pct", "tensor_active_pct",
+        "dram_active_pct", "energy_mj",
+    ),
+    PROCESSES: (
+        "time", "elapsed_s", "pid", "user", "name", "cpu_pct", "rss_mib", "gpu",
+        "gpu_memory_mib", "gpu_util_pct",
+    ),
+}  # fmt: skip
+
+
+class RowFile:
+    def __init__(self, folder: str, name: str, readers: files.Readers, max_bytes: int) -> None:
+        self._path = os.path.join(folder, name)
+        self._columns = COLUMNS[name]
+        self._readers = readers
+        self._max_bytes = max_bytes
+        self._fd: int | None = None
+        self._size = 0
+        self._ticks = 0
+        self.thinned = False
+
+    def append(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Write one tick's rows, unless the file is so full that this tick is thinned out."""
+        if not rows:
+            return
+        try:
+            if self._fd is None:
+                self._fd = files.open_to_append(self._path, self._readers)
+                self._size = os.fstat(self._fd).st_size
+            if not self._size:
+                self._write(self._fd, FORMAT_LINE.encode() + _encode([self._columns]))
+            self._ticks += 1
+            if self._ticks % self._stride() == 0:
+                data = _encode([_cell(row.get(name)) for name in self._columns] for row in rows)
+                if self._size + len(data) <= self._max_bytes:
+                    self._write(self._fd, data)
+                    return
+            self.thinned = True
+        except OSError:
+            self.close()
+            raise
+
+    def _stride(self) -> int:
+        # Each halving of the room left quarters the rate, so each lasts twice as long.
+        halvings = (self._max_bytes // max(1, self._max_bytes - self._size)).bit_length() - 1
+        return 1 << 2 * max(0, halvings)
+
+    def _write(self, fd: int, data: bytes) -> None:
+        if os.write(fd, data) < len(data):
+            os.ftruncate(fd, self._size)  # half a row would read as a wrong number
+            raise OSError(f"no room for {self._path}")
+        self._size += len(data)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
+        return f"\\x{ord(value[0]):02x}{value[1:]}"  # a spreadsheet would run it as a formula
+    return value
+
+
+def _encode(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+def plain_bytes(folder: str) -> int:
+    paths = (os.path.join(folder, name) for name in COLUMNS)
+    return sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+
+
+def compress(folder: str, readers: files.Readers) -> None:
+    for name in COLUMNS:
+        path = os.path.join(folder, name)
+        if not os.path.exists(path):
+            continue
+        files.remove_unfinished(folder, name)
+        with (
+            open(path, "rb") as plain,
+            files.replacing(path + ".gz", readers, sync=True) as fd,
+            open(fd, "wb", closefd=False) as out,
+            gzip.GzipFile(name, "wb", 6, out) as packed,
+        ):
+            shutil.copyfileobj(plain, packed)
+        os.unlink(path)

@@ -1,0 +1,107 @@
+"""Record folders, in the spool and the archive alike: ROOT/UID/JOB/ATTEMPT.START.NODE/."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from gpuhooks import files, schema
+from gpuhooks.errors import Failure
+from gpuhooks.records import energy
+from gpuhooks.records.summary import FORMAT, RUNNING, Summary
+from gpuhooks.records.totals import Totals
+
+SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
+ARCHIVED = "archived"  # an empty file: the archive has a verified copy
+_MAX_JSON_BYTES = 64 * 2**20
+
+
+def folder_for(spool: str, summary: Summary) -> str:
+    """The start time keeps apart the records of a job id that came round again."""
+    start = time.strftime("%Y%m%dT%H%M%S", time.gmtime(summary.started_at))
+    name = f"{summary.attempt}.{start}{int(summary.started_at % 1 * 1000):03}Z.{summary.node}"
+    return os.path.join(spool, str(summary.uid), summary.job_id, name)
+
+
+def save(folder: str, summary: Summary, readers: files.Readers) -> None:
+    if not os.path.isdir(folder):
+        owners = os.path.dirname(os.path.dirname(folder))
+        files.make_folder(os.path.dirname(owners))
+        files.grant(files.make_folder(owners, 0o700), readers)
+        files.make_folder(folder)
+    files.write(os.path.join(folder, SUMMARY), schema.dumps(summary), readers, sync=True)
+
+
+def save_totals(folder: str, totals: Totals, readers: files.Readers) -> None:
+    files.write(os.path.join(folder, TOTALS), schema.dumps(totals), readers)
+
+
+def load_totals(folder: str) -> Totals | None:
+    with contextlib.suppress(OSError, ValueError):
+        return schema.loads(Totals, files.read(os.path.join(folder, TOTALS), _MAX_JSON_BYTES))
+    return None
+
+
+def load_summary(folder: str) -> Summary:
+    path = os.path.join(folder, SUMMARY)
+    try:
+        summary = schema.loads(Summary, files.read(path, _MAX_JSON_BYTES))
+    except OSError as error:
+        raise Failure(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise Failure(f"{path} is damaged: {error}") from None
+    if summary.format > FORMAT:
+        raise Failure(f"{path} has format {summary.format}, which needs a newer gpuhooks")
+    return summary
+
+
+def load(folder: str) -> Summary:
+    """A record with its totals, which for a running job are those so far."""
+    summary = load_summary(folder)
+    if summary.state == RUNNING:
+        energy.add_totals(summary, load_totals(folder))
+    return summary
+
+
+def job_folders(root: str, job_id: str | None = None, uid: int | None = None) -> Iterator[str]:
+    """The folder of each job that the caller may list."""
+    for owner in _listable(root) if uid is None else [str(uid)]:
+        if owner.isdecimal():
+            for job in _listable(f"{root}/{owner}") if job_id is None else [job_id]:
+                if os.path.isdir(path := f"{root}/{owner}/{job}"):
+                    yield path
+
+
+def records_in(job_folder: str) -> list[str]:
+    return [f"{job_folder}/{name}" for name in _listable(job_folder)]
+
+
+def _listable(folder: str) -> list[str]:
+    try:
+        return files.names_in(folder)
+    except PermissionError:
+        return []
+
+
+class Index:
+    """Links to the records that still need something done, so that nobody scans the spool."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def add(self, name: str, record: str) -> None:
+        files.make_folder(os.path.dirname(self._folder), 0o700)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(record, os.path.join(files.make_folder(self._folder), name))
+
+    def remove(self, name: str) -> None:
+        files.remove(os.path.join(self._folder, name))
+
+    def entries(self) -> dict[str, str]:
+        found = {}
+        for name in files.names_in(self._folder):
+            with contextlib.suppress(OSError):
+                found[name] = os.readlink(os.path.join(self._folder, name))
+        return found

@@ -1,0 +1,95 @@
+"""summary.json: one job's attempt on one node. A key added later must have a default."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks.records.totals import Totals
+
+FORMAT = 1
+RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
+
+
+@dataclass
+class Applied:
+    min_mhz: Optional[int] = None
+    max_mhz: Optional[int] = None
+    watts: Optional[float] = None
+    mode: Optional[str] = None
+
+
+@dataclass
+class Setting:
+    requested: str
+    source: str  # option | comment | profile | default
+    applied: Optional[Applied] = None
+    method: Optional[str] = None  # the NVML control that was used
+    error: Optional[str] = None
+    restore: Optional[str] = None  # pending | done | failed; None if nothing was set
+
+
+@dataclass
+class Energy:
+    joules: float
+    method: str  # counter | integrated
+    scope: str  # device | share
+    integrated_j: Optional[float] = None  # the cross-check, for the whole device
+    counter_j: Optional[float] = None
+
+
+@dataclass
+class GpuRecord:
+    uuid: str
+    name: str
+    nvml_index: int
+    minor: Optional[int] = None
+    slurm_positions: list[int] = field(default_factory=list)
+    mig_uuids: list[str] = field(default_factory=list)
+    mig_share: Optional[float] = None  # its slices' part of the GPU's memory
+    memory_total_mib: Optional[int] = None
+    captured: bool = True
+    jobs_at_start: int = 1  # on this GPU, with this one
+    settings: dict[str, Setting] = field(default_factory=dict)
+    energy_start_mj: Optional[int] = None
+    energy_end_mj: Optional[int] = None
+    energy: Optional[Energy] = None
+
+
+@dataclass
+class Note:
+    time: float
+    kind: str  # a finding's kind
+    message: str
+
+
+@dataclass
+class Summary:
+    format: int
+    job_id: str
+    attempt: int
+    node: str
+    uid: int
+    gid: int
+    user: str
+    started_at: float  # Unix time
+    started_boot_s: float  # CLOCK_BOOTTIME: durations don't follow a stepping wall clock
+    cluster: Optional[str] = None
+    partition: Optional[str] = None
+    account: Optional[str] = None
+    nodelist: Optional[str] = None
+    node_count: int = 1
+    name: Optional[str] = None
+    array_job_id: Optional[str] = None
+    array_task_id: Optional[str] = None
+    simulated: bool = False
+    interval_s: float = 1.0
+    state: str = RUNNING
+    duration_s: Optional[float] = None
+    exit_code: Optional[int] = None
+    exit_signal: Optional[int] = None
+    notices: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    gpus: list[GpuRecord] = field(default_factory=list)
+    totals: Optional[Totals] = None

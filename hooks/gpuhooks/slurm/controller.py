@@ -1,0 +1,70 @@
+"""Questions for slurmctld. Only background helpers and commands ask them, never a hook."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from gpuhooks.errors import Failure
+from gpuhooks.slurm import hostlist
+from gpuhooks.slurm.job import Job
+
+_TIMEOUT_S = 20
+_ENDED = frozenset((
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
+    "PREEMPTED", "TIMEOUT", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT",
+))  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Queued:
+    name: str  # 12, 12_3 for an array's element, or 12+1 for a heterogeneous job's component
+    state: str
+    reason: str
+    nodes: str
+
+
+def _run(slurm_conf: str, *argv: str) -> subprocess.CompletedProcess[str]:
+    # A clean environment, as SQUEUE_* and SCANCEL_* variables would filter the jobs.
+    env = {"PATH": os.environ.get("PATH", os.defpath), "SLURM_CONF": slurm_conf}
+    try:
+        return subprocess.run(
+            argv, env=env, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failure(f"can't ask the controller: {error}") from None
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> Failure:
+    return Failure(f"{done.args[0]} failed: {' '.join(done.stderr.split())}")
+
+
+def look_up(job: Job) -> Queued | None:
+    """None if the controller says that there is no such job. Raise Failure if it says nothing."""
+    done = _run(job.slurm_conf, "squeue", "-ahr", "-tall", "-j", job.id, "-o", "%A|%i|%T|%r|%N")
+    if done.returncode and "Invalid job id" not in done.stderr:
+        raise _complaint(done)
+    # For an array's or a heterogeneous job's own id, all its parts are listed.
+    rows = (line.split("|") for line in done.stdout.splitlines())
+    return next((Queued(*row[1:]) for row in rows if row[0] == job.id and len(row) == 5), None)
+
+
+def has_left(job: Job) -> bool:
+    """Whether the controller says that the job is no longer on its node."""
+    queued = look_up(job)
+    if queued is None or queued.state in _ENDED:
+        return True
+    return queued.state == "RUNNING" and not hostlist.contains(queued.nodes, job.node)
+
+
+def notify(job: Job, message: str) -> None:
+    """Best effort: the controller refuses this for a job that is ending."""
+    _run(job.slurm_conf, "scontrol", "notify", job.het_leader or job.id, message)
+
+
+def cancel(job: Job, queued: Queued) -> None:
+    # One element of an array has the array's own id, and that number would cancel them all.
+    done = _run(job.slurm_conf, "scancel", job.het_leader or queued.name)
+    if done.returncode:
+        raise _complaint(done)
