@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from support import cluster
+from support.installation import Installation
+from support.node import SimulatedNode
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slurm"):
+        lacking = cluster.missing()
+    elif item.get_closest_marker("root") and os.geteuid() != 0:
+        lacking = "this test needs root"
+    else:
+        return
+    if lacking and os.environ.get("CI") == "true":
+        pytest.fail(lacking, pytrace=False)
+    if lacking:
+        pytest.skip(lacking)
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    """No test sees the machine's config or state, so none can reach a real GPU's setters."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setenv("GPUHOOKS_ROOT", str(tmp_path / "root"))
+    for name in ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "GPUHOOKS_SIMULATOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def installation():
+    with cluster.public_folder() as folder:
+        yield Installation(folder)
+
+
+@pytest.fixture
+def node(installation):
+    """One node with four simulated H100s and no Slurm: the test calls the launchers."""
+    with cluster.public_folder() as folder, SimulatedNode(folder, installation) as node:
+        yield node

@@ -1,0 +1,177 @@
+"""What tests look at on a node whose hooks run on simulated GPUs, with or without Slurm."""
+
+import contextlib
+import csv
+import gzip
+import json
+import os
+import pwd
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+from gpuhooks.gpu.device import Simulation
+from gpuhooks.gpu.sim.node import Node
+from gpuhooks.layout import Layout
+from support.cluster import SLOWNESS
+
+# Slurm's GPU 0 is /dev/nvidia0, which NVML lists as GPU 1, and so on.
+MINORS = [2, 0, 3, 1]
+ALLOW = {"clock": [345, 1980], "mem_clock": True, "power": [200, 600], "compute_mode": True}
+CONFIG = {
+    "version": 1,
+    "deadline": f"{min(600, 30 * SLOWNESS):g}s",
+    "summary": "never",
+    "simulate": {"gpus": "4xh100", "minors": MINORS},
+    "capture": {"interval": "0.2s"},
+    "rules": [{"match": {}, "allow": {**ALLOW, "mps": True}}],
+}
+
+
+def until(ready, what, timeout=30):
+    deadline = time.monotonic() + timeout * SLOWNESS
+    while not (value := ready()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def as_user(name):
+    """Arguments for subprocess that run a command as another account."""
+    account = pwd.getpwnam(name) if name else None
+    return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []} if name else {}
+
+
+def kinds(report):
+    return {finding["kind"] for finding in report["findings"]}
+
+
+def said(report, kind):
+    return "\n".join(f["message"] for f in report["findings"] if f["kind"] == kind)
+
+
+class Site:
+    """The folder holds slurm.conf, gpuhooks.yaml, the launchers in hooks/, and run/ and var/."""
+
+    def __init__(self, folder, installation, **config):
+        self.folder, self.installation = folder, installation
+        self.config_path = folder / "gpuhooks.yaml"
+        self.hooks = folder / "hooks"
+        self.spool = folder / "var/spool/gpuhooks"
+        self.env = {"SLURM_CONF": str(folder / "slurm.conf"), "GPUHOOKS_ROOT": str(folder)}
+        self.configure(**config)
+        self.conf_lines = self.cli("setup", self.hooks).stdout
+
+    def configure(self, **changes):
+        """Write the default config with these keys changed. None leaves a key out."""
+        self.config = {k: v for k, v in {**CONFIG, **changes}.items() if v is not None}
+        new = self.config_path.with_suffix(".new")
+        new.write_text(yaml.safe_dump(self.config))
+        new.chmod(0o644)
+        new.rename(self.config_path)
+
+    def cli(self, *argv, node="n1", user=None, env=None, check=True, **options):
+        base = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "SLURMD_NODENAME": node}
+        base["XDG_STATE_HOME"] = str(self.folder / "xdg")
+        done = subprocess.run(
+            [self.installation.gpuhooks, *map(str, argv)],
+            env={**base, **self.env, **(env or {})},
+            cwd="/",
+            capture_output=True,
+            text=True,
+            timeout=120 * SLOWNESS,
+            **as_user(user),
+            **options,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    def report(self, job, *options, user=None):
+        return json.loads(self.cli("report", job, "--json", *options, user=user).stdout)
+
+    def layout(self, node="n1"):
+        return Layout(str(self.folder), node)
+
+    def sim(self, node="n1"):
+        spec = self.config.get("simulate", CONFIG["simulate"])
+        spec = spec if isinstance(spec, dict) else {"gpus": spec}
+        return Node(Simulation(self.layout(node).simulator, node, spec["gpus"], spec.get("minors")))
+
+    def index(self, minor, node="n1"):
+        return self.sim(node).minors.index(minor)
+
+    def uuid(self, minor, node="n1"):
+        return self.sim(node).uuids[self.index(minor, node)]
+
+    def changed(self, node="n1"):
+        """By minor, whatever the simulated driver holds that is not its default."""
+        sim, found = self.sim(node), {}
+        for index, card in enumerate(sim.cards):
+            state, model = sim.state(index), card.model
+            values = {
+                "clock": (state.gpu_lock, None),
+                "mem_clock": (state.memory_lock, None),
+                "application": (state.application_clocks, [model.mem_clocks[0], model.sm_clocks[-1]]),
+                "power": (state.power_limit_mw / 1000, model.power_limits_w[1]),
+                "compute_mode": (state.compute_mode, 0),
+            }
+            if differs := {name: now for name, (now, usual) in values.items() if now != usual}:
+                found[sim.minors[index]] = differs
+        return found
+
+    def written(self, node="n1"):
+        """The minors of the GPUs that any setter has reached."""
+        sim = self.sim(node)
+        return {sim.minors[index] for index, _ in sim.writes()}
+
+    def events(self, node="n1"):
+        log = self.folder / f"var/log/gpuhooks/{node}.log"
+        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+    def records(self, job):
+        return sorted(self.spool.glob(f"*/{job}/*"))
+
+    def rows(self, job, name="samples.csv"):
+        """The rows of the job's latest record, running or closed."""
+        for path in self.records(job)[-1:]:
+            for opener, suffix in ((gzip.open, ".gz"), (open, "")):
+                with contextlib.suppress(OSError), opener(path / f"{name}{suffix}", "rt") as file:
+                    return list(csv.DictReader(line for line in file if line[0] != "#"))
+        return []
+
+    def processes(self, role=None):
+        """Our hooks and helpers that are still running for this folder."""
+        found = []
+        for process in psutil.process_iter(["cmdline"]):
+            argv = process.info["cmdline"] or []
+            ours = any("gpuhooks.entry" in word or word.endswith("mps_control.py") for word in argv)
+            here = any(f"{word}/".startswith(f"{self.folder}/") for word in argv)
+            if ours and here and (role is None or role in argv):
+                found.append(process)
+        return found
+
+    def leftovers(self, node="n1"):
+        """State that should be gone once the node's last job has ended."""
+        at = self.layout(node)
+        folders = (at.claims, at.ended, at.gpus, at.verdicts, at.drop, at.mps)
+        paths = [p for f in (*folders, at.open_records, at.outbox) for p in Path(f).glob("*")]
+        kept = (".lock", ".json") if "baseline" in self.config else (".lock",)
+        return [path for path in paths if path.suffix not in kept]
+
+    def assert_at_rest(self, *nodes):
+        until(lambda: not self.processes(), "our processes to end")
+        for node in nodes or ["n1"]:
+            assert self.leftovers(node) == []
+            assert "baseline" in self.config or self.changed(node) == {}
+            assert [event for event in self.events(node) if "exception" in event] == []
+
+    def end_processes(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.02)
