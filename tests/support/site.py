@@ -115,7 +115,10 @@ class Site:
             values = {
                 "clock": (state.gpu_lock, None),
                 "mem_clock": (state.memory_lock, None),
-                "application": (state.application_clocks, [model.mem_clocks[0], model.sm_clocks[-1]]),
+                "application": (
+                    state.application_clocks,
+                    [model.mem_clocks[0], model.sm_clocks[-1]],
+                ),
                 "power": (state.power_limit_mw / 1000, model.power_limits_w[1]),
                 "compute_mode": (state.compute_mode, 0),
             }

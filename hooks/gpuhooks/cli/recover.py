@@ -24,4 +24,4 @@ def run(args: argparse.Namespace) -> int:
     config = common.config_path(args) if args.config else None
     result = recover.run(layout, os.path.abspath(find_slurm_conf(os.environ)), config)
     common.print_lines(map(printable, result.said))
-    return result.status if result.done else 1
+    return int(result.failed or not result.done)

@@ -19,7 +19,7 @@ from gpuhooks.control.journal import Journal, Journals
 from gpuhooks.deadline import Deadline
 from gpuhooks.gpu.device import Settings, Simulation
 from gpuhooks.layout import Layout
-from gpuhooks.records.summary import Summary
+from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.slurm.job import Job
 
 _LOCK_PATIENCE_S = 30
@@ -66,6 +66,7 @@ class Claim:
     record: str = ""
     started: bool = False  # the Prolog has done its part, and the sampler may begin
     counted: bool = False  # the energy counters were read at its end
+    run_in_job: bool = False  # under PrologFlags=RunInJob the Epilog's exit code is always 0
     follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
 
     @property
@@ -74,7 +75,11 @@ class Claim:
 
     @property
     def sampled(self) -> bool:
-        return self.started and self.summary is not None and bool(self.summary.gpus)
+        return self.started and bool(self.gpus)
+
+    @property
+    def gpus(self) -> dict[str, GpuRecord]:
+        return {gpu.uuid: gpu for gpu in self.summary.gpus} if self.summary else {}
 
     def hold(self, uuid: str) -> Hold | None:
         return next((hold for hold in self.holds if hold.uuid == uuid), None)
@@ -99,6 +104,10 @@ class Claims:
     def lock(self, seconds: float = _LOCK_PATIENCE_S) -> contextlib.AbstractContextManager[None]:
         """Held only briefly, and never across a driver call."""
         return files.locked(self.layout.claims, Deadline(seconds), folder=True)
+
+    def lock_one(self, claim: str, patience: Deadline) -> contextlib.AbstractContextManager[None]:
+        """Held by whoever opens or closes the claim's record."""
+        return files.locked(self.folder(claim), patience, folder=True)
 
     def begin(self, claim: str) -> None:
         self.layout.create()

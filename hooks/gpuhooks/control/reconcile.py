@@ -19,6 +19,7 @@ from gpuhooks.records.events import Log
 
 SettingValue = Union[ClockRange, float, str]
 EVERYTHING = "all"  # in `stuck`: the GPU could not be reached at all
+NO_ANSWER = "the driver did not answer in time"
 _ORDER = ("mem_clock", "clock", "power", "compute_mode")  # valid SM clocks depend on the first
 
 
@@ -36,6 +37,13 @@ class Outcome:
     failed: dict[str, str] = field(default_factory=dict)  # the holder's settings, and why
     stuck: dict[str, str] = field(default_factory=dict)  # what could not be put back, and why
     journal: Journal | None = None
+
+
+def why_not_restored(outcome: Outcome | None) -> str | None:
+    """None if all is as it should be. No outcome means that the reconcile was abandoned."""
+    if outcome is None:
+        return NO_ANSWER
+    return "; ".join(sorted(set(outcome.stuck.values()))) or None
 
 
 def reconcile(

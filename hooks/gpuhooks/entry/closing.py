@@ -6,13 +6,13 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control import drop, mps, verdict
 from gpuhooks.control.claims import Claim, Claims, Site, split_id
-from gpuhooks.control.reconcile import EVERYTHING, Outcome
+from gpuhooks.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.deadline import Deadline, TimedOut, boot_time
 from gpuhooks.entry import spawn
 from gpuhooks.entry.hook import Hook
@@ -59,7 +59,7 @@ def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
     """Note in the claim how its job ended, unless that is known already."""
     claim = claims.load(claim_id)
     if claim and claim.summary and claim.summary.state == RUNNING:
-        _stamp(claim.summary, ending)
+        _stamp(claim.summary, replace(ending, exit_code=None) if claim.run_in_job else ending)
         with contextlib.suppress(OSError):
             claims.save(claim)
 
@@ -77,8 +77,7 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
     with contextlib.ExitStack() as stack:
         for claim_id in claim_ids:  # keeps other hooks from closing the record half done
             with contextlib.suppress(TimedOut, OSError):
-                folder = claims.folder(claim_id)
-                stack.enter_context(files.locked(folder, deadline.part(0.2), folder=True))
+                stack.enter_context(claims.lock_one(claim_id, deadline.part(0.2)))
         with claims.lock():
             affected = set()
             for claim_id in claim_ids:
@@ -96,7 +95,7 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
             with worker.trying("stop the MPS daemon"):
                 mps.stop(claims, claim_id, worker.site, deadline.part(0.4))
         outcomes = worker.reconcile(affected, deadline.part(0.75), holds)
-        unrestored = [uuid for uuid, outcome in outcomes.items() if not outcome or outcome.stuck]
+        unrestored = [uuid for uuid, outcome in outcomes.items() if why_not_restored(outcome)]
         worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
         for claim in ended:
             with worker.trying("close the job's record"):
@@ -181,14 +180,23 @@ def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, 
     store.Index(worker.layout.open_records).remove(claim_id)
 
 
-def tidy(worker: Worker) -> None:
+def wind_up(worker: Worker) -> None:
+    """How the work of every hook ends."""
+    with worker.trying("start the sampler"):
+        worker.keep_sampler(worker.deadline.part(0.7))
+    _tidy(worker)
+    if worker.linger():
+        _tidy(worker)
+
+
+def _tidy(worker: Worker) -> None:
     """Finish what killed hooks, a full disk or a reboot left, and send off what is closed."""
     claims, layout = worker.claims, worker.layout
     with worker.trying("close earlier records"):
         for claim_id in claims.ended_ids():
             with (
                 contextlib.suppress(TimedOut, FileNotFoundError),
-                files.locked(claims.folder(claim_id), Deadline(0), folder=True),
+                claims.lock_one(claim_id, Deadline(0)),
             ):
                 mps.stop(claims, claim_id, worker.site, worker.deadline.part(0.3))
                 if claim := claims.load(claim_id):

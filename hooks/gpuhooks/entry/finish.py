@@ -37,11 +37,7 @@ def finish_job(
     if unrestored:
         link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
         link.set_status(STOP if site.drain_unrestored else 0)
-    with worker.trying("keep the sampler running"):
-        worker.keep_sampler(worker.deadline.part(0.5))
-    closing.tidy(worker)
-    if worker.linger():
-        closing.tidy(worker)
+    closing.wind_up(worker)
 
 
 def _site(hook: Hook, link: watchdog.Link) -> Site:

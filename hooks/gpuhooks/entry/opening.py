@@ -19,6 +19,7 @@ from gpuhooks.slurm.mapping import Slot
 def new_claim(hook: Hook, site: Site, found: Assessment, recorded: bool) -> Claim:
     job, plan = hook.job, found.plan
     claim = Claim(format=1, id=hook.claim_id, job=replace(job, comment="", options={}), site=site)
+    claim.run_in_job = found.in_job
     summary = new_summary(hook, site)
     summary.interval_s = plan.interval_s
     summary.notices, summary.refusals = list(plan.notices), list(plan.refusals)

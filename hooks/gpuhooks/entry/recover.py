@@ -6,6 +6,7 @@ import functools
 from dataclasses import replace
 
 from gpuhooks.control.claims import Claims, Hold, Site, split_id
+from gpuhooks.control.reconcile import why_not_restored
 from gpuhooks.deadline import Call, Deadline
 from gpuhooks.entry import closing, site_config, watchdog
 from gpuhooks.entry.worker import Worker
@@ -24,7 +25,8 @@ _CONTROLLER_S = 25.0
 
 def main(root: str, node: str) -> int:
     """As the sampler calls it: the claims say all that is needed."""
-    return run(Layout(root, node), None, None).status
+    run(Layout(root, node), None, None)
+    return 0
 
 
 def run(layout: Layout, slurm_conf: str | None, config_path: str | None) -> watchdog.Result:
@@ -59,19 +61,12 @@ def _recover(
     uuids = {*known, *was_dirty, *claims.journals.journalled()} - _held_by_torn_claims(claims)
     outcomes = worker.reconcile(uuids, worker.deadline.part(0.7), known)
     for uuid, outcome in outcomes.items():
-        if outcome is None or outcome.stuck:
-            why = "; ".join(sorted(set(outcome.stuck.values()))) if outcome else "no answer"
+        if why := why_not_restored(outcome):
             link.say(f"{uuid} is still dirty: {why}")
-            link.set_status(1)
+            link.failed()
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")
-    with worker.trying("start the sampler"):
-        worker.keep_sampler(worker.deadline.part(0.5))
-    closing.tidy(worker)
-    if worker.failed:
-        link.set_status(1)
-    if worker.linger():
-        closing.tidy(worker)
+    closing.wind_up(worker)
 
 
 def _holds(claims: Claims, name: str) -> list[Hold]:

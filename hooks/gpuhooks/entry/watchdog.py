@@ -25,6 +25,7 @@ _TRIES = 2
 @dataclass
 class Result:
     done: bool = False
+    failed: bool = False  # some step did
     status: int = 0
     said: list[str] = field(default_factory=list)
 
@@ -55,6 +56,9 @@ class Link:
 
     def set_status(self, status: int) -> None:
         self._send(status=status)
+
+    def failed(self) -> None:
+        self._send(failed=True)
 
     def done(self) -> None:
         """Let the hook return. The child may stay to see a stuck driver call through."""
@@ -107,6 +111,7 @@ def supervise(work: Callable[[Link], None], seconds: float) -> Result:
 
 def _note(result: Result, message: dict[str, Any]) -> None:
     result.done = message.get("done", result.done)
+    result.failed = message.get("failed", result.failed)
     result.status = message.get("status", result.status)
     if "say" in message:
         result.said.append(message["say"])

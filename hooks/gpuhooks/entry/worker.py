@@ -27,7 +27,6 @@ class Worker:
         self.events = Events(site.log, layout.node, hook)
         self.log = self.events.log.bind(job=job)
         self._abandoned: list[Call[Outcome]] = []
-        self.failed = False
         if link.retry:
             self.log.warning("worker_restarted")
 
@@ -44,7 +43,7 @@ class Worker:
             a_bug = not isinstance(error, (Failure, OSError))
             self.log.error("step_failed", step=what, error=str(error), exc_info=a_bug)
             self.link.say(f"could not {what}: {error}")
-            self.failed = True
+            self.link.failed()
 
     def counters(self, uuids: Iterable[str], deadline: Deadline) -> dict[str, int | None]:
         def read(uuid: str) -> int | None:

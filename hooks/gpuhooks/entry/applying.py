@@ -1,0 +1,100 @@
+"""Carries out a claim's settings and MPS, and rolls all back if the job is refused."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from gpuhooks.control import mps
+from gpuhooks.control.claims import Claim, Hold
+from gpuhooks.control.reconcile import NO_ANSWER, Outcome, SettingValue, why_not_restored
+from gpuhooks.entry.opening import with_mps
+from gpuhooks.entry.worker import Worker
+from gpuhooks.errors import Failure
+from gpuhooks.gpu.device import ClockRange
+from gpuhooks.policy.plan import Asked, Plan
+from gpuhooks.policy.request import request_name
+from gpuhooks.records.summary import Applied
+
+
+@dataclass
+class Application:
+    """Leaves in `claim` only what took effect, or a stuck call could apply it later."""
+
+    worker: Worker
+    plan: Plan
+    claim: Claim
+    refusals: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    exports: dict[str, str] = field(default_factory=dict)
+    to_undo: set[str] = field(default_factory=set)  # GPUs, once the claim is saved
+
+    def run(self, affected: set[str]) -> None:
+        self.refusals += self.plan.refusals
+        outcomes = self.worker.reconcile(affected, self.worker.deadline.part(0.7))
+        for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
+            if hold.uuid in outcomes:
+                self._take_in(hold, outcomes[hold.uuid], with_mps(gpu_plan, self.plan.mps).asked)
+        if self.plan.mps and not self.refusals:
+            self._start_mps(self.plan.mps)
+        for hold in self.claim.holds if self.refusals else []:
+            self._withdraw(hold, *hold.settings.given())
+        self.refusals = list(dict.fromkeys(self.refusals))
+        self.notices = list(dict.fromkeys(self.notices))
+
+    def _take_in(self, hold: Hold, outcome: Outcome | None, asked: dict[str, Asked]) -> None:
+        if outcome and outcome.holder == self.claim.id:
+            failed = outcome.failed
+        else:
+            why = "another job shares the GPU" if outcome else NO_ANSWER
+            failed = dict.fromkeys(hold.settings.given(), why)
+        if trouble := why_not_restored(outcome):
+            self.faults.append(f"{hold.uuid} may not be at its baseline: {trouble}")
+            self.notices += [] if failed else self.faults[-1:]
+        hold.journal = outcome.journal if outcome else None
+        for name, wanted in hold.settings.given().items():
+            gpu = self.claim.gpus[hold.uuid]
+            setting = gpu.settings[name]
+            if outcome and name not in failed:
+                value, setting.method = outcome.applied[name]
+                setting.applied = _applied(value)
+                if value != wanted:
+                    self.notices.append(f"{gpu.name} takes no range: {wanted} becomes {value}")
+            else:
+                setting.error = failed[name]
+                self._unmet(f"{request_name(name)}={asked[name].text}", failed[name], asked[name])
+                hold.settings = replace(hold.settings, **{name: None})
+        if outcome is None and failed:
+            self.to_undo.add(hold.uuid)
+
+    def _unmet(self, what: str, why: str, asked: Asked) -> None:
+        if "Insufficient Permissions" in why:
+            why = "only root can change a GPU's settings"
+        if asked.required:
+            self.refusals.append(f"{what} is refused: {why}")
+        else:
+            self.notices.append(f"{what} is not applied: {why}")
+
+    def _start_mps(self, asked: Asked) -> None:
+        shown = [gpu.uuid for gpu in self.plan.gpus if gpu.shown]
+        try:
+            deadline = self.worker.deadline.part(0.6)
+            self.exports |= mps.start(self.worker.claims, self.claim, shown, deadline)
+        except (Failure, OSError) as error:
+            self._unmet("gpu-mps", str(error), asked)
+            # With no daemon, exclusive mode would lock out all but one of the job's processes.
+            for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
+                if hold.settings.compute_mode and not gpu_plan.settings.compute_mode:
+                    self._withdraw(hold, "compute_mode")
+
+    def _withdraw(self, hold: Hold, *names: str) -> None:
+        for name in names:
+            hold.settings = replace(hold.settings, **{name: None})
+            self.claim.gpus[hold.uuid].settings[name].applied = None
+            self.to_undo.add(hold.uuid)
+
+
+def _applied(value: SettingValue) -> Applied:
+    if isinstance(value, ClockRange):
+        return Applied(min_mhz=value.min_mhz, max_mhz=value.max_mhz)
+    return Applied(mode=value) if isinstance(value, str) else Applied(watts=value)

@@ -1,0 +1,69 @@
+"""Adds a job's claim, evicting those that it replaces and joining those that it shares with."""
+
+from __future__ import annotations
+
+import time
+
+from gpuhooks.control import mps
+from gpuhooks.control.claims import Claim, Claims, split_id
+from gpuhooks.entry import closing
+from gpuhooks.entry.worker import Worker
+from gpuhooks.records.summary import Note
+
+_EVICTED = "no Epilog had come when the next job took its GPUs, so its end is not known"
+_MAX_NOTES = 20
+
+
+def take(worker: Worker, claim: Claim) -> set[str] | None:
+    """Return the GPUs that need a reconcile, or None if the job has ended meanwhile."""
+    claims, journals, affected = worker.claims, worker.claims.journals, set()
+    with claims.lock():
+        if not claims.is_live(claim.id):
+            return None
+        evicted = [name for name in claims.live_ids() if _replaces(claims, claim, name)]
+        for name in evicted:
+            worker.log.warning("claim_evicted", claim=name)
+            closing.stamp(claims, name, closing.Ending(why_incomplete=_EVICTED))
+            affected.update(claims.end(name))
+            claim.follows_same_id |= split_id(name)[0] == claim.job.id
+        for hold in claim.holds:
+            lapses = not hold.passive and _join(claims, claim, hold.uuid)
+            changed_before = hold.baseline is not None and hold.uuid in journals.journalled()
+            dirty = not claim.job.runner_pid and hold.uuid in journals.dirty()
+            if hold.settings or hold.baseline or lapses or changed_before or dirty:
+                affected.add(hold.uuid)
+        claims.save(claim)
+        for uuid in affected:
+            journals.mark_dirty(uuid)
+    for name in evicted:
+        with worker.trying("stop an MPS daemon"):
+            mps.stop(claims, name, worker.site, worker.deadline.part(0.3))
+    return affected
+
+
+def _replaces(claims: Claims, claim: Claim, name: str) -> bool:
+    (job_id, born), our_birth = split_id(name), split_id(claim.id)[1]
+    if job_id == claim.job.id:
+        return born < our_birth
+    if claim.job.runner_pid or not (old := claims.load(name)):
+        return False
+    pairs = [(ours, theirs) for theirs in old.holds if (ours := claim.hold(theirs.uuid))]
+    if old.job.runner_pid:  # a `gpuhooks run` gives way to Slurm, unless it only watches
+        return any(not theirs.passive for _, theirs in pairs)
+    return born <= our_birth and any(not ours.shareable for ours, _ in pairs)
+
+
+def _join(claims: Claims, claim: Claim, uuid: str) -> bool:
+    """Record the sharing. Return whether it makes another job's settings lapse."""
+    sharers = [(other, hold) for other, hold in claims.on(uuid) if other.id != claim.id]
+    if gpu := claim.gpus.get(uuid):
+        gpu.jobs_at_start = len(sharers) + 1
+    if len(sharers) != 1 or not sharers[0][1].settings:
+        return False
+    other, hold = sharers[0]
+    if other.summary and len(other.summary.notes) < _MAX_NOTES:
+        since_s = claim.summary.started_at - other.summary.started_at if claim.summary else 0
+        message = f"{hold.settings} lapsed after {since_s:.0f} s, while another job shared {uuid}"
+        other.summary.notes.append(Note(time.time(), "drift", message))
+        claims.save(other)
+    return True
