@@ -95,6 +95,7 @@ def _carry_out(
         device = driver.device(uuid)
         journal = claims.journals.load(uuid)
         if journal is None:
+            spare = next((hold.journal for _, hold in claims.on(uuid) if hold.journal), spare)
             log.warning("journal_torn", using="the claim's copy" if spare else "driver defaults")
             journal = spare or _assume_everything_changed(device)
     except DriverError as error:

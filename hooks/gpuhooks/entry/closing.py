@@ -59,6 +59,8 @@ def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
     """Note in the claim how its job ended, unless that is known already."""
     claim = claims.load(claim_id)
     if claim and claim.summary and claim.summary.state == RUNNING:
+        if not claim.started:
+            claim.summary.notes.append(Note(time.time(), "fault", "the Prolog did not finish"))
         _stamp(claim.summary, replace(ending, exit_code=None) if claim.run_in_job else ending)
         with contextlib.suppress(OSError):
             claims.save(claim)

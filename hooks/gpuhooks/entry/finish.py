@@ -28,12 +28,13 @@ def finish_job(
     site = next((claim.site for claim in loaded.values() if claim), None) or _site(hook, link)
     link.set_deadline(site.deadline_s)
     worker = Worker(hook.layout, site, link, "epilog", hook.job.id)
+    ending = closing.Ending(exit_code, exit_signal)
     for name, claim in loaded.items():
         if claim is None and claims.is_live(name) and not hook.job.runner_pid:
             with worker.trying("rebuild a claim"):
-                _rebuild(hook, worker, name)
+                _rebuild(hook, worker, name, ending)
 
-    unrestored = closing.end_claims(worker, claim_ids, closing.Ending(exit_code, exit_signal))
+    unrestored = closing.end_claims(worker, claim_ids, ending)
     if unrestored:
         link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
         link.set_status(STOP if site.drain_unrestored else 0)
@@ -50,9 +51,9 @@ def _site(hook: Hook, link: watchdog.Link) -> Site:
     return site_config.site_for(loaded.config, hook.layout)
 
 
-def _rebuild(hook: Hook, worker: Worker, name: str) -> None:
+def _rebuild(hook: Hook, worker: Worker, name: str, ending: closing.Ending) -> None:
     """The journals say which GPUs to put back, and the record, if it was opened, all the rest."""
-    claim = Claim(format=1, id=name, job=hook.job, site=worker.site)
+    claim = Claim(format=1, id=name, job=hook.job, site=worker.site, started=True)
     claim.holds = [Hold(uuid) for uuid in worker.claims.affected_by(name)]
     if folder := store.Index(hook.layout.open_records).entries().get(name):
         with contextlib.suppress(Failure):
@@ -62,6 +63,7 @@ def _rebuild(hook: Hook, worker: Worker, name: str) -> None:
         why = "the job's Prolog did not finish, or its state was lost: nothing was measured"
         claim.summary = closing.new_summary(hook, worker.site)
         claim.summary.state = INCOMPLETE
+        claim.summary.exit_code, claim.summary.exit_signal = ending.exit_code, ending.exit_signal
         claim.record = store.folder_for(worker.site.spool, claim.summary)
     claim.summary.notes.append(Note(time.time(), "fault", why))
     worker.log.warning("claim_rebuilt", reason=why)

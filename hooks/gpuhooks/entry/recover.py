@@ -61,8 +61,8 @@ def _recover(
     uuids = {*known, *was_dirty, *claims.journals.journalled()} - _held_by_torn_claims(claims)
     outcomes = worker.reconcile(uuids, worker.deadline.part(0.7), known)
     for uuid, outcome in outcomes.items():
-        if why := why_not_restored(outcome):
-            link.say(f"{uuid} is still dirty: {why}")
+        if trouble := why_not_restored(outcome):
+            link.say(f"{uuid} is still dirty: {trouble}")
             link.failed()
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")

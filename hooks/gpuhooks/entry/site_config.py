@@ -124,7 +124,7 @@ def _remember(layout: Layout, text: str) -> None:
             return
     with contextlib.suppress(OSError):
         files.make_folder(layout.lib, 0o700)
-        files.write(layout.last_good_config, text, sync=True)
+        files.write(layout.last_good_config, text)
 
 
 def last_good(layout: Layout) -> Config | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -31,7 +32,9 @@ def save(folder: str, summary: Summary, readers: files.Readers) -> None:
         files.make_folder(os.path.dirname(owners))
         files.grant(files.make_folder(owners, 0o700), readers)
         files.make_folder(folder)
-    files.write(os.path.join(folder, SUMMARY), schema.dumps(summary), readers, sync=True)
+    # A busy disk can take seconds over a sync, which a job's start must not wait for.
+    closed = summary.state != RUNNING
+    files.write(os.path.join(folder, SUMMARY), schema.dumps(summary), readers, sync=closed)
 
 
 def save_totals(folder: str, totals: Totals, readers: files.Readers) -> None:
@@ -81,7 +84,10 @@ def records_in(job_folder: str) -> list[str]:
 def _listable(folder: str) -> list[str]:
     try:
         return files.names_in(folder)
-    except PermissionError:
+    except OSError as error:
+        # In the archive any user can leave a link that leads nowhere.
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG):
+            raise
         return []
 
 

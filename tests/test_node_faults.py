@@ -1,0 +1,326 @@
+"""Hooks out of order, reboots, bad disks, bad configs, torn state and crowds."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.installation import Installation
+from support.mounts import hung, tmpfs
+from support.site import said, until
+
+REQUEST = "gpu-clock=1320 gpu-power=300"
+SET = {"clock": [1320, 1320], "power": 300}
+
+
+def test_an_epilog_with_no_prolog_or_a_second_one_does_nothing(node):
+    assert node.epilog(6) == ""
+    assert not (node.folder / "run").exists()
+    node.prolog(7, "0", REQUEST)
+    node.epilog(7, SLURM_JOB_EXIT_CODE=3 << 8)
+    report, writes = node.report(7), node.sim().writes()
+    assert node.epilog(7) == ""
+    assert (node.report(7), node.sim().writes()) == (report, writes)
+
+
+def test_an_epilog_after_the_next_jobs_prolog(node):
+    node.prolog(7, "0,1", REQUEST)
+    node.wait_for_rows(7, 4)
+    node.prolog(8, "1", "gpu-clock=900")
+    assert node.changed() == {1: {"clock": [900, 900]}}
+    node.epilog(7, "0,1")
+    assert node.changed() == {1: {"clock": [900, 900]}}
+    report = node.report(7)
+    assert (report["complete"], report["exit_code"]) == (False, None)
+    assert report["energy_j"] > 0
+    assert "no Epilog" in said(report, "gap")
+    node.epilog(8, "1")
+    node.assert_at_rest()
+
+
+def test_an_epilog_that_wakes_after_its_job_was_requeued(node):
+    node.prolog(7, "0", REQUEST)
+    # As Slurm does, it already shows the next attempt's restart count.
+    env = node.variables(7, SLURM_JOB_RESTART_COUNT=1, SLURM_JOB_EXIT_CODE=15)
+    held = ["/bin/sh", "-c", 'read go; exec "$0"', node.hooks / "epilog"]
+    with subprocess.Popen(held, env=env, stdin=subprocess.PIPE) as late:
+        node.wait_for_rows(7)
+        node.prolog(7, "1", REQUEST, SLURM_JOB_RESTART_COUNT=1)
+        late.communicate(b"\n")
+    assert (late.returncode, node.changed()) == (0, {1: SET})
+    node.epilog(7, "1", SLURM_JOB_RESTART_COUNT=1)
+    node.assert_at_rest()
+    assert [node.report(7, "--attempt", n)["complete"] for n in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"SLURM_JOB_RESTART_COUNT": 1}),
+        ({"SLURM_JOB_SLUID": "s5K1KKYAYG5D00"}, {"SLURM_JOB_SLUID": "s5K1KKYAYG5E00"}),
+    ],
+)
+def test_an_epilog_that_starts_after_its_job_was_requeued(node, first, second):
+    node.prolog(7, "0", REQUEST, **first)
+    node.prolog(7, "1", REQUEST, **second)
+    node.epilog(7, "0", **first)
+    assert node.changed() == {1: SET}
+    node.epilog(7, "1", **second)
+    node.assert_at_rest()
+
+
+@pytest.mark.parametrize("by", ["recover", "the next job"])
+def test_after_a_reboot_the_open_record_closes_as_incomplete(node, by):
+    node.prolog(7, "0", REQUEST)
+    node.wait_for_rows(7, 5)
+    node.end_processes()
+    shutil.rmtree(node.folder / "run")
+    node.epilog(7)
+    if by == "recover":
+        node.cli("recover")
+    else:
+        node.prolog(8, "1")
+        node.epilog(8, "1")
+    report = node.report(7)
+    assert (report["complete"], report["running"]) == (False, False)
+    assert report["energy_j"] == pytest.approx(114 * report["duration_s"], rel=0.3)
+    assert "restarted" in said(report, "gap")
+    node.assert_at_rest()
+
+
+def test_at_boot_recover_applies_the_baseline(node):
+    node.configure(baseline=[{"clock": 1005}])
+    node.cli("recover")
+    assert node.changed() == {minor: {"clock": [1005, 1005]} for minor in range(4)}
+
+
+@pytest.mark.parametrize("step_s", [-7200, 7200])
+def test_a_stepping_wall_clock_changes_no_total(node, tmp_path, step_s):
+    library, offset = tmp_path / "step.so", tmp_path / "offset"
+    source = Path(__file__).parent / "support/step_clock.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    clock = {"LD_PRELOAD": library, "CLOCK_OFFSET_LINK": offset}
+    node.prolog(7, "0", REQUEST, **clock)
+    node.wait_for_rows(7, 3)
+    offset.symlink_to(str(step_s))
+    node.wait_for_rows(7, 3)
+    node.epilog(7, **clock)
+    node.assert_at_rest()
+    first, *_, last = node.rows(7)
+    elapsed_s = float(last["elapsed_s"]) - float(first["elapsed_s"])
+    assert float(last["time"]) - float(first["time"]) == pytest.approx(step_s + elapsed_s, abs=60)
+    report = node.report(7)
+    assert elapsed_s < report["duration_s"] < 3600
+    assert report["gpus"][0]["power_mean_w"] == pytest.approx(114, rel=0.2)
+    assert report["gpus"][0]["energy_integrated_j"] == pytest.approx(report["energy_j"], rel=0.2)
+
+
+def fill(folder):
+    with contextlib.suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("fault", ["full", "read-only"])
+def test_a_spool_and_log_that_cannot_be_written(node, fault, when):
+    node.configure(paths={"spool": f"{node.folder}/disk/spool", "log": f"{node.folder}/disk/log"})
+    disk = node.folder / "disk"
+    node.spool = disk / "spool"
+    with tmpfs(disk) as remount:
+        if when == "during":
+            node.prolog(7, "0", REQUEST)
+            node.wait_for_rows(7)
+            node.end_processes()  # a file that is open for writing would block the remount
+        fill(disk) if fault == "full" else remount("ro")
+        if when == "before":
+            node.prolog(7, "0", REQUEST)
+        assert node.changed() == {0: SET}
+        assert "print" not in node.task_prolog(7)
+        assert "could not close the job's record" in node.epilog(7, SLURM_JOB_EXIT_CODE=3 << 8)
+        assert node.changed() == {}
+
+        (disk / "filler").unlink() if fault == "full" else remount("rw")
+        node.cli("recover")
+        report = node.report(7)
+        assert (report["exit_code"], report["gpus"][0]["energy_method"]) == (3, "counter")
+        node.assert_at_rest()
+
+
+@pytest.mark.root
+def test_a_full_state_folder_stops_changes_but_not_restores(node):
+    simulator = node.folder / "simulator"  # the GPUs themselves need no disk
+    simulator.mkdir()
+    with tmpfs(node.folder / "run"):
+        os.makedirs(node.layout().run)
+        os.symlink(simulator, node.layout().simulator)
+        node.prolog(7, "0", REQUEST)
+        fill(node.folder / "run")
+        assert "can't keep its state" in node.prolog(8, "1", REQUEST)
+        assert node.changed() == {0: SET}
+        node.epilog(8, "1")
+        fill(node.folder / "run")
+        node.epilog(7, SLURM_JOB_EXIT_CODE=3 << 8)
+        assert node.changed() == {}
+        assert node.report(7)["exit_code"] == 3
+        node.end_processes()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("what", ["log", "spool", "config"])
+def test_a_hung_mount_delays_no_restore(node, what):
+    mount = node.folder / "hung"
+    if what == "config":
+        node.configure(deadline="5s")
+        node.prolog(6, "1")
+        node.epilog(6, "1")
+        node.cli("setup", node.hooks, "--config", mount / "gpuhooks.yaml")
+    else:
+        node.configure(deadline="5s", paths={what: str(mount / what)})
+    with hung(mount):
+        node.prolog(7, "0", REQUEST)
+        assert node.changed() == {0: SET}
+        assert ("last good config" in node.task_prolog(7)) == (what == "config")
+        node.epilog(7)
+        assert node.changed() == {}
+
+
+@pytest.mark.parametrize("fault", ["broken", "empty", "writable", "in a writable folder"])
+def test_an_unusable_config_gives_way_to_the_last_good_one(node, fault):
+    node.prolog(7, "0", REQUEST)
+    node.configure(rules=[{"match": {}, "defaults": {"power": 200}}])
+    if fault in ("broken", "empty"):
+        node.config_path.write_text("rules: [{" if fault == "broken" else "")
+    else:
+        (node.config_path if fault == "writable" else node.folder).chmod(0o777)
+    node.prolog(8, "1", "gpu-clock=900")
+    assert node.changed() == {0: SET, 1: {"clock": [900, 900]}}
+    told = node.task_prolog(8, "1")
+    assert "gpuhooks.yaml" in told
+    assert "keeping to the last good config" in told
+    node.epilog(7)
+    node.epilog(8, "1")
+    node.assert_at_rest()
+
+
+@pytest.mark.root
+def test_a_config_that_a_user_owns_is_refused(node):
+    shutil.chown(node.config_path, "nobody")
+    node.prolog(7, "0", REQUEST)
+    assert "is not trusted" in node.task_prolog(7)
+    assert not os.path.exists(node.layout().simulator)
+
+
+def test_a_vanished_config_strands_nothing_and_leaves_observing(node):
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", REQUEST)
+    node.config_path.unlink()
+    node.prolog(8, "1", REQUEST)
+    assert "is not applied" in node.task_prolog(8, "1")
+    node.epilog(7)
+    assert node.changed() == {0: {"power": 500}}
+    assert node.report(7)["complete"]
+
+
+@pytest.mark.parametrize("torn", ["", '{"format": 1, "id', "[]"])
+@pytest.mark.parametrize(
+    "patterns",
+    [["**/claim.json"], ["**/gpus/*.json"], ["**/verdicts/*", "**/totals.json", "**/deadline"]],
+)
+def test_a_torn_state_file(node, patterns, torn):
+    with node.sim().changing(node.index(0)) as state:
+        state.power_limit_mw = 555_000
+    node.prolog(7, "0", REQUEST)
+    until(lambda: list(node.spool.glob("**/totals.json")), "the first totals")
+    node.end_processes()
+    for pattern in patterns:
+        (path,) = node.folder.glob(pattern)
+        path.write_text(torn)
+    node.task_prolog(7)
+    node.cli("recover")
+    assert node.changed() == {0: SET}
+    node.epilog(7, SLURM_JOB_EXIT_CODE=3 << 8)
+    assert node.changed() == {0: {"power": 555}}
+    report = node.report(7)
+    assert (report["exit_code"], report["gpus"][0]["energy_method"]) == (3, "counter")
+    assert node.leftovers() == []
+
+
+def test_with_all_state_torn_the_gpu_goes_to_the_drivers_defaults(node):
+    node.prolog(7, "0", REQUEST)
+    node.end_processes()
+    for pattern in ("**/claim.json", "**/gpus/*.json", "**/summary.json"):
+        (path,) = node.folder.glob(pattern)
+        path.write_text("")
+    node.epilog(7)
+    node.assert_at_rest()
+    assert node.written() == {0}
+    assert "state was lost" in said(node.report(7), "fault")
+
+
+def test_the_package_replaced_in_mid_job(node):
+    (folder := node.folder / "installed").mkdir()
+    node.installation = Installation(folder)
+    node.cli("setup", node.hooks)
+    node.prolog(7, "0", REQUEST)
+    node.prolog(8, "1", REQUEST)
+    package = node.installation.lib / "gpuhooks"
+    package.rename(folder / "aside")
+    node.wait_for_rows(7, 5)
+    assert node.task_prolog(7) == ""
+    node.epilog(8, "1")  # in the gap of the upgrade, so it can do nothing
+
+    shutil.copytree(folder / "aside", package)
+    node.epilog(7)
+    node.prolog(9, "1")
+    assert node.changed() == {}
+    node.epilog(9, "1")
+    node.assert_at_rest()
+    assert node.report(7)["complete"]
+
+
+@pytest.mark.slow
+def test_64_prologs_and_epilogs_at_once(node):
+    node.configure(simulate="32xh100", deadline="10m", capture={"interval": "5s"})
+    node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")
+
+    def at_once(hooks):
+        started = [node.start(hook, env) for hook, env in hooks]
+        assert [(p.communicate()[0], p.returncode) for p in started] == [("", 0)] * len(started)
+
+    def job(number):
+        # Sixteen GPUs have one job with a request, and the others are shared by three.
+        gpu, comment = (number, REQUEST) if number < 16 else (16 + number % 16, None)
+        return node.variables(100 + number, str(gpu), comment, SLURM_JOB_EXIT_CODE=0)
+
+    at_once(("prolog", job(number)) for number in range(64))
+    assert node.changed() == dict.fromkeys(range(16), SET)
+    until(lambda: len(node.processes("sampler")) == 1, "there to be one sampler")
+
+    def lone(number):
+        return node.variables(200 + number, str(16 + number), SLURM_JOB_EXIT_CODE=0)
+
+    at_once([*(("epilog", job(n)) for n in range(64)), *(("prolog", lone(n)) for n in range(4))])
+    for number in range(4):
+        until(lambda: node.rows(200 + number), "a sampler for the late jobs")  # noqa: B023
+    at_once(("epilog", lone(number)) for number in range(4))
+    node.assert_at_rest()
+    assert node.written() == set(range(16))
+    reports = json.loads(node.cli("jobs", "-n", 100, "--json").stdout)
+    assert [report["complete"] for report in reports] == [True] * 68
+
+
+def test_a_prolog_racing_the_samplers_exit_still_gets_one(node):
+    node.prolog(0)
+    for job in range(1, 7):
+        with node.start("epilog", node.variables(job - 1, str((job - 1) % 2))) as epilog:
+            node.prolog(job, str(job % 2))
+            assert epilog.wait() == 0
+        node.wait_for_rows(job)
+    node.epilog(job)
+    node.assert_at_rest()
