@@ -13,6 +13,7 @@ from gpuhooks.capture.processes import JobProcesses, Owners
 from gpuhooks.control import drop
 from gpuhooks.control.claims import Claim, Claims
 from gpuhooks.deadline import Deadline
+from gpuhooks.errors import Failure
 from gpuhooks.gpu.telemetry import Reading
 from gpuhooks.records import rows, store
 from gpuhooks.records.summary import FORMAT, Summary
@@ -25,6 +26,7 @@ _SAVE_EVERY_S = 2.0
 class JobCapture:
     def __init__(self, claims: Claims, claim: Claim, summary: Summary) -> None:
         self.claim, self._summary = claim, summary
+        self._claims, self._labelled = claims, False
         self._drop = f"{claims.layout.drop}/{claim.id}"
         marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
         resumed = os.path.exists(marker)
@@ -126,6 +128,18 @@ class JobCapture:
 
     def sweep_drop_folder(self) -> None:
         drop.sweep(self._drop)
+        if not self._labelled and (labels := drop.labels(self._drop, self.claim.job.uid)):
+            self._label(labels)
+
+    def _label(self, labels: dict[str, str]) -> None:
+        """Name a running job's record, under the lock of whoever opens or closes it."""
+        claims, claim = self._claims, self.claim
+        with contextlib.suppress(Failure, OSError), claims.lock_one(claim.id, Deadline(0)):
+            if claims.is_live(claim.id):
+                summary = store.load_summary(claim.record)
+                vars(summary).update(labels)
+                store.save(claim.record, summary, claim.readers)
+                self._labelled = True
 
     def close(self) -> None:
         self._save()
