@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @dataclass
 class _Gpu:
     samples: int = 0
+    power_rows: int = 0  # pmon's rows, in the same file, are no time spent
     stats: dict[str, Stat] = field(default_factory=lambda: collections.defaultdict(Stat))
     steps: collections.Counter[float] = field(default_factory=collections.Counter)
     last: float | None = None
@@ -38,6 +39,7 @@ class _Gpu:
 
     def add(self, row: dmon.Row) -> None:
         self.samples += 1
+        self.power_rows += "pwr" in row.values
         for name, value in row.values.items():
             if value is not None:
                 self.stats[name].add(value)
@@ -57,7 +59,7 @@ class _Gpu:
             "interval_s": known or 1.0,
             "interval_assumed": known is None,
             "power_mean_w": None if power is None else round(power, 1),
-            "energy_j": None if power is None else round(power * self.samples * (known or 1), 1),
+            "energy_j": None if power is None else round(power * self.power_rows * (known or 1), 1),
             "util_mean_pct": None if util is None else round(util, 1),
             "memory_peak_mib": self.stats["fb"].peak,
             "pids": sorted(self.pids),
@@ -66,12 +68,14 @@ class _Gpu:
 
 def run(args: argparse.Namespace) -> int:
     interval_s = parse_duration(args.interval) if args.interval else None
+    if interval_s == 0:
+        raise InputError("--interval must be more than 0")
     try:
         with contextlib.ExitStack() as stack:
             raw = (
                 sys.stdin.buffer if args.file == "-" else stack.enter_context(open(args.file, "rb"))
             )
-            gpus = _summed(dmon.read(io.TextIOWrapper(raw, "utf-8-sig"), args.file))
+            gpus = _summed(dmon.read(io.TextIOWrapper(raw, "utf-8-sig"), args.file, common.warn))
     except UnicodeDecodeError:
         raise InputError(f"{args.file}: not UTF-8 text") from None
     except OSError as error:

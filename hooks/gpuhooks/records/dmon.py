@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import datetime
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from gpuhooks.errors import InputError
 from gpuhooks.text import printable
 
 _NUMBER = re.compile(r"[0-9]{1,18}(\.[0-9]+)?")
+_STARTS_A_ROW = re.compile(r"[0-9:]+|-")  # a GPU's number, a date or a time
+_NAME = re.compile(r"[a-z]\w*")
+_KNOWN = {"pwr", "sm", "pid", "mclk", "fb", "pviol"}
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,25 @@ class Row:
     values: dict[str, float | None]  # by the header's names, in lower case
 
 
-def read(lines: Iterable[str], path: str) -> Iterator[Row]:
+def read(lines: Iterable[str], path: str, warn: Callable[[str], None]) -> Iterator[Row]:
     header: list[str] = []
-    days, before = 0, 0.0
+    days, before, headless = 0, 0.0, 0
     for number, line in enumerate(lines, 1):
-        cells = re.findall(r'[^\s,"#]+', line)
-        names = [cell.lower() for cell in cells]
-        if "gpu" in names[:3] and {"pwr", "sm", "pid", "mclk", "fb", "pviol"} & set(names):
-            header = names
+        cells = re.findall(r'[^\s,;"#]+', line)
+        if not cells:
             continue
-        # A line of units, a comment, or whatever the shell printed first.
-        if not header or not cells or line.lstrip().startswith("#") or "idx" in names[:3]:
+        if not _STARTS_A_ROW.fullmatch(cells[0]) or line.lstrip().startswith("#"):
+            names = [cell.lower() for cell in cells]
+            if "gpu" in names and _KNOWN & set(names) and all(map(_NAME.fullmatch, names)):
+                header = names
+                if headless:
+                    warn(f"{path}: the {headless} rows before the first header are left out")
+                    headless = 0
+            elif header and not line.lstrip().startswith("#") and "idx" not in names:
+                warn(f"{path}:{number}: not a row, and left out: {printable(line.strip(), 60)}")
+            continue
+        if not header:
+            headless += len(cells) > 1 and all(map(_STARTS_A_ROW.fullmatch, cells[:2]))
             continue
         if header[-1] == "command":
             cells = cells[: len(header)]  # a process's name may have blanks
@@ -53,6 +64,8 @@ def read(lines: Iterable[str], path: str) -> Iterator[Row]:
 
 
 def _value(name: str, cell: str, where: str) -> float | None:
+    if name == "pid":
+        return float(cell) if re.fullmatch(r"[1-9][0-9]{0,9}", cell) else None
     if _NUMBER.fullmatch(cell):
         return float(cell)
     if cell not in ("-", "N/A") and name in ("gpu", "pwr", "sm", "fb"):
