@@ -15,6 +15,8 @@ from gpuhooks.errors import Failure
 from gpuhooks.gpu.mps import Daemon
 from gpuhooks.slurm.membership import is_running, read_stat
 
+_QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
+
 
 def start(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline) -> dict[str, str]:
     """Return the variables that the job's tasks need."""
@@ -38,10 +40,29 @@ def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
     folder = f"{claims.layout.mps}/{claim_id}"
     if not os.path.isdir(folder):
         return
-    with contextlib.suppress(Failure):
-        Daemon(folder, site.simulation).quit(deadline.part(0.6))
+    daemon = Daemon(folder, site.simulation)
+    process = _process(claims, claim_id, daemon)
+    with contextlib.suppress(Failure, OSError):
+        daemon.quit(deadline.part(0.6))
+
+    def gone() -> bool:
+        return process is None or not is_running(*process)
+
+    if process and not Deadline(min(_QUIT_S, deadline.left() / 2)).poll(gone):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(os.getpgid(process[0]), signal.SIGKILL)  # its own session, servers and all
+        deadline.poll(gone)
+    with contextlib.suppress(FileNotFoundError):  # an eviction and a late Epilog may both be here
+        shutil.rmtree(folder)
+
+
+def _process(claims: Claims, claim_id: str, daemon: Daemon) -> tuple[int, int] | None:
+    """The daemon's PID and start time."""
     with contextlib.suppress(OSError, ValueError):
         pid, ticks = map(int, files.read(f"{claims.folder(claim_id)}/mps.pid", 100).split())
-        if not deadline.part(0.5).poll(lambda: not is_running(pid, ticks)):
-            os.killpg(os.getpgid(pid), signal.SIGKILL)  # it was given a session, servers and all
-    shutil.rmtree(folder)
+        return pid, ticks
+    # It never answered, or its starter was killed: the folder was not yet opened to the user.
+    with contextlib.suppress(OSError):
+        if (found := daemon.pid()) and daemon.is_process(found):
+            return found, read_stat(found).start_ticks
+    return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 
+from gpuhooks import files
 from gpuhooks.deadline import Deadline
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Simulation
@@ -53,8 +55,21 @@ class Daemon:
         started = self._control(deadline, "-d", CUDA_VISIBLE_DEVICES=",".join(uuids))
         if not (started and self._control(deadline, say="get_server_list\n")):
             raise Failure("the MPS daemon did not start, or did not answer")
-        with open(os.path.join(self.folder, f"{CONTROL}.pid")) as file:
-            return int(file.read())
+        if (pid := self.pid()) is None:
+            raise Failure("the MPS daemon left no PID file")
+        return pid
+
+    def pid(self) -> int | None:
+        """From a world-writable file: to be believed only while the folder is closed."""
+        with contextlib.suppress(OSError, ValueError):
+            return int(files.read(os.path.join(self.folder, f"{CONTROL}.pid"), 100))
+        return None
+
+    def is_process(self, pid: int) -> bool:
+        """Only the daemon and its servers are given the log folder."""
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            return os.fsencode(f"CUDA_MPS_LOG_DIRECTORY={self.folder}") in file.read().split(b"\0")
+        return False
 
     def quit(self, deadline: Deadline) -> bool:
         return self._control(deadline, say="quit\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -11,7 +12,7 @@ import sys
 def _serve(listener: socket.socket, ignores_quit: bool) -> None:
     while True:
         client, _ = listener.accept()
-        with client:
+        with client, contextlib.suppress(ConnectionError):
             if client.recv(100).strip() == b"quit" and not ignores_quit:
                 os.unlink("control")
                 return
@@ -36,6 +37,8 @@ def main(simulator: str, *options: str) -> int:
     listener.bind("control")
     os.chmod("control", 0o666)
     listener.listen()
+    if "missing" in effects:  # a daemon that runs, and that nobody can reach
+        os.unlink("control")
     if pid := os.fork():
         with open("nvidia-cuda-mps-control.pid", "w") as file:
             file.write(str(pid))
