@@ -6,9 +6,12 @@ import argparse
 import time
 
 from gpuhooks.cli import common
+from gpuhooks.entry import site_config
+from gpuhooks.errors import InputError
 from gpuhooks.layout import user_records
+from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.policy.values import parse_duration, parse_size
-from gpuhooks.records import retention
+from gpuhooks.records import retention, store
 
 HELP = "remove the spool's oldest records, by age and total size"
 
@@ -22,24 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = common.load_config(args)
-    max_age_s = parse_duration(args.max_age) if args.max_age else config.retention.max_age_s
-    max_bytes = parse_size(args.max_size) if args.max_size else config.retention.max_bytes
-    spool = (
-        user_records()
-        if args.mine
-        else config.paths.spool or common.need_node_owner(args).default_spool
-    )
+    path = common.config_path(args)
+    # The config names the folder that root removes from.
+    config = parse_config(path, site_config.read_trusted) if path else Config()
+    max_age_s, max_bytes = config.retention.max_age_s, config.retention.max_bytes
+    if args.max_age is not None:
+        max_age_s = parse_duration(_with_unit(args.max_age, "90d"))
+    if args.max_size is not None:
+        max_bytes = parse_size(_with_unit(args.max_size, "10GiB"))
+    if args.mine:
+        layout, spool, still_open = common.layout(args), user_records(), set()
+    else:
+        layout = common.need_node_owner(args)
+        spool = config.paths.spool or layout.default_spool
+        still_open = set(store.Index(layout.open_records).entries().values())
     has_archive = config.paths.archive is not None and not args.mine
 
-    records = retention.stored_in(spool)
+    records = retention.stored_in(spool, still_open)
     size = sum(record.size for record in records)
-    removed, kept = [], 0
+    removed, kept = [], []
     for record in records:
         if record.running or (record.ended_at > time.time() - max_age_s and size <= max_bytes):
             continue
         if has_archive and not record.archived and not args.unarchived:
-            kept += 1
+            kept.append(record)
             continue
         if not args.dry_run:
             retention.remove(record)
@@ -51,5 +60,22 @@ def run(args: argparse.Namespace) -> int:
     if only_copies := sum(not record.archived for record in removed):
         print(f"{only_copies} of them had no copy in an archive")
     if kept:
-        print(f"Kept {kept} that are due but not yet archived; --unarchived would remove them")
-    return int(kept > 0)
+        print(f"Kept {len(kept)} that are due but not yet archived; --unarchived would remove them")
+        if not args.dry_run:
+            _queue(store.Index(layout.outbox), kept)
+            print("The next hook or `gpuhooks recover` will try to archive them")
+    return int(bool(kept))
+
+
+def _with_unit(text: str, example: str) -> str:
+    if text[-1:].isdigit() and text != "0":  # 90 days read as seconds would prune everything
+        raise InputError(f"{text!r} needs a unit, as in {example}")
+    return text
+
+
+def _queue(outbox: store.Index, records: list[retention.Stored]) -> None:
+    """Records from before the archive was configured have never been in the outbox."""
+    queued = set(outbox.entries().values())
+    for record in records:
+        if record.folder not in queued:
+            outbox.add(".".join(record.folder.split("/")[-2:]), record.folder)

@@ -1,0 +1,21 @@
+"""Records written straight to disk, for tests that need many, or old ones."""
+
+import os
+import time
+from pathlib import Path
+
+from gpuhooks import files
+from gpuhooks.records import store
+from gpuhooks.records.summary import COMPLETE, FORMAT, Summary
+
+DAY = 86400
+
+
+def write_record(root, job, days_ago=0.0, **fields):
+    """Return the record's folder. It is that of a finished job of the caller's, by default."""
+    usual = {"attempt": 0, "node": "n1", "uid": os.getuid(), "gid": os.getgid(), "user": "someone"}
+    usual |= {"state": COMPLETE, "duration_s": 1.0, "started_at": time.time() - days_ago * DAY}
+    summary = Summary(format=FORMAT, job_id=str(job), started_boot_s=0, **{**usual, **fields})
+    folder = store.folder_for(str(root), summary)
+    store.save(folder, summary, files.Readers(summary.uid))
+    return Path(folder)

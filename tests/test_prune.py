@@ -1,0 +1,85 @@
+"""gpuhooks prune"""
+
+import pytest
+
+from support.records import DAY, write_record
+from support.site import until
+
+
+def jobs(root):
+    return sorted(int(path.name) for path in root.glob("*/*"))
+
+
+def test_age_is_counted_from_the_jobs_end(node):
+    for job, days in ((1, 100), (2, 40), (3, 1)):
+        write_record(node.spool, job, days)
+    write_record(node.spool, 3, 100, attempt=1)
+    write_record(node.spool, 4, 100, duration_s=99.0 * DAY)
+    assert "Would remove 2 of 5" in node.cli("prune", "--dry-run").stdout
+    assert jobs(node.spool) == [1, 2, 3, 4]
+    assert "2 of them had no copy in an archive" in node.cli("prune").stdout
+    assert (jobs(node.spool), len(node.records(3))) == ([2, 3, 4], 1)
+    node.configure(retention={"max_age": "30d"})
+    node.cli("prune")
+    assert jobs(node.spool) == [3, 4]
+
+
+def test_the_oldest_go_until_the_rest_fit(node):
+    for job, days in ((1, 1), (2, 3), (3, 2), (4, 4)):
+        (write_record(node.spool, job, days) / "samples.csv.gz").write_bytes(bytes(2**20))
+    node.cli("prune", "--max-size", "2.5MiB")
+    assert jobs(node.spool) == [1, 3]
+
+
+def test_a_running_job_stays_even_if_its_summary_is_torn(node):
+    write_record(node.spool, 1, 100, state="running", node="n2")
+    (write_record(node.spool, 2) / "summary.json").write_text("{")
+    node.prolog(7)
+    (node.records(7)[0] / "summary.json").write_text("{")
+    node.cli("prune", "--max-age", "0", "--max-size", "0", "--unarchived")
+    assert jobs(node.spool) == [1, 7]
+
+
+def test_what_the_archive_lacks_is_kept_and_named_and_then_shipped(node):
+    (archive := node.folder / "archive").mkdir()
+    node.configure(paths={"archive": str(archive)})
+    (write_record(node.spool, 1, 100) / "archived").touch()
+    write_record(node.spool, 2, 100)
+    done = node.cli("prune", check=False)
+    assert (done.returncode, jobs(node.spool)) == (1, [2])
+    assert "Kept 1 that are due but not yet archived" in done.stdout
+
+    node.cli("recover")
+    until(lambda: not node.leftovers(), "the archiver")
+    assert "no copy" not in node.cli("prune").stdout
+    assert (jobs(node.spool), jobs(archive)) == ([], [2])
+
+    write_record(node.spool, 3, 100)
+    assert "1 of them had no copy in an archive" in node.cli("prune", "--unarchived").stdout
+    assert (jobs(node.spool), jobs(archive)) == ([], [2])
+
+
+def test_nothing_goes_on_a_doubtful_limit_or_config(node):
+    write_record(node.spool, 1, 100)
+    for option in ("--max-age", "--max-size"):
+        done = node.cli("prune", option, "30", check=False)
+        assert (done.returncode, "needs a unit" in done.stderr) == (2, True)
+    node.config_path.chmod(0o666)
+    assert "not trusted" in node.cli("prune", check=False).stderr
+    node.configure(retention={"max_age": "soon"})
+    assert node.cli("prune", check=False).returncode == 2
+    assert jobs(node.spool) == [1]
+
+
+def test_mine_is_the_callers_own_runs_alone(node):
+    write_record(node.spool, 1, 100)
+    write_record(own := node.folder / "xdg/gpuhooks", 2, 100)
+    node.cli("prune", "--mine")
+    assert (jobs(node.spool), jobs(own)) == ([1], [])
+
+
+@pytest.mark.root
+def test_a_user_cannot_prune_the_node(node):
+    node.configure(paths={"spool": str(node.spool)})
+    write_record(node.spool, 1, 100)
+    assert "only root" in node.cli("prune", user="nobody", check=False).stderr
