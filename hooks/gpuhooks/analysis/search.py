@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,7 @@ class Search:
 
     def _answers(self, root: str) -> bool:
         try:
-            return Call(functools.partial(os.path.isdir, root)).result(Deadline(_ANSWER_S), root)
+            return Call(functools.partial(_is_there, root)).result(Deadline(_ANSWER_S), root)
         except TimedOut as error:
             self.warn(f"{error}; its records are left out")
             return False
@@ -43,20 +43,21 @@ class Search:
         array, _, task = job.partition("_")
         if task:
             runs = (run for run in self.recent(None, _ARRAY_SEARCH_JOBS, from_id=int(array)))
-            return [run for run in runs if run.array_ids == (array, task)][::-1]
-        return self._runs(path for root in self.roots for path in store.job_folders(root, job))
+            return _own_or_all([run for run in runs if run.array_ids == (array, task)][::-1])
+        folders = (path for root in self.roots for path in store.job_folders(root, job))
+        return _own_or_all(self._runs(folders))
 
     def recent(self, uid: int | None, count: int, from_id: int = 0) -> list[Run]:
         """The newest runs of one user, or of all whom the caller may read, newest first."""
-        by_job: dict[str, list[tuple[float, str]]] = {}
+        by_job: dict[str, list[tuple[str, str]]] = {}
         for root in self.roots:
             for path in store.job_folders(root, uid=uid):
                 job = os.path.basename(path)
                 if not from_id or (job.isdecimal() and int(job) >= from_id):
-                    with contextlib.suppress(OSError):
-                        by_job.setdefault(job, []).append((os.stat(path).st_mtime, path))
-        newest = sorted(by_job.values(), key=max, reverse=True)[:count]
-        runs = [run for found in newest for run in self._runs(path for _, path in found)]
+                    by_job.setdefault(job, []).append((_last_start(path), path))
+        newest = sorted(by_job.values(), key=max, reverse=True)
+        readable = filter(None, (self._runs(path for _, path in found) for found in newest))
+        runs = [run for of_job in itertools.islice(readable, count) for run in of_job]
         return sorted(runs, key=lambda run: run.started_at, reverse=True)[:count]
 
     def _runs(self, job_folders: Iterable[str]) -> list[Run]:
@@ -85,13 +86,32 @@ class Search:
             return None
         # In the archive users can write their own folders, but must not speak for others.
         owner, job = folder.split("/")[-3:-1]
-        if (str(summary.uid), summary.job_id) != (owner, job) or os.lstat(folder).st_uid not in (
-            0,
-            summary.uid,
-        ):
+        theirs = os.lstat(folder).st_uid in (0, summary.uid)
+        if not theirs or (str(summary.uid), summary.job_id) != (owner, job):
             self.warn(f"{printable(folder)} is not what its place says, and is left out")
             return None
         return summary
+
+
+def _is_there(root: str) -> bool:
+    """NFS answers stat from its cache when its server is gone, but not statfs."""
+    try:
+        os.statvfs(root)
+    except OSError:
+        return False
+    return os.path.isdir(root)
+
+
+def _last_start(job_folder: str) -> str:
+    """From the records' names: in the archive a folder's own date is that of the copy."""
+    names = map(os.path.basename, store.records_in(job_folder))
+    return max((name.partition(".")[2] for name in names), default="")
+
+
+def _own_or_all(runs: list[Run]) -> list[Run]:
+    """Another user can put any job id in their folder, and must not displace the caller's job."""
+    own = [run for run in runs if run.nodes[0].uid == os.getuid()]
+    return own if own and os.getuid() != 0 else runs
 
 
 def _belongs(summary: Summary, run: Run) -> bool:
@@ -99,6 +119,8 @@ def _belongs(summary: Summary, run: Run) -> bool:
     if (summary.cluster, summary.uid, summary.attempt) != (first.cluster, first.uid, first.attempt):
         return False
     if any(node.node == summary.node for node in run.nodes):
+        return False
+    if first.node_count == summary.node_count == 1:
         return False
     # Without PrologFlags=Alloc, a node's Prolog comes only with its first step.
     still_on = any(node.state == RUNNING for node in run.nodes)

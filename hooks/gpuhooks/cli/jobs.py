@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from gpuhooks.analysis import page
-from gpuhooks.analysis.job import build_report
+from gpuhooks.analysis.job import Report, build_report
 from gpuhooks.cli import common
 from gpuhooks.text import table
 
@@ -32,10 +32,16 @@ def run(args: argparse.Namespace) -> int:
     for report in reports:
         util = page.mean_of(report["gpus"], "util_mean_pct")
         rows.append((
-            report["job_id"], report["name"], report["user"], page.local_time(report["started_at"]),
+            _label(report), report["name"], report["user"], page.local_time(report["started_at"]),
             page.duration(report["duration_s"]), len(report["gpus"]),
             page.joules(report["energy_j"]), None if util is None else round(util),
             page.outcome(report) + ", simulated" * report["simulated"],
         ))  # fmt: skip
     common.print_lines(table(rows, right=[4, 5, 6, 7]))
     return 0
+
+
+def _label(report: Report) -> str:
+    array = report["array_job_id"], report["array_task_id"]
+    label = "_".join(array) if all(array) else str(report["job_id"])
+    return f"{label} (attempt {report['attempt']})" if report["attempt"] else label

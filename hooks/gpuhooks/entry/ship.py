@@ -32,10 +32,9 @@ def main(root: str, node: str, log: str, archive_root: str, admin_gid: str) -> i
                 for folder in store.Index(layout.open_records).entries().values():
                     if archive_root:
                         with contextlib.suppress(Failure, OSError):
-                            archive.copy(folder, archive_root, gid)
-            if tried.issuperset(
-                outbox.entries()
-            ):  # else one came while its archiver was locked out
+                            archive.copy_running(folder, archive_root, gid)
+            # A record may have come while we held the lock, and its own archiver has left.
+            if tried.issuperset(outbox.entries()):
                 break
     if errors:
         Events(log, node, "ship").log.error("archive_failed", records=len(errors), error=errors[0])
@@ -46,4 +45,4 @@ def _ship(folder: str, archive_root: str, admin_gid: int | None) -> None:
     if os.path.isdir(folder):
         rows.compress(folder, files.Readers(store.load_summary(folder).uid, admin_gid))
         if archive_root:
-            archive.copy(folder, archive_root, admin_gid)
+            archive.copy_closed(folder, archive_root, admin_gid)

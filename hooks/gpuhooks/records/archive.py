@@ -14,28 +14,47 @@ from gpuhooks.records import store
 from gpuhooks.records.summary import RUNNING, Summary
 
 
-def copy(folder: str, archive: str, admin_gid: int | None) -> None:
-    """Copy and verify a closed record, or a running job's totals. Raise OSError on failure."""
-    summary = store.load_summary(folder)
-    closed = summary.state != RUNNING
-    wanted = files.names_in(folder) if closed else [store.TOTALS]
-    # The summary goes last, so that one which says "complete" has its samples beside it.
-    names = [name for name in wanted if name not in (store.SUMMARY, store.ARCHIVED)]
+def copy_closed(folder: str, archive: str, admin_gid: int | None) -> None:
+    """Copy and verify a whole record, and mark it as archived. Raise OSError on failure."""
+    copied, mark = None, os.path.join(folder, store.ARCHIVED)
+    # A restore that succeeds late rewrites the summary, perhaps while we copy it.
+    while (summary := store.load_summary(folder)) != copied:
+        files.remove(mark)
+        names = [n for n in files.names_in(folder) if n not in (store.SUMMARY, store.ARCHIVED)]
+        _copy(folder, names, summary, archive, admin_gid)
+        files.write(mark, "")
+        copied = summary
+
+
+def copy_running(folder: str, archive: str, admin_gid: int | None) -> None:
+    """Copy a running job's totals. A record that its Epilog is closing comes by the outbox."""
+    if (summary := store.load_summary(folder)).state == RUNNING:
+        _copy(folder, [store.TOTALS], summary, archive, admin_gid)
+
+
+def _copy(
+    folder: str, names: list[str], summary: Summary, archive: str, admin_gid: int | None
+) -> None:
+    parts = folder.split("/")[-3:]
     with contextlib.ExitStack() as stack:
+        # The summary goes last, so that one which says "complete" has its samples beside it.
         sources = {
             name: stack.enter_context(open(path, "rb"))
             for name in [*names, store.SUMMARY]
             if os.path.exists(path := os.path.join(folder, name))
         }
         stack.enter_context(_acting_as(summary))
-        target = stack.enter_context(_target(archive, folder.split("/")[-3:], admin_gid))
-        for name, source in sources.items():
-            _copy_file(source, target, name)
-        if closed:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(store.TOTALS, dir_fd=target)
-    if closed:
-        files.write(os.path.join(folder, store.ARCHIVED), "")
+        try:
+            target = stack.enter_context(_target(archive, parts, admin_gid))
+            for name, source in sources.items():
+                _copy_file(source, target, name)
+            if summary.state != RUNNING:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(store.TOTALS, dir_fd=target)
+        except OSError as error:
+            place = os.path.join(archive, *parts)
+            why = error.strerror or error
+            raise OSError(f"uid {summary.uid} can't write {place}: {why}") from None
 
 
 @contextlib.contextmanager
@@ -63,18 +82,31 @@ def _target(archive: str, parts: list[str], admin_gid: int | None) -> Iterator[i
         for depth, part in enumerate(parts):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(part, 0o755 if depth else 0o700, dir_fd=fd)
+            _need_own(os.lstat(part, dir_fd=fd), part)
             inner = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
             os.close(fd)
             fd = inner
-            if os.fstat(fd).st_uid != os.geteuid():
-                path = os.path.join(archive, *parts[: depth + 1])
-                raise PermissionError(f"{path} belongs to someone other than the job's user")
-            if not depth and admin_gid is not None:
-                with contextlib.suppress(OSError):  # not every shared file system has POSIX ACLs
-                    files.set_acl(fd, files.Readers(os.geteuid(), admin_gid), 0o5)
+            _need_own(os.fstat(fd), part)  # its owner could have swapped it meanwhile
+            if not depth:
+                _close_to_others(fd, admin_gid)
         yield fd
     finally:
         os.close(fd)
+
+
+def _need_own(status: os.stat_result, name: str) -> None:
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"{name} belongs to uid {status.st_uid}")
+
+
+def _close_to_others(fd: int, admin_gid: int | None) -> None:
+    """The user's top folder guards all within it, and may have been made by hand."""
+    if admin_gid is not None:
+        with contextlib.suppress(OSError):  # not every shared file system has POSIX ACLs
+            files.set_acl(fd, files.Readers(os.geteuid(), admin_gid), 0o5)
+            return
+    if os.fstat(fd).st_mode & 0o077:
+        os.fchmod(fd, 0o700)
 
 
 def _copy_file(source: BinaryIO, folder_fd: int, name: str) -> None:
