@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 from typing import Any
 
 from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.cli import common
 from gpuhooks.control.claims import Claims, split_id
+from gpuhooks.entry import site_config
+from gpuhooks.errors import InputError
 from gpuhooks.layout import Layout
+from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.records import store
 from gpuhooks.text import printable, table
 
@@ -23,11 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     layout = common.need_node_owner(args)
+    others = files.names_in(os.path.dirname(layout.run))
+    if others and layout.node not in others:
+        common.warn(
+            f"the hooks have run here as {', '.join(others)}, not {layout.node}: see --node"
+        )
     claims = Claims(layout)
     running = wake.poke(layout)
     status: dict[str, Any] = {
         "node": layout.node,
-        "mode": common.config_or_default(args).mode,
+        "mode": _config_in_use(args, layout).mode,
         "claims": [_claim(claims, name) for name in claims.live_ids()],
         "gpus": [
             _gpu(claims, uuid)
@@ -47,6 +56,15 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print(status, troubled)
     return int(troubled)
+
+
+def _config_in_use(args: argparse.Namespace, layout: Layout) -> Config:
+    path = common.config_path(args)
+    try:
+        return parse_config(path, site_config.read_trusted) if path else Config()
+    except InputError as error:
+        common.warn(str(error))
+        return site_config.last_good(layout) or Config()
 
 
 def _claim(claims: Claims, name: str) -> dict[str, Any]:
