@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         config = common.config_path(args) if args.config else None
         results = node.check_node(common.layout(args), slurm_conf, config)
     else:
+        os.umask(0o022)  # this may make the node's state folders, which tasks must enter
         layout, config_in_use = common.need_node_owner(args), common.load_config(args)
         results = setters.prove(layout, config_in_use, args.test_settings, lambda q: _ask(args, q))
     if args.json:

@@ -8,8 +8,9 @@ import sys
 
 from gpuhooks import files
 from gpuhooks.cli import common
-from gpuhooks.doctor.hooks import unreachable_by_users
+from gpuhooks.doctor.access import closed_to_users
 from gpuhooks.entry import launchers
+from gpuhooks.entry.site_config import check_trusted
 from gpuhooks.errors import InputError
 
 HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
@@ -34,15 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if any(char.isspace() or char in "#*?[" for char in args.folder):
-        raise InputError(f"slurm.conf can't name {args.folder!r}: leave out blanks and # * ? [")
+    if any(char.isspace() or char in "#*?[\\" for char in args.folder):
+        raise InputError(f"slurm.conf can't name {args.folder!r}: leave out blanks and # * ? [ \\")
     _need_program(args.python)
+    config = common.config_path(args) if args.config else None
     texts = {}
     for name in launchers.SLURM_KEYS:
-        path, chained = (
-            os.path.join(args.folder, name),
-            getattr(args, f"chain_{name}".replace("-", "_")),
-        )
+        path = os.path.join(args.folder, name)
+        chained = getattr(args, f"chain_{name}".replace("-", "_"))
         earlier = launchers.settings_of(path)
         if os.path.lexists(path) and earlier is None:
             raise InputError(f"{path} is not ours: move it, and name it with --chain-{name}")
@@ -50,9 +50,8 @@ def run(args: argparse.Namespace) -> int:
             _need_program(chained)
             if launchers.settings_of(chained) is not None:
                 raise InputError(f"{chained} is one of our launchers: the hook would run twice")
-        elif earlier and earlier.get("chained"):
-            common.warn(f"{path} no longer runs {earlier['chained']}; --chain-{name} would keep it")
-        config = args.config and os.path.abspath(args.config)
+        elif earlier and earlier.chained:
+            common.warn(f"{path} no longer runs {earlier.chained}; --chain-{name} would keep it")
         texts[path] = launchers.launcher(name, args.python, args.root, config, chained)
 
     os.umask(0o022)
@@ -63,8 +62,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"{key}={os.path.join(args.folder, name)}")
     print("PrologFlags=Alloc,DeferBatch")
     for path in (args.folder, args.python, os.path.dirname(launchers.__file__)):
-        if closed := unreachable_by_users(path):
+        if closed := closed_to_users(path):
             common.warn(f"tasks run as their users, who can't reach {path}: {closed} is closed")
+        try:
+            check_trusted(path)
+        except InputError as error:
+            common.warn(f"the hooks run as root, but {error}")
     return 0
 
 

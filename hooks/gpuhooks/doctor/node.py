@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 
+from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Site
-from gpuhooks.deadline import Call, Deadline
-from gpuhooks.doctor import hooks
-from gpuhooks.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.deadline import Deadline
+from gpuhooks.doctor import launchers, slurm
+from gpuhooks.doctor.access import closed_to_users
+from gpuhooks.doctor.archive import check_archive
+from gpuhooks.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
 from gpuhooks.entry import site_config
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Inventory
@@ -18,7 +23,7 @@ from gpuhooks.layout import Layout
 from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.records import store
 from gpuhooks.slurm import mapping
-from gpuhooks.slurm.conf import read_slurm_conf
+from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 
 _LOW_SPACE_BYTES = 64 * 2**20
 
@@ -27,44 +32,56 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     results: list[Result] = []
     try:
         conf = read_slurm_conf(slurm_conf)
-        for settings in hooks.our_launchers(conf, "Prolog").values():
-            config_path = config_path or settings["config"]
+        for written in launchers.our_launchers(conf, "Prolog").values():
+            config_path = config_path or written.config
     except InputError as error:
         conf = None
         results.append(Result(FAIL, "slurm.conf", str(error), "set SLURM_CONF to its path"))
-    config = _check_config(config_path or site_config.find_config(slurm_conf), results)
+    config = _check_config(config_path or site_config.find_config(slurm_conf), layout, results)
     site = site_config.site_for(config, layout)
     if config.admin_group and site.admin_gid is None:
         message = f"there is no group {config.admin_group}, so only root can read all records"
         results.append(Result(FAIL, "config", message, "correct admin_group"))
     if conf:
-        results += hooks.check_launchers(conf, layout.root)
-        results += hooks.check_flags(conf, config.deadline_s, config.mode == "enforce")
-        results += hooks.check_plugin(conf)
+        results += launchers.check_launchers(conf, layout.root)
+        results += slurm.check_flags(conf, config.deadline_s, config.mode == "enforce")
+        results += slurm.check_plugin(conf)
+        results += _check_name(conf, layout.node)
     inventory = _check_driver(site, results)
     if conf and inventory:
         results += _check_mapping(slurm_conf, layout.node, inventory)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
-    results.append(_check_archive(site.archive))
+    results += check_archive(site.archive)
     if os.access(layout.private, os.R_OK):
         results += _check_state(layout)
+    elif os.path.exists(layout.private):
+        results.append(Result(WARN, "state", "claims and dirty GPUs are not checked", AS_ROOT))
     return results
 
 
-def _check_config(path: str | None, results: list[Result]) -> Config:
+def _check_config(path: str | None, layout: Layout, results: list[Result]) -> Config:
+    """Return the config that the hooks go by."""
     if path is None:
         fix = "to allow settings, put a gpuhooks.yaml beside slurm.conf"
         results.append(Result(WARN, "config", "there is none, so the hooks only observe", fix))
         return Config()
+    if closed := closed_to_users(path, stat.S_IROTH):
+        message = f"users can't read {path}, so their reports miss the archive"
+        results.append(Result(WARN, "config", message, f"chmod o+rX {closed}"))
+        if not os.access(path, os.R_OK):
+            return Config()
+    if not os.path.lexists(path):
+        message = f"{path} is missing, so the hooks only observe"
+        results.append(Result(FAIL, "config", message, "put it back"))
+        return Config()
     try:
         config = parse_config(path, site_config.read_trusted)
     except InputError as error:
-        untrusted = "is not trusted" in str(error)
-        fix = "chown root and chmod go-w that path" if untrusted else "correct that line"
+        fix = MAKE_TRUSTED if "is not trusted" in str(error) else "correct that line"
         fix += "; until then the hooks keep to the last good config"
         results.append(Result(FAIL, "config", str(error), fix))
-        return Config()
+        return site_config.last_good(layout) or Config()
     results.append(Result(OK, "config", f"{path}, mode {config.mode}"))
     if config.matches_qos:
         message = "a rule matches on qos, which Slurm passes to hooks only from 26.05"
@@ -74,9 +91,19 @@ def _check_config(path: str | None, results: list[Result]) -> Config:
     return config
 
 
+def _check_name(conf: SlurmConf, node: str) -> Iterator[Result]:
+    """State is kept by node name, so under a wrong one all would look well."""
+    try:
+        if conf.node(node) is None:
+            fix = "unless it is a dynamic node, add --node with Slurm's name for it"
+            yield Result(WARN, "slurm.conf", f"it lists no node {node}", fix)
+    except InputError as error:
+        yield Result(FAIL, "slurm.conf", str(error), "correct that line")
+
+
 def _check_driver(site: Site, results: list[Result]) -> Inventory | None:
     try:
-        inventory = Driver(site.simulation).inventory(Deadline(site.deadline_s))
+        inventory = _inventory(site)
     except (Failure, OSError) as error:
         fix = "install or reload the NVIDIA driver, until nvidia-smi works"
         results.append(Result(FAIL, "driver", str(error), fix))
@@ -92,12 +119,21 @@ def _check_driver(site: Site, results: list[Result]) -> Inventory | None:
     return inventory
 
 
+def _inventory(site: Site) -> Inventory:
+    simulation = site.simulation
+    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as spare:
+        # Looking would create the node's simulator, and a check must leave nothing behind.
+        if simulation and not os.path.exists(simulation.folder):
+            simulation = replace(simulation, folder=spare)
+        return Driver(simulation).inventory(Deadline(site.deadline_s))
+
+
 def _check_mapping(slurm_conf: str, node: str, inventory: Inventory) -> Iterator[Result]:
     fix = "make gres.conf and the node's Gres= agree with `gpuhooks devices`, then restart slurmd"
     try:
         slots = mapping.node_slots(slurm_conf, node, inventory)
     except Failure as error:
-        yield Result(FAIL, "gres.conf", str(error), f"{fix}; if {node} is not its name, add --node")
+        yield Result(FAIL, "gres.conf", str(error), fix)
         return
     for slot in slots:
         if slot.doubt:
@@ -117,39 +153,25 @@ def _check_folder(name: str, folder: str) -> Result:
         if not (nearest != folder and os.stat(nearest).st_mode & stat.S_ISVTX):
             site_config.check_trusted(nearest)
     except InputError as error:
-        return Result(FAIL, name, str(error), "chown root and chmod go-w that path")
+        return Result(FAIL, name, str(error), MAKE_TRUSTED)
+    if not os.path.isdir(nearest):
+        return Result(FAIL, name, f"{nearest} is not a folder", "move it away")
     space = os.statvfs(nearest)
     if space.f_flag & os.ST_RDONLY:
         return Result(FAIL, name, f"{folder} is read-only", "mount it for writing")
     if space.f_bavail * space.f_frsize < _LOW_SPACE_BYTES:
         return Result(FAIL, name, f"{folder} is nearly full", "make room; see `gpuhooks prune`")
-    if name != "log" and (closed := hooks.unreachable_by_users(nearest)):
+    if name != "log" and (closed := closed_to_users(nearest)):
         return Result(FAIL, name, f"users can't reach {folder}", f"chmod o+rx {closed}")
     return Result(OK, name, folder)
 
 
-def _check_archive(archive: str | None) -> Result:
-    if archive is None:
-        fix = "set paths.archive to a shared folder"
-        return Result(WARN, "archive", "there is none, so records stay on their nodes", fix)
-    make = f"install -d -m 1777 {archive}"
-    try:
-        mode = Call(lambda: os.stat(archive).st_mode).result(Deadline(5), archive)
-    except Failure as error:
-        return Result(FAIL, "archive", str(error), "repair the mount; records wait in the spool")
-    except OSError as error:
-        return Result(FAIL, "archive", f"{archive}: {error.strerror}", make)
-    if mode & 0o002 and not mode & stat.S_ISVTX:
-        return Result(FAIL, "archive", "users can remove each other's records", make)
-    if not mode & 0o002:
-        fix = f"{make}, or make a folder in it for each uid, owned by that user"
-        return Result(WARN, "archive", "users can't make their folders there", fix)
-    return Result(OK, "archive", archive)
-
-
 def _check_state(layout: Layout) -> Iterator[Result]:
-    for uuid in Claims(layout).journals.dirty():
-        yield Result(FAIL, "state", f"{uuid} is dirty", "run `gpuhooks recover`")
+    claims, fix = Claims(layout), "run `gpuhooks recover`"
+    for uuid in claims.journals.dirty():
+        yield Result(FAIL, "state", f"{uuid} is dirty", fix)
+    if any(claim.sampled for claim in claims.live()) and not wake.poke(layout):
+        yield Result(FAIL, "state", "jobs are running, but the sampler is not", fix)
     if waiting := len(store.Index(layout.outbox).entries()):
         fix = "look for archive_failed in the node's log, then run `gpuhooks recover`"
         yield Result(WARN, "archive", f"{waiting} records are not archived yet", fix)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 OK, WARN, FAIL = "ok", "warn", "fail"
+AS_ROOT = "run `gpuhooks doctor` as root"
+MAKE_TRUSTED = "chown root and chmod go-w that path"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gpuhooks.entry import site_config
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import ClockRange, Gpu, Settings
 from gpuhooks.gpu.driver import Driver
-from gpuhooks.gpu.nvml import optional
+from gpuhooks.gpu.nvml import Device, optional
 from gpuhooks.layout import Layout
 from gpuhooks.policy.config import Config
 from gpuhooks.records.events import Events
@@ -36,20 +36,27 @@ def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None])
     trial = _Trial(layout, site, driver, gpu)
     trial.need_idle()
     label = f"{'simulated ' * gpu.simulated}GPU {gpu.nvml_index} ({gpu.name}, {gpu.uuid})"
-    ask(f"Change the clocks, power limit and compute mode of {label}, and put them back?")
-    return [trial.prove(setting, settings) for setting, settings in _trials(gpu).items()]
+    ask(
+        f"A clock lock that was set by hand can't be read, and would be lost.\n"
+        f"Change the clocks, power limit and compute mode of {label}, and put them back?"
+    )
+    trial.need_idle()  # the answer may have taken a while
+    trials = _trials(gpu, driver.device(gpu.uuid))
+    return [trial.prove(setting, settings) for setting, settings in trials.items()]
 
 
-def _trials(gpu: Gpu) -> dict[str, Settings]:
-    """Each value is off the default, and on the gentle side of it."""
-    trials = {}
-    if clocks := gpu.sm_clocks_mhz:
+def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
+    """Each value is a gentle one, and not the present one, which would prove nothing."""
+    trials, (mem_now, sm_now) = {}, device.clocks()
+    if clocks := [mhz for mhz in gpu.sm_clocks_mhz if mhz != sm_now]:
         trials["clock"] = Settings(clock=ClockRange(*[clocks[len(clocks) // 2]] * 2))
-    if clocks := gpu.mem_clocks_mhz:
+    if clocks := [mhz for mhz in gpu.mem_clocks_mhz if mhz != mem_now]:
         trials["mem_clock"] = Settings(mem_clock=ClockRange(clocks[0], clocks[0]))
-    if gpu.power_min_w:
-        trials["power"] = Settings(power=gpu.power_min_w)
-    return {**trials, "compute_mode": Settings(compute_mode="exclusive")}
+    limits = (gpu.power_min_w, gpu.power_default_w)
+    if watts := next((w for w in limits if w and w != device.power_limit_w()), None):
+        trials["power"] = Settings(power=watts)
+    mode = "default" if device.get("ComputeMode") else "exclusive"
+    return {**trials, "compute_mode": Settings(compute_mode=mode)}
 
 
 class _Trial:
@@ -63,6 +70,8 @@ class _Trial:
 
     def need_idle(self) -> None:
         users = self._device.get("ComputeRunningProcesses_v3")
+        if users is None:
+            raise Failure("the driver can't list that GPU's processes, so it may be in use")
         if users or self._claims.on(self._uuid):
             raise Failure("that GPU is in use; drain the node, or choose an idle one")
 
@@ -71,12 +80,14 @@ class _Trial:
         try:
             self._hold(settings)
             outcome = self._reconcile()
-            witnessed = self._witness(settings)
+            witnessed = self._clock_is(settings, shown=True)
         finally:
             with self._claims.lock():
                 self._claims.end(self._claim.id)
             undone = self._reconcile()
             self._claims.forget(self._claim.id)
+        if outcome.holder != self._claim.id or self._claims.on(self._uuid):
+            raise Failure("a job has taken that GPU; drain the node first")
         if undone.stuck or self._readable() != before:
             why = "; ".join(undone.stuck.values()) or "it reads otherwise than before"
             return Result(FAIL, setting, f"it was not put back: {why}", "run `gpuhooks recover`")
@@ -87,7 +98,10 @@ class _Trial:
         control = outcome.applied[setting][1]
         if not witnessed:
             message = f"{control} accepted {settings}, but the idle GPU does not show it"
-            return Result(WARN, setting, message, f"try it under load, or {fix}")
+            return Result(FAIL, setting, message, f"check it under load; if it is so there, {fix}")
+        if not self._clock_is(settings, shown=False):
+            message = f"{control} accepted the reset, but the GPU still shows {settings}"
+            return Result(FAIL, setting, message, f"reset its clocks with nvidia-smi, and {fix}")
         return Result(OK, setting, f"set {settings} by {control}, and put it back")
 
     def _hold(self, settings: Settings) -> None:
@@ -102,10 +116,11 @@ class _Trial:
         call = Call(lambda: reconcile(self._claims, self._driver, self._uuid, self._log, deadline))
         return call.result(deadline)
 
-    def _witness(self, settings: Settings) -> bool:
+    def _clock_is(self, settings: Settings, shown: bool) -> bool:
+        """A lock can't be read back, so watch the clock come to it, or leave it."""
         wanted, which = (settings.clock, 1) if settings.clock else (settings.mem_clock, 0)
         return wanted is None or Deadline(_SETTLE_S).poll(
-            lambda: self._device.clocks()[which] == wanted.max_mhz, every=0.05
+            lambda: (self._device.clocks()[which] == wanted.max_mhz) == shown, every=0.05
         )
 
     def _readable(self) -> list[object]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import os
+import re
 import shlex
 import shutil
+from dataclasses import dataclass
 
 from gpuhooks import files
 from gpuhooks.entry.main import STOP
@@ -19,32 +22,55 @@ SLURM_KEYS = {
 MARK = "# Written by `gpuhooks setup`. To change it, run that again."
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
-_NODE_HOOK = """\
+_EPILOG = """\
     {test} || return 0
     PATH={path} {command} "$root" $$ "$config"
+"""
+_PROLOG = """\
+    {test} || return 0
+    # Killed before it has left a verdict, it would let the job run unrecorded and unchecked.
+    for try in 1 2 3 4 5; do
+        PATH={path} {command} "$root" $$ "$config"
+        [ $? -gt 128 ] || return 0
+        set -- "$state"/verdicts/"$SLURM_JOB_ID".*
+        [ ! -e "$1" ] || return 0
+    done
 """
 _HAS_GPUS = '[ -n "$SLURM_JOB_GPUS$CUDA_VISIBLE_DEVICES" ]'
 _HAS_CLAIM = """\
 set -- "$state"/private/claims/"$SLURM_JOB_ID".* "$state"/private/ended/"$SLURM_JOB_ID".*
     for claim; do [ -e "$claim" ] && break; done
     [ -e "$claim" ]"""
+_WHICH_STEP = """\
+    # A script that was submitted from a step of another job has that step's id.
+    read -r parent 2>/dev/null </proc/$PPID/cmdline
+    case $parent in slurmstepd:*.batch]*) step= ;; *) step=$SLURM_STEP_ID ;; esac
+"""
 _TASK_PROLOG = """\
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
     [ -r "$1" ] || return 0
-    {command} "$root" "$SLURMD_NODENAME" 2>/dev/null
+{which_step}\
+    SLURM_STEP_ID=$step {command} "$root" "$SLURMD_NODENAME" 2>/dev/null
     case $? in 0) return 0 ;; {stop}) return {stop} ;; esac
-    # No Python here, as in a container. A refusal still counts.
-    read -r verdict <"$1"
-    case $verdict in '{{"format":1,"state":"refused"'*)
-        echo "print gpuhooks: the job's request is refused: see gpuhooks report"
-        return {stop}
-    esac
+    # No Python here, as in a container. A refusal still counts, and so does the job's MPS daemon.
+    for file; do
+        read -r verdict <"$file" || continue
+        case ${{verdict#*'"state":'}} in '"refused"'* | '"pending","required":true'*)
+            echo "print gpuhooks: the job's request is refused: see gpuhooks report"
+            return {stop}
+        esac
+        case $verdict in *'"CUDA_MPS_PIPE_DIRECTORY":'*)
+            claim=${{file##*/}}
+            printf 'export CUDA_MPS_PIPE_DIRECTORY=%s\\n' "$state/mps/${{claim#*.}}"
+        esac
+    done
 """
 _TASK_EPILOG = """\
-    [ -z "$SLURM_STEP_ID" ] || return 0
+{which_step}\
+    [ -z "$step" ] || return 0
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
     [ -r "$1" ] && [ -x "$python" ] || return 0
-    {command} "$root" "$SLURMD_NODENAME" 2>&1 | while IFS= read -r line; do
+    {command} "$root" "$SLURMD_NODENAME" 3>&2 2>&1 | while IFS= read -r line; do
         case $line in gpuhooks:*) printf '%s\\n' "$line" >&2 ;; esac
     done
 """
@@ -58,15 +84,27 @@ _CHAINS = {
 }
 
 
+@dataclass(frozen=True)
+class Written:
+    """What a launcher was written with."""
+
+    name: str
+    python: str
+    root: str
+    config: str
+    chained: str
+    libraries: list[str]
+
+
 def launcher(name: str, python: str, root: str, config: str | None, chained: str | None) -> str:
     command = '"$python" ' + shlex.join([*python_command()[1:], name.replace("-", "_")])
     slurm = shutil.which("scancel")
     path = shlex.quote(":".join(dict.fromkeys([*_SYSTEM_PATH, os.path.dirname(slurm or "/bin/")])))
     body = {
-        "prolog": _NODE_HOOK.format(test=_HAS_GPUS, path=path, command=command),
-        "epilog": _NODE_HOOK.format(test=_HAS_CLAIM, path=path, command=command),
-        "task-prolog": _TASK_PROLOG.format(command=command, stop=STOP),
-        "task-epilog": _TASK_EPILOG.format(command=command),
+        "prolog": _PROLOG.format(test=_HAS_GPUS, path=path, command=command),
+        "epilog": _EPILOG.format(test=_HAS_CLAIM, path=path, command=command),
+        "task-prolog": _TASK_PROLOG.format(command=command, stop=STOP, which_step=_WHICH_STEP),
+        "task-epilog": _TASK_EPILOG.format(command=command, which_step=_WHICH_STEP),
     }[name]
     values = {"python": python, "root": root, "config": config or "", "chained": chained or ""}
     before, after = _CHAINS[name] if chained else ("", "")
@@ -80,11 +118,16 @@ def launcher(name: str, python: str, root: str, config: str | None, chained: str
     )
 
 
-def settings_of(path: str) -> dict[str, str] | None:
-    """What a launcher was written with, or None if there is none of ours at `path`."""
+def settings_of(path: str) -> Written | None:
+    """None if there is no launcher of ours at `path`."""
     try:
         text = os.fsdecode(files.read(os.path.realpath(path), 2**16))
-        words = shlex.split(text.partition(MARK)[2].partition("\nstate=")[0])
-    except (OSError, ValueError):
+        head, _, body = text.partition(MARK)[2].partition("\nstate=")
+        values = dict(word.split("=", 1) for word in shlex.split(head))
+        if not (command := re.search(r'"\$python" -IS -c .*', body)):
+            return None
+        code, role = shlex.split(command[0])[3:5]
+        libraries = ast.literal_eval(code[code.index("[") : code.rindex("]") + 1])
+        return Written(role.replace("_", "-"), libraries=libraries, **values)
+    except (OSError, ValueError, TypeError, SyntaxError):
         return None
-    return {key: value for key, _, value in (word.partition("=") for word in words)} or None

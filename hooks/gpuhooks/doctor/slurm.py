@@ -1,80 +1,21 @@
-"""Checks of slurm.conf, the launchers that it names, and the SPANK plugin."""
+"""Checks of slurm.conf's flags and time-outs, and of the SPANK plugin."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator
 
 from gpuhooks import files
 from gpuhooks.doctor.result import FAIL, OK, WARN, Result
-from gpuhooks.entry import launchers
-from gpuhooks.entry.site_config import check_trusted
-from gpuhooks.errors import InputError
 from gpuhooks.slurm.conf import SlurmConf
 
 _MARGIN_S = 2
-
-
-def unreachable_by_users(path: str) -> str | None:
-    """The first part of `path` that is closed to other users, if any is."""
-    step = os.path.realpath(path)
-    while step != "/":
-        if os.path.exists(step) and not os.stat(step).st_mode & 0o001:
-            return step
-        step = os.path.dirname(step)
-    return None
-
-
-def our_launchers(conf: SlurmConf, key: str) -> dict[str, dict[str, str]]:
-    paths = [path for line in conf.all(key) for path in glob.glob(line)]
-    return {path: settings for path in paths if (settings := launchers.settings_of(path))}
-
-
-def check_launchers(conf: SlurmConf, root: str) -> Iterator[Result]:
-    for name, key in launchers.SLURM_KEYS.items():
-        ours, theirs = our_launchers(conf, key), conf.get(key)
-        if not ours:
-            chain = f" --chain-{name} {theirs}" if theirs and os.path.exists(theirs) else ""
-            message = f"{theirs} is not a launcher of ours" if theirs else "it is not in slurm.conf"
-            fix = f"run `gpuhooks setup DIR{chain}` and put its {key} line in {conf.path}"
-            yield Result(WARN if name == "task-epilog" else FAIL, key, message, fix)
-        for path, settings in ours.items():
-            problems = [Result(FAIL, key, *found) for found in _faults(name, path, settings, root)]
-            yield from problems or [Result(OK, key, path)]
-        if key == "Epilog" and ours and not _runs_first(conf, key, ours):
-            message = "another epilog runs before ours; if it fails, Slurm skips ours"
-            yield Result(WARN, key, message, "list ours alone, with --chain-epilog for the other")
-
-
-def _runs_first(conf: SlurmConf, key: str, ours: dict[str, dict[str, str]]) -> bool:
-    order = [path for line in conf.all(key) for path in sorted(glob.glob(line), reverse=True)]
-    return order[0] in ours
-
-
-def _faults(name: str, path: str, settings: dict[str, str], root: str) -> Iterator[tuple[str, str]]:
-    again = f"run `gpuhooks setup {os.path.dirname(path)}` again"
-    with open(path) as file:
-        text = file.read()
-    if not re.search(rf"main\(\)' {name.replace('-', '_')} ", text):
-        yield f"{path} is the launcher of another hook", f"name the file called {name}"
-    if settings["root"] != root:
-        yield f"it keeps its state under {settings['root']}", f"add --root {settings['root']}"
-    code = re.findall(r"'(/[^'\"]*)'", text.partition("sys.path += ")[2].partition("]")[0])
-    programs = [program for program in (path, settings["python"], settings["chained"]) if program]
-    for needed in programs + code:
-        if not os.access(needed, os.X_OK):
-            yield f"{needed} is missing or not executable", again
-        elif name.startswith("task") and (closed := unreachable_by_users(needed)):
-            yield f"users can't reach {needed}", f"chmod o+rx {closed}, or install elsewhere"
-        elif not name.startswith("task"):
-            try:
-                check_trusted(needed)
-            except InputError as error:
-                yield f"root runs it, but {error}", "chown root and chmod go-w that path"
 
 
 def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterator[Result]:
@@ -89,8 +30,14 @@ def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterat
         wanted = [conf.get("PrologFlags"), not at_allocation and "Alloc"]
         wanted.append("deferbatch" not in flags and "DeferBatch")
         message = "a job may start before all its nodes' GPUs are set"
+        if not at_allocation:
+            message += ", and a heterogeneous job's --gpu-* options may not reach them"
         fix = f"set PrologFlags={','.join(flag for flag in wanted if isinstance(flag, str))}"
         yield Result(FAIL, "PrologFlags", message, fix)
+
+    if len(set(lines := conf.all("PrologFlags"))) > 1:
+        message = f"Slurm takes only the last of these lines: {'; '.join(lines)}"
+        yield Result(WARN, "PrologFlags", message, "put all the flags on one line")
 
     if default := conf.get("GpuFreqDef"):
         message = f"GpuFreqDef={default} has Slurm reset the clocks around every step"
@@ -119,21 +66,38 @@ def check_plugin(conf: SlurmConf) -> Iterator[Result]:
         if need != "optional":
             message = "a required plugin stops slurmd and sbatch after a Slurm upgrade"
             yield Result(FAIL, "SPANK", message, "list it as optional in plugstack.conf")
-        places = [os.path.join(top, path) for top in (conf.get("PluginDir") or "").split(":")]
+        places = [os.path.join(top, path) for top in _plugin_folders(conf)]
         built = _built_for(next(filter(os.path.exists, places), path))
-        running = _output("scontrol", "--version") or _output("slurmd", "-V")
-        release = re.search(r"\d+\.\d+", running)
+        release = slurm_release()
         rebuild = "rebuild it with `make -C hooks/spank`, against this Slurm's spank.h"
         if built is None:
             yield Result(FAIL, "SPANK", f"{path} is missing or is not a plugin", rebuild)
         elif release is None:
-            yield Result(WARN, "SPANK", "Slurm's version is unknown", "put scontrol on the PATH")
-        elif release[0] != built:
-            yield Result(
-                FAIL, "SPANK", f"it is for Slurm {built}, and this is {release[0]}", rebuild
-            )
+            yield Result(WARN, "SPANK", "Slurm's version is unknown", "put slurmd on the PATH")
+        elif release != built:
+            yield Result(FAIL, "SPANK", f"it is for Slurm {built}, and this is {release}", rebuild)
         else:
             yield Result(OK, "SPANK", f"{path}, built for Slurm {built}")
+
+
+def _slurmd() -> str | None:
+    return shutil.which("slurmd") or shutil.which("slurmd", path="/usr/local/sbin:/usr/sbin")
+
+
+@functools.cache
+def slurm_release() -> str | None:
+    """As in 24.05. Unlike scontrol, slurmd says so with no config and no controller."""
+    found = re.search(r"\d+\.\d+", _output(_slurmd() or "scontrol", "-V"))
+    return found[0] if found else None
+
+
+def _plugin_folders(conf: SlurmConf) -> list[str]:
+    if named := conf.get("PluginDir"):
+        return named.split(":")
+    # The default is compiled in: lib/slurm, lib64/slurm, or Debian's lib/ARCH/slurm-wlm.
+    program = os.path.realpath(_slurmd() or "/usr/sbin/slurmd")
+    prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
+    return glob.glob(f"{prefix}/lib*/slurm") + glob.glob(f"{prefix}/lib/*/slurm-wlm")
 
 
 def _plugstack(path: str, depth: int = 0) -> list[list[str]]:
