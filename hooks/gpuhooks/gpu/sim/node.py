@@ -34,6 +34,13 @@ class Faults:
     reloads: int = 0
 
 
+def _has_memory(pid: int) -> bool:
+    """A zombie has none, and has let go of the GPU."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
+        return not file.read().startswith("0 ")
+    return False
+
+
 class Node:
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
@@ -127,7 +134,7 @@ class Node:
             path = f"{self.folder}/loads/{name}"
             with contextlib.suppress(OSError, ValueError):  # any user can write here
                 load = schema.loads(Load, files.read(path, 4096))
-                if load.end is None and not os.path.exists(f"/proc/{load.pid}"):
+                if load.end is None and not _has_memory(load.pid):
                     load.end = load.seen  # killed
                 if load.work in physics.WORK:
                     yield path, load
