@@ -14,7 +14,7 @@ _MIN_SAMPLES = 3
 _HOLDING_MIB = 256
 _NOTABLE_PART = 0.1  # of a GPU's samples
 _ENERGY_TOLERANCE = 0.15
-_ENERGY_CHECK_SAMPLES = 30  # with fewer, the power reading's one-second lag is too large a part
+_ENERGY_CHECK_S = 30  # in less, the power reading's one-second lag is too large a part
 
 
 def findings(nodes: Sequence[Summary]) -> list[Finding]:
@@ -103,6 +103,6 @@ def _of_data(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Finding
         yield "fault", "the energy counter went backwards, as it does when the driver reloads"
     elif energy and energy.counter_j is not None and energy.integrated_j:
         off = abs(energy.counter_j / energy.integrated_j - 1)
-        trusted = seen.samples >= _ENERGY_CHECK_SAMPLES and not missing_s and node.interval_s <= 1
+        trusted = seen.last_s >= _ENERGY_CHECK_S and not missing_s and node.interval_s <= 1
         if energy.method != "counter" or (trusted and off > _ENERGY_TOLERANCE):
             yield "fault", f"the energy counter and the power samples differ by {off:.0%}"
