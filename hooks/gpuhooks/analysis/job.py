@@ -12,7 +12,7 @@ from gpuhooks.records.totals import GpuTotals, ProcessTotals, Stat
 Report = dict[str, Any]
 _COPIED = (
     "cluster", "job_id", "attempt", "name", "array_job_id", "array_task_id", "user", "partition",
-    "account", "simulated", "exit_code", "exit_signal", "interval_s",
+    "account", "simulated", "exit_code", "exit_signal", "ended_by", "interval_s",
 )  # fmt: skip
 
 
@@ -52,7 +52,7 @@ def build_report(run: Run) -> Report:
     ended = all(node.state == COMPLETE for node in nodes)
     report = {"format": 1, **{name: run.any_node(name) for name in _COPIED}}
     return report | {
-        "exit_code": None if report["exit_signal"] else report["exit_code"],
+        "exit_code": None if report["exit_signal"] or report["ended_by"] else report["exit_code"],
         "complete": ended and all_there,
         "running": any(node.state == RUNNING for node in nodes),
         "started_at": round(run.started_at, 3),

@@ -78,6 +78,8 @@ def outcome(report: Report) -> str:
         return "refused"
     if report["running"]:
         return "running"
+    if report["ended_by"]:
+        return printable(report["ended_by"], 20)
     if number := report["exit_signal"]:
         return next((s.name for s in signal.Signals if s == number), f"signal {number}")
     return "end not seen" if report["exit_code"] is None else f"exit {report['exit_code']}"

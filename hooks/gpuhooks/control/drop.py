@@ -13,7 +13,7 @@ from gpuhooks import files
 from gpuhooks.text import printable
 
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
-_LABELS = ("name", "array_job_id", "array_task_id")
+_LABELS = ("name", "array_job_id", "array_task_id", "ended_by")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -32,7 +32,7 @@ def _opened(path: str, dir_fd: int | None = None) -> Iterator[int]:
 
 
 def labels(path: str, uid: int) -> dict[str, str]:
-    """What only the tasks know: the job's name and array ids."""
+    """What only the tasks know: the job's name, its array ids and whether Slurm ended it."""
     with contextlib.suppress(OSError, ValueError, RecursionError), _opened(path) as fd:
         found = json.loads(files.read("job.json", MAX_FILE_BYTES, dir_fd=fd, owner=uid))
         if isinstance(found, dict):

@@ -88,6 +88,7 @@ class Summary:
     duration_s: Optional[float] = None
     exit_code: Optional[int] = None
     exit_signal: Optional[int] = None
+    ended_by: Optional[str] = None  # CANCELLED, TIMEOUT and so on; known only for a batch job
     notices: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
