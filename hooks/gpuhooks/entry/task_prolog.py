@@ -58,7 +58,8 @@ def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], in
         _drop_labels(verdict, env)
         if refusals := refusals_in(verdict):
             # Once a node, and again for each later step, or it would fail with no word.
-            if leave_once(verdict, REFUSAL_TOLD) or env.get("SLURM_LOCALID", "0") == "0":
+            leave_once(verdict, REFUSAL_TOLD)
+            if leave_once(verdict, f"{REFUSAL_TOLD}-{env.get('SLURM_STEP_ID')}"):
                 lines += [f"print gpuhooks: stopping the job on {node}: {why}" for why in refusals]
             return lines, STOP
     lines += _notices(verdicts, env, node)
@@ -78,7 +79,7 @@ def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
     lines = []
     for verdict in verdicts:
         common = list(verdict["notices"])
-        if verdict["locks_clocks"] and env.get("SLURM_GPU_FREQ"):
+        if verdict["locks_clocks"] and _asks_slurm_for_clocks(env):
             common.append(
                 "--gpu-freq conflicts with the clock lock of gpuhooks: Slurm may override the "
                 "lock for each step and remove it afterwards. Use only one of them."
@@ -94,6 +95,11 @@ def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
     if told and not in_step_of_script:
         lines.append(f"export {_TOLD}={env.get('SLURM_JOB_ID')}:{told}")
     return lines
+
+
+def _asks_slurm_for_clocks(env: Env) -> bool:
+    # For the option of an srun, 22.05 sets only the second.
+    return bool(env.get("SLURM_GPU_FREQ")) or "gpu:" in env.get("SLURMD_TRES_FREQ", "")
 
 
 def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
@@ -116,7 +122,7 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
 
 def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
     """The job's GPUs that Slurm gave to this task."""
-    in_step = "SLURM_STEP_ID" in env
+    in_step = bool(env.get("SLURM_STEP_ID"))
     names = env.get("CUDA_VISIBLE_DEVICES")
     if names is None:  # Flags=no_gpu_env, or a step with no GPU
         names = env.get("SLURM_STEP_GPUS" if in_step else "SLURM_JOB_GPUS", "")
