@@ -86,6 +86,7 @@ PartitionName=other Nodes=ALL
 T = TypeVar("T")
 
 
+@functools.cache
 def missing() -> str | None:
     """Why no cluster can start here, or None if one can."""
     absent = [name for tool, name in PACKAGES.items() if not shutil.which(tool, path=PATH)]
@@ -95,6 +96,11 @@ def missing() -> str | None:
         return f"install Debian's {', '.join(absent)}, and run the tests as root"
     if os.geteuid() != 0:
         return "root is needed to start slurmd"
+    with public_folder() as folder:
+        try:
+            _make_device(folder / "nvidia0", 0)
+        except PermissionError:
+            return "the right to make device files (CAP_MKNOD) is needed"
     if subprocess.run([*_on_loopback(), "true"], capture_output=True, timeout=60).returncode:
         return f"give the host name {socket.gethostname()} a loopback address in /etc/hosts"
     return None
@@ -155,7 +161,7 @@ class Cluster:
                 self._start_slurmd(node)
                 self._undo.callback(self._end, node)
             self.wait_idle()
-            self._undo.callback(self._cancel_jobs)
+            self._undo.callback(self.cancel_jobs)
         except BaseException:
             self.stop()
             raise
@@ -290,6 +296,18 @@ class Cluster:
             lambda: log.read_bytes().count(b"slurmd started on") > starts, f"{node} to start"
         )
 
+    @contextlib.contextmanager
+    def controller_down(self) -> Iterator[None]:
+        """It answers nothing, and new clients give up on it after a second."""
+        text, daemon = self.conf.read_text(), self._daemons["slurmctld"]
+        self.conf.write_text(re.sub(r"(?m)^MessageTimeout=.*", "MessageTimeout=1", text))
+        daemon.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            daemon.send_signal(signal.SIGCONT)
+            self.conf.write_text(text)
+
     def logs(self, lines: int = 40) -> str:
         """The end of each daemon's log."""
         dead = [name for name, daemon in self._daemons.items() if daemon.poll() is not None]
@@ -305,7 +323,8 @@ class Cluster:
 
     def _show_jobs(self, job_id: str) -> list[dict[str, str]]:
         text = self.run("scontrol", "--oneliner", "show", "job", job_id, check=True).stdout
-        return [_fields(line) for line in text.splitlines() if line.startswith("JobId=")]
+        # A name or a comment may have newlines.
+        return [_fields(part) for part in re.split(r"(?m)^(?=JobId=)", text)[1:]]
 
     def _lay_out(self, job_ids: range) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -317,6 +336,8 @@ class Cluster:
         for name in ("dev", "munge", "slurm-log", "slurmctld", "slurmd", *spools, "work"):
             (self.folder / name).mkdir(exist_ok=True)
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
+        for minor in range(8):  # more than a node has, for a gres.conf with gaps
+            _make_device(self.folder / "dev" / f"nvidia{minor}", minor)
         if self.cgroups:
             try:
                 self._confine(job_ids)
@@ -324,17 +345,8 @@ class Cluster:
                 if os.environ.get("GPUHOOKS_TEST_NEEDS_CGROUPS"):  # they are what is under test
                     raise
                 self.cgroups = False
-        for minor in range(8):  # more than a node has, for a gres.conf with gaps
-            device = self.folder / "dev" / f"nvidia{minor}"
-            if not device.exists():
-                device.touch()
 
     def _confine(self, job_ids: range) -> None:
-        for minor in range(8):
-            device = self.folder / "dev" / f"nvidia{minor}"
-            if not device.exists():
-                os.mknod(device, stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, minor))
-                device.chmod(0o666)
         cgroups = reserve(self.folder, NODES, job_ids, timeout=20 * SLOWNESS)
         self._write("cgroup.conf", self._undo.enter_context(cgroups))
 
@@ -418,7 +430,7 @@ class Cluster:
             daemon.kill()
             daemon.wait(10 * SLOWNESS)
 
-    def _cancel_jobs(self) -> None:
+    def cancel_jobs(self) -> None:
         def queued() -> list[str]:
             return self.run("squeue", "--noheader", "--format=%A", timeout=10).stdout.split()
 
@@ -438,6 +450,13 @@ class Cluster:
                     for member in [*process.children(recursive=True), process]:
                         with contextlib.suppress(psutil.NoSuchProcess):
                             member.kill()
+
+
+def _make_device(path: Path, minor: int) -> None:
+    """For a regular file, slurmd starts but sets none of a job's GPU variables."""
+    if not path.exists():
+        os.mknod(path, stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, minor))
+        path.chmod(0o666)
 
 
 def _fields(line: str) -> dict[str, str]:
