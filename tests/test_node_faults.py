@@ -153,21 +153,26 @@ def test_a_spool_and_log_that_cannot_be_written(node, fault, when):
 
 
 @pytest.mark.root
-def test_a_full_state_folder_stops_changes_but_not_restores(node):
-    simulator = node.folder / "simulator"  # the GPUs themselves need no disk
-    simulator.mkdir()
-    with tmpfs(node.folder / "run"):
+@pytest.mark.parametrize("fault", ["full", "read-only"])
+def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(node, fault):
+    simulator, run = node.folder / "simulator", node.folder / "run"
+    simulator.mkdir()  # elsewhere, as GPUs need no disk
+    with tmpfs(run) as remount:
         os.makedirs(node.layout().run)
         os.symlink(simulator, node.layout().simulator)
         node.prolog(7, "0", REQUEST)
-        fill(node.folder / "run")
+        fill(run) if fault == "full" else remount("ro")
         assert "can't keep its state" in node.prolog(8, "1", REQUEST)
         assert node.changed() == {0: SET}
-        node.epilog(8, "1")
-        fill(node.folder / "run")
         node.epilog(7, SLURM_JOB_EXIT_CODE=3 << 8)
         assert node.changed() == {}
         assert node.report(7)["exit_code"] == 3
+
+        (run / "filler").unlink() if fault == "full" else remount("rw")
+        node.epilog(8, "1")
+        node.prolog(9)
+        node.epilog(9)
+        assert (node.changed(), node.leftovers(), node.report(7)["exit_code"]) == ({}, [], 3)
         node.end_processes()
 
 

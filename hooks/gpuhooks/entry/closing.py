@@ -167,6 +167,8 @@ def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, 
     readers, earlier = files.Readers(summary.uid, site.admin_gid), None
     with contextlib.suppress(Failure):
         earlier = store.load_summary(folder)
+    if earlier and (earlier.state, summary.state) == (COMPLETE, INCOMPLETE):
+        summary = earlier  # its Epilog came, but could not end the claim
     energy.add_totals(summary, store.load_totals(folder) or (earlier and earlier.totals) or None)
     if summary != earlier:
         files.remove(f"{folder}/{store.ARCHIVED}")
