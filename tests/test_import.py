@@ -103,6 +103,7 @@ def test_what_is_left_out_is_named(run):
         ("", "no header"),
         (ROWS, "no header"),
         (HEADER + "0 100 40\n" + ROWS, ":3: 3 cells under a header of 6"),
+        ("# gpu pwr (edited!) sm\n0 100 20\n", ":2: 3 cells under a header of 4"),
         (HEADER + "0 1e9 40 - 20 5\n", ":3: pwr is '1e9'"),
         (HEADER + "- 100 40 - 20 5\n", "no GPU number"),
         ("#Time gpu pwr\n25:00:00 0 100\n", "not a time"),

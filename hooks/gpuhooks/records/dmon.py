@@ -30,14 +30,16 @@ def read(lines: Iterable[str], path: str, warn: Callable[[str], None]) -> Iterat
         cells = re.findall(r'[^\s,;"#]+', line)
         if not cells:
             continue
-        if not _STARTS_A_ROW.fullmatch(cells[0]) or line.lstrip().startswith("#"):
+        marked = line.lstrip().startswith("#")
+        if marked or not _STARTS_A_ROW.fullmatch(cells[0]):
             names = [cell.lower() for cell in cells]
-            if "gpu" in names and _KNOWN & set(names) and all(map(_NAME.fullmatch, names)):
+            only_names = all(map(_NAME.fullmatch, names))
+            if "gpu" in names and _KNOWN & set(names) and (marked or only_names):
                 header = names
                 if headless:
                     warn(f"{path}: the {headless} rows before the first header are left out")
                     headless = 0
-            elif header and not line.lstrip().startswith("#") and "idx" not in names:
+            elif header and not marked and "idx" not in names:
                 warn(f"{path}:{number}: not a row, and left out: {printable(line.strip(), 60)}")
             continue
         if not header:
