@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import time
@@ -24,7 +25,16 @@ def node(node):
     node.configure(paths={"archive": str(node.folder / "archive")})
     node.path = f"{node.folder}/sbin:{os.environ['PATH']}"
     set_release(node, "24.05.3")
+    setup(node)
     return node
+
+
+def setup(node, *options):
+    """Through a wrapper, since conda's interpreters are group-writable, and so not trusted."""
+    python = node.folder / "sbin/python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(node.installation.python)} "$@"\n')
+    python.chmod(0o755)
+    node.cli("setup", node.hooks, "--python", python, *options)
 
 
 def set_release(node, release):
@@ -148,7 +158,7 @@ def test_the_config(node):
 
 def test_the_config_and_the_root_are_those_that_the_launchers_name(node):
     shutil.copy(node.config_path, named := node.folder / "named.yaml")
-    node.cli("setup", node.hooks, "--config", named)
+    setup(node, "--config", named)
     node.config_path.write_text("broken")
     assert doctor(node) == []
     expect(doctor(node, "--root", node.folder / "dev"), *[("fail", f"--root {node.folder}")] * 4)
@@ -156,7 +166,7 @@ def test_the_config_and_the_root_are_those_that_the_launchers_name(node):
 
 def test_permissions(node):
     chained = shutil.copy("/bin/true", node.folder / "chained")
-    node.cli("setup", node.hooks, "--chain-epilog", chained)
+    setup(node, "--chain-epilog", chained)
     os.chmod(chained, 0o644)
     (node.hooks / "prolog").chmod(0o777)
     (node.hooks / "task-prolog").chmod(0o751)
@@ -176,7 +186,7 @@ def test_permissions(node):
 
 def test_an_interpreter_that_is_gone_or_cannot_load_the_hooks(node):
     python = shutil.copy("/bin/false", node.folder / "python")
-    node.cli("setup", node.hooks, "--python", python)
+    setup(node, "--python", python)
     expect(doctor(node), *[("fail", "can't load the hooks", "reinstall")] * 4)
     os.unlink(python)
     expect(doctor(node), *[("fail", f"{python} is missing", "gpuhooks setup")] * 4)

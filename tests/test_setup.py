@@ -90,7 +90,7 @@ def test_setup_warns_of_a_dropped_chain_and_of_bad_permissions(node):
     node.hooks.chmod(0o770)
     warnings = node.cli("setup", node.hooks, umask=0o077).stderr
     assert f"{node.hooks} is closed" in warnings
-    assert "not trusted" in warnings
+    assert f"{node.hooks} is not trusted" in warnings
     assert {path.stat().st_mode & 0o777 for path in node.hooks.iterdir()} == {0o755}
 
 
@@ -106,7 +106,7 @@ def odd_node():
 
 def test_odd_paths_work_and_no_broken_installation_fails_a_hook(odd_node):
     node, package = odd_node, odd_node.installation.lib / "gpuhooks"
-    (python := node.folder / "py 'thon").symlink_to(node.installation.python)
+    python = script(node.folder / "py 'thon", f'exec {shlex.quote(node.installation.python)} "$@"')
     node.cli("setup", node.hooks, "--python", python)
     node.prolog(7, "0", "gpu-power=300")
     assert node.uuid(0) in node.task_prolog(7)
