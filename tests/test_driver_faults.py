@@ -100,6 +100,24 @@ def test_a_slow_call_is_no_fault(node):
     assert "print" not in node.task_prolog(7)
 
 
+def test_a_slow_reading_is_not_lost_to_a_long_interval(node):
+    node.sim().set_faults(Fault("*GetUtilizationRates", "delay", seconds=1.3))
+    node.prolog(7, "0", "gpu-sample=60s")
+    node.wait_for_rows(7)
+    assert node.rows(7)[0]["util_pct"] == "0"
+
+
+def test_without_persistence_mode_the_counter_still_serves(node):
+    with node.sim().changing(node.index(0)) as state:
+        state.persistence = 0
+    node.prolog(7)
+    node.wait_for_rows(7, 2)
+    node.epilog(7)
+    report = node.report(7)
+    assert (report["gpus"][0]["energy_method"], said(report, "fault")) == ("counter", "")
+    assert report["gpus"][0]["power_mean_w"] == pytest.approx(80, rel=0.2)
+
+
 @pytest.mark.parametrize("code", [GPU_IS_LOST, UNKNOWN])
 def test_a_lost_gpu(node, code):
     node.prolog(7, "0,1", REQUEST)

@@ -79,6 +79,8 @@ def test_after_a_reboot_the_open_record_closes_as_incomplete(node, by):
     node.wait_for_rows(7, 5)
     node.end_processes()
     shutil.rmtree(node.folder / "run")
+    path = node.records(7)[0] / "summary.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_id": "the one before"}))
     node.epilog(7)
     if by == "recover":
         node.cli("recover")
@@ -89,7 +91,48 @@ def test_after_a_reboot_the_open_record_closes_as_incomplete(node, by):
     assert (report["complete"], report["running"]) == (False, False)
     assert report["energy_j"] == pytest.approx(114 * report["duration_s"], rel=0.3)
     assert "restarted" in said(report, "gap")
+    assert node.written() == set()
     node.assert_at_rest()
+
+
+def test_state_lost_with_no_reboot_is_not_taken_for_restored(node):
+    node.prolog(7, "0", REQUEST)
+    node.end_processes()
+    shutil.rmtree(node.layout().private)
+    node.epilog(7)
+    assert node.changed() == {0: SET}
+    node.cli("recover")
+    node.assert_at_rest()
+    assert "lost its state" in said(node.report(7), "gap")
+
+
+def test_commands_go_by_slurmds_name_for_the_node(node):
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", REQUEST)
+    node.cli("recover", node="")
+    assert os.listdir(node.folder / "run/gpuhooks") == ["n1"]
+    assert node.changed()[0] == SET
+
+
+@pytest.mark.root
+def test_a_strict_umask_does_not_hide_verdicts_from_tasks(node):
+    node.cli("run", "true", umask=0o077)
+    node.prolog(7, "0", "gpu-power=900", user="nobody")
+    assert "refused" in node.task_prolog(7, user="nobody", status=1)
+
+
+@pytest.mark.root
+def test_records_wait_for_the_archive_while_the_config_is_away(node):
+    node.configure(paths={"archive": str(archive := node.folder / "archive")})
+    node.prolog(7)
+    node.epilog(7)
+    node.config_path.rename(aside := node.folder / "aside")
+    for step in (lambda: None, lambda: (aside.rename(node.config_path), archive.mkdir())):
+        until(lambda: not node.processes(), "the archiver to end")
+        step()
+        node.cli("recover")
+    node.assert_at_rest()
+    assert len(list(archive.glob("*/7/*/summary.json"))) == 1
 
 
 def test_at_boot_recover_applies_the_baseline(node):
@@ -184,6 +227,8 @@ def test_a_hung_mount_delays_no_restore(node, what):
         node.configure(deadline="5s")
         node.prolog(6, "1")
         node.epilog(6, "1")
+        mount.mkdir()
+        shutil.copy(node.config_path, mount)
         node.cli("setup", node.hooks, "--config", mount / "gpuhooks.yaml")
     else:
         node.configure(deadline="5s", paths={what: str(mount / what)})

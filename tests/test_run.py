@@ -149,6 +149,11 @@ def test_a_run_by_root_never_disturbs_a_slurm_job(node):
     assert "drift" not in kinds(node.report(7))
 
 
+def test_json_has_standard_output_to_itself(node):
+    done = run(node, "--json", "echo", "hello")
+    assert (json.loads(done.stdout)["name"], done.stderr) == ("echo", "hello\n")
+
+
 def test_an_orphan_is_still_the_jobs(node):
     gpuhooks = node.installation.gpuhooks
     orphan = f"(setsid {gpuhooks} simulate load --seconds 1 &) | cat"

@@ -15,6 +15,8 @@ from typing import Optional
 
 from gpuhooks.deadline import Deadline, TimedOut
 
+_ACL = "system.posix_acl_access"
+
 
 @dataclass(frozen=True)
 class Readers:
@@ -154,6 +156,14 @@ def grant(target: int | str, readers: Readers) -> None:
             os.chmod(target, 0o400 if readers.admin_gid is None else 0o440)
 
 
+def has_acls(path: str) -> bool:
+    try:
+        os.getxattr(path, _ACL)
+    except OSError as error:
+        return error.errno != errno.EOPNOTSUPP
+    return True
+
+
 def set_acl(target: int | str, readers: Readers, bits: int) -> None:
     """Write the kernel's POSIX ACL attribute: setfacl is not on every node, and costs a process."""
     nobody = 0xFFFFFFFF
@@ -162,4 +172,4 @@ def set_acl(target: int | str, readers: Readers, bits: int) -> None:
         entries.append((0x08, bits, readers.admin_gid))
     entries += [(0x10, bits, nobody), (0x20, 0, nobody)]  # the mask, and others
     value = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
-    os.setxattr(target, "system.posix_acl_access", value)
+    os.setxattr(target, _ACL, value)

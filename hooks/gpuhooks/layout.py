@@ -20,6 +20,7 @@ class Layout:
         self.drop = f"{self.run}/drop"
         self.mps = f"{self.run}/mps"
         self.simulator = f"{self.run}/simulator"
+        self.named_by_slurmd = f"{self.run}/named-by-slurmd"
         # A user who could open a lock file could hold it, so all locks are in here.
         self.private = f"{self.run}/private"
         self.claims = f"{self.private}/claims"
@@ -36,9 +37,23 @@ class Layout:
         return f"{self.private}/{name}.lock"
 
     def create(self) -> None:
-        os.makedirs(self.private, 0o700, exist_ok=True)
-        for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
-            os.makedirs(folder, 0o755, exist_ok=True)
+        umask = os.umask(0o022)  # tasks must reach their verdicts, whoever comes first after boot
+        try:
+            os.makedirs(self.private, 0o700, exist_ok=True)
+            for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
+                os.makedirs(folder, 0o755, exist_ok=True)
+        finally:
+            os.umask(umask)
+
+
+def slurmds_node(root: str) -> str | None:
+    """The name under which Prologs have run here since boot, if there is just one."""
+    try:
+        names = os.listdir(os.path.join(root, "run/gpuhooks"))
+    except OSError:
+        return None
+    names = [name for name in names if os.path.exists(Layout(root, name).named_by_slurmd)]
+    return names[0] if len(names) == 1 else None
 
 
 def user_records() -> str:

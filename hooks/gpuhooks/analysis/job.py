@@ -51,6 +51,8 @@ def build_report(run: Run) -> Report:
     all_there = len(nodes) >= max(node.node_count for node in nodes)
     ended = all(node.state == COMPLETE for node in nodes)
     report = {"format": 1, **{name: run.any_node(name) for name in _COPIED}}
+    if report["exit_code"]:  # Slurm's word beats that of the job's own tasks
+        report["ended_by"] = None
     return report | {
         "exit_code": None if report["exit_signal"] or report["ended_by"] else report["exit_code"],
         "complete": ended and all_there,
@@ -96,6 +98,7 @@ def _gpu(node: Summary, gpu: GpuRecord) -> Report:
         "energy_integrated_j": energy and energy.integrated_j,
         "power_mean_w": _rounded(watts),
         "power_peak_w": _rounded(stat("power_w").peak),
+        "power_default_w": gpu.power_default_w,
         "util_mean_pct": _rounded(stat("util_pct").mean),
         "sm_active_mean_pct": _rounded(stat("sm_active_pct").mean),
         "tensor_active_mean_pct": _rounded(stat("tensor_active_pct").mean),

@@ -108,6 +108,8 @@ def _estimated(gpu: Report) -> bool:
 
 def _heading(report: Report) -> list[str]:
     title = f"Job {report['job_id']}" + (f" ({report['name']})" if report["name"] else "")
+    if report["array_job_id"]:
+        title += f", array element {report['array_job_id']}_{report['array_task_id']}"
     title += f", attempt {report['attempt']}" if report["attempt"] else ""
     title += f" of {report['user']}: {outcome(report)}"
     title += "" if report["complete"] or report["running"] else ", record incomplete"
@@ -154,7 +156,7 @@ def _applied(setting: Report) -> str:
 
 def _gpus(report: Report, bars: str, limit: int | None) -> list[str]:
     gpus = report["gpus"]
-    top_w = max(_known(gpus, "power_peak_w"), default=0)
+    top_w = max(_known(gpus, "power_peak_w") + _known(gpus, "power_default_w"), default=0)
     rows: list[Sequence[object]] = [
         ("GPU", "Energy", "Mean W", "Power", "Util %", "Utilisation", "Peak MiB")
     ]

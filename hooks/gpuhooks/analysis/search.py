@@ -25,6 +25,7 @@ _ARRAY_SEARCH_JOBS = 20_000
 class Search:
     roots: Sequence[str]  # the first copy of a record is preferred, so the spool comes first
     warn: Callable[[str], None]
+    archive: str | None = None  # which of the roots that is
 
     def __post_init__(self) -> None:
         self.roots = [root for root in dict.fromkeys(self.roots) if self._answers(root)]

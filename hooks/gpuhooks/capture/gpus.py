@@ -22,6 +22,7 @@ class _Reader:
         self._counters_at = self._util_at = -float("inf")
         self._pids: set[int] = set()
         self._pids_since = 0.0
+        self._util_pct: dict[int, float] = {}
         self.call: Call[Reading] | None = None
         self.started_at = 0.0
 
@@ -42,6 +43,9 @@ class _Reader:
         pids = set(reading.process_memory_mib or ())
         self._pids_since = now if pids - self._pids else self._pids_since
         self._pids = pids
+        if reading.process_util_pct is not None or not pids:
+            self._util_pct = reading.process_util_pct or {}
+        reading.latest_process_util_pct = self._util_pct
         return reading
 
     def close(self) -> None:

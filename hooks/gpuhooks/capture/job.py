@@ -37,7 +37,6 @@ class JobCapture:
         self.interval_s = summary.interval_s
         self.due = 0.0
         self._saved_s = -_SAVE_EVERY_S
-        self._shares: dict[str, float] = {}
         self._missing: set[int] = set()
         self._processes = JobProcesses(claim, self.totals)
         half = claim.site.max_bytes // 2
@@ -86,15 +85,10 @@ class JobCapture:
         """By the jobs' GPU utilisation as last read, and evenly while none of them works."""
         hold = self.claim.hold(uuid)
         if not others or hold is None or hold.passive:
-            self._shares.pop(uuid, None)
             return None
-        if (utils := reading.process_util_pct) is not None or not reading.process_memory_mib:
-            used = [
-                sum((utils or {}).get(pid, 0) for pid in owners.of(c))
-                for c in (self.claim, *others)
-            ]
-            self._shares[uuid] = used[0] / sum(used) if sum(used) else 1 / len(used)
-        return self._shares.get(uuid, 1 / (len(others) + 1))
+        utils = reading.latest_process_util_pct
+        used = [sum(utils.get(pid, 0) for pid in owners.of(c)) for c in (self.claim, *others)]
+        return used[0] / sum(used) if sum(used) else 1 / len(used)
 
     def _look_for_strangers(
         self, seen: GpuTotals, reading: Reading, owners: Owners, claims: list[Claim]

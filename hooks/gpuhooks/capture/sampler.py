@@ -21,6 +21,7 @@ from gpuhooks.records.events import Events
 from gpuhooks.slurm.membership import is_running
 
 _CHORES_EVERY_S = 1.0
+_WAIT_FOR_SLOW_S = 2.0
 _FIRST_SHIP_S, _SHIP_EVERY_S = 10.0, 300.0
 
 
@@ -117,6 +118,9 @@ class Sampler:
         jobs = [job.claim.job for job in self._jobs.values()]
         self._owners.scan(now, {job.runner_pid: job.id for job in jobs if job.runner_pid}, on_gpus)
         for job in due:
+            if job.interval_s > _WAIT_FOR_SLOW_S and not results.keys() >= set(job.uuids):
+                job.due = boot_time() + 0.2  # by its next tick, that reading would be stale
+                continue
             # On a common grid, so that jobs with the same interval share their readings.
             job.due = (math.floor(boot_time() / job.interval_s + 0.1) + 1) * job.interval_s
             # Once a claim has ended, these may be readings of a GPU that is being put back.

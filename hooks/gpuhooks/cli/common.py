@@ -109,7 +109,7 @@ def config_or_default(args: argparse.Namespace) -> Config:
 def search(args: argparse.Namespace) -> Search:
     paths = config_or_default(args).paths
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
-    return Search([root for root in roots if root], warn)
+    return Search([root for root in roots if root], warn, paths.archive)
 
 
 def print_json(value: object) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from gpuhooks import __version__
 from gpuhooks.errors import Failure
+from gpuhooks.layout import slurmds_node
 from gpuhooks.slurm.job import node_name
 
 COMMANDS = (
@@ -46,8 +47,8 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
         site.add_argument(
             "--node",
             metavar="NAME",
-            default=node_name(os.environ),
-            help="the node's name in Slurm (default: $SLURMD_NODENAME, else the host's)",
+            default=os.environ.get("SLURMD_NODENAME"),
+            help="the node's name in Slurm (default: the one that slurmd uses, else the host's)",
         )
     return parser
 
@@ -59,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     # A command imports only its own module: some are run once for every task.
     args = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
+    # Under another name than slurmd's, a command would take running jobs' GPUs for unclaimed.
+    args.node = args.node or slurmds_node(args.root) or node_name(os.environ)
     try:
         code = int(args.run(args))
         sys.stdout.flush()

@@ -17,7 +17,7 @@ from dataclasses import replace
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.capture import wake
 from gpuhooks.cli import common
-from gpuhooks.cli.command import execute, ignoring_interrupts
+from gpuhooks.cli.command import Command
 from gpuhooks.control.claims import Site
 from gpuhooks.deadline import Deadline
 from gpuhooks.entry import epilog, prolog, site_config, task_prolog
@@ -36,6 +36,10 @@ HELP = "put the hooks around one command, without Slurm"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Simulated GPUs are idle until loaded: "
+        "gpuhooks run --simulate 4xh100 --gpu-clock 1320 -- gpuhooks simulate load"
+    )
     common.add_simulate_option(parser)
     parser.add_argument(
         "--gpus",
@@ -43,31 +47,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="NVML indices or UUIDs (default: $CUDA_VISIBLE_DEVICES, else all)",
     )
     parser.add_argument(
-        "--json", action="store_true", help="the report as JSON, on standard output"
+        "--json",
+        action="store_true",
+        help="the report as JSON; the command's own output then goes to standard error",
     )
     common.add_request_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD...")
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command:
+    argv = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not argv:
         raise InputError("give a command, as in: gpuhooks run -- python train.py")
     options = common.request_options(args)
     if malformed := parse_request("", options).malformed:
         raise InputError(malformed[0])
     config = _config(args)
-    with _state(args, config) as (layout, site):
+    command = Command(argv, keep_stdout=not args.json)
+    with command, _state(args, config) as (layout, site):
         job = _job(args, options, simulated=site.simulation is not None)
         hook = Hook(layout, job, read_stat(os.getpid()).start_ticks, {}, given=(config, site))
         code = number = None
         try:
-            with ignoring_interrupts():
-                env = _start(hook, os.path.basename(command[0]))
-            code, number = split_wait_status(execute(command, env))
+            env = _start(hook, os.path.basename(argv[0]))
+            code, number = split_wait_status(command.execute(env))
         finally:
-            with ignoring_interrupts():
-                hook.print(epilog.run(hook, code, number))
+            hook.print(epilog.run(hook, code, number))
     _report(site, job, args.json)
     return code if code is not None else 128 + (number or 0)
 

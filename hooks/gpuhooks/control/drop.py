@@ -14,6 +14,7 @@ from gpuhooks.text import printable
 
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
 _LABELS = ("name", "array_job_id", "array_task_id", "ended_by")
+_ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -37,6 +38,8 @@ def labels(path: str, uid: int) -> dict[str, str]:
         found = json.loads(files.read("job.json", MAX_FILE_BYTES, dir_fd=fd, owner=uid))
         if isinstance(found, dict):
             texts = {key: found[key] for key in _LABELS if isinstance(found.get(key), str)}
+            if texts.get("ended_by") not in _ENDINGS:
+                texts.pop("ended_by", None)
             return {key: printable(text, 200) for key, text in texts.items()}
     return {}
 

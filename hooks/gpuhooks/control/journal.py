@@ -56,6 +56,15 @@ class Journals:
         else:
             files.remove(self._path(uuid, "json"))
 
+    def mark_lost(self, uuid: str) -> bool:
+        """Have the next reconcile assume that everything was changed, unless there is a journal."""
+        try:
+            os.close(os.open(self._path(uuid, "json"), os.O_CREAT | os.O_EXCL, 0o600))
+        except FileExistsError:
+            return False
+        self.mark_dirty(uuid)
+        return True
+
     def dirty(self) -> list[str]:
         return self._having("dirty")
 

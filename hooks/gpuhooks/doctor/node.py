@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Site
 from gpuhooks.deadline import Deadline
@@ -163,6 +164,9 @@ def _check_folder(name: str, folder: str) -> Result:
         return Result(FAIL, name, f"{folder} is nearly full", "make room; see `gpuhooks prune`")
     if name != "log" and (closed := closed_to_users(nearest)):
         return Result(FAIL, name, f"users can't reach {folder}", f"chmod o+rx {closed}")
+    if name != "log" and not files.has_acls(nearest):
+        message = f"{folder} has no POSIX ACLs, so users own their files there, and can edit them"
+        return Result(WARN, name, message, "use a file system that has them, such as xfs or tmpfs")
     return Result(OK, name, folder)
 
 

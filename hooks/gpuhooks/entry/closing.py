@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control import drop, mps, verdict
-from gpuhooks.control.claims import Claim, Claims, Site, split_id
+from gpuhooks.control.claims import Claim, Claims, Site
 from gpuhooks.control.reconcile import EVERYTHING, Outcome, why_not_restored
-from gpuhooks.deadline import Deadline, TimedOut, boot_time
+from gpuhooks.deadline import Deadline, TimedOut, boot_id, boot_time
 from gpuhooks.entry import spawn
 from gpuhooks.entry.hook import Hook
 from gpuhooks.entry.worker import Worker
@@ -44,6 +44,7 @@ def new_summary(hook: Hook, site: Site) -> Summary:
         user=job.user,
         started_at=hook.started_at,
         started_boot_s=boot_time(),
+        boot_id=boot_id(),
         cluster=job.cluster,
         partition=job.partition,
         account=job.account,
@@ -80,6 +81,9 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
         for claim_id in claim_ids:  # keeps other hooks from closing the record half done
             with contextlib.suppress(TimedOut, OSError):
                 stack.enter_context(claims.lock_one(claim_id, deadline.part(0.2)))
+        # Before the sampler lets go of them.
+        held = (claim.gpus for claim_id in claim_ids if (claim := claims.load(claim_id)))
+        worker.attach({uuid for uuids in held for uuid in uuids}, deadline.part(0.15))
         with claims.lock():
             affected = set()
             for claim_id in claim_ids:
@@ -179,8 +183,10 @@ def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, 
     small = rows.plain_bytes(folder) <= _COMPRESS_IN_HOOK_BYTES
     if small:
         rows.compress(folder, readers)
-    if not small or (site.archive and not os.path.exists(f"{folder}/{store.ARCHIVED}")):
+    if site.archive and not os.path.exists(f"{folder}/{store.ARCHIVED}"):
         store.Index(worker.layout.outbox).add(claim_id, folder)
+    elif not small:
+        store.Index(worker.layout.outbox).add(claim_id + store.TO_COMPRESS, folder)
     store.Index(worker.layout.open_records).remove(claim_id)
 
 
@@ -233,9 +239,21 @@ def _close_orphans(worker: Worker) -> None:
                 opened.remove(claim_id)
                 continue
             if summary.state == RUNNING:
-                why = "the node restarted, or lost its state, before the job's Epilog"
-                _stamp(summary, Ending(why_incomplete=why))
-                worker.log.warning("record_closed_incomplete", job=split_id(claim_id)[0])
-                for setting in (s for gpu in summary.gpus for s in gpu.settings.values()):
-                    setting.restore = setting.restore and "done"  # a reboot clears them all
+                _end_orphan(worker, summary)
             _write_closed(worker, claim_id, records[claim_id], summary, worker.site)
+
+
+def _end_orphan(worker: Worker, summary: Summary) -> None:
+    rebooted = summary.boot_id != boot_id()
+    what = "restarted" if rebooted else "lost its state in /run"
+    _stamp(summary, Ending(why_incomplete=f"the node {what} before the job's Epilog"))
+    worker.log.warning("record_closed_incomplete", job=summary.job_id)
+    changed = [gpu for gpu in summary.gpus if any(s.restore for s in gpu.settings.values())]
+    lost = [g.uuid for g in changed if not rebooted and worker.claims.journals.mark_lost(g.uuid)]
+    outcomes = worker.reconcile(lost, worker.deadline.part(0.7))
+    for gpu in changed:
+        cleared = rebooted or (gpu.uuid in lost and not why_not_restored(outcomes[gpu.uuid]))
+        for setting in gpu.settings.values():
+            if setting.restore:
+                setting.restore = "done" if cleared else "failed"
+                setting.error = setting.error if cleared else "its journal was lost"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from gpuhooks.control.claims import Claims, split_id
 from gpuhooks.entry import watchdog
 from gpuhooks.entry.hook import Hook
@@ -28,7 +30,8 @@ def run(hook: Hook, exit_code: int | None, exit_signal: int | None) -> watchdog.
 
         finish_job(hook, link, ours, exit_code, exit_signal)
 
-    return watchdog.supervise(work, watchdog.remembered_deadline(hook.layout))
+    seconds = watchdog.remembered_deadline(hook.layout)
+    return watchdog.supervise(work, seconds, hook.started or time.monotonic())
 
 
 def _is_ours(hook: Hook, claims: Claims, name: str) -> bool:

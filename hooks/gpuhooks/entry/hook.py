@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpuhooks.control.claims import Site, claim_id
+from gpuhooks.deadline import boot_time
 from gpuhooks.entry.watchdog import Result
 from gpuhooks.layout import Layout
 from gpuhooks.slurm.job import Job
@@ -28,12 +29,16 @@ class Hook:
     config_path: str | None = None
     given: tuple[Config, Site] | None = None  # by `gpuhooks run`, in place of the node's
     started_at: float = field(default_factory=time.time)
+    started: float | None = None  # on the monotonic clock; None: the hook starts when it is run
 
     @classmethod
     def from_launcher(cls, root: str, launcher_pid: str, config_path: str) -> Hook:
         job = Job.from_env(os.environ)
         born = read_stat(int(launcher_pid)).start_ticks
-        return cls(Layout(root, job.node), job, born, os.environ, config_path or None)
+        # Python's own start counts against the deadline. A chained script's time does not.
+        age_s = boot_time() - read_stat(os.getpid()).start_ticks / os.sysconf("SC_CLK_TCK")
+        layout, started = Layout(root, job.node), time.monotonic() - age_s
+        return cls(layout, job, born, os.environ, config_path or None, started=started)
 
     @property
     def claim_id(self) -> str:

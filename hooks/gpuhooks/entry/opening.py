@@ -67,6 +67,7 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         slurm_positions=[slot.position for slot in slots],
         mig_uuids=[mig.uuid for mig in slices],
         memory_total_mib=gpu.memory_mib,
+        power_default_w=gpu.power_default_w,
         captured=plan.captured,
     )
     if slices:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 
+from gpuhooks import files
 from gpuhooks.control import drop, verdict
 from gpuhooks.control.claims import Claims
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Verdict
+from gpuhooks.deadline import Deadline
 from gpuhooks.entry import watchdog
 from gpuhooks.entry.hook import Hook
 from gpuhooks.errors import Failure
@@ -31,12 +33,14 @@ def run(hook: Hook) -> watchdog.Result:
     )
     try:
         claims.begin(hook.claim_id)
+        if not hook.job.runner_pid:
+            files.make_folder(hook.layout.named_by_slurmd)
         verdict.write(hook.layout, hook.job, hook.claim_id, pending)
         drop.create(pending.drop, hook.job.uid)
     except OSError as error:
         # With no journal nothing may be changed, and with no verdict no task can be stopped.
         why = f"gpuhooks can't keep its state: {error}"
-        if pending.required:
+        if pending.required and _may_enforce(hook, Deadline(seconds / 2)):
             cancel_in_background(hook, why)
         return watchdog.Result(said=[why])
 
@@ -45,10 +49,17 @@ def run(hook: Hook) -> watchdog.Result:
 
         start_job(hook, link, pending)
 
-    result = watchdog.supervise(work, seconds)
+    result = watchdog.supervise(work, seconds, hook.started or time.monotonic())
     if not result.done:
         _settle_unfinished(hook, claims)
     return result
+
+
+def _may_enforce(hook: Hook, patience: Deadline) -> bool:
+    from gpuhooks.entry import site_config
+
+    loaded = site_config.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
+    return loaded.config.may_enforce
 
 
 def _settle_unfinished(hook: Hook, claims: Claims) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from dataclasses import replace
 
 from gpuhooks.control.claims import Claims, Hold, Site, split_id
@@ -32,7 +33,8 @@ def main(root: str, node: str) -> int:
 def run(layout: Layout, slurm_conf: str | None, config_path: str | None) -> watchdog.Result:
     layout.create()
     seconds = watchdog.remembered_deadline(layout) + _CONTROLLER_S
-    return watchdog.supervise(functools.partial(_recover, layout, slurm_conf, config_path), seconds)
+    work = functools.partial(_recover, layout, slurm_conf, config_path)
+    return watchdog.supervise(work, seconds, time.monotonic())
 
 
 def _recover(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 
 from gpuhooks.capture.sampler import Sampler
@@ -16,7 +17,8 @@ def main(root: str, node: str) -> int:
 
     def start(role: str, *arguments: str) -> None:
         if role not in helpers or helpers[role].poll() is not None:
-            helpers[role] = spawn.detached(role, layout, *arguments)
+            with contextlib.suppress(OSError):  # in mid-upgrade, say; it is tried again later
+                helpers[role] = spawn.detached(role, layout, *arguments)
 
     Sampler(layout, start).run()
     return 0

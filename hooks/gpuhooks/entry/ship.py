@@ -26,7 +26,8 @@ def main(root: str, node: str, log: str, archive_root: str, admin_gid: str) -> i
                     tried.add(name)
                     try:
                         _ship(folder, archive_root, gid)
-                        outbox.remove(name)
+                        if archive_root or _needs_no_archive(name, folder):
+                            outbox.remove(name)
                     except (Failure, OSError) as error:
                         errors.append(str(error))
                 for folder in store.Index(layout.open_records).entries().values():
@@ -39,6 +40,11 @@ def main(root: str, node: str, log: str, archive_root: str, admin_gid: str) -> i
     if errors:
         Events(log, node, "ship").log.error("archive_failed", records=len(errors), error=errors[0])
     return 0
+
+
+def _needs_no_archive(name: str, folder: str) -> bool:
+    """Any other entry waits: the config that names the archive may be away for a moment."""
+    return name.endswith(store.TO_COMPRESS) or not os.path.isdir(folder)
 
 
 def _ship(folder: str, archive_root: str, admin_gid: int | None) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import replace
 
 from gpuhooks.control import verdict
 from gpuhooks.control.claims import Claim
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
-from gpuhooks.deadline import boot_time
+from gpuhooks.deadline import Deadline, boot_time
 from gpuhooks.entry import closing, opening, site_config, taking, watchdog
 from gpuhooks.entry.applying import Application
 from gpuhooks.entry.assess import Assessment, assess
@@ -20,6 +21,8 @@ from gpuhooks.errors import Failure
 from gpuhooks.records import store
 from gpuhooks.records.summary import Note
 from gpuhooks.text import printable
+
+_HAND_OVER_S = 5.0
 
 
 def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
@@ -42,6 +45,16 @@ def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
         link.set_status(error.exit_code)
         return
     closing.wind_up(worker)
+    _hand_over(worker, hook.claim_id)
+
+
+def _hand_over(worker: Worker, claim_id: str) -> None:
+    """Stay the GPUs' client until the sampler is: without persistence mode they would unload."""
+    if (claim := worker.claims.load(claim_id)) and claim.sampled:
+        first_totals = os.path.join(claim.record, store.TOTALS)
+        Deadline(_HAND_OVER_S).poll(
+            lambda: not worker.claims.is_live(claim_id) or os.path.exists(first_totals), every=0.02
+        )
 
 
 def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
@@ -50,7 +63,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
         worker.log.error("config_unusable", error=loaded.problem)
         out.node_notices.append(printable(loaded.problem))
     out.summary = config.summary
-    out.required &= "enforce" in (config.mode, *(rule.mode for rule in config.rules))
+    out.required &= config.may_enforce
     _publish(hook, worker, out)
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()

@@ -80,9 +80,9 @@ def remember_deadline(layout: Layout, seconds: float) -> None:
             files.write(f"{layout.private}/deadline", str(seconds))
 
 
-def supervise(work: Callable[[Link], None], seconds: float) -> Result:
+def supervise(work: Callable[[Link], None], seconds: float, started: float) -> Result:
     """`work` must be safe to repeat from any point at which it was killed."""
-    started, result = time.monotonic(), Result()
+    result = Result()
     for attempt in range(_TRIES):
         reading, writing = os.pipe()
         if (child := os.fork()) == 0:

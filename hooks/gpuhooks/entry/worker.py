@@ -45,6 +45,11 @@ class Worker:
             self.link.say(f"could not {what}: {error}")
             self.link.failed()
 
+    def attach(self, uuids: Iterable[str], deadline: Deadline) -> None:
+        """Without persistence mode, a GPU that has no client is unloaded and its counter reset."""
+        for call in [Call(functools.partial(self.driver.device, uuid)) for uuid in uuids]:
+            call.done(deadline)
+
     def counters(self, uuids: Iterable[str], deadline: Deadline) -> dict[str, int | None]:
         def read(uuid: str) -> int | None:
             return self.driver.device(uuid).energy_mj()

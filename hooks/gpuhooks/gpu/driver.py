@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 
@@ -60,8 +61,20 @@ class Driver:
     def device(self, uuid: str) -> nvml.Device:
         self._start()
         if uuid not in self._devices:
-            self._devices[uuid] = nvml.Device(nvml.call("nvmlDeviceGetHandleByUUID", uuid))
+            self._devices[uuid] = self._find(uuid)
         return self._devices[uuid]
+
+    def _find(self, uuid: str) -> nvml.Device:
+        try:
+            return nvml.Device(nvml.call("nvmlDeviceGetHandleByUUID", uuid))
+        except nvml.DriverError:
+            # That call fails for every GPU once any one has fallen off the bus.
+            for index in range(self._count()):
+                with contextlib.suppress(nvml.DriverError):
+                    device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
+                    if device.call("GetUUID") == uuid:
+                        return device
+            raise
 
     def forget(self, uuid: str) -> None:
         """Drop a handle that failed. After a driver reload only a new init gives a good one."""

@@ -25,6 +25,7 @@ class Reading:
     energy_mj: int | None = None
     power_limit_w: float | None = None
     process_util_pct: dict[int, float] | None = None  # since the last such reading
+    latest_process_util_pct: dict[int, float] = field(default_factory=dict)  # of any tick
     errors: list[str] = field(default_factory=list)
 
 

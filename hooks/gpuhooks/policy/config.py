@@ -86,6 +86,10 @@ class Config:
         return any("qos" in rule.match.job for rule in self.rules)
 
     @property
+    def may_enforce(self) -> bool:
+        return "enforce" in (self.mode, *(rule.mode for rule in self.rules))
+
+    @property
     def all_off(self) -> bool:
         return self.mode == "off" and all(rule.mode in (None, "off") for rule in self.rules)
 

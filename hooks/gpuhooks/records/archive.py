@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import pwd
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 from gpuhooks import files
@@ -36,6 +38,12 @@ def _copy(
     folder: str, names: list[str], summary: Summary, archive: str, admin_gid: int | None
 ) -> None:
     parts = folder.split("/")[-3:]
+    if (owner := os.stat(os.path.join(folder, store.SUMMARY)).st_uid) != os.geteuid():
+        # A spool without ACLs gives the file to its user, who may have changed the ids in it.
+        try:
+            summary = replace(summary, uid=owner, gid=pwd.getpwuid(owner).pw_gid)
+        except KeyError:
+            raise OSError(f"there is no account with uid {owner}") from None
     with contextlib.ExitStack() as stack:
         # The summary goes last, so that one which says "complete" has its samples beside it.
         sources = {

@@ -16,6 +16,7 @@ from gpuhooks.records.totals import Totals
 
 SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
 ARCHIVED = "archived"  # an empty file: the archive has a verified copy
+TO_COMPRESS = ".compress"  # ends the outbox name of a record that is meant for no archive
 _MAX_JSON_BYTES = 64 * 2**20
 
 

@@ -48,6 +48,7 @@ class GpuRecord:
     mig_uuids: list[str] = field(default_factory=list)
     mig_share: Optional[float] = None  # its slices' part of the GPU's memory
     memory_total_mib: Optional[int] = None
+    power_default_w: Optional[float] = None
     captured: bool = True
     jobs_at_start: int = 1  # on this GPU, with this one
     settings: dict[str, Setting] = field(default_factory=dict)
@@ -74,6 +75,7 @@ class Summary:
     user: str
     started_at: float  # Unix time
     started_boot_s: float  # CLOCK_BOOTTIME: durations don't follow a stepping wall clock
+    boot_id: Optional[str] = None
     cluster: Optional[str] = None
     partition: Optional[str] = None
     account: Optional[str] = None

@@ -120,6 +120,10 @@ class Library:
         put_handle(handle, 1 + 8 * index.value)
 
     def _nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> None:
+        for other in range(len(self.node.cards)):  # as nvml.h says: if any GPU is lost
+            for fault in self._faults("nvmlDeviceGetHandleByUUID", other):
+                if fault.code == pynvml.NVML_ERROR_GPU_IS_LOST:
+                    raise Refused(fault.code)
         if uuid.value.decode() not in self.node.uuids:
             raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
         index = self.node.uuids.index(uuid.value.decode())
