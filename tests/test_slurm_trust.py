@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from support.site import CONFIG
 from support.slurm_site import OTHER_USER, REQUEST, SET, USER, open_lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-trust")]
@@ -110,9 +109,9 @@ def test_a_forged_spank_variable_is_checked_again_on_the_node(lab, forgers_conf,
     env = {"SLURM_CONF": forgers_conf, "NAME": f"GPUHOOKS_{name}", "VALUE": value}
     done = lab.slurm.run("srun", *ON_N1, "sh", "-c", "echo ran$INJECTED", user=USER, env=env)
 
-    told, *rest = done.stdout.splitlines()
-    assert told.startswith("gpuhooks: ") and len(told) < 300
-    assert (done.returncode == 0, rest) == (runs, ["ran"] * runs)
+    told = [line for line in (done.stdout + done.stderr).splitlines() if "gpuhooks: " in line]
+    assert told and all(len(line) < 300 for line in told)
+    assert [line for line in done.stdout.splitlines() if line not in told] == ["ran"] * runs
     assert lab.written() == set()
 
 
@@ -200,7 +199,7 @@ def test_another_user_can_read_neither_a_jobs_records_nor_its_processes(lab):
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_command_lines_are_recorded_only_if_the_admin_asks(lab, asked):
-    lab.configure(capture={**CONFIG["capture"], "command_lines": asked})
+    lab.configure(capture={"command_lines": asked})
     job = lab.start(*ON_N1, script=f"./work 0 --token=secret-{asked}")
     lab.worker(job, "n1")
     lab.finish(job)

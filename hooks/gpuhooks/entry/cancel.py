@@ -15,7 +15,7 @@ from gpuhooks.slurm import controller
 from gpuhooks.slurm.job import Job
 
 # Usually a task prints the refusal and the job ends by itself, with no call to the controller.
-_GRACE_S = 2.0
+_GRACE_S = 1.5
 _GIVE_UP_S = 900.0
 
 
@@ -28,7 +28,7 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
     def ended() -> bool:
         return not unclaimed and not claims.is_live(claim)
 
-    give_up, pause_s, was_starting = Deadline(_GIVE_UP_S), _GRACE_S, False
+    give_up, pause_s, was_starting = Deadline(_GIVE_UP_S), _GRACE_S, True
     while not Deadline(pause_s).poll(ended, every=0.05) and give_up.left():
         pause_s = min(pause_s * 1.5, 30)
         with contextlib.suppress(Failure):
@@ -36,13 +36,14 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
             if queued is None or queued.state not in ("RUNNING", "CONFIGURING", "SUSPENDED"):
                 break
             # Until all Prologs are through and the script has begun, a message has nowhere to go.
+            # The controller shows only the first, so one more pause is allowed for the second.
             starting = queued.state == "CONFIGURING" or queued.reason == "Prolog"
             if starting or was_starting:
                 was_starting = starting
                 continue
             if not os.path.lexists(f"{layout.drop}/{claim}/{REFUSAL_TOLD}"):
                 controller.notify(job, f"gpuhooks: stopping the job on {node}: {reason}")
-                time.sleep(0.5)  # the message and the cancel travel apart
+            time.sleep(0.5)  # the cancel could overtake the message, ours or a task's
             if not ended():
                 controller.cancel(job, queued)
             break
