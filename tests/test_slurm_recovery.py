@@ -5,8 +5,8 @@ import time
 import pytest
 
 from gpuhooks.gpu.sim.node import Fault
-from support.cluster import NODES, public_folder
-from support.site import CONFIG, said
+from support.cluster import NODES, SLOWNESS, public_folder
+from support.site import said
 from support.slurm_site import REQUEST, SET, USER, Lab, open_lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-recovery")]
@@ -110,7 +110,7 @@ def test_recover_does_a_skipped_epilogs_work_once_the_controller_answers(lab):
 
 
 def test_the_sampler_notices_a_skipped_epilog_and_spares_an_idle_job(lab):
-    lab.configure(capture={**CONFIG["capture"], "orphan_check": "1s"})
+    lab.configure(capture={"orphan_check": f"{SLOWNESS:g}s"})
     idle = lab.start("-N2", "--gres=gpu:1", REQUEST)  # has no process on n2
     with lab.skipping_epilogs():
         gone = lab.start("-wn2", "--gres=gpu:1", REQUEST)

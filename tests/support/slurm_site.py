@@ -37,6 +37,11 @@ class Lab(Site):
         self.slurm = Cluster(folder, self.conf_lines + extra_conf, **cluster_options)
         self.work = self.slurm.work
 
+    def configure(self, capture=None, **changes):
+        # Under emulation, sampling at the usual rate would leave no time for anything else.
+        capture = {"interval": f"{0.2 * SLOWNESS:g}s", **(capture or {})}
+        super().configure(capture=capture, **changes)
+
     @contextlib.contextmanager
     def running(self):
         try:
