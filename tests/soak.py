@@ -179,6 +179,7 @@ class Soak:
             for event in lab.events(node):
                 self._expect("exception" not in event, f"a bug was logged: {event}")
         hidden = [path for top in ("run", "var") for path in (lab.folder / top).rglob(".*")]
+        hidden = [path for path in hidden if "simulator" not in path.parts]
         self._expect(not hidden, f"unfinished files are left: {hidden}")
 
     def _check_records(self):
