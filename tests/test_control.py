@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.site import kinds, said
+from support.site import kinds, said, until
 
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
@@ -193,6 +193,24 @@ def test_a_request_lapses_while_a_shard_shares_the_gpu(node):
     assert report["gpus"][0]["energy_scope"] == "share"
     short = node.report(8)["gpus"][0]
     assert short["energy_j"] == pytest.approx(short["energy_integrated_j"] / 2, rel=0.2)
+
+
+@pytest.mark.root
+def test_a_shared_gpus_energy_goes_to_the_job_that_works(node):
+    node.share_gpus()
+    busy, idle = 987_001, 987_002  # ids that no other test's steps have
+    node.prolog(busy, "0", "gpu-sample=0.1")
+    load = f"{node.installation.gpuhooks} simulate load --seconds 600 & read end; kill $!"
+    env = {"GPUHOOKS_SIMULATOR": node.layout().simulator, "GPUHOOKS_GPUS": node.uuid(0)}
+    with node.step(busy, load, **env):
+        until(lambda: any(r["gpu_util_pct"] for r in node.rows(busy, "processes.csv")), "the load")
+        node.prolog(idle, "0", "gpu-sample=0.73")
+        node.wait_for_rows(idle, 3)
+        node.epilog(idle)
+    node.epilog(busy)
+    (working,), (waiting,) = (node.report(job)["gpus"] for job in (busy, idle))
+    assert (waiting["energy_j"], waiting["energy_scope"]) == (0, "share")
+    assert working["energy_j"] == pytest.approx(working["energy_integrated_j"], rel=0.25)
 
 
 def test_a_job_that_finds_its_gpu_shared_is_refused_and_disturbs_nothing(node):

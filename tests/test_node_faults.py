@@ -73,6 +73,18 @@ def test_an_epilog_that_starts_after_its_job_was_requeued(node, first, second):
     node.assert_at_rest()
 
 
+@pytest.mark.root
+def test_a_late_epilog_spares_a_requeued_job_whose_step_is_running(node):
+    job, again = 987_003, {"SLURM_JOB_RESTART_COUNT": 1}
+    node.prolog(job, "0", REQUEST)
+    node.prolog(job, "1", REQUEST, **again)
+    with node.step(job, "read end"):
+        node.epilog(job, "0", **again)
+        assert node.changed() == {1: SET}
+    node.epilog(job, "1", **again)
+    node.assert_at_rest()
+
+
 @pytest.mark.parametrize("by", ["recover", "the next job"])
 def test_after_a_reboot_the_open_record_closes_as_incomplete(node, by):
     node.prolog(7, "0", REQUEST)

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shutil
 import subprocess
 
 from support.cluster import SLOWNESS
@@ -84,6 +85,14 @@ class SimulatedNode(Site):
 
     def task_epilog(self, job, gpus="0", status=0, user=None, **more):
         return self._run("task-epilog", self.variables(job, gpus, user=user, **more), status, user)
+
+    def step(self, job, script, **env):
+        """Start a script under a process that looks like the job's slurmstepd. Needs root."""
+        stepd = self.folder / "slurmstepd"
+        if not stepd.exists():
+            shutil.copy("/bin/sh", stepd)
+        argv = [f"slurmstepd: [{job}.batch]", "-c", f"{script}; true"]
+        return subprocess.Popen(argv, executable=stepd, env=env, stdin=subprocess.PIPE)
 
     def wait_for_rows(self, job, count=1):
         """Wait for this many more rows in the job's samples.csv."""
