@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from gpuhooks.entry.watchdog import remember_deadline
 from support.cluster import NODES, SLOWNESS, Cluster, public_folder
 from support.site import Site
 
@@ -36,6 +37,11 @@ class Lab(Site):
         super().__init__(folder, installation)
         self.slurm = Cluster(folder, self.conf_lines + extra_conf, **cluster_options)
         self.work = self.slurm.work
+        # Until it has read the config, a node's first Prolog has the default deadline, which
+        # under emulation goes on imports.
+        for layout in map(self.layout, NODES):
+            layout.create()
+            remember_deadline(layout, float(self.config["deadline"].rstrip("s")))
 
     def configure(self, capture=None, **changes):
         # Under emulation, sampling at the usual rate would leave no time for anything else.
