@@ -13,6 +13,7 @@ from support import mounts
 from support.records import write_record
 from support.site import as_user, until
 
+pytestmark = pytest.mark.slow
 OWNER, OTHER, ADMIN = "nobody", "daemon", "bin"
 UID, GID = pwd.getpwnam(OWNER)[2:4]
 

@@ -8,6 +8,7 @@ import pytest
 from gpuhooks.gpu.sim.node import Fault
 from support.site import kinds, said, until
 
+pytestmark = pytest.mark.slow
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
 GPU_IS_LOST, DRIVER_NOT_LOADED, UNKNOWN = 15, 9, 999

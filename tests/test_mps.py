@@ -10,6 +10,7 @@ import pytest
 from gpuhooks.gpu.sim.node import Fault
 from support.site import as_user
 
+pytestmark = pytest.mark.slow
 EXCLUSIVE = {"compute_mode": 3}
 PID_FILE = "nvidia-cuda-mps-control.pid"
 

@@ -13,6 +13,7 @@ from support.installation import Installation
 from support.mounts import hung, tmpfs
 from support.site import said, until
 
+pytestmark = pytest.mark.slow
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
 
@@ -346,7 +347,6 @@ def test_the_package_replaced_in_mid_job(node):
     assert node.report(7)["complete"]
 
 
-@pytest.mark.slow
 def test_64_prologs_and_epilogs_at_once(node):
     node.configure(simulate="32xh100", deadline="10m", capture={"interval": "5s"})
     node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")
