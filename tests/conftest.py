@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -18,6 +19,18 @@ def pytest_runtest_setup(item):
         pytest.fail(lacking, pytrace=False)
     if lacking:
         pytest.skip(lacking)
+
+
+@pytest.fixture(autouse=True)
+def turn(request, tmp_path_factory):
+    """A test marked `alone` would starve the hooks of other workers' tests past their deadlines."""
+    shared = tmp_path_factory.getbasetemp().parent
+    alone = request.node.get_closest_marker("alone")
+    with open(shared / "running.lock", "a") as running:
+        with open(shared / "queue.lock", "a") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(running, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(autouse=True)

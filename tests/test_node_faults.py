@@ -347,6 +347,7 @@ def test_the_package_replaced_in_mid_job(node):
     assert node.report(7)["complete"]
 
 
+@pytest.mark.alone
 def test_64_prologs_and_epilogs_at_once(node):
     node.configure(simulate="32xh100", deadline="10m", capture={"interval": "5s"})
     node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")
