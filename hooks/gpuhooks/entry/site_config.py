@@ -20,6 +20,7 @@ from gpuhooks.policy.config import Config, parse_config
 
 _NAME = "gpuhooks.yaml"
 _MAX_BYTES = 2**20
+_LEAST_PATIENCE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def read_trusted(path: str) -> bytes:
 
 def load(layout: Layout, slurm_conf: str, named: str | None, patience: Deadline) -> Loaded:
     """Load the `named` file, or else the one beside slurm.conf, which may be on a hung mount."""
+    # On a crowded node the hook's time may be nearly gone, and the file may grant more.
+    patience = Deadline(max(patience.left(), _LEAST_PATIENCE_S))
     try:
         return Call(lambda: _load(layout, named or find_config(slurm_conf))).result(
             patience, f"the file system that holds {named or _NAME}"
