@@ -14,6 +14,8 @@ from gpuhooks.gpu.sim.physics import Load
 from support import cluster, mounts, spank
 from support.site import until
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ("clock", "mem_clock", "power", "compute_mode")
 
 

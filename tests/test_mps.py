@@ -26,7 +26,7 @@ def pipes_of(node, job, gpus="0", **more):
 
 def daemons(node):
     """By pipe folder."""
-    found = [p for p in node.processes() if any("mps_control" in word for word in p.cmdline())]
+    found = [p for p in node.processes() if any("mps_control" in w for w in p.info["cmdline"])]
     return {Path(p.environ()["CUDA_MPS_PIPE_DIRECTORY"]): p for p in found}
 
 

@@ -14,6 +14,8 @@ from support.installation import Installation
 from support.node import SimulatedNode
 from support.site import until
 
+pytestmark = pytest.mark.slow
+
 ETC = Path(__file__).parents[1] / "etc"
 NAMES = ("prolog", "epilog", "task-prolog", "task-epilog")
 
