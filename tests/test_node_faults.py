@@ -351,6 +351,8 @@ def test_the_package_replaced_in_mid_job(node):
 def test_64_prologs_and_epilogs_at_once(node):
     node.configure(simulate="32xh100", deadline="10m", capture={"interval": "5s"})
     node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")
+    node.prolog(1)  # until a hook has read the config, the node goes by the default deadline
+    node.epilog(1)
 
     def at_once(hooks):
         started = [node.start(hook, env) for hook, env in hooks]
@@ -375,7 +377,7 @@ def test_64_prologs_and_epilogs_at_once(node):
     node.assert_at_rest()
     assert node.written() == set(range(16))
     reports = json.loads(node.cli("jobs", "-n", 100, "--json").stdout)
-    assert [report["complete"] for report in reports] == [True] * 68
+    assert [report["complete"] for report in reports] == [True] * 69
 
 
 def test_a_prolog_racing_the_samplers_exit_still_gets_one(node):
