@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from gpuhooks.analysis.parts import Report
 from gpuhooks.records.energy import counter_restarted
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat, Totals, gap_limit_s
@@ -17,7 +18,7 @@ _ENERGY_TOLERANCE = 0.15
 _ENERGY_CHECK_S = 30  # in less, the power reading's one-second lag is too large a part
 
 
-def findings(nodes: Sequence[Summary]) -> list[Finding]:
+def findings(nodes: Sequence[Summary]) -> list[Report]:
     """A finding that holds for several GPUs or nodes is given once, and names them."""
     places: dict[Finding, list[str]] = {}
     for node in nodes:
@@ -29,12 +30,10 @@ def findings(nodes: Sequence[Summary]) -> list[Finding]:
             found = [*_of_use(seen), *_of_settings(gpu, seen), *_of_data(node, gpu, seen)]
             for finding in found:
                 places.setdefault(finding, []).append(f"{node.node}:{gpu.nvml_index}")
-    result = [(kind, f"{_list(where)}: {text}") for (kind, text), where in places.items()]
-    if (expected := max(node.node_count for node in nodes)) > len(nodes):
-        result.append(
-            ("gap", f"records of only {len(nodes)} of the job's {expected} nodes are here")
-        )
-    return result
+    return [
+        {"kind": kind, "message": f"{_list(where)}: {text}"}
+        for (kind, text), where in places.items()
+    ]
 
 
 def _list(places: list[str]) -> str:

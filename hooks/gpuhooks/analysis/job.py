@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuhooks.analysis.findings import findings
-from gpuhooks.records.summary import COMPLETE, RUNNING, GpuRecord, Setting, Summary
-from gpuhooks.records.totals import GpuTotals, ProcessTotals, Stat
+from gpuhooks.analysis.parts import Report as Report
+from gpuhooks.analysis.parts import gpu_part, process_part
+from gpuhooks.records.summary import COMPLETE, RUNNING, Summary
 
-Report = dict[str, Any]
 _COPIED = (
     "cluster", "job_id", "attempt", "name", "array_job_id", "array_task_id", "user", "partition",
     "account", "simulated", "exit_code", "exit_signal", "ended_by", "interval_s",
+    "config_path", "config_sha256",
 )  # fmt: skip
 
 
 @dataclass
 class Run:
     nodes: list[Summary]
+    folders: dict[str, str] = field(default_factory=dict)  # each node's record
 
     @property
     def started_at(self) -> float:
@@ -40,9 +42,9 @@ class Run:
 
 def build_report(run: Run) -> Report:
     nodes = sorted(run.nodes, key=lambda node: (len(node.node), node.node))
-    gpus = [_gpu(node, gpu) for node in nodes for gpu in node.gpus]
+    gpus = [gpu_part(node, gpu) for node in nodes for gpu in node.gpus]
     processes = [
-        _process(node, process)
+        process_part(node, process)
         for node in nodes
         for process in (node.totals.processes.values() if node.totals else ())
     ]
@@ -66,70 +68,12 @@ def build_report(run: Run) -> Report:
         "refusals": list(dict.fromkeys(text for node in nodes for text in node.refusals)),
         "gpus": gpus,
         "processes": processes,
-        "findings": [{"kind": kind, "message": message} for kind, message in findings(nodes)],
+        "findings": findings(nodes) + _missing_nodes(nodes),
     }
 
 
-def _rounded(value: float | None) -> float | None:
-    return None if value is None else round(value, 1)
-
-
-def _gpu(node: Summary, gpu: GpuRecord) -> Report:
-    seen = (node.totals.gpus.get(gpu.uuid) if node.totals else None) or GpuTotals()
-    energy = gpu.energy
-
-    def stat(column: str) -> Stat:
-        return seen.stats.get(column, Stat())
-
-    watts = stat("power_w").mean
-    if energy and node.duration_s and not seen.failing:
-        watts = energy.joules / node.duration_s
-    return {
-        "node": node.node,
-        "uuid": gpu.uuid,
-        "name": gpu.name,
-        "nvml_index": gpu.nvml_index,
-        "minor": gpu.minor,
-        "mig_uuids": gpu.mig_uuids,
-        "samples": seen.samples,
-        "energy_j": energy and energy.joules,
-        "energy_method": energy and energy.method,
-        "energy_scope": energy and energy.scope,
-        "energy_integrated_j": energy and energy.integrated_j,
-        "power_mean_w": _rounded(watts),
-        "power_peak_w": _rounded(stat("power_w").peak),
-        "power_default_w": gpu.power_default_w,
-        "util_mean_pct": _rounded(stat("util_pct").mean),
-        "sm_active_mean_pct": _rounded(stat("sm_active_pct").mean),
-        "tensor_active_mean_pct": _rounded(stat("tensor_active_pct").mean),
-        "dram_active_mean_pct": _rounded(stat("dram_active_pct").mean),
-        "memory_peak_mib": stat("memory_used_mib").peak,
-        "memory_total_mib": gpu.memory_total_mib,
-        "sm_clock_mean_mhz": _rounded(stat("sm_clock_mhz").mean),
-        "mem_clock_mean_mhz": _rounded(stat("mem_clock_mhz").mean),
-        "temperature_peak_c": stat("gpu_temp_c").peak,
-        "settings": {name: _setting(setting) for name, setting in gpu.settings.items()},
-        "series": {name: [*map(_rounded, s.means())] for name, s in seen.series.items()},
-    }
-
-
-def _setting(setting: Setting) -> Report:
-    applied = setting.applied and {k: v for k, v in vars(setting.applied).items() if v is not None}
-    return {**vars(setting), "applied": applied}
-
-
-def _process(node: Summary, process: ProcessTotals) -> Report:
-    found = {
-        "node": node.node,
-        "pid": process.pid,
-        "user": process.user,
-        "name": process.name,
-        "gpus": process.gpus,
-        "gpu_memory_peak_mib": process.gpu_memory_peak_mib,
-        "gpu_util_mean_pct": _rounded(process.gpu_util.mean),
-        "cpu_s": process.cpu_s,
-        "rss_peak_mib": process.rss_peak_mib,
-        "first_seen_s": process.first_s,
-        "last_seen_s": process.last_s,
-    }
-    return found | ({"command_line": process.command_line} if process.command_line else {})
+def _missing_nodes(nodes: list[Summary]) -> list[Report]:
+    if (expected := max(node.node_count for node in nodes)) <= len(nodes):
+        return []
+    message = f"records of only {len(nodes)} of the job's {expected} nodes are here"
+    return [{"kind": "gap", "message": message}]

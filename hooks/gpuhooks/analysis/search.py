@@ -62,19 +62,20 @@ class Search:
         return sorted(runs, key=lambda run: run.started_at, reverse=True)[:count]
 
     def _runs(self, job_folders: Iterable[str]) -> list[Run]:
-        found: dict[tuple[int, str], Summary] = {}
+        found: dict[tuple[int, str], tuple[Summary, str]] = {}
         for job_folder in job_folders:
             for folder in store.records_in(job_folder):
                 if summary := self._load(folder):
                     key = (summary.uid, os.path.basename(folder))
-                    if key not in found or (found[key].state == RUNNING != summary.state):
-                        found[key] = summary
+                    if key not in found or (found[key][0].state == RUNNING != summary.state):
+                        found[key] = summary, folder
         runs: list[Run] = []
-        for summary in sorted(found.values(), key=lambda summary: summary.started_at):
-            if run := next((run for run in reversed(runs) if _belongs(summary, run)), None):
-                run.nodes.append(summary)
-            else:
-                runs.append(Run([summary]))
+        for summary, folder in sorted(found.values(), key=lambda pair: pair[0].started_at):
+            run = next((run for run in reversed(runs) if _belongs(summary, run)), None)
+            if run is None:
+                runs.append(run := Run([]))
+            run.nodes.append(summary)
+            run.folders[summary.node] = folder
         return runs
 
     def _load(self, folder: str) -> Summary | None:

@@ -15,7 +15,8 @@ from gpuhooks.layout import slurmds_node
 from gpuhooks.slurm.job import node_name
 
 COMMANDS = (
-    "report", "jobs", "ps", "run", "import", "devices", "explain",
+    "report", "jobs", "ps", "run", "hold", "mark", "provenance", "sweep", "export", "import",
+    "usage", "node", "devices", "explain",
     "setup", "doctor", "status", "recover", "prune", "simulate",
 )  # fmt: skip
 
@@ -27,6 +28,8 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gpuhooks {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
+        if not os.path.exists(f"{os.path.dirname(__file__)}/{name}.py") and name != "import":
+            continue
         module = importlib.import_module(f"gpuhooks.cli.{name.replace('import', 'import_dmon')}")
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         command.set_defaults(run=module.run)

@@ -154,7 +154,7 @@ def _report(site: Site, job: Job, as_json: bool) -> None:
     if not folders:
         common.warn(f"no record was written under {site.spool}")
         return
-    report = build_report(Run([store.load(folders[0])]))
+    report = build_report(Run([store.load(folders[0])], {job.node: folders[0]}))
     if as_json:
         common.print_json(report)
     else:

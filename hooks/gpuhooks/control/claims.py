@@ -19,6 +19,7 @@ from gpuhooks.control.journal import Journal, Journals
 from gpuhooks.deadline import Deadline
 from gpuhooks.gpu.device import Settings, Simulation
 from gpuhooks.layout import Layout
+from gpuhooks.policy.plan import Policing
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.slurm.job import Job
 
@@ -40,9 +41,14 @@ class Site:
     max_processes: int = 1000
     max_bytes: int = 256 * 2**20
     orphan_check_s: float = 300.0
+    gpm: bool = True
+    ledger: Optional[str] = None
+    textfile: Optional[str] = None
+    dcgm_mapping: Optional[str] = None
 
     def ship_arguments(self) -> list[str]:
-        return [self.log, self.archive or "", "" if self.admin_gid is None else str(self.admin_gid)]
+        gid = "" if self.admin_gid is None else str(self.admin_gid)
+        return [self.log, self.archive or "", gid, self.ledger or ""]
 
 
 @dataclass
@@ -68,6 +74,7 @@ class Claim:
     counted: bool = False  # the energy counters were read at its end
     run_in_job: bool = False  # under PrologFlags=RunInJob the Epilog's exit code is always 0
     follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
+    policing: Policing = field(default_factory=Policing)
 
     @property
     def readers(self) -> files.Readers:

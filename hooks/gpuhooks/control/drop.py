@@ -13,7 +13,7 @@ from gpuhooks import files
 from gpuhooks.text import printable
 
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
-_LABELS = ("name", "array_job_id", "array_task_id", "ended_by")
+_LABELS = ("name", "array_job_id", "array_task_id", "ended_by", "shards")
 _ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

@@ -49,6 +49,7 @@ def new_summary(hook: Hook, site: Site) -> Summary:
         partition=job.partition,
         account=job.account,
         nodelist=job.nodelist,
+        mps_pct=job.mps_pct,
         simulated=site.simulation is not None,
     )
     with contextlib.suppress(Failure):

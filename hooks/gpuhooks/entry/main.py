@@ -8,7 +8,10 @@ import sys
 
 # The launchers treat every other status as success, so that no crash can drain a node.
 STOP = 75
-_ROLES = ("prolog", "epilog", "task_prolog", "task_epilog", "sampler", "cancel", "ship", "recover")
+_ROLES = (
+    "prolog", "epilog", "task_prolog", "task_epilog",
+    "sampler", "cancel", "ship", "recover", "idle", "hold",
+)  # fmt: skip
 
 
 def main() -> None:

@@ -10,18 +10,20 @@ from gpuhooks.entry.assess import Assessment
 from gpuhooks.entry.closing import new_summary
 from gpuhooks.entry.hook import Hook
 from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.policy.config import Config
 from gpuhooks.policy.plan import Asked, GpuPlan
 from gpuhooks.records import store
 from gpuhooks.records.summary import GpuRecord, Note, Setting
 from gpuhooks.slurm.mapping import Slot
 
 
-def new_claim(hook: Hook, site: Site, found: Assessment, recorded: bool) -> Claim:
+def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Claim:
     job, plan = hook.job, found.plan
     claim = Claim(format=1, id=hook.claim_id, job=replace(job, comment="", options={}), site=site)
-    claim.run_in_job = found.in_job
+    claim.run_in_job, claim.policing = found.in_job, plan.policing
     summary = new_summary(hook, site)
     summary.interval_s = plan.interval_s
+    summary.config_path, summary.config_sha256 = config.path, config.sha256
     summary.notices, summary.refusals = list(plan.notices), list(plan.refusals)
     summary.notes = [Note(hook.started_at, "fault", doubt) for doubt in found.allocation.doubts]
 
@@ -31,7 +33,7 @@ def new_claim(hook: Hook, site: Site, found: Assessment, recorded: bool) -> Clai
         claim.holds.append(_hold(hook, gpu_plan, slots, refused=bool(plan.refusals)))
         if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings):
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
-    if recorded and (summary.gpus or summary.notes or summary.refusals):
+    if not config.all_off and (summary.gpus or summary.notes or summary.refusals):
         claim.summary, claim.record = summary, store.folder_for(site.spool, summary)
     return claim
 
@@ -69,6 +71,11 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         memory_total_mib=gpu.memory_mib,
         power_default_w=gpu.power_default_w,
         captured=plan.captured,
+        driver_version=gpu.driver_version,
+        vbios_version=gpu.vbios_version,
+        mode=plan.mode,
+        rule=plan.rule,
+        baseline=str(plan.baseline) or None,
     )
     if slices:
         record.mig_share = len(slices) / len(gpu.mig_devices)

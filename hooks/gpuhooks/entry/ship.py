@@ -13,7 +13,9 @@ from gpuhooks.records import archive, rows, store
 from gpuhooks.records.events import Events
 
 
-def main(root: str, node: str, log: str, archive_root: str, admin_gid: str) -> int:
+def main(
+    root: str, node: str, log: str, archive_root: str, admin_gid: str, ledger: str = ""
+) -> int:
     layout, gid = Layout(root, node), int(admin_gid) if admin_gid else None
     outbox, tried = store.Index(layout.outbox), set[str]()
     errors: list[str] = []

@@ -92,6 +92,10 @@ def site_for(config: Config, layout: Layout) -> Site:
         max_processes=capture.max_processes,
         max_bytes=capture.max_bytes,
         orphan_check_s=capture.orphan_check_s,
+        gpm=capture.gpm,
+        ledger=config.paths.ledger,
+        textfile=config.paths.textfile,
+        dcgm_mapping=config.paths.dcgm_mapping,
     )
 
 

@@ -68,7 +68,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()
     found = assess(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
-    claim = opening.new_claim(hook, worker.site, found, recorded=not config.all_off)
+    claim = opening.new_claim(hook, worker.site, found, config)
     if claim.summary:
         for uuid, counter in worker.counters(claim.gpus, worker.deadline.part(0.4)).items():
             claim.gpus[uuid].energy_start_mj = counter

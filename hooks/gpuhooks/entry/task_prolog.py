@@ -156,6 +156,7 @@ def _drop_labels(verdict: Verdict, env: Env) -> None:
         "name": "SLURM_JOB_NAME",
         "array_job_id": "SLURM_ARRAY_JOB_ID",
         "array_task_id": "SLURM_ARRAY_TASK_ID",
+        "shards": "SLURM_SHARDS_ON_NODE",
     }
     labels = {key: env[name][:200] for key, name in names.items() if name in env}
     leave_once(verdict, "job.json", json.dumps(labels))

@@ -35,6 +35,8 @@ class Gpu:
     mig_enabled: Optional[bool] = None  # None: not capable of MIG
     mig_devices: list[MigDevice] = field(default_factory=list)
     simulated: bool = False
+    driver_version: Optional[str] = None
+    vbios_version: Optional[str] = None
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ class Device:
             mig_enabled=mig_enabled,
             mig_devices=self._mig_devices() if mig_enabled else [],
             simulated=simulated,
+            driver_version=optional(lambda: call("nvmlSystemGetDriverVersion")),
+            vbios_version=self.get("VbiosVersion"),
         )
 
     def _mig_devices(self) -> list[MigDevice]:

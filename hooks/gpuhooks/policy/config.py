@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +19,11 @@ from gpuhooks.policy.rules import (
     MODES,
     Allow,
     Baseline,
+    Match,
     Rule,
     Wishes,
     parse_baseline,
+    parse_match,
     parse_rule,
     parse_settings,
 )
@@ -33,6 +37,9 @@ class Paths:
     archive: str | None = None
     spool: str | None = None
     log: str | None = None
+    ledger: str | None = None
+    textfile: str | None = None
+    dcgm_mapping: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,27 @@ class Capture:
     max_processes: int = 1000
     max_bytes: int = 256 << 20
     orphan_check_s: float = 300.0
+    gpm: bool = True
+
+
+@dataclass(frozen=True)
+class Mps:
+    gres: bool = True  # whether jobs with gres/mps get a daemon
+    compute_mode: str = "exclusive"  # or "leave"
+
+
+@dataclass(frozen=True)
+class Idle:
+    warn_after_s: float | None = None
+    cancel_after_s: float | None = None
+    exempt: tuple[Match, ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    price_per_kwh: float | None = None
+    currency: str = ""
+    co2_g_per_kwh: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,14 +91,19 @@ class Config:
     """With no arguments, the config of a node that has no file."""
 
     path: str | None = None
+    sha256: str | None = field(default=None, compare=False)  # of the file
     mode: str = "observe"
     deadline_s: float = 10.0
     drain_unrestored: bool = False
+    kill_leftovers: bool = False
     summary: str = "always"
     admin_group: str | None = None
     paths: Paths = Paths()
     capture: Capture = Capture()
     retention: Retention = Retention()
+    mps: Mps = Mps()
+    idle: Idle = Idle()
+    usage: Usage = Usage()
     simulate: Simulate | None = None
     filters: dict[str, Filter] = field(default_factory=dict)  # names are in lower case
     profiles: dict[str, Wishes] = field(default_factory=dict)
@@ -79,7 +112,8 @@ class Config:
 
     @property
     def matches_groups(self) -> bool:
-        return any("group" in rule.match.job for rule in self.rules)
+        matches = (*(rule.match for rule in self.rules), *self.idle.exempt)
+        return any("group" in match.job for match in matches)
 
     @property
     def matches_qos(self) -> bool:
@@ -102,7 +136,10 @@ def permissive() -> Config:
 
 def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Config:
     """Read the config, and the mig-parted files that it names, through `read`."""
-    documents = parse_documents(read_file(path, read), path)
+    import hashlib
+
+    data = read_file(path, read)
+    documents = parse_documents(data, path)
     if len(documents) > 1:
         raise documents[1].error("a second YAML document: remove the --- above it")
     if not documents:  # as a failed copy leaves it; it would turn an observing site to enforce
@@ -112,7 +149,10 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
     if version and version.text() != "1":  # first, as a later version's keys are unknown too
         raise version.error(f"this release reads version 1, not {values.quoted(version.text())}")
 
-    sections = ("filters", "profiles", "baseline", "rules", "paths", "capture", "retention")
+    sections = (
+        "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
+        "usage",
+    )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
     filters = _parse_filters(section["filters"], os.path.dirname(path) or ".", read)
@@ -124,9 +164,13 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
     general: dict[str, Any] = {"mode": "enforce", **_attributes(fields, _GENERAL)}
     return Config(
         path=path,
+        sha256=hashlib.sha256(data).hexdigest(),
         paths=Paths(**_section(section["paths"], _PATHS)),
         capture=Capture(**_section(section["capture"], capture)),
         retention=Retention(**_section(section["retention"], _RETENTION)),
+        mps=Mps(**_section(section["mps"], _MPS)),
+        idle=_parse_idle(section["idle"], filters),
+        usage=Usage(**_section(section["usage"], _USAGE)),
         filters=filters,
         profiles=profiles,
         baseline=tuple(
@@ -178,6 +222,16 @@ def _parse_filters(node: Node, folder: str, read: Callable[[str], bytes]) -> dic
     return {name: parse(entry) for name, entry in _by_name(node).items()}
 
 
+def _parse_idle(node: Node, filters: Mapping[str, Filter]) -> Idle:
+    def exempt(entries: Node) -> tuple[Match, ...]:
+        return tuple(parse_match(entry, filters) for entry in entries.items())
+
+    idle = Idle(**_section(node, {**_IDLE, "exempt": ("exempt", exempt)}))
+    if idle.cancel_after_s and not (idle.warn_after_s or math.inf) < idle.cancel_after_s:
+        raise node.error("cancel_after needs a shorter warn_after, so that a job is warned first")
+    return idle
+
+
 def _parse_simulate(node: Node) -> Simulate | None:
     if node.value is None:
         return None
@@ -216,11 +270,24 @@ def _duration(node: Node, least: str, most: str | None = None) -> float:
     return seconds
 
 
-def _max_age(node: Node) -> float:
+def _with_unit(node: Node, example: str) -> float:
     seconds = node.parse(values.parse_duration)
-    if node.text()[-1].isdigit():  # 90 days read as seconds would prune everything
-        raise node.error(f"{values.quoted(node.text())} needs a unit, as in 90d")
+    if node.text()[-1].isdigit():  # days or minutes read as seconds would prune or cancel all
+        raise node.error(f"{values.quoted(node.text())} needs a unit, as in {example}")
     return seconds
+
+
+def _idle_time(node: Node) -> float | None:
+    if node.value is None:
+        return None
+    _with_unit(node, "30m")
+    return _duration(node, "1s")
+
+
+def _factor(node: Node) -> float | None:
+    if node.value is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", node.text()):
+        raise node.error(f"{values.quoted(node.text())} is not a number such as 0.25")
+    return None if node.value is None else float(node.text())
 
 
 def _max_bytes(node: Node) -> int:
@@ -234,20 +301,35 @@ _GENERAL: Keys = {
     "mode": ("mode", lambda node: node.choice(MODES)),
     "deadline": ("deadline_s", lambda node: _duration(node, "1s", "10m")),
     "drain_unrestored": ("drain_unrestored", Node.boolean),
+    "kill_leftovers": ("kill_leftovers", Node.boolean),
     "summary": ("summary", lambda node: node.choice(("always", "findings", "never"))),
     "admin_group": ("admin_group", lambda node: None if node.value is None else _text(node)),
     "simulate": ("simulate", _parse_simulate),
 }
-_PATHS: Keys = {name: (name, _path) for name in ("archive", "spool", "log")}
+_PATHS: Keys = {
+    name: (name, _path)
+    for name in ("archive", "spool", "log", "ledger", "textfile", "dcgm_mapping")
+}
+_MPS: Keys = {
+    "gres": ("gres", Node.boolean),
+    "compute_mode": ("compute_mode", lambda node: node.choice(("exclusive", "leave"))),
+}
+_IDLE: Keys = {name: (f"{name}_s", _idle_time) for name in ("warn_after", "cancel_after")}
+_USAGE: Keys = {
+    "price_per_kwh": ("price_per_kwh", _factor),
+    "currency": ("currency", lambda node: "" if node.value is None else _text(node)),
+    "co2_g_per_kwh": ("co2_g_per_kwh", _factor),
+}
 _CAPTURE: Keys = {
     "interval": ("interval_s", lambda node: node.parse(values.parse_sample)),
     "min_interval": ("min_interval_s", lambda node: node.parse(values.parse_sample)),
     "command_lines": ("command_lines", Node.boolean),
     "max_processes": ("max_processes", lambda node: node.integer(least=1)),
     "max_bytes": ("max_bytes", _max_bytes),
+    "gpm": ("gpm", Node.boolean),
     "orphan_check": ("orphan_check_s", lambda node: _duration(node, "1s")),
 }
 _RETENTION: Keys = {
-    "max_age": ("max_age_s", _max_age),
+    "max_age": ("max_age_s", lambda node: _with_unit(node, "90d")),
     "max_size": ("max_bytes", lambda node: node.parse(parse_size_with_unit)),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Optional
 
 from gpuhooks.gpu.device import Settings
 
@@ -27,9 +28,19 @@ class GpuPlan:
 
 
 @dataclass(frozen=True)
+class Policing:
+    """What the site does about a job's waste. Only enforce mode does anything."""
+
+    kill_leftovers: bool = False
+    idle_warn_s: Optional[float] = None
+    idle_cancel_s: Optional[float] = None
+
+
+@dataclass(frozen=True)
 class Plan:
     gpus: list[GpuPlan]
     interval_s: float
     mps: Asked | None = None  # set if a private MPS daemon is to be started
     notices: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    policing: Policing = field(default_factory=Policing)

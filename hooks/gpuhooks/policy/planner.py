@@ -12,7 +12,7 @@ from typing import Any
 from gpuhooks.gpu.device import Gpu, Settings
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
-from gpuhooks.policy.plan import Asked, GpuPlan, Plan
+from gpuhooks.policy.plan import Asked, GpuPlan, Plan, Policing
 from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
 from gpuhooks.policy.rules import Limit, Rule
 from gpuhooks.policy.values import Value, suggestion
@@ -105,7 +105,17 @@ class _Planner:
         if self.refusals:
             plans, mps = [replace(plan, settings=Settings()) for plan in plans], None
         notices, refusals = (list(dict.fromkeys(said)) for said in (self.notices, self.refusals))
-        return Plan(plans, interval_s, mps, notices, refusals)
+        return Plan(plans, interval_s, mps, notices, refusals, self._policing(targets))
+
+    def _policing(self, targets: Sequence[_Target]) -> Policing:
+        if self.job.runner_pid or {target.mode for target in targets} != {"enforce"}:
+            return Policing()
+        idle, kill = self.config.idle, self.config.kill_leftovers
+        for match in idle.exempt:
+            fits = any(match.fits_gpu(target.gpu) for target in targets)
+            if fits and not match.misses(self.job, self.groups):
+                return Policing(kill)
+        return Policing(kill, idle.warn_after_s, idle.cancel_after_s)
 
     def _target(self, gpu: Gpu) -> _Target:
         rule = next((rule for rule in self.rules if rule.match.fits_gpu(gpu)), None)

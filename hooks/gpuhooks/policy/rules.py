@@ -96,18 +96,23 @@ def parse_rule(
     node: Node, number: int, filters: Mapping[str, Filter], profiles: Mapping[str, Wishes]
 ) -> Rule:
     fields = node.fields("match", "mode", "defaults", "allow", "hide", required=["match"])
-    if fields["match"].value is None:
-        raise fields["match"].error("there is no value: to match everything write {}")
+    match = parse_match(fields["match"], filters)
     defaults = fields["defaults"].fields("profile", *SETTINGS) if "defaults" in fields else {}
     return Rule(
         number=number,
-        match=_parse_match(fields["match"].fields(*JOB_KEYS, "node", "devices"), filters),
+        match=match,
         mode=fields["mode"].choice(MODES) if "mode" in fields else None,
         defaults=parse_settings(defaults, "default", profiles),
         allow=_parse_allow(fields["allow"], profiles) if "allow" in fields else Allow(),
         hide="hide" in fields and fields["hide"].boolean(),
         line=node.line,
     )
+
+
+def parse_match(node: Node, filters: Mapping[str, Filter]) -> Match:
+    if node.value is None:
+        raise node.error("there is no value: to match everything write {}")
+    return _parse_match(node.fields(*JOB_KEYS, "node", "devices"), filters)
 
 
 def _names(key: str, job: Job, groups: Collection[str]) -> Collection[str]:

@@ -7,9 +7,11 @@ import gzip
 import io
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuhooks import files
+from gpuhooks.errors import Failure
 
 FORMAT_LINE = "# gpuhooks format 1\n"
 SAMPLES, PROCESSES = "samples.csv", "processes.csv"
@@ -86,6 +88,27 @@ def _encode(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
+
+
+def read(folder: str, name: str) -> Iterator[dict[str, str]]:
+    """A record's whole rows, whether it is running or closed. An empty cell is unknown."""
+    path = os.path.join(folder, name)
+    # The packed file is in place before the plain one goes.
+    for suffix in ("", ".gz"):
+        try:
+            fd = os.open(path + suffix, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except FileNotFoundError:
+            continue
+        with open(fd, "rb") as raw:
+            text = io.TextIOWrapper(
+                gzip.GzipFile(fileobj=raw) if suffix else raw, "utf-8", "replace"
+            )
+            lines = (line for line in text if line[0] != "#" and line[-1] == "\n")
+            try:
+                yield from csv.DictReader(lines, restval="")
+            except (EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
+                raise Failure(f"{path}{suffix} is damaged: {error}") from None
+        return
 
 
 def plain_bytes(folder: str) -> int:

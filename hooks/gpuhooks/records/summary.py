@@ -55,6 +55,12 @@ class GpuRecord:
     energy_start_mj: Optional[int] = None
     energy_end_mj: Optional[int] = None
     energy: Optional[Energy] = None
+    driver_version: Optional[str] = None
+    vbios_version: Optional[str] = None
+    # The policy in force.
+    mode: Optional[str] = None
+    rule: Optional[int] = None  # position in the config's rules, from 1
+    baseline: Optional[str] = None
 
 
 @dataclass
@@ -84,6 +90,10 @@ class Summary:
     name: Optional[str] = None
     array_job_id: Optional[str] = None
     array_task_id: Optional[str] = None
+    shards: Optional[str] = None  # SLURM_SHARDS_ON_NODE, as its tasks tell it
+    mps_pct: Optional[int] = None  # what gres/mps granted
+    config_path: Optional[str] = None
+    config_sha256: Optional[str] = None
     simulated: bool = False
     interval_s: float = 1.0
     state: str = RUNNING

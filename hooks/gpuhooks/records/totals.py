@@ -61,6 +61,8 @@ class GpuTotals:
     stats: dict[str, Stat] = field(default_factory=dict)  # by column of samples.csv
     series: dict[str, Series] = field(default_factory=dict)
     gap_s: float = 0.0
+    measured_s: float = 0.0  # in which it is known whether the job worked on this GPU
+    wasted_s: float = 0.0  # the part of that in which it did not
 
     last_power_w: Optional[float] = None
     integrated_j: float = 0.0

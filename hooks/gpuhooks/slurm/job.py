@@ -34,6 +34,7 @@ class Job:
     gpus: str = ""  # SLURM_JOB_GPUS: positions in slurmd's list, not minors or NVML indices
     cuda_visible_devices: str = ""
     gres_mps: bool = False
+    mps_pct: Optional[int] = None
     # Both are the user's text.
     comment: str = ""
     options: dict[str, str] = field(default_factory=dict)  # {"gpu-clock": "1320"}
@@ -44,6 +45,7 @@ class Job:
     def from_env(cls, env: Mapping[str, str]) -> Job:
         uid = _number(env, "SLURM_JOB_UID")
         leader = env.get("SLURM_HET_JOB_ID")
+        mps_pct = env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
         return cls(
             id=str(_number(env, "SLURM_JOB_ID")),
             node=node_name(env),
@@ -62,7 +64,8 @@ class Job:
             slurm_conf=env.get("SLURM_CONF", DEFAULT_SLURM_CONF),
             gpus=env.get("SLURM_JOB_GPUS", ""),
             cuda_visible_devices=env.get("CUDA_VISIBLE_DEVICES", ""),
-            gres_mps="CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in env,
+            gres_mps=mps_pct is not None,
+            mps_pct=int(mps_pct) if mps_pct and re.fullmatch(r"[0-9]{1,3}", mps_pct) else None,
             comment=env.get("SLURM_JOB_COMMENT", ""),
             options={
                 name[len(OPTION_PREFIX) :].lower().replace("_", "-"): value

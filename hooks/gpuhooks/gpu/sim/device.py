@@ -112,6 +112,9 @@ class SimulatedDevice:
         suffix = f" MIG {self.slices[self.mig - 1]}" if self.mig else ""
         text.value = (self.model.name + suffix).encode()
 
+    def GetVbiosVersion(self, text: Any, size: Any) -> None:
+        text.value = b"00.00.00.00.00"
+
     def GetUUID(self, text: Any, size: Any) -> None:
         mig_uuid = self.node.uuid("MIG", self.index, self.mig)
         text.value = (mig_uuid if self.mig else self.node.uuids[self.index]).encode()

@@ -1,0 +1,20 @@
+"""The libraries of the `analysis` extra, which compute nodes do without."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from gpuhooks.errors import Failure
+
+
+@contextlib.contextmanager
+def needed_for(what: str) -> Iterator[None]:
+    """Put this around their imports."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Failure(
+            f"{what} needs {error.name}: install the slurm-gpu-hooks-analysis RPM, "
+            "or run pip install '.[analysis]' in the source folder"
+        ) from None

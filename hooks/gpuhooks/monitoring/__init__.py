@@ -1,0 +1,1 @@
+"""Files for the monitoring that a site already runs."""
