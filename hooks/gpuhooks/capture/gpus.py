@@ -16,8 +16,8 @@ _STUCK_S = 5.0
 
 
 class _Reader:
-    def __init__(self, driver: Driver, uuid: str) -> None:
-        self._driver, self._uuid = driver, uuid
+    def __init__(self, driver: Driver, uuid: str, gpm: bool) -> None:
+        self._driver, self._uuid, self._gpm = driver, uuid, gpm
         self._telemetry: Telemetry | None = None
         self._counters_at = self._util_at = -float("inf")
         self._pids: set[int] = set()
@@ -32,7 +32,9 @@ class _Reader:
         util_every_s = min(_PROCESS_UTIL_EVERY_S, (now - self._pids_since) / 2)
         process_util = bool(self._pids) and now - self._util_at >= util_every_s
         try:
-            self._telemetry = self._telemetry or Telemetry(self._driver.device(self._uuid))
+            self._telemetry = self._telemetry or Telemetry(
+                self._driver.device(self._uuid), gpm=self._gpm
+            )
             reading = self._telemetry.read(counters=counters, process_util=process_util)
         except Failure:
             self.close()
@@ -55,8 +57,8 @@ class _Reader:
 
 
 class Gpus:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, gpm: bool) -> None:
+        self._driver, self._gpm = driver, gpm
         self._readers: dict[str, _Reader] = {}
 
     def read(
@@ -65,7 +67,7 @@ class Gpus:
         """A reading or an error for each GPU, but for those that are merely slow so far."""
         started = []
         for uuid in uuids:
-            reader = self._readers.setdefault(uuid, _Reader(self._driver, uuid))
+            reader = self._readers.setdefault(uuid, _Reader(self._driver, uuid, self._gpm))
             if reader.call is None:
                 reader.call, reader.started_at = Call(functools.partial(reader.read, now)), now
                 started.append(reader.call)

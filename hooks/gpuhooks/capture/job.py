@@ -67,6 +67,7 @@ class JobCapture:
             readings[gpu.uuid] = result
             others = [claim for claim in sharers.get(gpu.uuid, []) if claim.id != self.claim.id]
             share = self._share(gpu.uuid, result, owners, others)
+            seen.part.add(1 if share is None else 1 / (1 + len(others)))
             tally.add_reading(seen, gpu, result, elapsed_s, self.interval_s, share)
             self._look_for_strangers(seen, result, owners, [self.claim, *others])
 

@@ -78,7 +78,7 @@ class Sampler:
             del self._last_sign_of_life[name]
         for claim in live:
             if claim.id not in self._jobs and claim.sampled and claim.summary:
-                self._gpus = self._gpus or Gpus(Driver(claim.site.simulation))
+                self._gpus = self._gpus or Gpus(Driver(claim.site.simulation), claim.site.gpm)
                 self._events = self._events or Events(claim.site.log, claim.job.node, "sampler")
                 with contextlib.suppress(OSError, TimedOut):  # it has just ended
                     self._jobs[claim.id] = JobCapture(self._claims, claim, claim.summary)

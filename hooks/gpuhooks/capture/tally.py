@@ -10,7 +10,7 @@ _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
     "gpu_temp_c", "sm_active_pct", "tensor_active_pct", "dram_active_pct",
 )  # fmt: skip
-_DRAWN = ("power_w", "util_pct", "memory_used_mib")
+_DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
 _SLOWDOWNS = {"power cap": 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
 _IDLE = 0x1
 _CLOCK_TOLERANCE_MHZ = 15
@@ -36,6 +36,9 @@ def add_reading(
         totals.integrated_s += step_s
         totals.share_j += joules * (1 if share is None else share)
         totals.shared_s += 0 if share is None else step_s
+    if (util := values.get("util_pct")) is not None and not is_gap:
+        totals.measured_s += step_s
+        totals.wasted_s += step_s if not util or share == 0 else 0
     totals.samples += 1
     totals.last_s, totals.last_power_w, totals.failing = elapsed_s, power_w, False
 

@@ -30,10 +30,10 @@ class Reading:
 
 
 class Telemetry:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, *, gpm: bool = True) -> None:
         self.device = device
         self._gpm: _Gpm | None = None
-        self._gpm_probed = False
+        self._gpm_probed = not gpm
         self._util_since_us = time.time_ns() // 1000
 
     def read(self, *, counters: bool, process_util: bool) -> Reading:

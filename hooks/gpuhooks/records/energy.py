@@ -16,6 +16,19 @@ def add_totals(summary: Summary, totals: Totals | None) -> None:
         gpu.energy = _energy(gpu, seen, summary)
 
 
+def weight(summary: Summary, gpu: GpuRecord) -> float:
+    """The part of the GPU that the job had: times its hours, that gives its GPU-hours.
+
+    Only a job's own tasks know its number of shards, so shard jobs count as equals.
+    """
+    if gpu.mig_share is not None:
+        return gpu.mig_share
+    if summary.mps_pct:
+        return min(1, summary.mps_pct / 100)
+    seen = summary.totals.gpus.get(gpu.uuid) if summary.totals else None
+    return (seen and seen.part.mean) or 1 / max(1, gpu.jobs_at_start)
+
+
 def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
     # Nothing is known of a GPU after it fell off the bus.
     integrated = _integrated(seen, seen.last_s if seen.failing else summary.duration_s or 0)

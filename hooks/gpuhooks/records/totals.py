@@ -63,6 +63,7 @@ class GpuTotals:
     gap_s: float = 0.0
     measured_s: float = 0.0  # in which it is known whether the job worked on this GPU
     wasted_s: float = 0.0  # the part of that in which it did not
+    part: Stat = field(default_factory=Stat)  # 1 / the number of jobs on it, over time
 
     last_power_w: Optional[float] = None
     integrated_j: float = 0.0
