@@ -1,25 +1,26 @@
-"""Options and look-ups that several commands share."""
+"""Options and look-ups that several commands share.
+
+Each function imports what it needs, so that `ps` and `mark` start fast.
+"""
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
-import tempfile
-from collections.abc import Iterable
-from typing import TextIO
 
-from gpuhooks.analysis.job import Report
-from gpuhooks.analysis.page import page
-from gpuhooks.analysis.search import Search
-from gpuhooks.deadline import Deadline
-from gpuhooks.entry.site_config import find_config, last_good
 from gpuhooks.errors import Failure, InputError
-from gpuhooks.gpu.device import Inventory, Simulation
 from gpuhooks.layout import Layout, user_records
-from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.slurm.conf import find_slurm_conf
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import TextIO
+
+    from gpuhooks.analysis.job import Report
+    from gpuhooks.analysis.search import Search
+    from gpuhooks.gpu.device import Inventory
+    from gpuhooks.policy.config import Config
 
 _REQUESTS = {
     "gpu-clock": ("MHZ", "lock the SM clock: 1320, 1.32GHz, 900-1320, low, medium or high"),
@@ -39,12 +40,17 @@ def layout(args: argparse.Namespace) -> Layout:
 
 
 def config_path(args: argparse.Namespace) -> str | None:
+    from gpuhooks.entry.site_config import find_config
+    from gpuhooks.slurm.conf import find_slurm_conf
+
     if args.config and not os.path.exists(args.config):
         raise InputError(f"{args.config}: no such file")
     return os.path.abspath(args.config) if args.config else find_config(find_slurm_conf(os.environ))
 
 
 def load_config(args: argparse.Namespace) -> Config:
+    from gpuhooks.policy.config import Config, parse_config
+
     path = config_path(args)
     return parse_config(path) if path else Config()
 
@@ -56,6 +62,10 @@ def add_simulate_option(parser: argparse.ArgumentParser) -> None:
 
 
 def read_inventory(args: argparse.Namespace) -> Inventory:
+    import tempfile
+
+    from gpuhooks.deadline import Deadline
+    from gpuhooks.gpu.device import Simulation
     from gpuhooks.gpu.driver import Driver
 
     config = load_config(args)
@@ -98,6 +108,9 @@ def warn(message: str) -> None:
 
 def config_or_default(args: argparse.Namespace) -> Config:
     """For commands that must work on a node whose config is broken."""
+    from gpuhooks.entry.site_config import last_good
+    from gpuhooks.policy.config import Config, parse_config
+
     path = config_path(args)
     try:
         return parse_config(path) if path else Config()
@@ -107,12 +120,16 @@ def config_or_default(args: argparse.Namespace) -> Config:
 
 
 def search(args: argparse.Namespace) -> Search:
+    from gpuhooks.analysis.search import Search
+
     paths = config_or_default(args).paths
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
     return Search([root for root in roots if root], warn, paths.archive)
 
 
 def print_json(value: object) -> None:
+    import json
+
     print(json.dumps(value, indent=2, default=vars, allow_nan=False))
 
 
@@ -122,8 +139,13 @@ def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
 
 
 def print_page(report: Report, file: TextIO, everything: bool = False) -> None:
+    import contextlib
+
+    from gpuhooks.analysis.page import page
+
     unicode = (file.encoding or "").lower().replace("-", "") == "utf8"
-    print_lines(page(report, unicode=unicode, everything=everything), file)
+    with contextlib.redirect_stdout(file):  # widths and colour go by standard output
+        print_lines(page(report, unicode=unicode, everything=everything))
 
 
 def need_node_owner(args: argparse.Namespace) -> Layout:

@@ -13,9 +13,12 @@ from gpuhooks.gpu.device import Gpu
 from gpuhooks.policy import migparted
 from gpuhooks.policy.filters import ALL, Filter
 from gpuhooks.policy.values import quoted, suggestion
-from gpuhooks.text import printable
+from gpuhooks.text import printable, table
 
 HELP = "list this node's GPUs, or those that a mig-parted file or a filter selects"
+EXAMPLE = """\
+gpuhooks devices --clocks
+gpuhooks devices -f /etc/nvidia-mig-manager/config.yaml -c all-1g.5gb --assert"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,8 +103,7 @@ def _table(gpus: Sequence[Gpu]) -> list[str]:
         for mig in gpu.mig_devices:
             instance = f"GPU instance {mig.gpu_instance_id}, compute {mig.compute_instance_id}"
             rows.append(["", "", "", "", _mib(mig.memory_mib), mig.profile, mig.uuid, instance])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return table(rows)
 
 
 def _mib(size: int | None) -> str:

@@ -8,12 +8,17 @@ import sys
 
 from gpuhooks.cli import common
 from gpuhooks.doctor import node, setters
-from gpuhooks.doctor.result import FAIL
+from gpuhooks.doctor.result import FAIL, OK, WARN
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.slurm.conf import find_slurm_conf
-from gpuhooks.text import printable
+from gpuhooks.text import paint, printable
 
 HELP = "check this node's set-up, and give the fix for each fault"
+EXAMPLE = """\
+gpuhooks doctor
+gpuhooks doctor --test-settings 0"""
+
+_COLOURS = {OK: "green", WARN: "yellow", FAIL: "red"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="change each setting of one idle GPU (NVML index or UUID) and put it back; asks first",
     )
     parser.add_argument("--yes", action="store_true", help="don't ask")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         common.print_json(results)
     for result in [] if args.json else results:
-        print(printable(f"{result.level.upper():5} {result.check}: {result.message}"))
+        level = paint(f"{result.level.upper():5}", _COLOURS[result.level])
+        print(level, printable(f"{result.check}: {result.message}"))
         if result.fix:
             print(printable(f"      fix: {result.fix}"))
     return int(any(result.level == FAIL for result in results))

@@ -23,18 +23,21 @@ from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.policy.values import quoted
 from gpuhooks.slurm.job import Job
-from gpuhooks.text import printable
+from gpuhooks.text import paint, printable
 
 HELP = "dry run: the rule and the plan, or the refusal, that a job would get"
+EXAMPLE = """\
+gpuhooks explain --partition gpu --gpu-clock 1320
+gpuhooks explain --config new.yaml --simulate 4xh100 --comment gpu-power=70%"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_argument_group("the job")
     job.add_argument("-u", "--user", help="a name or uid (default: you)")
-    job.add_argument("-p", "--partition")
-    job.add_argument("-A", "--account")
-    job.add_argument("-q", "--qos")
-    job.add_argument("--reservation")
+    job.add_argument("-p", "--partition", help="as for sbatch")
+    job.add_argument("-A", "--account", help="as for sbatch")
+    job.add_argument("-q", "--qos", help="as for sbatch")
+    job.add_argument("--reservation", help="as for sbatch")
     job.add_argument("--group", action="append", help="may be repeated (default: the user's)")
     job.add_argument("--comment", default="", help="as for sbatch")
     job.add_argument("--gpus", metavar="LIST", help="NVML indices or UUIDs (default: all)")
@@ -64,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
         simulated = any(gpu.simulated for gpu in gpus)
         sys.stdout.write(schema.dumps({**vars(plan), "simulated": simulated}))
     else:
-        print("\n".join(map(printable, _describe(config, job, gpus, plan))))
+        for line in map(printable, _describe(config, job, gpus, plan)):
+            print(paint(line, "red") if line.startswith("Refusal:") else line)
     return 1 if plan.refusals else 0
 
 

@@ -11,10 +11,12 @@ from gpuhooks.slurm.conf import find_slurm_conf
 from gpuhooks.text import printable
 
 HELP = "drop dead claims, put GPUs back and restart the sampler; safe at any time"
+EXAMPLE = """\
+gpuhooks recover"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,5 +25,9 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")  # a HealthCheckProgram has none
     config = common.config_path(args) if args.config else None
     result = recover.run(layout, os.path.abspath(find_slurm_conf(os.environ)), config)
-    common.print_lines(map(printable, result.said))
-    return int(result.failed or not result.done)
+    repaired = result.done and not result.failed
+    if args.json:
+        common.print_json({"node": layout.node, "ok": repaired, "messages": result.said})
+    else:
+        common.print_lines(map(printable, result.said))
+    return int(not repaired)

@@ -14,10 +14,15 @@ from gpuhooks.entry.site_config import check_trusted
 from gpuhooks.errors import InputError
 
 HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
+EXAMPLE = """\
+gpuhooks setup /etc/slurm/gpuhooks.d
+gpuhooks setup /etc/slurm/gpuhooks.d --chain-prolog /etc/slurm/prolog.sh"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=os.path.abspath)
+    parser.add_argument(
+        "folder", metavar="DIR", type=os.path.abspath, help="where the launchers go"
+    )
     for name, key in launchers.SLURM_KEYS.items():
         parser.add_argument(
             f"--chain-{name}",
@@ -32,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.path.realpath(sys.executable),
         help="the interpreter for the hooks, which every user must be able to run",
     )
+    parser.add_argument("--json", action="store_true", help="print the lines as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,9 +64,12 @@ def run(args: argparse.Namespace) -> int:
     files.make_folder(args.folder)
     for path, text in texts.items():
         files.write(path, text, mode=0o755)
-    for name, key in launchers.SLURM_KEYS.items():
-        print(f"{key}={os.path.join(args.folder, name)}")
-    print("PrologFlags=Alloc,DeferBatch")
+    lines = {key: os.path.join(args.folder, name) for name, key in launchers.SLURM_KEYS.items()}
+    lines["PrologFlags"] = "Alloc,DeferBatch"
+    if args.json:
+        common.print_json(lines)
+    else:
+        common.print_lines(f"{key}={value}" for key, value in lines.items())
     for path in (args.folder, args.python, os.path.dirname(launchers.__file__)):
         if closed := closed_to_users(path):
             common.warn(f"tasks run as their users, who can't reach {path}: {closed} is closed")

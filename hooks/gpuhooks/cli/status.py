@@ -16,13 +16,16 @@ from gpuhooks.errors import InputError
 from gpuhooks.layout import Layout
 from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.records import store
-from gpuhooks.text import printable, table
+from gpuhooks.text import paint, printable, table
 
 HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never calls the driver"
+EXAMPLE = """\
+gpuhooks status
+gpuhooks status --json"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,7 +101,7 @@ def _sampler_pid(layout: Layout) -> int | None:
 
 def _print(status: dict[str, Any], troubled: bool) -> None:
     sampler = status["sampler"]
-    stopped = "NOT RUNNING" if sampler["needed"] else "not needed"
+    stopped = paint("NOT RUNNING", "red") if sampler["needed"] else "not needed"
     print(f"Node {status['node']}, mode {status['mode']}")
     print(f"Sampler: {'running, PID ' + str(sampler['pid']) if sampler['running'] else stopped}")
     rows = [(c["job_id"], c["user"], c["state"], " ".join(c["gpus"])) for c in status["claims"]]
@@ -109,7 +112,8 @@ def _print(status: dict[str, Any], troubled: bool) -> None:
         if gpu["dirty"]:
             why = "; ".join(f"{name}: {why}" for name, why in gpu["stuck"].items())
             line += f"; DIRTY ({why or 'a change is under way, or its driver call is stuck'})"
-        print(printable(f"{gpu['uuid']}{' (simulated)' * gpu['simulated']}: {line}"))
+        line = printable(f"{gpu['uuid']}{' (simulated)' * gpu['simulated']}: {line}")
+        print(paint(line, "red") if gpu["dirty"] else line)
     if not status["gpus"]:
         print("No settings in force")
     if status["unclosed_jobs"]:

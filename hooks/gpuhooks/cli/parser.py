@@ -1,0 +1,148 @@
+"""The command line. The man pages and the shell completion are generated from it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import re
+
+from gpuhooks import __version__
+from gpuhooks.errors import InputError
+from gpuhooks.text import printable, terminal_width
+
+TYPE_CHECKING = False  # importing typing would cost every command some milliseconds
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from typing import Any, NoReturn
+
+COMMANDS = (
+    "report", "jobs", "ps", "run", "hold", "mark", "provenance", "sweep", "export", "import",
+    "usage", "node", "devices", "explain",
+    "setup", "doctor", "status", "recover", "prune", "simulate",
+)  # fmt: skip
+EXAMPLE = """\
+gpuhooks report 4242
+gpuhooks run --simulate 4xh100 --gpu-clock 1320 -- gpuhooks simulate load
+gpuhooks report --help"""
+SITE_GROUP = "where things are"
+
+
+class _Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # Left to find the width, argparse imports shutil and three compression libraries.
+        super().__init__(prog, width=min(terminal_width() or 80, 100) - 2)
+
+
+class Parser(argparse.ArgumentParser):
+    """Its help ends with an example, and its errors are one line. Subcommands inherit both."""
+
+    example = ""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"formatter_class": _Formatter, **options})
+
+    def format_help(self) -> str:
+        lines = self.example.splitlines()
+        heading = "examples" if self.example.count("gpuhooks ") > 1 else "example"
+        shown = "".join(f"  {line}".rstrip() + "\n" for line in lines)
+        return super().format_help() + (f"\n{heading}:\n{shown}" if lines else "")
+
+    def error(self, message: str) -> NoReturn:
+        if wrong := re.match(
+            r"argument (\S+): invalid choice: '(.*)' \(choose from (.*)\)", message
+        ):
+            what, choices = wrong[1], re.findall(r"[^', ]+", wrong[3])
+            if near := _nearest(wrong[2], choices):
+                message = f"{what} can't be '{wrong[2]}': did you mean {near}?"
+            elif len(choices) > 10:
+                message = f"{what} can't be '{wrong[2]}'"
+        message = re.sub(r"invalid int value: (.*)", r"\1 is not a whole number", message)
+        message = re.sub(r"invalid float value: (.*)", r"\1 is not a number", message)
+        remedy = "" if message.endswith("?") else f"; see `{self.prog} --help`"
+        raise InputError(printable(message.removeprefix("argument "), 400) + remedy)
+
+    def reject(self, words: Sequence[str]) -> NoReturn:
+        if near := _nearest(words[0].partition("=")[0], list(self._option_string_actions)):
+            self.error(f"there is no option {words[0]}: did you mean {near}?")
+        self.error(f"unrecognized arguments: {' '.join(words)}")
+
+    def subcommands(self) -> dict[str, Parser]:
+        nested = (a for a in self._actions if isinstance(a, argparse._SubParsersAction))
+        return {name: parser for action in nested for name, parser in action.choices.items()}
+
+    def walk(self) -> Iterator[Parser]:
+        yield self
+        for parser in self.subcommands().values():
+            yield from parser.walk()
+
+
+def _nearest(word: str, known: Sequence[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word, known, 1, 0.7)), None)
+
+
+def build(names: Sequence[str] = COMMANDS) -> Parser:
+    parser = Parser(
+        prog="gpuhooks", description="Set, measure, log and restore each Slurm job's GPUs."
+    )
+    parser.example = EXAMPLE
+    parser.add_argument("--version", action="version", version=f"gpuhooks {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="gpuhooks")
+    for name in names:
+        if not os.path.exists(f"{os.path.dirname(__file__)}/{name}.py") and name != "import":
+            continue
+        module = importlib.import_module(f"gpuhooks.cli.{name.replace('import', 'import_dmon')}")
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+        example = getattr(module, "EXAMPLE", "").strip("\n")
+        for each in command.walk():
+            each.example = example if each is command else _lines_about(each.prog, example)
+            each.set_defaults(parser=each)
+            _add_site_options(each, nested=each is not command)
+    return parser
+
+
+def _lines_about(prog: str, example: str) -> str:
+    commands = re.split(r"(?<!\\)\n", example)
+    return "\n".join(command for command in commands if prog in command)
+
+
+def _add_site_options(parser: Parser, nested: bool) -> None:
+    site = parser.add_argument_group(SITE_GROUP)
+
+    def add(option: str, default: str | None, **rest: Any) -> None:
+        if option not in parser._option_string_actions:
+            # A nested command's default would overwrite what was given before its name.
+            site.add_argument(option, default=argparse.SUPPRESS if nested else default, **rest)
+
+    add(
+        "--config",
+        None,
+        metavar="FILE",
+        help="default: gpuhooks.yaml beside $SLURM_CONF, else in /etc/slurm",
+    )
+    add(
+        "--root",
+        os.environ.get("GPUHOOKS_ROOT") or "/",
+        metavar="DIR",
+        type=os.path.abspath,
+        help="keep run/ and var/ under DIR, for a trial (default: $GPUHOOKS_ROOT, else /)",
+    )
+    add(
+        "--node",
+        os.environ.get("SLURMD_NODENAME"),
+        metavar="NAME",
+        help="the node's name in Slurm (default: the one that slurmd uses, else the host's)",
+    )
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    # A command imports only its own module: some are run once for every task.
+    parser = build(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        args.parser.reject(unknown)
+    return args
