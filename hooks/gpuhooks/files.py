@@ -10,9 +10,9 @@ import stat
 import struct
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Optional
 
+from gpuhooks.data import dataclass
 from gpuhooks.deadline import Deadline, TimedOut
 
 _ACL = "system.posix_acl_access"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import math
+import sys
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar, Union
 
 T = TypeVar("T")
+_Decoder = Callable[[Any, str], Any]  # of a value, and the name to complain under
 
 
 def dumps(value: object) -> str:
@@ -25,31 +27,65 @@ def loads(kind: type[T], text: str | bytes) -> T:
 
 
 def decode(kind: type[T], data: object) -> T:
-    return typing.cast(T, _decode(kind, data, kind.__name__))
+    return typing.cast(T, _decoder(typing.cast(Any, kind))(data, kind.__name__))
 
 
-_hints = functools.cache(typing.get_type_hints)
+def _wrong(where: str) -> ValueError:
+    return ValueError(f"{where} has a value of the wrong type")
 
 
-def _decode(kind: Any, data: Any, where: str) -> Any:
+@functools.cache
+def _decoder(kind: Any) -> _Decoder:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Union:  # Optional is the only union stored
-        return None if data is None else _decode(args[0], data, where)
-    if origin is list and isinstance(data, list):
-        return [_decode(args[0], item, where) for item in data]
-    if origin is dict and isinstance(data, dict):
-        return {args[0](key): _decode(args[1], item, where) for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _hints(kind)
-        fields = {key: _decode(hints[key], data[key], key) for key in hints if key in data}
+    if origin is None:
+        return _scalar(kind) if kind in (int, float, str, bool) else _instance(kind)
+    inner = _decoder(args[-1 if origin is dict else 0])
+
+    def container(data: Any, where: str) -> Any:
+        if origin is Union:  # Optional is the only union stored
+            return None if data is None else inner(data, where)
+        if type(data) is not origin:
+            raise _wrong(where)
+        if origin is list:
+            return [inner(item, where) for item in data]
+        return {args[0](key): inner(item, where) for key, item in data.items()}
+
+    return container
+
+
+def _scalar(kind: type) -> _Decoder:
+    def scalar(data: Any, where: str) -> Any:
+        found = type(data)
+        if found is int:
+            fits = kind in (int, float) and abs(data) < 2**64
+        else:
+            fits = found is kind and (found is not float or math.isfinite(data))
+        if not fits:
+            raise _wrong(where)
+        return data
+
+    return scalar
+
+
+def _instance(kind: type) -> _Decoder:
+    fields: dict[str, _Decoder] = {}
+
+    def instance(data: Any, where: str) -> Any:
+        if type(data) is not dict:
+            raise _wrong(where)
+        if not fields:  # only now, as a hook meets few of the classes that a claim can hold
+            hints = kind.__annotations__.items()
+            fields.update({key: _annotated(kind.__module__, text) for key, text in hints})
+        values = {key: fields[key](item, key) for key, item in data.items() if key in fields}
         try:
-            return kind(**fields)
+            return kind(**values)
         except TypeError:
             raise ValueError(f"{where} lacks a required key") from None
-    if type(data) is int and abs(data) < 2**64 and kind in (int, float):
-        return data
-    if type(data) is float and kind is float and math.isfinite(data):
-        return data
-    if type(data) is kind and kind in (str, bool):
-        return data
-    raise ValueError(f"{where} has a value of the wrong type")
+
+    return instance
+
+
+@functools.cache
+def _annotated(module: str, text: str) -> _Decoder:
+    """typing.get_type_hints does the same, at several times the cost."""
+    return _decoder(eval(text, vars(sys.modules[module])))

@@ -10,12 +10,12 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks import files, schema
 from gpuhooks.control import verdict
 from gpuhooks.control.journal import Journal, Journals
+from gpuhooks.data import dataclass, field
 from gpuhooks.deadline import Deadline
 from gpuhooks.gpu.device import Settings, Simulation
 from gpuhooks.layout import Layout

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.gpu.device import ClockRange
 from gpuhooks.gpu.nvml import Device
 

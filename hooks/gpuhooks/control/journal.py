@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks import files, schema
+from gpuhooks.data import dataclass, field
 from gpuhooks.gpu.device import Settings, Simulation
 from gpuhooks.layout import Layout
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field, replace
 from typing import Union
 
 from gpuhooks import files
@@ -11,6 +10,7 @@ from gpuhooks.control import controls
 from gpuhooks.control.claims import Claims
 from gpuhooks.control.controls import CONTROLS, Value
 from gpuhooks.control.journal import Journal
+from gpuhooks.data import dataclass, field, replace
 from gpuhooks.deadline import Deadline
 from gpuhooks.gpu.device import ClockRange, Settings
 from gpuhooks.gpu.driver import Driver

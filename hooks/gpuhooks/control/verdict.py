@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks import files, schema
+from gpuhooks.data import dataclass, field
 from gpuhooks.layout import Layout
 from gpuhooks.slurm.job import Job
 

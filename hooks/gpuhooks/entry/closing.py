@@ -6,13 +6,13 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 
 from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control import drop, mps, verdict
 from gpuhooks.control.claims import Claim, Claims, Site
 from gpuhooks.control.reconcile import EVERYTHING, Outcome, why_not_restored
+from gpuhooks.data import dataclass, replace
 from gpuhooks.deadline import Deadline, TimedOut, boot_id, boot_time
 from gpuhooks.entry import spawn
 from gpuhooks.entry.hook import Hook

@@ -6,10 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpuhooks.control.claims import Site, claim_id
+from gpuhooks.data import dataclass, field
 from gpuhooks.deadline import boot_time
 from gpuhooks.entry.watchdog import Result
 from gpuhooks.layout import Layout

@@ -7,9 +7,9 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import dataclass
 
 from gpuhooks import files
+from gpuhooks.data import dataclass
 from gpuhooks.entry.main import STOP
 from gpuhooks.entry.spawn import python_command
 

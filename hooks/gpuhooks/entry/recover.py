@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import time
-from dataclasses import replace
 
 from gpuhooks.control.claims import Claims, Hold, Site, split_id
 from gpuhooks.control.reconcile import why_not_restored
+from gpuhooks.data import replace
 from gpuhooks.deadline import Call, Deadline
 from gpuhooks.entry import closing, site_config, watchdog
 from gpuhooks.entry.worker import Worker

@@ -8,10 +8,10 @@ import grp
 import json
 import os
 import stat
-from dataclasses import dataclass
 
 from gpuhooks import files
 from gpuhooks.control.claims import Site
+from gpuhooks.data import dataclass
 from gpuhooks.deadline import Call, Deadline
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Simulation

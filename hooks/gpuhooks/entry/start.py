@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import replace
 
 from gpuhooks.control import verdict
 from gpuhooks.control.claims import Claim
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
+from gpuhooks.data import replace
 from gpuhooks.deadline import Deadline, boot_time
 from gpuhooks.entry import closing, opening, site_config, taking, watchdog
 from gpuhooks.entry.applying import Application

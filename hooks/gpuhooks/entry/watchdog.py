@@ -10,10 +10,10 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from gpuhooks import files
+from gpuhooks.data import dataclass, field
 from gpuhooks.deadline import Deadline
 from gpuhooks.layout import Layout
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Optional
+
+from gpuhooks.data import dataclass, field
 
 
 @dataclass(frozen=True)

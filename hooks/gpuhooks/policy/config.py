@@ -7,9 +7,9 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 from gpuhooks.policy import migparted, values
 from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 from gpuhooks.policy.values import quoted, suggestion
 from gpuhooks.text import printable

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import InputError
 from gpuhooks.gpu.device import Gpu
 from gpuhooks.policy.document import Node

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import InputError
 from gpuhooks.gpu.device import Gpu
 from gpuhooks.policy.document import Node, file_label, parse_documents, read_bounded, read_file

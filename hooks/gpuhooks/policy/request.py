@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 from gpuhooks.policy import values
 

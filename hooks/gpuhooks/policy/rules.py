@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Optional
 
+from gpuhooks.data import dataclass, field, replace
 from gpuhooks.gpu.device import Gpu
 from gpuhooks.policy import values
 from gpuhooks.policy.document import Node

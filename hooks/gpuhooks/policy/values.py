@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from typing import Union
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import InputError
 from gpuhooks.text import printable
 

@@ -10,8 +10,8 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
+from gpuhooks.data import replace
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Gpu, Inventory
 from gpuhooks.slurm.device_files import gpu_minor, is_mig_cap, mig_files

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
 
+from gpuhooks.data import dataclass, replace
 from gpuhooks.errors import InputError
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf import SlurmConf, names_node

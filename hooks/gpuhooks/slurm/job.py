@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Optional
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 
 OPTION_PREFIX = "SPANK_GPUHOOKS_"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gpuhooks.data import dataclass, replace
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Gpu, Inventory, MigDevice
 from gpuhooks.slurm import gpu_list
