@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.capture import wake
-from gpuhooks.cli import common
+from gpuhooks.cli import common, this_job
 from gpuhooks.cli.command import Command
 from gpuhooks.control.claims import Site
 from gpuhooks.deadline import Deadline
@@ -33,13 +33,12 @@ from gpuhooks.slurm.job import Job, split_wait_status
 from gpuhooks.slurm.membership import read_stat
 
 HELP = "put the hooks around one command, without Slurm"
+EXAMPLE = """\
+gpuhooks run --gpu-power 300 -- python train.py
+gpuhooks run --simulate 4xh100 --gpu-clock 1320 -- gpuhooks simulate load"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Simulated GPUs are idle until loaded: "
-        "gpuhooks run --simulate 4xh100 --gpu-clock 1320 -- gpuhooks simulate load"
-    )
     common.add_simulate_option(parser)
     parser.add_argument(
         "--gpus",
@@ -140,6 +139,7 @@ def _start(hook: Hook, name: str) -> dict[str, str]:
         common.warn(notice)
     shown = ",".join(uuid for uuid in verdict["allocated"] if uuid not in verdict["hidden"])
     env = {**os.environ, **verdict["exports"], "GPUHOOKS_GPUS": shown}
+    env[this_job.RUN] = json.dumps([hook.layout.root, hook.layout.node, hook.job.id])
     # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
     if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
         env["CUDA_VISIBLE_DEVICES"] = shown

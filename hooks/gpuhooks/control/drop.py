@@ -12,6 +12,11 @@ from collections.abc import Iterator
 from gpuhooks import files
 from gpuhooks.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuhooks.control.claims import Claim
+
+MARK_PREFIX = "mark."
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
 _LABELS = ("name", "array_job_id", "array_task_id", "ended_by", "shards")
 _ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
@@ -42,6 +47,29 @@ def labels(path: str, uid: int) -> dict[str, str]:
                 texts.pop("ended_by", None)
             return {key: printable(text, 200) for key, text in texts.items()}
     return {}
+
+
+def collect_marks(path: str, claim: Claim) -> None:
+    """Move the job's marks into its record. Those that find no room there stay for the next try."""
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        names = [entry.name for entry in _some_entries(fd) if entry.name.startswith(MARK_PREFIX)]
+        if not names or claim.summary is None:
+            return
+        from gpuhooks.records import marks
+
+        found = []
+        for name in names:
+            with contextlib.suppress(OSError):
+                mark = marks.parse(files.read(name, MAX_FILE_BYTES, fd, owner=claim.job.uid))
+                if mark and mark.kind != marks.FULL:
+                    mark.elapsed_s = round(max(0, mark.elapsed_s - claim.summary.started_boot_s), 6)
+                    found.append(mark)
+        if found:
+            found.sort(key=lambda mark: mark.elapsed_s)
+            marks.append(claim.record, found, claim.readers)
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=fd)
 
 
 def sweep(path: str, keep: int = MAX_FILES) -> bool:
