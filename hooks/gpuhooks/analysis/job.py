@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuhooks.analysis.findings import findings
+from gpuhooks.analysis.nodes import fold, missing, natural, windows
 from gpuhooks.analysis.parts import Report as Report
 from gpuhooks.analysis.parts import gpu_part, process_part
 from gpuhooks.records.summary import COMPLETE, RUNNING, Summary
@@ -28,7 +29,21 @@ class Run:
 
     @property
     def duration_s(self) -> float:
-        return max(node.duration_s or 0 for node in self.nodes)
+        """From the first node's Prolog to the last one's Epilog."""
+        start = self.started_at
+        return round(
+            max(node.started_at - start + (node.duration_s or 0) for node in self.nodes), 3
+        )
+
+    @property
+    def running(self) -> bool:
+        return any(node.state == RUNNING for node in self.nodes)
+
+    @property
+    def missing_count(self) -> int:
+        """Of nodes with no record here. A record may give their number without their names."""
+        unnamed = max(node.node_count for node in self.nodes) - len(self.nodes)
+        return max(unnamed, len(missing(self.nodes)))
 
     @property
     def array_ids(self) -> tuple[str | None, str | None]:
@@ -41,7 +56,7 @@ class Run:
 
 
 def build_report(run: Run) -> Report:
-    nodes = sorted(run.nodes, key=lambda node: (len(node.node), node.node))
+    nodes = sorted(run.nodes, key=lambda node: natural(node.node))
     gpus = [gpu_part(node, gpu) for node in nodes for gpu in node.gpus]
     processes = [
         process_part(node, process)
@@ -50,30 +65,48 @@ def build_report(run: Run) -> Report:
     ]
     processes.sort(key=lambda p: (-(p["gpu_memory_peak_mib"] or 0), not p["gpus"], -p["cpu_s"]))
     joules = [gpu["energy_j"] for gpu in gpus if gpu["energy_j"] is not None]
-    all_there = len(nodes) >= max(node.node_count for node in nodes)
+    all_there = not run.missing_count
     ended = all(node.state == COMPLETE for node in nodes)
     report = {"format": 1, **{name: run.any_node(name) for name in _COPIED}}
     if report["exit_code"]:  # Slurm's word beats that of the job's own tasks
         report["ended_by"] = None
+    if run.running:  # a node that a shrink drops is told of an exit code of 0
+        report["exit_code"] = report["exit_code"] or None
     return report | {
         "exit_code": None if report["exit_signal"] or report["ended_by"] else report["exit_code"],
         "complete": ended and all_there,
-        "running": any(node.state == RUNNING for node in nodes),
+        "running": run.running,
         "started_at": round(run.started_at, 3),
         "duration_s": run.duration_s,
         "nodes": [node.node for node in nodes],
+        "missing_nodes": missing(nodes),
+        "node_windows": windows(nodes),
         "energy_j": round(sum(joules), 3) if joules else None,
         "energy_partial": len(joules) < len(gpus) or not all_there,
         "notices": list(dict.fromkeys(text for node in nodes for text in node.notices)),
         "refusals": list(dict.fromkeys(text for node in nodes for text in node.refusals)),
         "gpus": gpus,
         "processes": processes,
-        "findings": findings(nodes) + _missing_nodes(nodes),
+        "findings": findings(nodes) + _missing_nodes(run),
     }
 
 
-def _missing_nodes(nodes: list[Summary]) -> list[Report]:
-    if (expected := max(node.node_count for node in nodes)) <= len(nodes):
+def label(report: Report) -> str:
+    """The id as squeue shows it."""
+    array = report["array_job_id"], report["array_task_id"]
+    return "_".join(array) if all(array) else str(report["job_id"])
+
+
+def _missing_nodes(run: Run) -> list[Report]:
+    if not (count := run.missing_count):
         return []
-    message = f"records of only {len(nodes)} of the job's {expected} nodes are here"
-    return [{"kind": "gap", "message": message}]
+    names, here = missing(run.nodes), len(run.nodes)
+    message = f"records of only {here} of the job's {here + count} nodes are here"
+    return [
+        {
+            "kind": "gap",
+            "message": f"{fold(names)}: missing; {message}" if names else message,
+            "evidence": {"nodes": names},
+            "advice": "they may be on their way to the archive: try gpuhooks report --wait",
+        }
+    ]

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import itertools
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuhooks.analysis.job import Run
+from gpuhooks.analysis.nodes import ended_at, listed
 from gpuhooks.deadline import Call, Deadline, TimedOut
 from gpuhooks.errors import Failure, InputError
-from gpuhooks.records import store
+from gpuhooks.records import arrays, store
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.text import printable
 
 _ANSWER_S = 5.0
 _CLOCK_SLACK_S = 600.0
-_ARRAY_SEARCH_JOBS = 20_000
+_JOB_ID = re.compile(r"[0-9]{1,10}")
 
 
 @dataclass
@@ -28,7 +31,12 @@ class Search:
     archive: str | None = None  # which of the roots that is
 
     def __post_init__(self) -> None:
-        self.roots = [root for root in dict.fromkeys(self.roots) if self._answers(root)]
+        self._places = list(dict.fromkeys(self.roots))
+        self.warn = functools.cache(self.warn)  # each warning once, however often we look
+        self.look_again()
+
+    def look_again(self) -> None:
+        self.roots = [root for root in self._places if self._answers(root)]
 
     def _answers(self, root: str) -> bool:
         try:
@@ -39,26 +47,79 @@ class Search:
 
     def runs_of(self, job: str) -> list[Run]:
         """The job's runs, oldest first: one for each attempt, and each time its id came round."""
-        if not re.fullmatch(r"[0-9]+(_[0-9]+)?|run-[0-9-]+", job):
+        if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?|run-[0-9-]{1,60}", job):
             raise InputError(f"'{printable(job, 80)}' is not a job id such as 4242 or 4242_7")
         array, _, task = job.partition("_")
         if task:
-            runs = (run for run in self.recent(None, _ARRAY_SEARCH_JOBS, from_id=int(array)))
-            return _own_or_all([run for run in runs if run.array_ids == (array, task)][::-1])
-        folders = (path for root in self.roots for path in store.job_folders(root, job))
-        return _own_or_all(self._runs(folders))
+            return self.elements(array, str(int(task))).get(int(task), [])
+        for uid in _whose():
+            folders = (path for root in self.roots for path in store.job_folders(root, job, uid))
+            if runs := self._runs(folders):
+                return runs
+        return []
 
-    def recent(self, uid: int | None, count: int, from_id: int = 0) -> list[Run]:
+    def elements(self, array: str, task: str | None = None) -> dict[int, list[Run]]:
+        """The runs of each of an array's elements, by task id. Empty if it is no array."""
+        if not _JOB_ID.fullmatch(array):
+            return {}
+        for uid in _whose():
+            found: dict[int, list[Run]] = {}
+            for folders in self._element_folders(array, task, uid).values():
+                for run in self._runs(folders):
+                    its_array, its_task = run.array_ids
+                    wanted = its_array == array and task in (None, its_task)
+                    if wanted and its_task and _JOB_ID.fullmatch(its_task):
+                        found.setdefault(int(its_task), []).append(run)
+            if found:
+                return {n: sorted(found[n], key=lambda run: run.started_at) for n in sorted(found)}
+            if task is None and uid is not None and self._has_job(array, uid):
+                break
+        return {}
+
+    def _has_job(self, job: str, uid: int) -> bool:
+        return any(any(store.job_folders(root, job, uid)) for root in self.roots)
+
+    def _element_folders(
+        self, array: str, task: str | None, uid: int | None
+    ) -> dict[str, list[str]]:
+        jobs: set[tuple[str, str]] = set()
+        for root in self.roots:
+            for owner in _owners(root) if uid is None else [str(uid)]:
+                indexed = arrays.elements(f"{root}/{owner}", array)
+                jobs.update((owner, job) for its_task, job in indexed if task in (None, its_task))
+                if not indexed:
+                    jobs.update((owner, job) for job in self._unindexed(f"{root}/{owner}", array))
+        return {f"{o}/{job}": [f"{root}/{o}/{job}" for root in self.roots] for o, job in jobs}
+
+    def _unindexed(self, owner_folder: str, array: str) -> list[str]:
+        """For records older than the index: one element has the array's id, others later ids."""
+        first = next(iter(store.records_in(f"{owner_folder}/{array}")), None)
+        if not first or not (summary := self._load(first)) or summary.array_job_id != array:
+            return []
+        names = map(os.path.basename, store.records_in(owner_folder))
+        return [job for job in names if _JOB_ID.fullmatch(job) and int(job) >= int(array)]
+
+    def recent(
+        self, uid: int | None, count: int | None, since: float = 0, name: str | None = None
+    ) -> list[Run]:
         """The newest runs of one user, or of all whom the caller may read, newest first."""
         by_job: dict[str, list[tuple[str, str]]] = {}
         for root in self.roots:
             for path in store.job_folders(root, uid=uid):
-                job = os.path.basename(path)
-                if not from_id or (job.isdecimal() and int(job) >= from_id):
-                    by_job.setdefault(job, []).append((_last_start(path), path))
-        newest = sorted(by_job.values(), key=max, reverse=True)
-        readable = filter(None, (self._runs(path for _, path in found) for found in newest))
-        runs = [run for of_job in itertools.islice(readable, count) for run in of_job]
+                by_job.setdefault(os.path.basename(path), []).append((_last_start(path), path))
+        earliest = time.strftime("%Y%m%dT%H%M%S", time.gmtime(max(0, since)))
+        newest = sorted((f for f in by_job.values() if max(f)[0] >= earliest), key=max)[::-1]
+
+        def wanted(found: list[tuple[str, str]]) -> list[Run]:
+            return [
+                run
+                for run in self._runs(path for _, path in found)
+                if run.started_at >= since
+                and (name is None or fnmatch.fnmatchcase(run.any_node("name") or "", name))
+            ]
+
+        jobs = itertools.islice(filter(None, map(wanted, newest)), count)
+        runs = [run for of_job in jobs for run in of_job]
         return sorted(runs, key=lambda run: run.started_at, reverse=True)[:count]
 
     def _runs(self, job_folders: Iterable[str]) -> list[Run]:
@@ -110,20 +171,28 @@ def _last_start(job_folder: str) -> str:
     return max((name.partition(".")[2] for name in names), default="")
 
 
-def _own_or_all(runs: list[Run]) -> list[Run]:
-    """Another user can put any job id in their folder, and must not displace the caller's job."""
-    own = [run for run in runs if run.nodes[0].uid == os.getuid()]
-    return own if own and os.getuid() != 0 else runs
+def _owners(root: str) -> list[str]:
+    return [name for name in map(os.path.basename, store.records_in(root)) if name.isdecimal()]
+
+
+def _whose() -> list[int | None]:
+    """The caller's own first: another user can put any job id in their folder."""
+    return [os.getuid(), None] if os.getuid() else [None]
 
 
 def _belongs(summary: Summary, run: Run) -> bool:
+    """`summary` started no earlier than any node of `run`."""
     first = run.nodes[0]
     if (summary.cluster, summary.uid, summary.attempt) != (first.cluster, first.uid, first.attempt):
         return False
     if any(node.node == summary.node for node in run.nodes):
         return False
+    # No two jobs have one id at the same time, so this holds for a node that joined later too.
+    if any(summary.started_at < ended_at(node) for node in run.nodes):
+        return True
     if first.node_count == summary.node_count == 1:
         return False
+    if summary.started_at <= max(map(ended_at, run.nodes)) + _CLOCK_SLACK_S:
+        return True
     # Without PrologFlags=Alloc, a node's Prolog comes only with its first step.
-    still_on = any(node.state == RUNNING for node in run.nodes)
-    return still_on or summary.started_at <= run.started_at + run.duration_s + _CLOCK_SLACK_S
+    return run.running and (not summary.nodelist or first.node in listed([summary]))
