@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
+from gpuhooks.data import dataclass
 from gpuhooks.slurm.job import Job
 
 _SLUID = r"s[0-9A-Z]{13}"
 _STEP = r"(?:/step_(?P<step>[^/]+)|/|$)"
+# Left as text: a hook that asks for no owner should not pay for compiling them.
 _LAYOUTS = (
-    re.compile(rf"/slurm(?:_(?P<node>[^/]+))?/uid_\d+/job_(?P<job>\d+){_STEP}"),
-    re.compile(rf"/(?:(?P<node>[^/]+)_)?slurmstepd\.scope/(?:job_)?(?P<job>\d+|{_SLUID}){_STEP}"),
+    rf"/slurm(?:_(?P<node>[^/]+))?/uid_\d+/job_(?P<job>\d+){_STEP}",
+    rf"/(?:(?P<node>[^/]+)_)?slurmstepd\.scope/(?:job_)?(?P<job>\d+|{_SLUID}){_STEP}",
 )
-_TITLE = re.compile(rf"slurmstepd: \[(?P<job>\d+|{_SLUID})\.(?P<step>[^\] ]+)")
+_TITLE = rf"slurmstepd: \[(?P<job>\d+|{_SLUID})\.(?P<step>[^\] ]+)"
+
+# The kernel's names for two kinds of process, cut to its 15 characters. Anyone can take them.
+HOLD_NAME, MPS_NAME = "gpuhooks-hold", "nvidia-cuda-mps"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Stat:
     parent: int
     start_ticks: int
     zombie: bool
+    cpu_ticks: int
 
 
 def read_stat(pid: int) -> Stat:
@@ -43,7 +48,28 @@ def read_stat(pid: int) -> Stat:
     head, _, tail = _read(pid, "stat").rpartition(")")  # the name may hold anything, ")" too
     if len(fields := tail.split()) < 20:
         raise ProcessLookupError(pid)
-    return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]), fields[0] == "Z")
+    # A process whose first thread has ended shows as a zombie, while the others run on.
+    zombie = fields[0] in "ZX" and int(fields[17]) <= 1
+    cpu_ticks = int(fields[11]) + int(fields[12])
+    return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]), zombie, cpu_ticks)
+
+
+def all_pids() -> list[int]:
+    return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+
+
+def read_status(pid: int) -> tuple[int, int]:
+    """The real uid, and the resident KiB."""
+    status = _read(pid, "status")
+    uid, rss = (status.partition(key)[2].split(None, 1) for key in ("\nUid:", "\nVmRSS:"))
+    if not uid:
+        raise ProcessLookupError(pid)
+    return int(uid[0]), int(rss[0]) if rss else 0
+
+
+def read_argv(pid: int) -> list[str]:
+    text = _read(pid, "cmdline").rstrip("\0")
+    return text.split("\0") if text else []
 
 
 def is_running(pid: int, start_ticks: int) -> bool:
@@ -55,44 +81,116 @@ def is_running(pid: int, start_ticks: int) -> bool:
     return stat.start_ticks == start_ticks and not stat.zombie
 
 
+def send_signal(pid: int, start_ticks: int, number: int) -> bool:
+    """Signal this very process, and never a later one with its number. False: it has gone."""
+    import signal
+
+    try:
+        fd = os.pidfd_open(pid)
+    except (AttributeError, OSError):  # before Linux 5.3, a moment stays between check and signal
+        fd = None
+    try:
+        if not is_running(pid, start_ticks):
+            return False
+        if fd is None:
+            os.kill(pid, number)
+        else:
+            signal.pidfd_send_signal(fd, number)
+    except ProcessLookupError:
+        return False
+    finally:
+        if fd is not None:
+            os.close(fd)
+    return True
+
+
+def _job_in(path: str) -> re.Match[str] | None:
+    if "slurm" not in path:
+        return None
+    matches = [match for layout in _LAYOUTS if (match := re.search(layout, path))]
+    match = min(matches, key=lambda found: found.start(), default=None)
+    # Users name their own cgroups under systemd's user manager.
+    return None if not match or re.search(r"/user(\.slice|@)", path[: match.start()]) else match
+
+
 def owner_in_cgroups(text: str) -> Owner | None:
     """Read the text of /proc/PID/cgroup."""
     for line in text.splitlines():
-        path = line.split(":", 2)[-1]
-        matches = [match for layout in _LAYOUTS if (match := layout.search(path))]
-        if matches:
-            match = min(matches, key=lambda found: found.start())
-            # Users name their own cgroups under systemd's user manager.
-            if not re.search(r"/user(\.slice|@)", path[: match.start()]):
-                return Owner(match["job"], match["node"], match["step"], "cgroup")
+        if match := _job_in(line.split(":", 2)[-1]):
+            return Owner(match["job"], match["node"], match["step"], "cgroup")
     return None
 
 
-def owner_of(pid: int, runners: Mapping[int, str]) -> Owner | None:
-    """`runners` has the job id for the PID of each `gpuhooks run`. Slurm's own have no owner."""
-    try:
-        stat = read_stat(pid)
-        if _is_stepd(pid, stat):
-            return None
-        by_cgroup = owner_in_cgroups(_read(pid, "cgroup"))
-        ancestor = stat.parent
-        while ancestor > 2 or ancestor in runners:
-            if ancestor in runners:
-                return Owner(runners[ancestor], None, None, "descent")
-            above = read_stat(ancestor)
-            if _is_stepd(ancestor, above):
-                owner = by_cgroup or _owner_of_stepd(ancestor)
-                is_placeholder = owner and owner.step == "extern" and ancestor == stat.parent
-                return None if is_placeholder else owner  # the extern step's `sleep`
-            ancestor = above.parent
+def job_cgroups(pid: int) -> dict[str, str]:
+    """The whole job's cgroup, by controller. That of cgroup v2 is under the empty name."""
+    found = {}
+    for line in _read(pid, "cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if match := _job_in(path):
+            found.update(dict.fromkeys(controllers.split(","), path[: match.end("job")]))
+    return found
+
+
+class Snapshot:
+    """Looks at each process once, however many descend from it. Slurm's own have no owner."""
+
+    def __init__(self, runners: Mapping[int, str]) -> None:
+        """`runners` has the job id for the PID of each `gpuhooks run`."""
+        self._runners = runners
+        self._stats: dict[int, Stat] = {}
+        self._stepds: dict[int, Owner | None] = {}
+
+    def stat(self, pid: int) -> Stat:
+        if pid not in self._stats:
+            self._stats[pid] = read_stat(pid)
+        return self._stats[pid]
+
+    def owner(self, pid: int) -> Owner | None:
+        by_cgroup = None
+        with contextlib.suppress(OSError):  # an ancestor has ended, or hidepid hides it
+            stat = self.stat(pid)
+            if _is_stepd(pid, stat):
+                return None
+            by_cgroup = owner_in_cgroups(_read(pid, "cgroup"))
+            for ancestor in self.ancestors(pid):
+                if ancestor in self._runners:
+                    return Owner(self._runners[ancestor], None, None, "descent")
+                if ancestor in self._stepds or _is_stepd(ancestor, self.stat(ancestor)):
+                    owner = by_cgroup or self._stepd(ancestor)
+                    is_placeholder = owner and owner.step == "extern" and ancestor == stat.parent
+                    return None if is_placeholder else owner  # the extern step's `sleep`
         return by_cgroup
-    except OSError:
-        return None
+
+    def ancestors(self, pid: int) -> Iterator[int]:
+        seen = set()  # numbers that were reused while we read could make a loop
+        while ((pid := self.stat(pid).parent) > 2 or pid in self._runners) and pid not in seen:
+            seen.add(pid)
+            yield pid
+
+    def ids_of_sluids(self) -> dict[str, str]:
+        """Among the processes read so far: a slurmstepd has the id in its title."""
+        found = {}
+        for pid, stat in self._stats.items():
+            with contextlib.suppress(OSError):
+                if _is_stepd(pid, stat) and (titled := self._stepd(pid)):
+                    placed = owner_in_cgroups(_read(pid, "cgroup"))
+                    if placed and titled.job.isdecimal() and not placed.job.isdecimal():
+                        found[placed.job] = titled.job
+        return found
+
+    def _stepd(self, pid: int) -> Owner | None:
+        if pid not in self._stepds:
+            self._stepds[pid] = _owner_of_stepd(pid)
+        return self._stepds[pid]
+
+
+def owner_of(pid: int, runners: Mapping[int, str]) -> Owner | None:
+    return Snapshot(runners).owner(pid)
 
 
 def has_stepd(job: Job) -> bool:
     """Whether a step of the job is running on this node."""
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+    for pid in all_pids():
         with contextlib.suppress(OSError):
             owner = _owner_of_stepd(pid) if _is_stepd(pid, read_stat(pid)) else None
             if owner and owner.is_job(job):
@@ -106,7 +204,7 @@ def _is_stepd(pid: int, stat: Stat) -> bool:
 
 
 def _owner_of_stepd(pid: int) -> Owner | None:
-    title = _TITLE.match(_read(pid, "cmdline"))
+    title = re.match(_TITLE, _read(pid, "cmdline"))
     if not title:
         return None
     # The title has no node name, but the step's socket is called SPOOL/NODE_JOB.STEP.
@@ -122,5 +220,5 @@ def _owner_of_stepd(pid: int) -> Owner | None:
 
 
 def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return os.fsdecode(file.read())
