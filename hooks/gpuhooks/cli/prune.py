@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import time
+from typing import Any
 
 from gpuhooks.cli import common
 from gpuhooks.entry import site_config
@@ -11,9 +13,12 @@ from gpuhooks.errors import InputError
 from gpuhooks.layout import user_records
 from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.policy.values import parse_duration, parse_size
-from gpuhooks.records import retention, store
+from gpuhooks.records import arrays, retention, store
 
 HELP = "remove the spool's oldest records, by age and total size"
+EXAMPLE = """\
+gpuhooks prune --dry-run
+gpuhooks prune --max-age 30d --max-size 1GiB"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-size", metavar="SIZE", help="default: retention.max_size")
     parser.add_argument("--unarchived", action="store_true", help="also what the archive lacks")
     parser.add_argument("--mine", action="store_true", help="your own `gpuhooks run` records")
-    parser.add_argument("-n", "--dry-run", action="store_true")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
+    parser.add_argument("--json", action="store_true", help="the counts, for a script")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,17 +60,38 @@ def run(args: argparse.Namespace) -> int:
             retention.remove(record)
         removed.append(record)
         size -= record.size
-
-    verb, freed = "Would remove" if args.dry_run else "Removed", sum(r.size for r in removed)
-    print(f"{verb} {len(removed)} of {len(records)} records in {spool}, {freed / 2**20:.1f} MiB")
-    if only_copies := sum(not record.archived for record in removed):
-        print(f"{only_copies} of them had no copy in an archive")
-    if kept:
-        print(f"Kept {len(kept)} that are due but not yet archived; --unarchived would remove them")
-        if not args.dry_run:
+    if not args.dry_run:
+        for owners in {os.path.dirname(os.path.dirname(record.folder)) for record in removed}:
+            arrays.drop_stale(owners)
+        if kept:
             _queue(store.Index(layout.outbox), kept)
-            print("The next hook or `gpuhooks recover` will try to archive them")
+
+    result = {
+        "spool": spool,
+        "dry_run": args.dry_run,
+        "records": len(records),
+        "removed": len(removed),
+        "removed_bytes": sum(record.size for record in removed),
+        "removed_unarchived": sum(not record.archived for record in removed),
+        "kept_unarchived": len(kept),
+    }
+    if args.json:
+        common.print_json(result)
+    else:
+        _print(result)
     return int(bool(kept))
+
+
+def _print(result: dict[str, Any]) -> None:
+    verb, mib = "Would remove" if result["dry_run"] else "Removed", result["removed_bytes"] / 2**20
+    count = f"{result['removed']} of {result['records']}"
+    print(f"{verb} {count} records in {result['spool']}, {mib:.1f} MiB")
+    if only_copies := result["removed_unarchived"]:
+        print(f"{only_copies} of them had no copy in an archive")
+    if kept := result["kept_unarchived"]:
+        print(f"Kept {kept} that are due but not yet archived; --unarchived would remove them")
+        if not result["dry_run"]:
+            print("The next hook or `gpuhooks recover` will try to archive them")
 
 
 def _with_unit(text: str, example: str) -> str:

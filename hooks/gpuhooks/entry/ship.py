@@ -1,4 +1,4 @@
-"""The archiver: compresses closed records and copies them out, far from any job's start or end."""
+"""The archiver: compresses closed records and copies them and the ledger out, far from any hook."""
 
 from __future__ import annotations
 
@@ -9,21 +9,32 @@ from gpuhooks import files
 from gpuhooks.deadline import Deadline, TimedOut
 from gpuhooks.errors import Failure
 from gpuhooks.layout import Layout
-from gpuhooks.records import archive, rows, store
+from gpuhooks.records import archive, ledger, ledger_copy, rows, store
 from gpuhooks.records.events import Events
 
 
 def main(
-    root: str, node: str, log: str, archive_root: str, admin_gid: str, ledger: str = ""
+    root: str, node: str, log: str, archive_root: str, admin_gid: str, ledger_root: str = ""
 ) -> int:
     layout, gid = Layout(root, node), int(admin_gid) if admin_gid else None
     outbox, tried = store.Index(layout.outbox), set[str]()
+    shared = ledger.shared_folder(archive_root, ledger_root)
     errors: list[str] = []
+    ledger_error = None
     os.nice(10)
+
+    def ledger_due() -> bool:
+        return not ledger_error and ledger.waiting(layout, archive_root, ledger_root)
+
     # One at a time: a hung mount then holds one process, not one for each job.
     with contextlib.suppress(TimedOut):
         while True:
             with files.locked(layout.lock("ship"), Deadline(0)):
+                try:
+                    if shared and ledger_due():
+                        ledger_copy.send(layout, shared, gid)
+                except (Failure, OSError) as error:
+                    ledger_error = str(error)
                 for name, folder in outbox.entries().items():
                     tried.add(name)
                     try:
@@ -37,10 +48,12 @@ def main(
                         with contextlib.suppress(Failure, OSError):
                             archive.copy_running(folder, archive_root, gid)
             # A record may have come while we held the lock, and its own archiver has left.
-            if tried.issuperset(outbox.entries()):
+            if tried.issuperset(outbox.entries()) and not ledger_due():
                 break
     if errors:
         Events(log, node, "ship").log.error("archive_failed", records=len(errors), error=errors[0])
+    if ledger_error:
+        Events(log, node, "ship").log.error("ledger_failed", error=ledger_error)
     return 0
 
 

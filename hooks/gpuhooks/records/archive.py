@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from gpuhooks import files
-from gpuhooks.records import store
+from gpuhooks.records import arrays, marks, store
 from gpuhooks.records.summary import RUNNING, Summary
 
 
@@ -31,7 +31,7 @@ def copy_closed(folder: str, archive: str, admin_gid: int | None) -> None:
 def copy_running(folder: str, archive: str, admin_gid: int | None) -> None:
     """Copy a running job's totals. A record that its Epilog is closing comes by the outbox."""
     if (summary := store.load_summary(folder)).state == RUNNING:
-        _copy(folder, [store.TOTALS], summary, archive, admin_gid)
+        _copy(folder, [store.TOTALS, marks.FILE], summary, archive, admin_gid)
 
 
 def _copy(
@@ -56,6 +56,7 @@ def _copy(
             target = stack.enter_context(_target(archive, parts, admin_gid))
             for name, source in sources.items():
                 _copy_file(source, target, name)
+            arrays.add(os.path.join(archive, parts[0]), summary)
             if summary.state != RUNNING:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(store.TOTALS, dir_fd=target)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from gpuhooks import files, schema
 from gpuhooks.errors import Failure
-from gpuhooks.records import energy
+from gpuhooks.records import arrays, energy
 from gpuhooks.records.summary import FORMAT, RUNNING, Summary
 from gpuhooks.records.totals import Totals
 
@@ -36,6 +36,7 @@ def save(folder: str, summary: Summary, readers: files.Readers) -> None:
     # A busy disk can take seconds over a sync, which a job's start must not wait for.
     closed = summary.state != RUNNING
     files.write(os.path.join(folder, SUMMARY), schema.dumps(summary), readers, sync=closed)
+    arrays.add(os.path.dirname(os.path.dirname(folder)), summary)
 
 
 def save_totals(folder: str, totals: Totals, readers: files.Readers) -> None:
