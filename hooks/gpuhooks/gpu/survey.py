@@ -1,0 +1,85 @@
+"""Who is on each of the node's GPUs, asked in a way that a hung driver can't hold up."""
+
+from __future__ import annotations
+
+import functools
+
+from gpuhooks.data import dataclass, field
+from gpuhooks.deadline import Call, Deadline
+from gpuhooks.errors import Failure
+from gpuhooks.gpu.child import Child
+
+_LIBRARY_NOT_FOUND = 12
+_Row = tuple[int, int, str, "int | None", "int | None"]  # the fields of a Use
+_Answer = tuple[list[_Row], list[str]]
+
+
+@dataclass
+class Use:
+    """One process on one GPU."""
+
+    pid: int
+    nvml_index: int
+    uuid: str
+    memory_mib: int | None
+    util_pct: int | None
+
+
+@dataclass
+class Survey:
+    uses: list[Use] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Surveyor:
+    def __init__(self, simulator: str | None, seconds: float) -> None:
+        """`simulator` is the folder of a simulated node; None stands for the real driver."""
+        self._simulator, self._seconds = simulator, seconds
+        self._child: Child[_Answer] | None = None
+        self._deadline: Deadline | None = None
+
+    def start(self) -> None:
+        """The child loads the binding and asks, while the caller does something else."""
+        if self._child and not Deadline(0.5).poll(self._child.is_gone):
+            return  # a second one would only get stuck beside it
+        self._deadline = deadline = Deadline(self._seconds)
+        self._child = Child(lambda: _ask(self._simulator, deadline.part(0.9)))
+
+    def finish(self) -> Survey:
+        deadline, self._deadline = self._deadline, None
+        if not (self._child and deadline):
+            return Survey(problems=["the driver is still not answering"])
+        try:
+            uses, problems = self._child.result(deadline)
+        except Failure as error:
+            return Survey(problems=[str(error)])
+        return Survey([Use(*use) for use in uses], problems)
+
+
+def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
+    from gpuhooks.gpu import nvml, processes
+
+    if simulator:
+        from gpuhooks.gpu.sim import library, node
+
+        library.install(node.Node.at(simulator).simulation)
+    try:
+        nvml.call("nvmlInit")
+    except nvml.DriverError as error:
+        if error.code == _LIBRARY_NOT_FOUND:  # a node with no GPU
+            return [], []
+        raise
+
+    def read(index: int) -> list[_Row]:
+        device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
+        uuid = device.call("GetUUID")
+        return [(pid, index, uuid, *use) for pid, use in processes.use(device).items()]
+
+    calls = [Call(functools.partial(read, n)) for n in range(nvml.call("nvmlDeviceGetCount"))]
+    uses, problems = [], []
+    for index, call in enumerate(calls):
+        try:
+            uses += call.result(deadline)
+        except Failure as error:
+            problems.append(f"GPU {index}: {error}")
+    return uses, problems
