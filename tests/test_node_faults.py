@@ -235,7 +235,7 @@ def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(no
 @pytest.mark.root
 @pytest.mark.parametrize("what", ["log", "spool", "config"])
 def test_a_hung_mount_delays_no_restore(node, what):
-    mount = node.folder / "hung"
+    mount, node.waits_for_workers = node.folder / "hung", False
     if what == "config":
         node.configure(deadline="5s")
         node.prolog(6, "1")

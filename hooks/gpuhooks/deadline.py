@@ -40,10 +40,11 @@ class Deadline:
         return Deadline(self.left() * fraction)
 
     def poll(self, ready: Callable[[], bool], every: float = 0.005) -> bool:
+        pause = every / 32  # most waits are for a lock that is held for under a millisecond
         while not ready():
             if not self.left():
                 return False
-            time.sleep(min(every, self.left()))
+            time.sleep(min(pause := min(2 * pause, every), self.left()))
         return True
 
 

@@ -9,7 +9,7 @@ import os
 import stat
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Optional
 
 from gpuhooks.data import dataclass
@@ -164,10 +164,11 @@ def has_acls(path: str) -> bool:
     return True
 
 
-def set_acl(target: int | str, readers: Readers, bits: int) -> None:
+def set_acl(target: int | str, readers: Readers, bits: int, also: Iterable[int] = ()) -> None:
     """Write the kernel's POSIX ACL attribute: setfacl is not on every node, and costs a process."""
     nobody = 0xFFFFFFFF
-    entries = [(0x01, bits | 0o2, nobody), (0x02, bits, readers.uid), (0x04, 0, nobody)]
+    users = [(0x02, bits, uid) for uid in sorted({readers.uid, *also})]
+    entries = [(0x01, bits | 0o2, nobody), *users, (0x04, 0, nobody)]
     if readers.admin_gid is not None:
         entries.append((0x08, bits, readers.admin_gid))
     entries += [(0x10, bits, nobody), (0x20, 0, nobody)]  # the mask, and others

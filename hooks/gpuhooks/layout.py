@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+# os is imported where it is needed, since the TaskProlog does without.
 
 
 class Layout:
@@ -11,11 +11,12 @@ class Layout:
     def __init__(self, root: str, node: str) -> None:
         self.root = root
         self.node = node
-        self.default_spool = os.path.join(root, "var/spool/gpuhooks")
-        self.default_log = os.path.join(root, "var/log/gpuhooks")
+        top = root.rstrip("/")
+        self.default_spool = f"{top}/var/spool/gpuhooks"
+        self.default_log = f"{top}/var/log/gpuhooks"
 
         # Cleared by a reboot, like the GPUs' settings.
-        self.run = os.path.join(root, "run/gpuhooks", node)
+        self.run = f"{top}/run/gpuhooks/{node}"
         self.verdicts = f"{self.run}/verdicts"
         self.drop = f"{self.run}/drop"
         self.mps = f"{self.run}/mps"
@@ -26,9 +27,10 @@ class Layout:
         self.claims = f"{self.private}/claims"
         self.ended = f"{self.private}/ended"
         self.gpus = f"{self.private}/gpus"
+        self.events = f"{self.private}/events"
 
         # Kept over a reboot.
-        self.lib = os.path.join(root, "var/lib/gpuhooks", node)
+        self.lib = f"{top}/var/lib/gpuhooks/{node}"
         self.last_good_config = f"{self.lib}/last-good-config.json"
         self.open_records = f"{self.lib}/open"
         self.outbox = f"{self.lib}/outbox"
@@ -37,17 +39,22 @@ class Layout:
         return f"{self.private}/{name}.lock"
 
     def create(self) -> None:
+        import os
+
         umask = os.umask(0o022)  # tasks must reach their verdicts, whoever comes first after boot
         try:
             os.makedirs(self.private, 0o700, exist_ok=True)
             for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
                 os.makedirs(folder, 0o755, exist_ok=True)
+            os.makedirs(self.events, exist_ok=True)
         finally:
             os.umask(umask)
 
 
 def slurmds_node(root: str) -> str | None:
     """The name under which Prologs have run here since boot, if there is just one."""
+    import os
+
     try:
         names = os.listdir(os.path.join(root, "run/gpuhooks"))
     except OSError:
@@ -58,6 +65,8 @@ def slurmds_node(root: str) -> str | None:
 
 def user_records() -> str:
     """Where `gpuhooks run` keeps an ordinary user's records, and all simulated ones."""
+    import os
+
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):
         state = os.path.expanduser("~/.local/state")

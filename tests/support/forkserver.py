@@ -76,6 +76,8 @@ def _arm(request, killed_at):
         if is_hook != (request["victim"] == "hook") or request["only"] not in what:
             return
         # Of the simulator's own work, only the moments before and after a change are ours.
+        if "/private/events/" in what and event == "open":  # each comes just after another step
+            return
         if "/simulator/" in what and not (event == "os.rename" or "writes.log" in what):
             return
         count[0] += 1
@@ -93,7 +95,12 @@ def _serve():
     for name in ("prolog", "start", "epilog", "finish", "recover", "sampler"):
         importlib.import_module(f"gpuhooks.entry.{name}")
     importlib.import_module("gpuhooks.gpu.sim.library")
+    for name in ("structlog", "yaml", "gpuhooks.entry.spawn", "gpuhooks.records.rows"):
+        importlib.import_module(name)
+    from workers import wait_for_workers
+
     from gpuhooks.entry.main import main
+    from gpuhooks.layout import Layout
 
     for request in map(json.loads, sys.stdin):
         killed_at = mmap.mmap(-1, 1024)
@@ -111,6 +118,7 @@ def _serve():
                 sys.excepthook(*sys.exc_info())
                 os._exit(1)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        wait_for_workers(Layout(request["root"], "n1").events)
         print(json.dumps([status, killed_at[:].rstrip(b"\0").decode()]), flush=True)
 
 

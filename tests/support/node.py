@@ -7,9 +7,12 @@ import subprocess
 
 from support.cluster import SLOWNESS
 from support.site import Site, as_user, until
+from support.workers import wait_for_workers
 
 
 class SimulatedNode(Site):
+    waits_for_workers = True
+
     def __init__(self, folder, installation):
         super().__init__(folder, installation)
         self.set_gres()
@@ -71,6 +74,8 @@ class SimulatedNode(Site):
         with self.start(launcher, env, user) as process:
             output, _ = process.communicate(timeout=120 * SLOWNESS)
         assert process.returncode == status, output
+        if self.waits_for_workers:
+            wait_for_workers(self.layout().events)
         return output
 
     def prolog(self, job, gpus="0", comment=None, status=0, **more):

@@ -17,6 +17,7 @@ from gpuhooks.gpu.device import Simulation
 from gpuhooks.gpu.sim.node import Node
 from gpuhooks.layout import Layout
 from support.cluster import SLOWNESS
+from support.workers import wait_for_workers
 
 # Slurm's GPU 0 is /dev/nvidia0, which NVML lists as GPU 1, and so on.
 MINORS = [2, 0, 3, 1]
@@ -132,6 +133,7 @@ class Site:
         return {sim.minors[index] for index, _ in sim.writes()}
 
     def events(self, node="n1"):
+        wait_for_workers(self.layout(node).events)
         log = self.folder / f"var/log/gpuhooks/{node}.log"
         return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
@@ -160,7 +162,7 @@ class Site:
     def leftovers(self, node="n1"):
         """State that should be gone once the node's last job has ended."""
         at = self.layout(node)
-        folders = (at.claims, at.ended, at.gpus, at.verdicts, at.drop, at.mps)
+        folders = (at.claims, at.ended, at.gpus, at.verdicts, at.drop, at.mps, at.events)
         paths = [p for f in (*folders, at.open_records, at.outbox) for p in Path(f).glob("*")]
         kept = (".lock", ".json") if "baseline" in self.config else (".lock",)
         return [path for path in paths if path.suffix not in kept]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from typing import Optional
 
@@ -59,6 +58,9 @@ class Hold:
     shareable: bool = False
     passive: bool = False  # only watches: it is not counted among the GPU's claims
     journal: Optional[Journal] = None  # a spare, should the GPU's own be torn
+    mig: bool = False  # the job has slices of it
+    nvml_index: Optional[int] = None
+    gpu_instance_ids: list[int] = field(default_factory=list)  # of those slices
 
 
 @dataclass
@@ -102,11 +104,18 @@ def split_id(claim: str) -> tuple[str, int]:
     return job_id, int(born) if born.isdecimal() else 0
 
 
+def _decode(text: bytes) -> Claim | None:
+    with contextlib.suppress(ValueError):
+        return schema.loads(Claim, text)
+    return None
+
+
 class Claims:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.journals = Journals(layout)
         self._given_up: set[str] = set()  # ended, though the disk would not have it
+        self._decoded: dict[bytes, Claim | None] = {}
 
     def lock(self, seconds: float = _LOCK_PATIENCE_S) -> contextlib.AbstractContextManager[None]:
         """Held only briefly, and never across a driver call."""
@@ -133,15 +142,22 @@ class Claims:
         live = os.path.join(self.layout.claims, claim)
         return live if os.path.isdir(live) else os.path.join(self.layout.ended, claim)
 
+    def _read(self, claim: str) -> bytes:
+        for parent in (self.layout.claims, self.layout.ended):
+            with contextlib.suppress(OSError):
+                return files.read(f"{parent}/{claim}/claim.json", 2**24)
+        return b""
+
     def load(self, claim: str) -> Claim | None:
         """None if it is torn, or its Prolog has not filled it."""
-        for parent in (self.layout.claims, self.layout.ended):
-            with contextlib.suppress(OSError, ValueError):
-                return schema.loads(Claim, files.read(f"{parent}/{claim}/claim.json", 2**24))
-        return None
+        return _decode(self._read(claim))
 
     def live(self) -> list[Claim]:
-        return [claim for name in self.live_ids() if (claim := self.load(name))]
+        """Each reconcile asks twice, so a claim is decoded again only if its file has changed."""
+        texts = [self._read(name) for name in self.live_ids()]
+        known = self._decoded
+        self._decoded = known = {text: known.get(text) or _decode(text) for text in texts}
+        return [claim for text in texts if (claim := known[text])]
 
     def on(self, uuid: str) -> list[tuple[Claim, Hold]]:
         pairs = ((claim, claim.hold(uuid)) for claim in self.live())
@@ -188,4 +204,8 @@ class Claims:
         return affected
 
     def forget(self, claim_id: str) -> None:
-        shutil.rmtree(os.path.join(self.layout.ended, claim_id), ignore_errors=True)
+        folder = os.path.join(self.layout.ended, claim_id)
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                files.remove(f"{folder}/{name}")
+            os.rmdir(folder)

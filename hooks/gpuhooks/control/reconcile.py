@@ -83,7 +83,9 @@ def reconcile(
 def _target(claims: Claims, uuid: str, baseline: Settings | None) -> Target:
     held = claims.on(uuid)
     baseline = next((hold.baseline for _, hold in held if hold.baseline is not None), baseline)
-    if len(held) == 1 and held[0][1].settings:
+    # Jobs with gres/mps have one setting, their daemon's compute mode, which holds if all want it.
+    agreed = all(claim.job.gres_mps and hold.settings for claim, hold in held)
+    if held and held[0][1].settings and (len(held) == 1 or agreed):
         return Target(held[0][0].id, held[0][1].settings, baseline)
     return Target(None, Settings(), baseline)
 

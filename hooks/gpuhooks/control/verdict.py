@@ -39,6 +39,7 @@ class Verdict:
     locks_clocks: bool = False
     record: Optional[str] = None
     summary: str = "never"
+    quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
 
 
 def _path(layout: Layout, job_id: str, claim_id: str) -> str:

@@ -9,20 +9,17 @@ from collections.abc import Mapping, Sequence
 
 from gpuhooks import files
 from gpuhooks.capture import wake
-from gpuhooks.control import drop, mps, verdict
+from gpuhooks.control import drop, mps
 from gpuhooks.control.claims import Claim, Claims, Site
 from gpuhooks.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.data import dataclass, replace
 from gpuhooks.deadline import Deadline, TimedOut, boot_id, boot_time
-from gpuhooks.entry import spawn
 from gpuhooks.entry.hook import Hook
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
-from gpuhooks.records import energy, rows, store
+from gpuhooks.records import energy, store
 from gpuhooks.records.summary import COMPLETE, FORMAT, INCOMPLETE, RUNNING, Note, Summary
 from gpuhooks.slurm import hostlist
-
-_COMPRESS_IN_HOOK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -63,12 +60,13 @@ def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
     if claim and claim.summary and claim.summary.state == RUNNING:
         if not claim.started:
             claim.summary.notes.append(Note(time.time(), "fault", "the Prolog did not finish"))
-        _stamp(claim.summary, replace(ending, exit_code=None) if claim.run_in_job else ending)
+        ending = replace(ending, exit_code=None) if claim.run_in_job else ending
+        stamp_summary(claim.summary, ending)
         with contextlib.suppress(OSError):
             claims.save(claim)
 
 
-def _stamp(summary: Summary, ending: Ending) -> None:
+def stamp_summary(summary: Summary, ending: Ending) -> None:
     summary.exit_code, summary.exit_signal = ending.exit_code, ending.exit_signal
     summary.state = INCOMPLETE if ending.why_incomplete else COMPLETE
     if ending.why_incomplete:
@@ -106,7 +104,7 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
         worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
         for claim in ended:
             with worker.trying("close the job's record"):
-                _close(worker, claim, outcomes)
+                close(worker, claim, outcomes)
     return unrestored
 
 
@@ -115,7 +113,7 @@ def _count(worker: Worker, claim: Claim, ending: Ending) -> None:
     if summary is None or claim.counted:
         return
     if summary.state == RUNNING:  # the claim could not be written to
-        _stamp(summary, ending)
+        stamp_summary(summary, ending)
     if worker.link.retry:
         message = "the Epilog's worker died, and its work was repeated"
         summary.notes.append(Note(time.time(), "fault", message))
@@ -129,23 +127,24 @@ def _count(worker: Worker, claim: Claim, ending: Ending) -> None:
     worker.claims.save(claim)
 
 
-def _close(worker: Worker, claim: Claim, outcomes: Mapping[str, Outcome | None]) -> None:
+def close(worker: Worker, claim: Claim, outcomes: Mapping[str, Outcome | None]) -> None:
     """Write the record. The claim is kept for as long as a GPU of its is not put back."""
     claims, layout, summary = worker.claims, worker.layout, claim.summary
     drop_folder = f"{layout.drop}/{claim.id}"
     if summary is not None:
         if summary.state == RUNNING:
-            _stamp(summary, Ending(why_incomplete="the Epilog did not finish"))
+            stamp_summary(summary, Ending(why_incomplete="the Epilog did not finish"))
         vars(summary).update(drop.labels(drop_folder, claim.job.uid))
         restored = _update_restores(claims, summary, outcomes)
         with contextlib.suppress(OSError):
             claims.save(claim)
+        drop.collect_marks(drop_folder, claim)
         drop.remove(drop_folder)
         # The sampler lets go once it has written the last totals.
         patience = Deadline(min(3, worker.deadline.left() / 2))
         with contextlib.suppress(TimedOut, OSError):
             os.close(files.lock(f"{claims.folder(claim.id)}/capture.lock", patience))
-        _write_closed(worker, claim.id, claim.record, summary, claim.site)
+        write_closed(worker, claim.id, claim.record, summary, claim.site)
         if not restored:
             return
     claims.forget(claim.id)
@@ -168,7 +167,8 @@ def _update_restores(
     return not any(unfinished)
 
 
-def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
+def write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
+    """All that `gpuhooks report` needs. The rest waits in the index for `tidy.file_away`."""
     readers, earlier = files.Readers(summary.uid, site.admin_gid), None
     with contextlib.suppress(Failure):
         earlier = store.load_summary(folder)
@@ -180,81 +180,5 @@ def _write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, 
         store.save(folder, summary, readers)
     worker.events.copy_to_record(summary.job_id, folder, readers)
     files.remove(f"{folder}/{store.TOTALS}")
-    files.remove_unfinished(folder)
-    small = rows.plain_bytes(folder) <= _COMPRESS_IN_HOOK_BYTES
-    if small:
-        rows.compress(folder, readers)
-    if site.archive and not os.path.exists(f"{folder}/{store.ARCHIVED}"):
-        store.Index(worker.layout.outbox).add(claim_id, folder)
-    elif not small:
-        store.Index(worker.layout.outbox).add(claim_id + store.TO_COMPRESS, folder)
-    store.Index(worker.layout.open_records).remove(claim_id)
-
-
-def wind_up(worker: Worker) -> None:
-    """How the work of every hook ends."""
-    with worker.trying("start the sampler"):
-        worker.keep_sampler(worker.deadline.part(0.7))
-    _tidy(worker)
-    if worker.linger():
-        _tidy(worker)
-
-
-def _tidy(worker: Worker) -> None:
-    """Finish what killed hooks, a full disk or a reboot left, and send off what is closed."""
-    claims, layout = worker.claims, worker.layout
-    with worker.trying("close earlier records"):
-        for claim_id in claims.ended_ids():
-            with (
-                contextlib.suppress(TimedOut, FileNotFoundError),
-                claims.lock_one(claim_id, Deadline(0)),
-            ):
-                mps.stop(claims, claim_id, worker.site, worker.deadline.part(0.3))
-                if claim := claims.load(claim_id):
-                    _close(worker, claim, {})
-                else:
-                    claims.forget(claim_id)
-    with worker.trying("close the records of lost jobs"):
-        _close_orphans(worker)
-    with worker.trying("start the archiver"):
-        if store.Index(layout.outbox).entries():
-            spawn.detached("ship", layout, *worker.site.ship_arguments())
-
-
-def _close_orphans(worker: Worker) -> None:
-    claims, layout = worker.claims, worker.layout
-    # Listed in the order opposite to that of their making, so that nothing new looks lost.
-    opened = store.Index(layout.open_records)
-    records, dropped = opened.entries(), files.names_in(layout.drop)
-    told = [name.partition(".")[2] for name in files.names_in(layout.verdicts)]
-    known = {*files.names_in(layout.claims), *claims.ended_ids()}
-    for claim_id in set(dropped) - known:
-        drop.remove(f"{layout.drop}/{claim_id}")
-    for claim_id in set(told) - known:
-        verdict.remove(layout, claim_id)
-    for claim_id in set(records) - known:
-        with contextlib.suppress(TimedOut), files.locked(layout.lock("orphans"), Deadline(0)):
-            try:
-                summary = store.load_summary(records[claim_id])
-            except Failure:
-                opened.remove(claim_id)
-                continue
-            if summary.state == RUNNING:
-                _end_orphan(worker, summary)
-            _write_closed(worker, claim_id, records[claim_id], summary, worker.site)
-
-
-def _end_orphan(worker: Worker, summary: Summary) -> None:
-    rebooted = summary.boot_id != boot_id()
-    what = "restarted" if rebooted else "lost its state in /run"
-    _stamp(summary, Ending(why_incomplete=f"the node {what} before the job's Epilog"))
-    worker.log.warning("record_closed_incomplete", job=summary.job_id)
-    changed = [gpu for gpu in summary.gpus if any(s.restore for s in gpu.settings.values())]
-    lost = [g.uuid for g in changed if not rebooted and worker.claims.journals.mark_lost(g.uuid)]
-    outcomes = worker.reconcile(lost, worker.deadline.part(0.7))
-    for gpu in changed:
-        cleared = rebooted or (gpu.uuid in lost and not why_not_restored(outcomes[gpu.uuid]))
-        for setting in gpu.settings.values():
-            if setting.restore:
-                setting.restore = "done" if cleared else "failed"
-                setting.error = setting.error if cleared else "its journal was lost"
+    store.Index(worker.layout.open_records).add(claim_id, folder)
+    worker.closed.add(claim_id)

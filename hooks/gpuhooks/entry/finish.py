@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from gpuhooks.control.claims import Claim, Claims, Hold, Site
-from gpuhooks.entry import closing, watchdog
+from gpuhooks.entry import closing, tidy, watchdog
 from gpuhooks.entry.hook import Hook
 from gpuhooks.entry.main import STOP
 from gpuhooks.entry.worker import Worker
@@ -27,18 +27,18 @@ def finish_job(
     loaded = {name: claims.load(name) for name in claim_ids}
     site = next((claim.site for claim in loaded.values() if claim), None) or _site(hook, link)
     link.set_deadline(site.deadline_s)
-    worker = Worker(hook.layout, site, link, "epilog", hook.job.id)
     ending = closing.Ending(exit_code, exit_signal)
-    for name, claim in loaded.items():
-        if claim is None and claims.is_live(name) and not hook.job.runner_pid:
-            with worker.trying("rebuild a claim"):
-                _rebuild(hook, worker, name, ending)
+    with Worker(hook.layout, site, link, "epilog", hook.job.id) as worker:
+        for name, claim in loaded.items():
+            if claim is None and claims.is_live(name) and not hook.job.runner_pid:
+                with worker.trying("rebuild a claim"):
+                    _rebuild(hook, worker, name, ending)
 
-    unrestored = closing.end_claims(worker, claim_ids, ending)
-    if unrestored:
-        link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
-        link.set_status(STOP if site.drain_unrestored else 0)
-    closing.wind_up(worker)
+        unrestored = closing.end_claims(worker, claim_ids, ending)
+        if unrestored:
+            link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
+            link.set_status(STOP if site.drain_unrestored else 0)
+        tidy.wind_up(worker, prompt=not hook.job.runner_pid)
 
 
 def _site(hook: Hook, link: watchdog.Link) -> Site:

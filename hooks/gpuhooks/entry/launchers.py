@@ -49,19 +49,34 @@ _WHICH_STEP = """\
 _TASK_PROLOG = """\
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
     [ -r "$1" ] || return 0
+    case $CUDA_MPS_PIPE_DIRECTORY in */run/gpuhooks/*) inherited=1 ;; *) inherited= ;; esac
+    # Once a task has passed on the job's name, the others mostly need nothing.
+    if [ "$#$inherited$SLURM_GPU_FREQ$SLURMD_TRES_FREQ" = 1 ] && read -r verdict <"$1"; then
+        claim=${{1##*/}}
+        case $verdict in *',"quiet":true'[,}}]*)
+            [ ! -e "$state/drop/${{claim#*.}}/job.json" ] || return 0
+        esac
+    fi
 {which_step}\
     SLURM_STEP_ID=$step {command} "$root" "$SLURMD_NODENAME" 2>/dev/null
     case $? in 0) return 0 ;; {stop}) return {stop} ;; esac
     # No Python here, as in a container. A refusal still counts, and so does the job's MPS daemon.
+    [ -z "$inherited" ] || echo unset CUDA_MPS_PIPE_DIRECTORY
     for file; do
         read -r verdict <"$file" || continue
         case ${{verdict#*'"state":'}} in '"refused"'* | '"pending","required":true'*)
             echo "print gpuhooks: the job's request is refused: see gpuhooks report"
             return {stop}
         esac
-        case $verdict in *'"CUDA_MPS_PIPE_DIRECTORY":'*)
-            claim=${{file##*/}}
-            printf 'export CUDA_MPS_PIPE_DIRECTORY=%s\\n' "$state/mps/${{claim#*.}}"
+        case $verdict in *'"CUDA_MPS_PIPE_DIRECTORY":"'*)
+            pipes=${{verdict#*'"CUDA_MPS_PIPE_DIRECTORY":"'}}
+            pipes=${{pipes%%'"'*}}
+            printf 'export CUDA_MPS_PIPE_DIRECTORY=%s\\n' "$state/mps/${{pipes##*/}}"
+        esac
+        case $verdict in *'"CUDA_VISIBLE_DEVICES":"'*)
+            gpu=${{verdict#*'"CUDA_VISIBLE_DEVICES":"'}}
+            gpu=${{gpu%%'"'*}}
+            [ -z "$CUDA_VISIBLE_DEVICES" ] || echo "export CUDA_VISIBLE_DEVICES=$gpu"
         esac
     done
 """

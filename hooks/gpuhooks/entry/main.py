@@ -1,9 +1,7 @@
 """Where the launchers and the background helpers enter: ROLE ROOT [ARGUMENT...]."""
 
-from __future__ import annotations
-
-import importlib
-import os
+# A task hook has 5 ms to spend, of which importing os would take 2.
+import posix
 import sys
 
 # The launchers treat every other status as success, so that no crash can drain a node.
@@ -18,9 +16,9 @@ def main() -> None:
     role, *arguments = sys.argv[1:]
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")
-    os.umask(0o022)
+    posix.umask(0o022)
     # structlog imports rich where it finds it, which takes longer than all the rest.
     sys.modules["rich"] = None  # type: ignore[assignment]
-    status = importlib.import_module(f"gpuhooks.entry.{role}").main(*arguments)
+    status = __import__(f"gpuhooks.entry.{role}", fromlist=["main"]).main(*arguments)
     sys.stdout.flush()
-    os._exit(status)  # don't wait for a thread that is stuck in the driver
+    posix._exit(status)  # don't wait for a thread that is stuck in the driver

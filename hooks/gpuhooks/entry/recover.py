@@ -9,7 +9,7 @@ from gpuhooks.control.claims import Claims, Hold, Site, split_id
 from gpuhooks.control.reconcile import why_not_restored
 from gpuhooks.data import replace
 from gpuhooks.deadline import Call, Deadline
-from gpuhooks.entry import closing, site_config, watchdog
+from gpuhooks.entry import closing, site_config, tidy, watchdog
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Settings
@@ -46,7 +46,12 @@ def _recover(
         config = loaded.config
         if loaded.problem:
             link.say(loaded.problem)
-    worker = Worker(layout, _site(claims, config), link, "recover", None)
+    with Worker(layout, _site(claims, config), link, "recover", None) as worker:
+        _repair(worker, config, slurm_conf)
+
+
+def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
+    claims, link = worker.claims, worker.link
     dead = _dead_claims(worker, slurm_conf)
     link.extend(worker.site.deadline_s)
 
@@ -68,7 +73,7 @@ def _recover(
             link.failed()
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")
-    closing.wind_up(worker)
+    tidy.wind_up(worker, prompt=False)
 
 
 def _holds(claims: Claims, name: str) -> list[Hold]:

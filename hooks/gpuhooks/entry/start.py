@@ -10,7 +10,7 @@ from gpuhooks.control.claims import Claim
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
 from gpuhooks.data import replace
 from gpuhooks.deadline import Deadline, boot_time
-from gpuhooks.entry import closing, opening, site_config, taking, watchdog
+from gpuhooks.entry import opening, site_config, taking, tidy, watchdog
 from gpuhooks.entry.applying import Application
 from gpuhooks.entry.assess import Assessment, assess
 from gpuhooks.entry.hook import Hook
@@ -34,17 +34,18 @@ def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
         site = site_config.site_for(loaded.config, hook.layout)
         watchdog.remember_deadline(hook.layout, site.deadline_s)
     link.set_deadline(site.deadline_s)
-    worker = Worker(hook.layout, site, link, "prolog", hook.job.id)
-    worker.log.info("job_starting", uid=hook.job.uid, slurm_gpus=hook.job.gpus)
-    try:
-        _start(hook, worker, loaded, replace(pending, wait_until=link.deadline.at))
-    except Failure as error:
-        if not hook.job.runner_pid:
-            raise
-        link.say(str(error))  # `gpuhooks run` stops here, and leaves no record
-        link.set_status(error.exit_code)
-        return
-    closing.wind_up(worker)
+    with Worker(hook.layout, site, link, "prolog", hook.job.id) as worker:
+        worker.log.info("job_starting", uid=hook.job.uid, slurm_gpus=hook.job.gpus)
+        out = replace(pending, wait_until=link.deadline.at)
+        try:
+            _start(hook, worker, loaded, out)
+        except Failure as error:
+            if not hook.job.runner_pid:
+                raise
+            link.say(str(error))  # `gpuhooks run` stops here, and leaves no record
+            link.set_status(error.exit_code)
+            return
+        tidy.wind_up(worker, prompt=not hook.job.runner_pid, refused=bool(out.refusals))
     _hand_over(worker, hook.claim_id)
 
 
@@ -87,6 +88,10 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
     worker.reconcile(done.to_undo, worker.deadline.part(0.5))
 
     _settle(out, found, claim, done.exports)
+    if hook.layout.root != "/" and not hook.job.runner_pid:
+        out.exports["GPUHOOKS_ROOT"] = hook.layout.root  # `gpuhooks mark` must find the verdict
+    said = out.refusals or out.notices or out.node_notices
+    out.quiet = not (said or out.hidden or (out.allocated and out.exports))
     if out.refusals:
         cancel_in_background(hook, "; ".join(out.refusals))
     _publish(hook, worker, out)

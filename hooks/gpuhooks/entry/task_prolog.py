@@ -1,17 +1,19 @@
-"""The TaskProlog: passes the Prolog's verdict on to one task. It runs as the job's user."""
+"""The TaskProlog: passes the Prolog's verdict on to one task. It runs as the job's user.
+
+Every task waits for it, so it keeps to what the interpreter has built in: importing os, json or
+typing would each add a fifth or more to its time.
+"""
 
 from __future__ import annotations
 
-import json
-import os
+import _json
+import posix
 import time
-import zlib
 
 from gpuhooks.entry.main import STOP
 from gpuhooks.layout import Layout
-from gpuhooks.text import printable
 
-TYPE_CHECKING = False  # importing typing would add a third to a task's start-up
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
@@ -19,29 +21,45 @@ if TYPE_CHECKING:
     Env = Mapping[str, str]
     Verdict = dict[str, Any]
 
+_MAX_LINE = 2**16
 REFUSAL_TOLD = "told-refusal"
 _TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
 
 
+class _Plain:
+    """What the json module tells its scanner."""
+
+    strict, object_hook, object_pairs_hook = True, None, None
+    parse_float, parse_int, parse_constant = float, int, float
+
+
 def main(root: str, node: str) -> int:
-    env = os.environ
+    env = {
+        name.decode(errors="surrogateescape"): value.decode(errors="surrogateescape")
+        for name, value in posix.environ.items()
+    }
     verdicts = read_verdicts(Layout(root, node), env.get("SLURM_JOB_ID", ""))
     lines, status = respond(verdicts, env, node)
-    text = "".join(printable(line, 2**16) + "\n" for line in lines)
-    os.write(1, text.encode())
+    if not all(line.isprintable() and len(line) < _MAX_LINE for line in lines):
+        from gpuhooks.text import printable
+
+        lines = [printable(line, _MAX_LINE) for line in lines]
+    posix.write(1, "".join(line + "\n" for line in lines).encode())
     return status
 
 
 def read_verdicts(layout: Layout, job_id: str) -> list[Verdict]:
     """One for each of the job's components on this node. A torn one counts as none."""
+    scan = _json.make_scanner(_Plain())  # type: ignore[arg-type]
     while True:
         verdicts = []
-        for name in sorted(os.listdir(layout.verdicts)):
+        for name in sorted(posix.listdir(layout.verdicts)):
             if name.startswith(f"{job_id}."):
                 try:
                     with open(f"{layout.verdicts}/{name}", "rb") as file:
-                        verdicts.append(json.load(file))
-                except (OSError, ValueError):
+                        verdicts.append(scan(file.read().decode(), 0)[0])
+                # Without the json module loaded, the scanner's own errors are SystemError.
+                except (OSError, ValueError, StopIteration, SystemError):
                     continue
         # A worker carries on when its Prolog is killed, and will settle in a moment.
         if not any(
@@ -63,7 +81,12 @@ def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], in
                 lines += [f"print gpuhooks: stopping the job on {node}: {why}" for why in refusals]
             return lines, STOP
     lines += _notices(verdicts, env, node)
-    return lines + [f"export {name}={value}" for name, value in _exports(verdicts, env).items()], 0
+    exports = _exports(verdicts, env)
+    # sbatch passes on the variables of the job that it was run in, and so that job's daemon.
+    if "/run/gpuhooks/" in env.get("CUDA_MPS_PIPE_DIRECTORY", ""):
+        inherited = ("CUDA_MPS_PIPE_DIRECTORY", "GPUHOOKS_MPS")
+        lines += [f"unset {name}" for name in inherited if name not in exports]
+    return lines + [f"export {name}={value}" for name, value in exports.items()], 0
 
 
 def refusals_in(verdict: Verdict) -> list[str]:
@@ -87,6 +110,8 @@ def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
         speaks = in_step_of_script or env.get("SLURM_PROCID", "0") == "0"
         notices = common if speaks else []
         for notice in notices + [f"{node}: {notice}" for notice in verdict["node_notices"]]:
+            import zlib
+
             key = f"{zlib.crc32(notice.encode()):08x}"
             if key not in told:
                 told += "," + key
@@ -115,7 +140,10 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
         restrict |= bool(given and (verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in exports))
     if restrict:
         exports["CUDA_VISIBLE_DEVICES"] = ",".join(shown)
-    if shown or "GPUHOOKS_GPUS" in env:
+    if shown and "GPUHOOKS_MPS" in exports:  # gres/mps: a daemon for each GPU, and a client has one
+        exports["CUDA_VISIBLE_DEVICES"] = shown[0]
+        exports["CUDA_MPS_PIPE_DIRECTORY"] = f"{exports['GPUHOOKS_MPS']}/{shown[0][:12]}"
+    if "GPUHOOKS_SIMULATOR" in exports or "GPUHOOKS_GPUS" in env:  # for `gpuhooks simulate load`
         exports["GPUHOOKS_GPUS"] = ",".join(shown)
     return exports
 
@@ -128,7 +156,9 @@ def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
         names = env.get("SLURM_STEP_GPUS" if in_step else "SLURM_JOB_GPUS", "")
     # Slurm numbers a task's devices from 0 among those that its cgroup lets it open. access()
     # asks the cgroup without waking the GPU.
-    reachable = [d for d in verdict["numbering"] if not d["file"] or os.access(d["file"], os.R_OK)]
+    reachable = [
+        d for d in verdict["numbering"] if not d["file"] or posix.access(d["file"], posix.R_OK)
+    ]
     confined = len(reachable) < len(verdict["numbering"])
     if names and confined and "CUDA_VISIBLE_DEVICES" not in env:
         uuids = [device["uuid"] for device in reachable]
@@ -141,9 +171,10 @@ def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
 def leave_once(verdict: Verdict, name: str, text: str = "") -> bool:
     """Whether no task on this node has left this file before."""
     try:
-        fd = os.open(f"{verdict['drop']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        os.write(fd, text.encode())
-        os.close(fd)
+        flags = posix.O_WRONLY | posix.O_CREAT | posix.O_EXCL
+        fd = posix.open(f"{verdict['drop']}/{name}", flags, 0o600)
+        posix.write(fd, text.encode())
+        posix.close(fd)
     except FileExistsError:
         return False
     except OSError:
@@ -158,5 +189,6 @@ def _drop_labels(verdict: Verdict, env: Env) -> None:
         "array_task_id": "SLURM_ARRAY_TASK_ID",
         "shards": "SLURM_SHARDS_ON_NODE",
     }
-    labels = {key: env[name][:200] for key, name in names.items() if name in env}
-    leave_once(verdict, "job.json", json.dumps(labels))
+    quoted = _json.encode_basestring_ascii
+    pairs = [f'"{key}":{quoted(env[name][:200])}' for key, name in names.items() if name in env]
+    leave_once(verdict, "job.json", "{" + ",".join(pairs) + "}")

@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -35,7 +34,7 @@ class Link:
 
     def __init__(self, fd: int, started: float, seconds: float, retry: bool) -> None:
         self._fd = fd
-        self._started = started
+        self.started = started
         self.deadline = Deadline(seconds, started)
         self.retry = retry
 
@@ -44,12 +43,12 @@ class Link:
             os.write(self._fd, json.dumps(message).encode() + b"\n")
 
     def set_deadline(self, seconds: float) -> None:
-        self.deadline = Deadline(seconds, self._started)
+        self.deadline = Deadline(seconds, self.started)
         self._send(seconds=seconds)
 
     def extend(self, seconds: float) -> None:
         """Set the deadline to `seconds` from now."""
-        self.set_deadline(time.monotonic() - self._started + seconds)
+        self.set_deadline(time.monotonic() - self.started + seconds)
 
     def say(self, text: str) -> None:
         self._send(say=text)
@@ -131,6 +130,8 @@ def _be_child(work: Callable[[Link], None], link: Link) -> NoReturn:
         work(link)
         link.done()
     except BaseException:
+        import traceback
+
         link.say(traceback.format_exc())
     finally:
         os._exit(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from gpuhooks import files
@@ -11,12 +12,12 @@ from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Hold, Site
 from gpuhooks.control.reconcile import Outcome, reconcile
 from gpuhooks.deadline import Call, Deadline
-from gpuhooks.entry import spawn
 from gpuhooks.entry.watchdog import Link
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.driver import Driver
 from gpuhooks.layout import Layout
 from gpuhooks.records.events import Events
+from gpuhooks.slurm.membership import is_running, read_stat
 
 
 class Worker:
@@ -24,11 +25,31 @@ class Worker:
         self.layout, self.site, self.link = layout, site, link
         self.claims = Claims(layout)
         self.driver = Driver(site.simulation)
-        self.events = Events(site.log, layout.node, hook)
+        self.hook, self.closed = hook, set[str]()  # the claims whose records it has closed
+        self._name = f"{os.getpid()}.{read_stat(os.getpid()).start_ticks}"
+        self.events = Events(site.log, layout.node, hook, f"{layout.events}/{self._name}")
         self.log = self.events.log.bind(job=job)
         self._abandoned: list[Call[Outcome]] = []
         if link.retry:
             self.log.warning("worker_restarted")
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush_events()
+
+    def flush_events(self) -> None:
+        """Ours, and those of workers that were killed. A rename makes each of these ours."""
+        folder, adopted = self.layout.events, []
+        for name in files.names_in(folder):
+            pid, ticks, *_ = name.split(".")
+            if not is_running(int(pid), int(ticks)):
+                with contextlib.suppress(OSError):
+                    path = f"{folder}/{self._name}.{os.urandom(4).hex()}"
+                    os.rename(f"{folder}/{name}", path)
+                    adopted.append(path)
+        self.events.flush(adopted)
 
     @property
     def deadline(self) -> Deadline:
@@ -103,6 +124,8 @@ class Worker:
             return
         with files.locked(self.layout.lock("sampler-start"), deadline):
             if not wake.poke(self.layout):
+                from gpuhooks.entry import spawn
+
                 spawn.service("sampler", self.layout, deadline.part(0.5))
                 self.log.info("sampler_started")
                 deadline.poll(
