@@ -14,6 +14,7 @@ from gpuhooks.control.claims import Claim, Claims, Site
 from gpuhooks.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.data import dataclass, replace
 from gpuhooks.deadline import Deadline, TimedOut, boot_id, boot_time
+from gpuhooks.entry import leftovers
 from gpuhooks.entry.hook import Hook
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
@@ -96,6 +97,9 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
         for claim in ended:
             with worker.trying("read the energy counters"):
                 _count(worker, claim, ending)
+        for claim in () if ending.why_incomplete else ended:  # only for the job's own Epilog
+            with worker.trying("look for leftover processes"):
+                leftovers.handle(worker, claim, deadline.part(0.2))
         for claim_id in claim_ids:
             with worker.trying("stop the MPS daemon"):
                 mps.stop(claims, claim_id, worker.site, deadline.part(0.4))

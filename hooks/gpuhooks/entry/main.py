@@ -12,7 +12,26 @@ _ROLES = (
 )  # fmt: skip
 
 
+LINKS: dict[str, str] = {}  # by the folder that each led to when this process began
+
+
+def _keep_to_this_release() -> None:
+    """An upgrade moves a link to the new release. What is imported later must not follow it."""
+    packages = [sys.modules[name].__path__ for name in ("gpuhooks", "gpuhooks.entry")]
+    link = packages[0][0].rpartition("/")[0]
+    try:
+        target = posix.readlink(link)
+    except OSError:
+        return
+    folder = target if target[0] == "/" else f"{link.rpartition('/')[0]}/{target}"
+    LINKS[folder] = link
+    sys.path[:] = [folder if path == link else path for path in sys.path]
+    for paths in packages:
+        paths[0] = folder + paths[0].removeprefix(link)
+
+
 def main() -> None:
+    _keep_to_this_release()
     role, *arguments = sys.argv[1:]
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")

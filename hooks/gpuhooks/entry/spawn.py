@@ -11,6 +11,7 @@ import sys
 
 import gpuhooks
 from gpuhooks.deadline import Deadline
+from gpuhooks.entry.main import LINKS
 from gpuhooks.layout import Layout
 
 _NEEDED = ("pynvml", "psutil", "yaml", "structlog", "typing_extensions")
@@ -26,7 +27,7 @@ def python_command(python: str = sys.executable) -> list[str]:
             folders.append(
                 os.path.dirname(os.path.dirname(spec.origin) if package else spec.origin)
             )
-    paths = list(dict.fromkeys(map(os.path.abspath, folders)))
+    paths = list(dict.fromkeys(os.path.abspath(LINKS.get(path, path)) for path in folders))
     code = f"import sys; sys.path += {paths!r}; from gpuhooks.entry.main import main; main()"
     return [python, "-IS", "-c", code]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from gpuhooks.control import verdict
+from gpuhooks.control import public, verdict
 from gpuhooks.control.claims import Claim
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
 from gpuhooks.data import replace
@@ -126,6 +126,7 @@ def _save(worker: Worker, claim: Claim, out: Verdict, faults: list[str]) -> None
             live.summary.refusals = out.refusals
             live.summary.notices += out.node_notices
             live.summary.notes += [Note(time.time(), "fault", fault) for fault in faults]
+        public.write(worker.layout, live)
 
 
 def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, str]) -> None:
