@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from gpuhooks.analysis.findings import findings
 from gpuhooks.analysis.nodes import fold, missing, natural, windows
 from gpuhooks.analysis.parts import Report as Report
 from gpuhooks.analysis.parts import gpu_part, process_part
+from gpuhooks.data import dataclass, field
 from gpuhooks.records.summary import COMPLETE, RUNNING, Summary
 
 _COPIED = (
@@ -55,7 +55,8 @@ class Run:
         return next((v for v in values if v), next((v for v in values if v is not None), None))
 
 
-def build_report(run: Run) -> Report:
+def build_report(run: Run, exact: bool = False) -> Report:
+    """With `exact`, phases are measured from every sample, however many."""
     nodes = sorted(run.nodes, key=lambda node: natural(node.node))
     gpus = [gpu_part(node, gpu) for node in nodes for gpu in node.gpus]
     processes = [
@@ -72,6 +73,10 @@ def build_report(run: Run) -> Report:
         report["ended_by"] = None
     if run.running:  # a node that a shrink drops is told of an exit code of 0
         report["exit_code"] = report["exit_code"] or None
+    if run.folders:  # the TaskEpilog gives none, and is spared the import
+        from gpuhooks.analysis.phases import phases
+
+        report |= phases(run, exact)
     return report | {
         "exit_code": None if report["exit_signal"] or report["ended_by"] else report["exit_code"],
         "complete": ended and all_there,
@@ -106,7 +111,10 @@ def _missing_nodes(run: Run) -> list[Report]:
         {
             "kind": "gap",
             "message": f"{fold(names)}: missing; {message}" if names else message,
-            "evidence": {"nodes": names},
+            "severity": "warning",
+            "nodes": names,
+            "gpus": [],
+            **dict.fromkeys(("duration_s", "gpu_hours", "energy_j")),
             "advice": "they may be on their way to the archive: try gpuhooks report --wait",
         }
     ]

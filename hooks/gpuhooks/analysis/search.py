@@ -9,10 +9,10 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from gpuhooks.analysis.job import Run
 from gpuhooks.analysis.nodes import ended_at, listed
+from gpuhooks.data import dataclass
 from gpuhooks.deadline import Call, Deadline, TimedOut
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.records import arrays, store
@@ -58,6 +58,12 @@ class Search:
                 return runs
         return []
 
+    def no_record(self, job: str | None) -> Failure:
+        what = f"of job {job} that you may read" if job else "of any job of yours"
+        looked = "".join(f"; looked in {root}" for root in self.roots)
+        elsewhere = "" if self.archive else "; with no archive, records stay on the job's nodes"
+        return Failure(f"no record {what}{looked}{elsewhere}")
+
     def elements(self, array: str, task: str | None = None) -> dict[int, list[Run]]:
         """The runs of each of an array's elements, by task id. Empty if it is no array."""
         if not _JOB_ID.fullmatch(array):
@@ -92,7 +98,7 @@ class Search:
         return {f"{o}/{job}": [f"{root}/{o}/{job}" for root in self.roots] for o, job in jobs}
 
     def _unindexed(self, owner_folder: str, array: str) -> list[str]:
-        """For records older than the index: one element has the array's id, others later ids."""
+        """For records older than the index. No element's id is less than the array's."""
         first = next(iter(store.records_in(f"{owner_folder}/{array}")), None)
         if not first or not (summary := self._load(first)) or summary.array_job_id != array:
             return []

@@ -3,45 +3,58 @@
 from __future__ import annotations
 
 import argparse
+import datetime
 import os
-from collections.abc import Sequence
+import time
 
-from gpuhooks.analysis import page
-from gpuhooks.analysis.job import Report, build_report
+from gpuhooks.analysis import listing
 from gpuhooks.cli import common
-from gpuhooks.text import table
+from gpuhooks.errors import InputError
+from gpuhooks.policy.values import parse_duration
+from gpuhooks.text import printable
 
 HELP = "your recent jobs"
+EXAMPLE = """\
+gpuhooks jobs
+gpuhooks jobs --since 7d --name 'power-*'
+"""
+_USUAL_COUNT = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", type=int, default=20, metavar="COUNT", help="default: 20")
+    parser.add_argument(
+        "--since", metavar="TIME", help="only those started since: 12h, 7d or 2026-03-01"
+    )
+    parser.add_argument("--name", metavar="PATTERN", help="only those so named; * and ? match any")
+    parser.add_argument(
+        "-n", type=int, metavar="COUNT", help=f"default: {_USUAL_COUNT}, or all with --since"
+    )
     parser.add_argument("--all-users", action="store_true", help="all that you may read")
     parser.add_argument("--json", action="store_true", help="a list of reports")
 
 
 def run(args: argparse.Namespace) -> int:
-    runs = common.search(args).recent(None if args.all_users else os.getuid(), max(0, args.n))
-    reports = [build_report(run) for run in runs]
+    if args.n is not None and args.n < 0:
+        raise InputError("-n can't be negative")
+    since = _since(args.since) if args.since else 0
+    count = _USUAL_COUNT if args.n is None and not args.since else args.n
+    uid = None if args.all_users else os.getuid()
+    runs = common.search(args).recent(uid, count, since, args.name)
+    reports = [listing.plain_report(run) for run in runs]
     if args.json:
         common.print_json(reports)
-        return 0
-    rows: list[Sequence[object]] = [
-        ("Job", "Name", "User", "Started", "Time", "GPUs", "Energy", "Util %", "End")
-    ]
-    for report in reports:
-        util = page.mean_of(report["gpus"], "util_mean_pct")
-        rows.append((
-            _label(report), report["name"], report["user"], page.local_time(report["started_at"]),
-            page.duration(report["duration_s"]), len(report["gpus"]),
-            page.joules(report["energy_j"]), None if util is None else round(util),
-            page.outcome(report) + ", simulated" * report["simulated"],
-        ))  # fmt: skip
-    common.print_lines(table(rows, right=[4, 5, 6, 7]))
+    elif reports:
+        common.print_lines(listing.lines(reports, without=() if args.all_users else ("User",)))
+    else:
+        common.warn("no job matches" if args.since or args.name else "no job has a record here")
     return 0
 
 
-def _label(report: Report) -> str:
-    array = report["array_job_id"], report["array_task_id"]
-    label = "_".join(array) if all(array) else str(report["job_id"])
-    return f"{label} (attempt {report['attempt']})" if report["attempt"] else label
+def _since(text: str) -> float:
+    try:
+        if "-" in text:
+            return datetime.datetime.fromisoformat(text).timestamp()
+        return time.time() - parse_duration(text)
+    except (ValueError, OverflowError, InputError):
+        why = "write a time ago such as 12h or 7d, or a date such as 2026-03-01"
+        raise InputError(f"--since {printable(text, 40)}: {why}") from None
