@@ -28,13 +28,13 @@ def wind_up(worker: Worker, *, prompt: bool, refused: bool = False) -> None:
         worker.link.extend(worker.site.deadline_s)
     with worker.trying("start the sampler"):
         worker.keep_sampler(worker.deadline.part(0.7))
-    _publish(worker, seconds if prompt else None, refused)
     file_away(worker)
+    _publish(worker, seconds if prompt else None, refused)
     worker.flush_events()
     if worker.linger():
         _finish_others(worker)
-        _publish(worker)
         file_away(worker)
+        _publish(worker)
 
 
 def _publish(worker: Worker, seconds: float | None = None, refused: bool = False) -> None:
@@ -106,7 +106,7 @@ def _end_orphan(worker: Worker, summary: Summary) -> None:
 
 def file_away(worker: Worker) -> None:
     """Compress closed records, enter them in the ledger and send them off."""
-    claims, layout = worker.claims, worker.layout
+    claims, layout, site = worker.claims, worker.layout, worker.site
     for claim_id, folder in store.Index(layout.open_records).entries().items():
         if claims.is_live(claim_id) and claim_id not in worker.closed:
             continue
@@ -122,14 +122,18 @@ def file_away(worker: Worker) -> None:
             if os.path.lexists(f"{layout.open_records}/{claim_id}"):
                 _file(worker, claim_id, folder)
     with worker.trying("start the archiver"):
-        if store.Index(layout.outbox).entries():
+        from gpuhooks.records import ledger
+
+        if store.Index(layout.outbox).entries() or ledger.waiting(
+            layout, site.archive, site.ledger
+        ):
             from gpuhooks.entry import spawn
 
-            spawn.detached("ship", layout, *worker.site.ship_arguments())
+            spawn.detached("ship", layout, *site.ship_arguments())
 
 
 def _file(worker: Worker, claim_id: str, folder: str) -> None:
-    from gpuhooks.records import rows
+    from gpuhooks.records import ledger, rows
 
     summary, site, layout = store.load_summary(folder), worker.site, worker.layout
     if summary.state == RUNNING:
@@ -142,4 +146,5 @@ def _file(worker: Worker, claim_id: str, folder: str) -> None:
         store.Index(layout.outbox).add(claim_id, folder)
     elif not small:
         store.Index(layout.outbox).add(claim_id + store.TO_COMPRESS, folder)
+    ledger.add(layout, summary)
     store.Index(layout.open_records).remove(claim_id)
