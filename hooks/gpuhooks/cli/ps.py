@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -11,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 
-from gpuhooks import files
 from gpuhooks.capture import live
 from gpuhooks.cli import common, ps_forms
 from gpuhooks.control import public
@@ -167,16 +167,13 @@ def _job_id(args: argparse.Namespace) -> str | None:
 
 def _own_runs(node: str) -> list[Layout]:
     """Each `gpuhooks run` that has no share in the node's state keeps its own, in such a folder."""
-    found = []
-    for parent in {os.environ.get("TMPDIR") or "/tmp", "/tmp"}:
-        try:
-            for name in files.names_in(parent):
-                if name.startswith("gpuhooks-"):
-                    layout = Layout(f"{parent}/{name}", node)
-                    if os.path.isdir(layout.verdicts) and _is_only_ours(layout.root):
-                        found.append(layout)
-        except OSError:
-            continue
+    parent, found = os.environ.get("TMPDIR") or "/tmp", []
+    with contextlib.suppress(OSError):
+        for name in os.listdir(parent):
+            if name.startswith("gpuhooks-"):
+                layout = Layout(f"{parent}/{name}", node)
+                if os.path.isdir(layout.verdicts) and _is_only_ours(layout.root):
+                    found.append(layout)
     return found
 
 
@@ -210,7 +207,7 @@ def _simulators(
 def _is_admin(args: argparse.Namespace) -> bool:
     from gpuhooks.entry.site_config import admin_gid
 
-    try:
-        return admin_gid(common.config_or_default(args)) in (os.getegid(), *os.getgroups())
-    except InputError:
+    path = common.config_path(args)
+    if not (path and os.path.exists(path) and os.stat(path).st_uid == 0):  # only the site's counts
         return False
+    return admin_gid(common.config_or_default(args)) in (os.getegid(), *os.getgroups())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Optional
 from gpuhooks import files, schema
 from gpuhooks.data import dataclass, field
 from gpuhooks.layout import Layout
+from gpuhooks.slurm.membership import is_running
 
 if TYPE_CHECKING:
     from gpuhooks.control.claims import Claim
@@ -50,5 +51,8 @@ def read(layout: Layout) -> dict[str, PublicClaim]:
             if name.startswith(_PREFIX):
                 with contextlib.suppress(OSError, ValueError):
                     text = files.read(f"{layout.verdicts}/{name}", 2**16)
-                    found[name.split(".")[1]] = schema.loads(PublicClaim, text)
+                    claim, (_, job_id, born) = schema.loads(PublicClaim, text), name.split(".")
+                    # A killed `gpuhooks run` leaves its claim behind, and its PID to another.
+                    if claim.runner_pid is None or is_running(claim.runner_pid, int(born)):
+                        found[job_id] = claim
     return found

@@ -37,8 +37,9 @@ class Child(Generic[T]):
                 raise TimedOut("the driver did not answer in time")
         finally:
             os.close(self._pipe)
-            if self._pid:
-                os.kill(self._pid, _SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                if self._pid:
+                    os.kill(self._pid, _SIGKILL)
         try:
             error, value = marshal.loads(data)
         except (EOFError, ValueError):
