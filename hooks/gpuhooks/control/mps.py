@@ -1,68 +1,209 @@
-"""A job's private MPS daemon. Its folder is made first and removed last, so it is the journal."""
+"""Which MPS daemons run: like a GPU's settings, that follows from the live claims.
+
+gpu-mps gives a job a private one, as its user. Jobs with gres/mps share one for each GPU, which is
+root's so that it can start a server for each of their users.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
-import signal
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpuhooks import files
 from gpuhooks.control.claims import Claim, Claims, Site
+from gpuhooks.control.mps_daemon import (
+    Daemon,
+    State,
+    load_state,
+    private_name,
+    shared_name,
+    state_folder,
+)
 from gpuhooks.deadline import Deadline
 from gpuhooks.errors import Failure
-from gpuhooks.gpu.mps import Daemon
-from gpuhooks.slurm.membership import is_running, read_stat
+from gpuhooks.layout import Layout
+from gpuhooks.records.summary import Note
+from gpuhooks.slurm.membership import is_running
 
-_QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
+_MAX_RESTARTS = 3
 
 
-def start(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline) -> dict[str, str]:
-    """Return the variables that the job's tasks need."""
-    stop(claims, claim.id, claim.site, deadline.part(0.3))  # one that a killed worker started
-    folder = files.make_folder(f"{claims.layout.mps}/{claim.id}", 0o700)
-    try:
-        pid = Daemon(folder, claim.site.simulation).start(uuids, deadline)
-        # The daemon's own PID file is world-writable, so it is believed only until this point.
-        files.write(f"{claims.folder(claim.id)}/mps.pid", f"{pid} {read_stat(pid).start_ticks}")
-        # So is its socket: the folder has to keep other users out.
-        files.set_acl(folder, files.Readers(claim.job.uid), 0o5)
-        if not claims.is_live(claim.id):
-            raise Failure("the job has ended")
-    except (Failure, OSError):
-        stop(claims, claim.id, claim.site, Deadline(0.5))
-        raise
-    return {"CUDA_MPS_PIPE_DIRECTORY": folder}
+def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline) -> Daemon:
+    """Return the daemon, once it answers. A job with gres/mps joins one GPU's at a time."""
+    job, layout = claim.job, claims.layout
+    if job.gres_mps:
+        name, account = shared_name(uuids[0]), (os.geteuid(), os.getegid())
+    else:
+        name, account = private_name(claim.id), (job.uid, job.gid)
+    fresh = Daemon(layout, name, State(1, list(uuids), *account, claim.site.simulation))
+    with fresh.lock(deadline):
+        daemon = _find(claims, name, claim.site)
+        if daemon:
+            daemon.state.claims.pop(claim.id, None)  # a killed worker may have come this far
+            daemon = daemon if _settle(claims, daemon, deadline.part(0.5)) else None
+        daemon = daemon or fresh
+        if daemon.state.uuids != list(uuids):
+            raise Failure(f"another GPU's MPS daemon has the name {name}")
+        try:
+            _serve(claims, daemon, claim, deadline.part(0.8))
+            if not claims.is_live(claim.id):
+                raise Failure("the job has ended")
+        except (Failure, OSError):
+            daemon.state.claims.pop(claim.id, None)
+            with contextlib.suppress(Failure, OSError):
+                _settle(claims, daemon, Deadline(max(0.5, deadline.left())))
+            raise
+    return daemon
+
+
+def _serve(claims: Claims, daemon: Daemon, claim: Claim, deadline: Deadline) -> None:
+    others = list(daemon.state.claims)
+    daemon.state.claims[claim.id] = claim.job.uid
+    daemon.save()
+    # One that is only slow raises TimedOut, and is left to the jobs that it is serving.
+    if others and daemon.control.answers(deadline):
+        daemon.admit()
+        if not daemon.is_running():
+            daemon.note_process(deadline)
+        return
+    daemon.start(deadline)
+    daemon.state.restarts = 0
+    tell(claims, others, "its MPS daemon had gone, and the next job on the GPU started another")
 
 
 def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
-    folder = f"{claims.layout.mps}/{claim_id}"
-    if not os.path.isdir(folder):
-        return
-    daemon = Daemon(folder, site.simulation)
-    process = _process(claims, claim_id, daemon)
-    with contextlib.suppress(Failure, OSError):
-        daemon.quit(deadline.part(0.6))
+    """Take a claim off its daemons, and stop those that it was the last to use."""
 
-    def gone() -> bool:
-        return process is None or not is_running(*process)
+    def concerned(daemon: Daemon) -> bool:
+        served = daemon.state.claims
+        return claim_id in served or not any(os.path.isdir(claims.folder(c)) for c in served)
 
-    if process and not Deadline(min(_QUIT_S, deadline.left() / 2)).poll(gone):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(os.getpgid(process[0]), signal.SIGKILL)  # its own session, servers and all
-        deadline.poll(gone)
-    with contextlib.suppress(FileNotFoundError):  # an eviction and a late Epilog may both be here
-        shutil.rmtree(folder)
+    _settle_each(claims, site, concerned, deadline, leaving=claim_id)
 
 
-def _process(claims: Claims, claim_id: str, daemon: Daemon) -> tuple[int, int] | None:
-    """The daemon's PID and start time."""
-    with contextlib.suppress(OSError, ValueError):
-        pid, ticks = map(int, files.read(f"{claims.folder(claim_id)}/mps.pid", 100).split())
-        return pid, ticks
-    # It never answered, or its starter was killed: the folder was not yet opened to the user.
-    with contextlib.suppress(OSError):
-        if (found := daemon.pid()) and daemon.is_process(found):
-            return found, read_stat(found).start_ticks
-    return None
+def clear(claims: Claims, uuids: Collection[str], site: Site, deadline: Deadline) -> None:
+    """Stop whatever daemon jobs that have ended left on these GPUs."""
+
+    def concerned(daemon: Daemon) -> bool:
+        here = not daemon.state.uuids or not set(uuids).isdisjoint(daemon.state.uuids)
+        return here and not any(map(claims.is_live, daemon.state.claims))
+
+    _settle_each(claims, site, concerned, deadline)
+
+
+def _settle_each(
+    claims: Claims,
+    site: Site,
+    concerned: Callable[[Daemon], bool],
+    deadline: Deadline,
+    leaving: str = "",
+) -> None:
+    chosen, troubles = list(filter(concerned, daemons(claims, site))), []
+    for done, found in enumerate(chosen):
+        part = deadline.part(1 / (len(chosen) - done))
+        try:
+            with found.lock(part):
+                if daemon := _find(claims, found.name, site):
+                    daemon.state.claims.pop(leaving, None)
+                    _settle(claims, daemon, part)
+        except (Failure, OSError) as error:
+            troubles.append(str(error))
+    if troubles:
+        raise Failure("; ".join(troubles))
+
+
+def _settle(claims: Claims, daemon: Daemon, deadline: Deadline) -> bool:
+    """With its lock held: shut ended jobs out, or stop it after the last. Return if it stays."""
+    state = daemon.state
+    state.claims = {name: uid for name, uid in state.claims.items() if claims.is_live(name)}
+    if not state.claims:
+        daemon.stop(deadline)
+        return False
+    daemon.save()
+    with contextlib.suppress(FileNotFoundError):
+        daemon.admit()
+    return True
+
+
+def has_died(layout: Layout) -> bool:
+    """Whether a daemon that should be running is not. Cheap enough to ask every second."""
+    states = (load_state(layout, name) for name in files.names_in(state_folder(layout)))
+    return any(state and state.process and not is_running(*state.process) for state in states)
+
+
+def repair(claims: Claims, name: str, site: Site, deadline: Deadline) -> tuple[str, bool] | None:
+    """Stop a daemon that no job needs, or replace one that has died.
+
+    Return what happened, if anything, and whether its jobs can still work in exclusive mode.
+    """
+    if (found := _find(claims, name, site)) is None:
+        return None
+    with found.lock(deadline.part(0.5)):
+        if (daemon := _find(claims, name, site)) is None:
+            return None
+        if not _settle(claims, daemon, deadline):
+            return "its MPS daemon was left running, and is stopped", True
+        if daemon.state.process is None or daemon.is_running():
+            return None
+        with contextlib.suppress(Failure, OSError):
+            if daemon.control.answers(deadline.part(0.3)):  # a user has started it again
+                daemon.note_process(deadline)
+                return None
+        daemon.state.process = None
+        daemon.save()
+        if not (daemon.shared or daemon.has_socket()):  # the job told its own daemon to quit
+            return None
+        return _restart(daemon, deadline)
+
+
+def _restart(daemon: Daemon, deadline: Deadline) -> tuple[str, bool]:
+    try:
+        if daemon.state.restarts >= _MAX_RESTARTS:
+            raise Failure(f"it has been restarted {_MAX_RESTARTS} times")
+        daemon.state.restarts += 1
+        servers = daemon.processes(deadline.part(0.3))
+        daemon.start(deadline)
+    except (Failure, OSError) as error:
+        return f"its MPS daemon died, and later processes run without MPS: {error}", False
+    # In exclusive mode a server that has outlived its daemon would lock the next one out.
+    return "its MPS daemon died, and was started again", not servers
+
+
+def tell(claims: Claims, claim_ids: Sequence[str], message: str) -> None:
+    """Put a fault in these jobs' records, once."""
+    for claim_id in claim_ids:
+        with claims.editing(claim_id) as claim:
+            if claim and claim.summary and all(n.message != message for n in claim.summary.notes):
+                claim.summary.notes.append(Note(time.time(), "fault", message))
+
+
+def daemons(claims: Claims, site: Site) -> Iterator[Daemon]:
+    layout = claims.layout
+    for name in sorted({*files.names_in(layout.mps), *files.names_in(state_folder(layout))}):
+        if daemon := _find(claims, name, site):
+            yield daemon
+
+
+def _find(claims: Claims, name: str, site: Site) -> Daemon | None:
+    layout = claims.layout
+    if state := load_state(layout, name):
+        return Daemon(layout, name, state)
+    # The state is torn, or the daemon is an earlier release's, which ran as root and had none.
+    try:
+        owner = os.lstat(f"{layout.mps}/{name}")
+    except FileNotFoundError:
+        if not os.path.exists(f"{state_folder(layout)}/{name}"):
+            return None
+        owner = os.stat(layout.private)
+    state = State(1, [], owner.st_uid, owner.st_gid, site.simulation)
+    for claim_id in claims.live_ids():
+        claim = claims.load(claim_id)
+        uuids = [hold.uuid for hold in claim.holds] if claim else []
+        shared = [uuid for uuid in uuids if shared_name(uuid) == name]
+        if name in (claim_id, private_name(claim_id)):
+            state.uuids, state.claims = uuids, {claim_id: claim.job.uid if claim else owner.st_uid}
+        elif claim and claim.job.gres_mps and shared:
+            state.uuids, state.claims[claim_id] = shared, claim.job.uid
+    return Daemon(layout, name, state)

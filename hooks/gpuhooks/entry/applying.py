@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import contextlib
 
 from gpuhooks.control import mps
 from gpuhooks.control.claims import Claim, Hold
 from gpuhooks.control.reconcile import NO_ANSWER, Outcome, SettingValue, why_not_restored
-from gpuhooks.entry.opening import with_mps
+from gpuhooks.data import dataclass, field, replace
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import ClockRange
+from gpuhooks.gpu.mps import PIPES
 from gpuhooks.policy.plan import Asked, Plan
+from gpuhooks.policy.planner import GRES_MPS
 from gpuhooks.policy.request import request_name
 from gpuhooks.records.summary import Applied
+
+_SECOND_USER = (
+    "another user's job has MPS on this GPU too. MPS serves one user at a time, so this job's CUDA "
+    "processes will wait until that user's have ended"
+)
+_ONE_DAEMON = (
+    "each of the job's GPUs has its own MPS daemon and a process can use only one, so a task is "
+    "shown only its first GPU: bind one to each task"
+)
 
 
 @dataclass
@@ -31,19 +42,21 @@ class Application:
 
     def run(self, affected: set[str]) -> None:
         self.refusals += self.plan.refusals
+        self._clear_mps()
         outcomes = self.worker.reconcile(affected, self.worker.deadline.part(0.7))
         for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
             if hold.uuid in outcomes:
-                self._take_in(hold, outcomes[hold.uuid], with_mps(gpu_plan, self.plan.mps).asked)
-        if self.plan.mps and not self.refusals:
-            self._start_mps(self.plan.mps)
+                self._take_in(hold, outcomes[hold.uuid], self.plan.with_mps(gpu_plan).asked)
+        if (daemon := self.plan.mps or self.plan.gres_mps) and not self.refusals:
+            self._start_mps(daemon)
         for hold in self.claim.holds if self.refusals else []:
             self._withdraw(hold, *hold.settings.given())
         self.refusals = list(dict.fromkeys(self.refusals))
         self.notices = list(dict.fromkeys(self.notices))
 
     def _take_in(self, hold: Hold, outcome: Outcome | None, asked: dict[str, Asked]) -> None:
-        if outcome and outcome.holder == self.claim.id:
+        # Jobs with gres/mps hold their compute mode together, in the name of one of them.
+        if outcome and outcome.holder and (outcome.holder == self.claim.id or self.plan.gres_mps):
             failed = outcome.failed
         else:
             why = "another job shares the GPU" if outcome else NO_ANSWER
@@ -75,17 +88,43 @@ class Application:
         else:
             self.notices.append(f"{what} is not applied: {why}")
 
-    def _start_mps(self, asked: Asked) -> None:
-        shown = [gpu.uuid for gpu in self.plan.gpus if gpu.shown]
+    def _clear_mps(self) -> None:
+        """A job that ended badly may have left a daemon, whose server is still on the GPU."""
+        worker = self.worker
+        uuids = [hold.uuid for hold in self.claim.holds]
+        uuids += [uuid for slices in self.plan.slices.values() for uuid in slices]
         try:
-            deadline = self.worker.deadline.part(0.6)
-            self.exports |= mps.start(self.worker.claims, self.claim, shown, deadline)
+            mps.clear(worker.claims, uuids, worker.site, worker.deadline.part(0.4))
         except (Failure, OSError) as error:
-            self._unmet("gpu-mps", str(error), asked)
+            self.faults.append(f"an earlier job's MPS daemon could not be stopped: {error}")
+            self.notices += self.faults[-1:]
+
+    def _start_mps(self, asked: Asked) -> None:
+        worker, shared = self.worker, self.claim.job.gres_mps
+        shown = [gpu.uuid for gpu in self.plan.gpus if gpu.shown]
+        uuids = [uuid for gpu in shown for uuid in self.plan.slices.get(gpu, [gpu])]
+        deadline = worker.deadline.part(0.7)
+        try:
+            daemons = [
+                mps.join(worker.claims, self.claim, served, deadline)
+                for served in ([[uuid] for uuid in uuids] if shared else [uuids])
+            ]
+        except (Failure, OSError) as error:
+            self._unmet(GRES_MPS if shared else "gpu-mps", str(error), asked)
+            with contextlib.suppress(Failure, OSError):  # those of its other GPUs
+                mps.stop(worker.claims, self.claim.id, worker.site, worker.deadline.part(0.3))
             # With no daemon, exclusive mode would lock out all but one of the job's processes.
             for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
                 if hold.settings.compute_mode and not gpu_plan.settings.compute_mode:
                     self._withdraw(hold, "compute_mode")
+            return
+        self.exports[PIPES] = daemons[0].folder
+        if shared:  # the TaskProlog picks the daemon of each task's GPU
+            self.exports |= {"GPUHOOKS_MPS": worker.layout.mps, "CUDA_VISIBLE_DEVICES": uuids[0]}
+        if len(daemons) > 1:
+            self.notices.append(_ONE_DAEMON)
+        if any(set(daemon.state.claims.values()) != {self.claim.job.uid} for daemon in daemons):
+            self.notices.append(_SECOND_USER)
 
     def _withdraw(self, hold: Hold, *names: str) -> None:
         for name in names:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import grp
 import os
-from dataclasses import dataclass, replace
 
+from gpuhooks.data import dataclass, replace
 from gpuhooks.deadline import Call
 from gpuhooks.entry.hook import Hook
 from gpuhooks.entry.worker import Worker
@@ -16,7 +16,7 @@ from gpuhooks.policy.plan import Plan
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.slurm import hostlist, mapping
-from gpuhooks.slurm.conf import read_slurm_conf
+from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.slurm.job import Job
 from gpuhooks.slurm.mapping import Allocation, Slot
 from gpuhooks.text import printable
@@ -64,6 +64,9 @@ def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> A
         )
 
     plan = plan_on(job.node)
+    for slot in allocation.slots:
+        if slot.gpu and slot.mig:
+            plan.slices.setdefault(slot.gpu.uuid, []).append(slot.mig.uuid)
     local = bool(doubts) and not nothing_to_do
     common = request.notices if local else plan_on(_first_node(job)).notices
     return Assessment(allocation, plan, [n for n in plan.notices if n in common], in_job)
@@ -79,7 +82,12 @@ def _slurms_gpus(hook: Hook, worker: Worker) -> tuple[Allocation, bool]:
         worker.log.error("gpu_unreadable", nvml_index=index, error=why)
 
     def resolve() -> tuple[Allocation, bool]:
-        return mapping.resolve(hook.job, inventory, hook.env), _runs_in_job(hook.job)
+        allocation = mapping.resolve(hook.job, inventory, hook.env)
+        try:
+            conf = read_slurm_conf(hook.job.slurm_conf)
+            return _whole_unless_mps(allocation, hook.job, conf), "runinjob" in conf.prolog_flags
+        except Failure:
+            return allocation, False
 
     try:
         allocation, in_job = Call(resolve).result(worker.deadline.part(0.5), "gres.conf's mount")
@@ -90,11 +98,16 @@ def _slurms_gpus(hook: Hook, worker: Worker) -> tuple[Allocation, bool]:
     return allocation, in_job
 
 
-def _runs_in_job(job: Job) -> bool:
-    try:
-        return "runinjob" in read_slurm_conf(job.slurm_conf).prolog_flags
-    except Failure:
-        return False
+def _whole_unless_mps(allocation: Allocation, job: Job, conf: SlurmConf) -> Allocation:
+    """Where gres/mps is the only way to share, a job without it has its GPUs to itself."""
+    if job.gres_mps or "mps" not in (conf.get("GresTypes") or "").lower():
+        return allocation
+    offer = (conf.node(job.node) or {}).get("gres", "").lower()
+    kinds = {item.partition(":")[0] for item in offer.split(",")}
+    if "mps" not in kinds or "shard" in kinds:
+        return allocation
+    slots = [replace(slot, shareable=bool(slot.mig)) for slot in allocation.slots]
+    return replace(allocation, slots=slots)
 
 
 def _visible_gpus(job: Job, inventory: Inventory) -> Allocation:
@@ -126,7 +139,8 @@ def _shares(job: Job, slot: Slot, worker: Worker) -> bool:
         return True
     others = worker.claims.on(slot.uuid or "") if slot.shareable else []
     return any(
-        claim.job.id != job.id and (job.runner_pid or not claim.job.runner_pid)
+        claim.job.id != job.id
+        and (job.runner_pid or not (claim.job.runner_pid or claim.job.gres_mps))
         for claim, _ in others
     )
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
 
 from gpuhooks.control.claims import Claim, Hold, Site
+from gpuhooks.data import replace
 from gpuhooks.entry.assess import Assessment
 from gpuhooks.entry.closing import new_summary
 from gpuhooks.entry.hook import Hook
 from gpuhooks.gpu.device import Gpu, Settings
 from gpuhooks.policy.config import Config
-from gpuhooks.policy.plan import Asked, GpuPlan
+from gpuhooks.policy.plan import GpuPlan, Plan
 from gpuhooks.records import store
 from gpuhooks.records.summary import GpuRecord, Note, Setting
 from gpuhooks.slurm.mapping import Slot
@@ -28,9 +28,9 @@ def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Clai
     summary.notes = [Note(hook.started_at, "fault", doubt) for doubt in found.allocation.doubts]
 
     for gpu_plan in plan.gpus:
-        gpu_plan = with_mps(gpu_plan, plan.mps)
+        gpu_plan = plan.with_mps(gpu_plan)
         slots = [s for s in found.allocation.slots if s.gpu and s.gpu.uuid == gpu_plan.uuid]
-        claim.holds.append(_hold(hook, gpu_plan, slots, refused=bool(plan.refusals)))
+        claim.holds.append(_hold(hook, plan, gpu_plan, slots))
         if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings):
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
     if not config.all_off and (summary.gpus or summary.notes or summary.refusals):
@@ -38,15 +38,7 @@ def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Clai
     return claim
 
 
-def with_mps(plan: GpuPlan, mps: Asked | None) -> GpuPlan:
-    """Under MPS only the server should get a context, unless the job says otherwise."""
-    if not mps or not plan.shown or plan.settings.compute_mode:
-        return plan
-    asked = {**plan.asked, "compute_mode": replace(mps, text="exclusive")}
-    return replace(plan, asked=asked, settings=replace(plan.settings, compute_mode="exclusive"))
-
-
-def _hold(hook: Hook, plan: GpuPlan, slots: list[Slot], refused: bool) -> Hold:
+def _hold(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> Hold:
     # Mode off takes the baseline away too, where observe leaves all as it is.
     baseline = {"enforce": plan.baseline, "off": Settings()}.get(plan.mode)
     watches = hook.job.runner_pid is not None and not plan.settings
@@ -55,7 +47,8 @@ def _hold(hook: Hook, plan: GpuPlan, slots: list[Slot], refused: bool) -> Hold:
         settings=plan.settings,
         baseline=None if watches else baseline,
         shareable=any(slot.shareable for slot in slots),
-        passive=watches or refused,
+        passive=(watches and not whole.mps) or bool(whole.refusals),
+        mig=any(slot.mig for slot in slots),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from gpuhooks.control import mps
-from gpuhooks.control.claims import Claim, Claims, split_id
+from gpuhooks.control.claims import Claim, Claims, Hold, split_id
 from gpuhooks.entry import closing
 from gpuhooks.entry.worker import Worker
 from gpuhooks.records.summary import Note
@@ -27,7 +27,7 @@ def take(worker: Worker, claim: Claim) -> set[str] | None:
             affected.update(claims.end(name))
             claim.follows_same_id |= split_id(name)[0] == claim.job.id
         for hold in claim.holds:
-            lapses = not hold.passive and _join(claims, claim, hold.uuid)
+            lapses = not hold.passive and _join(claims, claim, hold)
             changed_before = hold.baseline is not None and hold.uuid in journals.journalled()
             dirty = not claim.job.runner_pid and hold.uuid in journals.dirty()
             if hold.settings or hold.baseline or lapses or changed_before or dirty:
@@ -50,20 +50,30 @@ def _replaces(claims: Claims, claim: Claim, name: str) -> bool:
     pairs = [(ours, theirs) for theirs in old.holds if (ours := claim.hold(theirs.uuid))]
     if old.job.runner_pid:  # a `gpuhooks run` gives way to Slurm, unless it only watches
         return any(not theirs.passive for _, theirs in pairs)
-    return born <= our_birth and any(not ours.shareable for ours, _ in pairs)
+    # Slurm never gives a GPU out as gres/mps and in another way at once.
+    other_kind = old.job.gres_mps != claim.job.gres_mps
+    return born <= our_birth and any(
+        not ours.shareable or (other_kind and not ours.mig) for ours, _ in pairs
+    )
 
 
-def _join(claims: Claims, claim: Claim, uuid: str) -> bool:
-    """Record the sharing. Return whether it makes another job's settings lapse."""
-    sharers = [(other, hold) for other, hold in claims.on(uuid) if other.id != claim.id]
-    if gpu := claim.gpus.get(uuid):
+def _join(claims: Claims, claim: Claim, ours: Hold) -> bool:
+    """Record the sharing. Return whether it makes other jobs' settings lapse."""
+    sharers = [(other, hold) for other, hold in claims.on(ours.uuid) if other.id != claim.id]
+    if gpu := claim.gpus.get(ours.uuid):
         gpu.jobs_at_start = len(sharers) + 1
-    if len(sharers) != 1 or not sharers[0][1].settings:
+    if not _in_force(sharers) or _in_force([*sharers, (claim, ours)]):
         return False
-    other, hold = sharers[0]
-    if other.summary and len(other.summary.notes) < _MAX_NOTES:
-        since_s = claim.summary.started_at - other.summary.started_at if claim.summary else 0
-        message = f"{hold.settings} lapsed after {since_s:.0f} s, while another job shared {uuid}"
-        other.summary.notes.append(Note(time.time(), "drift", message))
-        claims.save(other)
+    for other, hold in sharers:
+        if other.summary and len(other.summary.notes) < _MAX_NOTES:
+            since_s = claim.summary.started_at - other.summary.started_at if claim.summary else 0
+            when = f"after {since_s:.0f} s, while another job shared {ours.uuid}"
+            other.summary.notes.append(Note(time.time(), "drift", f"{hold.settings} lapsed {when}"))
+            claims.save(other)
     return True
+
+
+def _in_force(held: list[tuple[Claim, Hold]]) -> bool:
+    """Whether a GPU with these claims has their settings, and not its baseline."""
+    together = len(held) == 1 or {claim.job.gres_mps for claim, _ in held} == {True}
+    return together and all(hold.settings for _, hold in held)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Optional
 
+from gpuhooks.data import dataclass, field, replace
 from gpuhooks.gpu.device import Settings
 
 
@@ -44,3 +44,15 @@ class Plan:
     notices: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     policing: Policing = field(default_factory=Policing)
+    gres_mps: Asked | None = None  # set if the job is to join its GPUs' shared daemons
+    mps_exclusive: bool = False  # whether either kind puts its GPUs in exclusive mode
+    slices: dict[str, list[str]] = field(default_factory=dict)  # its MIG UUIDs, by their GPU's
+
+    def with_mps(self, gpu: GpuPlan) -> GpuPlan:
+        """Under MPS only the server should get a context, unless the job says otherwise."""
+        daemon = self.mps or self.gres_mps
+        if not (daemon and self.mps_exclusive and gpu.shown) or gpu.settings.compute_mode:
+            return gpu
+        # It is the site's choice, and MPS works without it: no reason to stop a job.
+        asked = {**gpu.asked, "compute_mode": Asked("exclusive", "default", required=False)}
+        return replace(gpu, asked=asked, settings=replace(gpu.settings, compute_mode="exclusive"))

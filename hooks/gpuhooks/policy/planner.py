@@ -6,9 +6,9 @@ Messages name a GPU's model but never the GPU or the node, so that a job hears e
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
+from gpuhooks.data import dataclass, replace
 from gpuhooks.gpu.device import Gpu, Settings
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
@@ -18,6 +18,7 @@ from gpuhooks.policy.rules import Limit, Rule
 from gpuhooks.policy.values import Value, suggestion
 from gpuhooks.slurm.job import Job
 
+GRES_MPS = "MPS for --gres=mps"
 _SHARED = "the job shares its GPU, and this would affect the others on it"
 
 
@@ -100,12 +101,17 @@ class _Planner:
         self._apply_filter(targets)
         self._report_unreached(targets, modes)
         plans = [self._plan_gpu(target) for target in targets]
-        mps = self._mps([target for target in targets if target.shown])
+        shown = [target for target in targets if target.shown]
+        mps, gres_mps = self._mps(shown), self._gres_mps(shown, modes)
         interval_s = self._interval(modes)
         if self.refusals:
-            plans, mps = [replace(plan, settings=Settings()) for plan in plans], None
+            plans = [replace(plan, settings=Settings()) for plan in plans]
+            mps = gres_mps = None
         notices, refusals = (list(dict.fromkeys(said)) for said in (self.notices, self.refusals))
-        return Plan(plans, interval_s, mps, notices, refusals, self._policing(targets))
+        sliced = any(target.gpu.mig_enabled for target in shown)
+        exclusive = self.config.mps.compute_mode == "exclusive" and not sliced
+        policing = self._policing(targets)
+        return Plan(plans, interval_s, mps, notices, refusals, policing, gres_mps, exclusive)
 
     def _policing(self, targets: Sequence[_Target]) -> Policing:
         if self.job.runner_pid or {target.mode for target in targets} != {"enforce"}:
@@ -299,6 +305,19 @@ class _Planner:
                 self._unmet("gpu-mps", _not_allowed(target))
                 return None
         return Asked(wish.text, wish.source, self.strict)
+
+    def _gres_mps(self, shown: Sequence[_Target], modes: Collection[str]) -> Asked | None:
+        """Slurm has granted it, so it needs no `allow`."""
+        if not (self.job.gres_mps and self.config.mps.gres):
+            return None
+        passive = sorted({target.mode for target in shown} - {"enforce"})
+        if self.doubts and "enforce" in modes:
+            self._unmet(GRES_MPS, "; ".join(self.doubts))
+        elif self.doubts or passive:
+            self._skip(GRES_MPS, self._why_passive(min(passive or modes)))
+        elif shown:
+            return Asked("yes", "default", self.strict)
+        return None
 
     def _interval(self, modes: Collection[str]) -> float:
         wish, capture = self.request.sample, self.config.capture

@@ -1,51 +1,66 @@
-"""Stands in for nvidia-cuda-mps-control, as a script: SIMULATOR_FOLDER [-d]."""
+"""Stands in for nvidia-cuda-mps-control, as a script: SIMULATOR_FOLDER [-d | -f].
+
+Its files, messages and statuses follow a recording on an H100. That one user is served at a time
+follows NVIDIA's guide. Faults for the call "mps": error (it exits at once), missing (nobody can
+reach it), ignore (it won't quit).
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import socket
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+else:
+    import _socket as socket  # a command is over before `socket` would be imported
 
-def _serve(listener: socket.socket, ignores_quit: bool) -> None:
-    while True:
-        client, _ = listener.accept()
-        with client, contextlib.suppress(ConnectionError):
-            if client.recv(100).strip() == b"quit" and not ignores_quit:
-                os.unlink("control")
-                return
-            client.send(b"\n")
+PID_FILE = "nvidia-cuda-mps-control.pid"
 
 
-def main(simulator: str, *options: str) -> int:
-    with open(f"{simulator}/faults.json") as file:
-        effects = [fault["effect"] for fault in json.load(file)["faults"] if fault["call"] == "mps"]
-    os.chdir(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
-    with socket.socket(socket.AF_UNIX) as connection:
-        if connection.connect_ex("control") == 0:
-            connection.send(b"\n" if options else sys.stdin.buffer.read())
-            connection.recv(1)
-            return 1 if options else 0
-    if not options:
-        print("Cannot find MPS control daemon process", file=sys.stderr)
-        return 1
-    if "error" in effects:  # a daemon that exits at once
-        return 0
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("control")
-    os.chmod("control", 0o666)
-    listener.listen()
-    if "missing" in effects:  # a daemon that runs, and that nobody can reach
-        os.unlink("control")
-    if pid := os.fork():
-        with open("nvidia-cuda-mps-control.pid", "w") as file:
-            file.write(str(pid))
-        os.chmod("nvidia-cuda-mps-control.pid", 0o666)
-    else:
-        _serve(listener, ignores_quit="ignore" in effects)
+def connect(folder: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(OSError):
+        fd = os.open(folder, os.O_PATH)
+        try:
+            connection.connect(f"/proc/self/fd/{fd}/control")
+            return connection
+        finally:
+            os.close(fd)
+    connection.close()
+    return None
+
+
+def _command(folder: str) -> int:
+    lines = sys.stdin.buffer.read().splitlines()
+    for line in lines or [b""]:
+        if (connection := connect(folder)) is None:
+            print("Cannot find MPS control daemon process", file=sys.stderr)
+            return 1
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(line + b"\n")
+            while answer := connection.recv(2**16):
+                sys.stdout.buffer.write(answer)
     return 0
+
+
+def main(simulator: str, option: str = "", *arguments: str) -> int:
+    with open("/proc/self/comm", "w") as name:
+        name.write("nvidia-cuda-mps-control")
+    folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    if not option:
+        return _command(folder)
+    if option != "--server" and connect(folder):
+        print("An instance of this daemon is already running")
+        return 1
+    sys.path.append(os.path.abspath(f"{__file__}/../../../.."))  # -I leaves it out
+    from gpuhooks.gpu.sim import mps_daemon
+
+    if option == "--server":
+        return mps_daemon.be_server(simulator, *map(int, arguments))
+    return mps_daemon.be_daemon(simulator, folder, detach=option == "-d")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""MPS when hooks are killed at any of its steps, and when many run at once."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.forkserver import ForkServer
+from support.mps import EXCLUSIVE, PIPES, TEN, assert_no_mps, control, daemons, pipes_of
+from support.site import until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def node(node):
+    node.set_gres(extra_lines="Name=mps Count=400", extra_gres=",mps:400")
+    node.configure(capture={"interval": "5s"})
+    node.prolog(1, "3", **TEN)  # a bystander, which also keeps the one sampler
+    return node
+
+
+@pytest.mark.parametrize("role", ["prolog", "epilog"])
+def test_a_hook_killed_at_each_step_leaves_the_next_job_no_daemon(node, role):
+    bystander = daemons(node)
+    with ForkServer(node) as hooks:
+        for step in itertools.count(1):
+            env, following = node.variables(100 + step, **TEN), node.variables(200 + step)
+            if role == "epilog":
+                hooks.run("prolog", env)
+            if not (killed_at := hooks.run(role, env, victim="both", step=step, only="mps")):
+                break
+            hooks.run("prolog", following)
+            until(lambda: len(node.processes("-d")) == 1, f"no daemon after {killed_at}")
+            assert (daemons(node), node.changed()) == (bystander, {3: EXCLUSIVE}), killed_at
+        hooks.run("epilog", env)
+    assert step > 4
+    node.epilog(1, "3")
+    assert_no_mps(node)
+    assert node.changed() == {}
+
+
+def test_a_worker_killed_with_its_daemon_up_is_followed_by_one_that_leaves_just_one(node):
+    with ForkServer(node) as hooks:
+        kill = {"victim": "worker", "step": 2, "only": "mps_control"}
+        assert "Popen" in hooks.run("prolog", node.variables(7, "0", "gpu-mps"), **kill)
+    assert (control(node, pipes_of(node, 7))[0], len(node.processes("-d"))) == (0, 2)
+
+
+def test_jobs_that_come_and_go_at_once_all_find_a_daemon(node):
+    def job(number):
+        gpu = str(number % 2)
+        node.prolog(number, gpu, **TEN)
+        pipes = pipes_of(node, number, gpu)
+        found = control(node, pipes)[0], node.changed().get(int(gpu))
+        node.epilog(number, gpu)
+        return found
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(job, range(10, 20))) == [(0, EXCLUSIVE)] * 10
+    assert [daemon.environ()[PIPES] for daemon in daemons(node).values()] == [
+        str(pipes_of(node, 1, "3"))
+    ]
+    node.epilog(1, "3")
+    assert_no_mps(node)
+    node.assert_at_rest()
