@@ -27,6 +27,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from gpuhooks import files
 from support.cgroups import reserve
 
 # Every time-out given to this module is multiplied by it.
@@ -106,10 +107,20 @@ def missing() -> str | None:
     return None
 
 
+@functools.cache
+def _in_memory() -> str | None:
+    """As a node's /run is. On a disk, each of the hooks' renames waits for a flush."""
+    with contextlib.suppress(OSError):
+        shm = os.statvfs("/dev/shm")
+        if not shm.f_flag & (os.ST_NODEV | os.ST_NOEXEC) and shm.f_bavail * shm.f_frsize > 2**31:
+            return "/dev/shm" if files.has_acls("/dev/shm") else None
+    return None
+
+
 @contextlib.contextmanager
 def public_folder() -> Iterator[Path]:
     """A temporary folder that every user can enter, which pytest's own are not."""
-    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as name:
+    with tempfile.TemporaryDirectory(prefix="gpuhooks-", dir=_in_memory()) as name:
         os.chmod(name, 0o755)
         yield Path(name)
 

@@ -1,17 +1,14 @@
 """Where the launchers and the background helpers enter: ROLE ROOT [ARGUMENT...]."""
 
 # A task hook has 5 ms to spend, of which importing os would take 2.
+import gc
 import posix
 import sys
 
 # The launchers treat every other status as success, so that no crash can drain a node.
 STOP = 75
-_ROLES = (
-    "prolog", "epilog", "task_prolog", "task_epilog",
-    "sampler", "cancel", "ship", "recover", "idle", "hold",
-)  # fmt: skip
-
-
+_HOOKS = ("prolog", "epilog", "task_prolog", "task_epilog")
+_ROLES = (*_HOOKS, "sampler", "cancel", "ship", "recover", "idle", "hold")
 LINKS: dict[str, str] = {}  # by the folder that each led to when this process began
 
 
@@ -36,6 +33,8 @@ def main() -> None:
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")
     posix.umask(0o022)
+    if role in _HOOKS:  # they end before garbage could matter
+        gc.disable()
     # structlog imports rich where it finds it, which takes longer than all the rest.
     sys.modules["rich"] = None  # type: ignore[assignment]
     status = __import__(f"gpuhooks.entry.{role}", fromlist=["main"]).main(*arguments)

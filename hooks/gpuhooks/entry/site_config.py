@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import grp
 import json
@@ -13,6 +12,7 @@ from gpuhooks import files
 from gpuhooks.control.claims import Site
 from gpuhooks.data import dataclass
 from gpuhooks.deadline import Call, Deadline
+from gpuhooks.entry import config_cache
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Simulation
 from gpuhooks.layout import Layout
@@ -113,28 +113,32 @@ def admin_gid(config: Config) -> int | None:
 def _load(layout: Layout, path: str | None) -> Loaded:
     if path is None or not os.path.lexists(path):
         return Loaded(Config())
-    texts: dict[str, str] = {}
+    if cached := config_cache.load(layout, path, read_trusted):
+        return Loaded(cached)
+    import base64
 
-    def read(name: str) -> bytes:
-        data = read_trusted(name)
-        texts[name] = base64.b64encode(data).decode()
-        return data
-
-    config = parse_config(path, read)
-    _remember(layout, json.dumps({"format": 1, "path": path, "files": texts}))
+    sources: config_cache.Sources = {}
+    config = parse_config(path, lambda name: sources.setdefault(name, read_trusted(name)))
+    texts = {name: base64.b64encode(data).decode() for name, data in sources.items()}
+    if _remember(layout, json.dumps({"format": 1, "path": path, "files": texts})):
+        config_cache.save(layout, path, sources, config)
     return Loaded(config)
 
 
-def _remember(layout: Layout, text: str) -> None:
+def _remember(layout: Layout, text: str) -> bool:
     with contextlib.suppress(OSError):
         if files.read(layout.last_good_config, len(text)) == text.encode():
-            return
+            return True
     with contextlib.suppress(OSError):
         files.make_folder(layout.lib, 0o700)
         files.write(layout.last_good_config, text)
+        return True
+    return False
 
 
 def last_good(layout: Layout) -> Config | None:
+    import base64
+
     try:
         saved = json.loads(files.read(layout.last_good_config, 64 * _MAX_BYTES))
         return parse_config(saved["path"], lambda name: base64.b64decode(saved["files"][name]))

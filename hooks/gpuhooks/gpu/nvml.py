@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import pynvml
-
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import ClockRange, Gpu, MigDevice
+from gpuhooks.imports import postponed
+
+# It never calls this function, whose module brings in subprocess, shutil and tempfile.
+with postponed("ctypes.util", "find_library"):
+    import pynvml as pynvml
 
 T = TypeVar("T")
 MIB = 2**20
