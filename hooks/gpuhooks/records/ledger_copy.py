@@ -17,7 +17,7 @@ _WRITABLE = stat.S_IWGRP | stat.S_IWOTH
 def check(folder: str) -> None:
     """Raise OSError if a user may have made the folder, as anyone can in the archive, or can
     write in it."""
-    folder = os.path.normpath(folder)
+    folder = os.path.abspath(folder)
     owner = os.lstat(folder).st_uid
     if os.stat(os.path.dirname(folder)).st_mode & _WRITABLE and not _is_roots(owner):
         raise PermissionError(
