@@ -43,6 +43,11 @@ def publish(
                 _write_textfile(site.textfile, site, claims, live, counted)
 
 
+def textfile_path(named: str, node: str) -> str:
+    """The config names the file, or the collector's folder."""
+    return named if named.endswith(".prom") else os.path.join(named, f"gpuhooks-{node}.prom")
+
+
 def _write_textfile(
     path: str,
     site: Site,
@@ -56,8 +61,7 @@ def _write_textfile(
     unsent = ledger.waiting(layout, site.archive, site.ledger)
     samples += textfile.health_samples(claims, counted, len(jobs), unsent)
     counters.save(layout, counted)
-    if not path.endswith(".prom"):  # the collector's folder
-        path = os.path.join(path, f"gpuhooks-{layout.node}.prom")
+    path = textfile_path(path, layout.node)
     folder, name = os.path.split(path)
     files.remove_unfinished(files.make_folder(folder), f"{name}.")
     files.write(path, textfile.render(layout.node, samples), mode=0o644)
