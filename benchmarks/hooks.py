@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from measuring import Row, interleaved, print_rows, simulated_node, timed
 
@@ -121,8 +122,23 @@ def hanging(node):
     return [Row("Slowest hook, driver hung, against deadline + 1 s", slowest, DEADLINE_S + 1, 1)]
 
 
+def crowd(node):
+    """With the default deadline, and each hook timed from its own start."""
+    node.configure(simulate="32xh100", deadline="10s", capture={"interval": "1s"})
+    node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")
+
+    def hook(name, number):
+        gpu, comment = (number, REQUEST) if number < 16 else (16 + number % 16, None)
+        return launcher(node, name, 100 + number, str(gpu), comment)
+
+    with ThreadPoolExecutor(64) as pool:
+        times = [max(pool.map(hook, [name] * 64, range(64))) for name in ("prolog", "epilog")]
+    node.assert_at_rest()
+    return [Row("Slowest of 64 hooks at once, against deadline + 1 s", max(times), 11, 1)]
+
+
 def measure():
-    for part in (with_gpus, nothing_to_say, long_job, hanging):
+    for part in (with_gpus, nothing_to_say, long_job, hanging, crowd):
         with simulated_node() as node:
             yield from part(node)
 

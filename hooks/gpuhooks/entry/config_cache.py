@@ -30,9 +30,8 @@ def _code() -> list[object]:
 def load(layout: Layout, path: str, read: Callable[[str], bytes]) -> Config | None:
     """None unless every file, read again through `read`, is as it was."""
     with contextlib.suppress(Exception):  # a torn pickle can raise anything
-        key, sources, pickled = _pickle.loads(
-            files.read(f"{layout.private}/config", 2**26, owner=os.geteuid())
-        )
+        saved = files.read(f"{layout.private}/config", 2**26, owner=os.geteuid())
+        key, sources, pickled = _pickle.loads(saved)
         if key == [path, *_code()] and all(read(name) == data for name, data in sources.items()):
             config: Config = _pickle.loads(pickled)
             return config

@@ -9,7 +9,7 @@ from gpuhooks.control.claims import Claims, Hold, Site, split_id
 from gpuhooks.control.reconcile import why_not_restored
 from gpuhooks.data import replace
 from gpuhooks.deadline import Call, Deadline
-from gpuhooks.entry import closing, site_config, tidy, watchdog
+from gpuhooks.entry import closing, mps_repair, site_config, tidy, watchdog
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Settings
@@ -52,6 +52,8 @@ def _recover(
 
 def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
     claims, link = worker.claims, worker.link
+    with worker.trying("look after the MPS daemons"):
+        mps_repair.run(worker)
     dead = _dead_claims(worker, slurm_conf)
     link.extend(worker.site.deadline_s)
 

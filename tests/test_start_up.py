@@ -1,0 +1,84 @@
+"""What each hook imports before it returns, which is most of what it costs."""
+
+import re
+
+import pytest
+
+REQUEST = "gpu-clock=1320 gpu-power=300"
+DEAR = {
+    "asyncio", "csv", "dataclasses", "gzip", "hashlib", "inspect", "logging", "psutil", "shutil",
+    "structlog", "subprocess", "tempfile", "traceback", "yaml",
+}  # fmt: skip
+# Notes each import, and the worker's word to its watchdog that the hook may return.
+WATCH = """\
+import posix, sys
+notes, write = posix.open({path!r}, posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND), posix.write
+sys.addaudithook(lambda event, args: event == "import" and write(notes, f"{{args[0]}} ".encode()))
+def noting(fd, data):
+    write(notes, b"RETURN " * (b'"done"' in data))
+    return write(fd, data)
+posix.write = noting
+"""
+
+
+@pytest.fixture
+def imports(node):
+    """Runs a hook, and returns what it imported before and after its return; None if no Python."""
+    notes, watch = node.folder / "notes", node.folder / "watch.py"
+    watch.write_text(WATCH.format(path=str(notes)))
+    for launcher in node.hooks.iterdir():
+        first = f'exec(open("{watch}").read()); import sys;'
+        launcher.write_text(launcher.read_text().replace("import sys;", first))
+
+    def of(hook, *args, **variables):
+        notes.unlink(missing_ok=True)
+        hook(*args, **variables)
+        if not notes.exists():
+            return None
+        before, _, after = notes.read_text().partition("RETURN")
+        return set(before.split()), set(after.split())
+
+    return of
+
+
+def test_the_prolog_and_the_epilog_leave_dear_modules_until_they_have_returned(node, imports):
+    assert "yaml" in imports(node.prolog, 6, "3")[0]  # the first reads the config
+    for hook, most in ((node.prolog, 150), (node.epilog, 125)):
+        before, after = imports(
+            hook, 7, "0,1", **{"comment": REQUEST} if hook == node.prolog else {}
+        )
+        assert before & DEAR == set()
+        assert "pynvml" in before
+        assert len(before) <= most
+        assert "structlog" in after
+
+
+def test_an_edit_of_the_config_is_read_by_the_next_prolog(node):
+    for job, watts in enumerate((300, 400)):  # files of one size, and within one clock tick
+        node.configure(rules=[{"match": {}, "defaults": {"power": watts}}])
+        node.prolog(job, str(job))
+    (node.folder / "run/gpuhooks/n1/private/config").write_bytes(b"torn")
+    node.prolog(2, "2")
+    assert node.changed() == {0: {"power": 300}, 1: {"power": 400}, 2: {"power": 400}}
+
+
+def test_the_task_prolog_imports_only_its_own_few_modules(node, imports):
+    node.prolog(7, "0", REQUEST)
+    before, _ = imports(node.task_prolog, 7, SLURM_JOB_NAME="train")
+    assert {name for name in before if not re.match("gpuhooks|gc$", name)} == {
+        "__future__",
+        "_json",
+    }
+    assert len(before) <= 8
+
+
+def test_no_python_starts_without_a_gpu_or_with_nothing_to_say(node, imports):
+    for hook in (node.prolog, node.task_prolog, node.task_epilog, node.epilog):
+        assert imports(hook, 6, None) is None
+
+    node.configure(mode="off")
+    node.prolog(7)
+    assert imports(node.task_prolog, 7)  # it passes on the job's name
+    assert imports(node.task_prolog, 7, SLURM_STEP_ID=0) is None
+    assert imports(node.task_epilog, 7, SLURM_STEP_ID=0) is None
+    assert imports(node.task_prolog, 7, SLURM_GPU_FREQ="low")
