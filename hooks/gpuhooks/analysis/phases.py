@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from gpuhooks.analysis import power
 from gpuhooks.analysis.power import Curve, Span
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import Failure
 from gpuhooks.records import marks
 from gpuhooks.records.marks import Mark
-from gpuhooks.records.summary import RUNNING, Summary
+from gpuhooks.records.summary import Summary
 from gpuhooks.text import table
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def phases(run: Run, exact: bool = False) -> Report:
     timeline.sort(key=lambda pair: pair[0])
     end = max(zeros[node.node] + (node.duration_s or 0) for node in run.nodes)
     paired = _pair(timeline, end, problems)
-    if not any(node.state == RUNNING for node in run.nodes):
+    if not run.running:
         problems += [f"{p.name} was not stopped, and counts to the end" for p in paired if p.starts]
     partial = _measure(run, paired, zeros, exact)
     joules = [gpu.energy.joules for node in run.nodes for gpu in node.gpus if gpu.energy]
@@ -105,8 +105,7 @@ def _pair(timeline: Sequence[tuple[float, Mark]], end: float, problems: list[str
 
 
 def _lacks_energy(run: Run) -> bool:
-    missing = len(run.nodes) < max(node.node_count for node in run.nodes)
-    return missing or any(not gpu.energy for node in run.nodes for gpu in node.gpus)
+    return bool(run.missing_count) or any(not gpu.energy for node in run.nodes for gpu in node.gpus)
 
 
 def _measure(run: Run, paired: list[_Phase], zeros: dict[str, float], exact: bool) -> bool:

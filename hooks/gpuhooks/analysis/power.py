@@ -6,8 +6,8 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.records import rows
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, gap_limit_s

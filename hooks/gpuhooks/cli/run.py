@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpuhooks import files
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.capture import wake
 from gpuhooks.cli import common, this_job
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         hook = Hook(layout, job, read_stat(os.getpid()).start_ticks, {}, given=(config, site))
         code = number = None
         try:
-            env = _start(hook, os.path.basename(argv[0]))
+            env = _start(hook, argv)
             code, number = split_wait_status(command.execute(env))
         finally:
             hook.print(epilog.run(hook, code, number))
@@ -89,9 +90,14 @@ def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, S
         yield common.layout(args), site_config.site_for(config, common.layout(args))
         return
     layout = Layout(tempfile.mkdtemp(prefix="gpuhooks-"), args.node)
+    # MPS takes no pipe folder under /tmp, and a socket's path has at most 107 bytes.
+    places = (os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm")
+    if place := next((path for path in places if path and os.access(path, os.W_OK)), None):
+        layout.mps = tempfile.mkdtemp(prefix="gpuhooks-", dir=place)
     try:
         site = site_config.site_for(config, layout)
         site = replace(site, spool=user_records(), archive=None, admin_gid=None)
+        site = replace(site, ledger=None, textfile=None, dcgm_mapping=None)
         site.log = layout.default_log
         if args.simulate:
             parse_spec(args.simulate)
@@ -99,7 +105,8 @@ def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, S
         yield layout, site
     finally:
         Deadline(2).poll(lambda: not wake.poke(layout))
-        shutil.rmtree(layout.root, ignore_errors=True)
+        for folder in (layout.mps, layout.root):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _job(args: argparse.Namespace, options: dict[str, str], simulated: bool) -> Job:
@@ -122,7 +129,7 @@ def _job(args: argparse.Namespace, options: dict[str, str], simulated: bool) -> 
     )
 
 
-def _start(hook: Hook, name: str) -> dict[str, str]:
+def _start(hook: Hook, argv: list[str]) -> dict[str, str]:
     """Run the Prolog and do the TaskProlog's part. Return the command's environment."""
     result = prolog.run(hook)
     if result.status:
@@ -139,12 +146,24 @@ def _start(hook: Hook, name: str) -> dict[str, str]:
         common.warn(notice)
     shown = ",".join(uuid for uuid in verdict["allocated"] if uuid not in verdict["hidden"])
     env = {**os.environ, **verdict["exports"], "GPUHOOKS_GPUS": shown}
-    env[this_job.RUN] = json.dumps([hook.layout.root, hook.layout.node, hook.job.id])
+    script = _script_in(argv)
+    env[this_job.RUN] = json.dumps([hook.layout.root, hook.layout.node, hook.job.id, script])
     # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
     if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
         env["CUDA_VISIBLE_DEVICES"] = shown
-    task_prolog.leave_once(verdict, "job.json", json.dumps({"name": name[:200]}))
+    task_prolog.leave_once(
+        verdict, "job.json", json.dumps({"name": os.path.basename(argv[0])[:200]})
+    )
     return env
+
+
+def _script_in(argv: list[str]) -> str | None:
+    """The file that stands for a job script: the command, or what its interpreter is given."""
+    for path in (shutil.which(argv[0]), *argv[1:3]):
+        with contextlib.suppress(OSError):
+            if path and b"\0" not in files.read(os.path.realpath(path), 2**22):
+                return os.path.abspath(path)
+    return None
 
 
 def _report(site: Site, job: Job, as_json: bool) -> None:

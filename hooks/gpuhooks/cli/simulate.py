@@ -10,17 +10,30 @@ from gpuhooks.cli import common
 from gpuhooks.deadline import Deadline
 from gpuhooks.errors import InputError
 from gpuhooks.gpu.driver import Driver
+from gpuhooks.gpu.sim import mps_client
 from gpuhooks.gpu.sim.node import Node
-from gpuhooks.gpu.sim.physics import WORK, Load
+from gpuhooks.gpu.sim.physics import WORK, Load, readings
 from gpuhooks.text import table
 
 HELP = "inside a job on simulated GPUs: put a load on them, or show the node's"
+EXAMPLE = """\
+gpuhooks run --simulate 4xh100 -- gpuhooks simulate load --seconds 5
+gpuhooks run --simulate a100 --gpu-clock 705 -- gpuhooks simulate load --amount 2
+gpuhooks run --simulate 4xh100 -- gpuhooks simulate show"""
+_STEP_S = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("load", "show"))
+    parser.add_argument("action", choices=("load", "show"), help="what to do")
     parser.add_argument("--work", choices=WORK, default="matmul", help="default: matmul")
-    parser.add_argument("--seconds", type=float, default=2, help="default: 2")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--seconds", type=float, default=2, help="at any clock (default: 2)")
+    length.add_argument(
+        "--amount",
+        type=float,
+        metavar="SECONDS",
+        help="a fixed amount of work, which takes this long at the top clock and longer below it",
+    )
     parser.add_argument("--memory", type=int, default=5190, metavar="MIB", help="default: 5190")
     parser.add_argument("--gpu", type=int, metavar="N", help="the task's Nth GPU (default: all)")
     parser.add_argument("--json", action="store_true", help="for show")
@@ -41,17 +54,44 @@ def _load(node: Node, args: argparse.Namespace) -> None:
     indices = {index for uuid in uuids if (index := node.index_of(uuid)) is not None}
     if not indices:
         raise InputError("this task has no such simulated GPU")
-    load = Load(os.getpid(), args.work, args.memory, time.monotonic())
-    end = Deadline(args.seconds)
+    amount = args.seconds if args.amount is None else args.amount
+    if not amount >= 0 or args.memory < 0:
+        raise InputError("--seconds, --amount and --memory can't be negative")
+    client = mps_client.connect(os.environ)  # it is one for as long as this is kept
+    start = time.monotonic()
+    loads = {index: Load(os.getpid(), args.work, args.memory, start) for index in indices}
+    for load in loads.values():
+        load.mps_server = client.server if client else None
+    left = dict.fromkeys(indices, amount)
     try:
-        while end.left():
-            for index in indices:
-                node.save_load(index, load)
-            time.sleep(min(0.25, end.left()))
+        while left:
+            for index in left:
+                node.save_load(index, loads[index])
+            speeds = {i: 1 if args.amount is None else _speed(node, i, args.work) for i in left}
+            step = min(_STEP_S, *(left[index] / speeds[index] for index in left))
+            time.sleep(max(0, start + step - time.monotonic()))
+            before, start = start, time.monotonic()
+            for index, speed in speeds.items():
+                left[index] -= (start - before) * speed
+                if left[index] <= 0:
+                    del left[index]
+                    _end(node, index, loads[index])
     finally:
-        load.end = time.monotonic()
-        for index in indices:
-            node.save_load(index, load)
+        for index in left:
+            _end(node, index, loads[index])
+
+
+def _speed(node: Node, index: int, work: str) -> float:
+    """As a part of that at the top clock. Work that waits for memory does not follow the SMs."""
+    if work in ("hold", "membw"):
+        return 1
+    model = node.cards[index].model
+    return readings(model, node.state(index), node.running(index))["sm_mhz"] / model.sm_clocks[-1]
+
+
+def _end(node: Node, index: int, load: Load) -> None:
+    load.end = time.monotonic()
+    node.save_load(index, load)
 
 
 def _show(node: Node, args: argparse.Namespace) -> None:

@@ -6,17 +6,17 @@ import argparse
 import contextlib
 import json
 import os
-from dataclasses import dataclass
 
 from gpuhooks import files, schema
 from gpuhooks.control import drop
+from gpuhooks.data import dataclass
 from gpuhooks.deadline import Deadline, boot_time
 from gpuhooks.entry.task_prolog import read_verdicts
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.layout import Layout
 from gpuhooks.records import marks
 
-RUN = "GPUHOOKS_RUN"  # root, node and job id, as `gpuhooks run` tells its command
+RUN = "GPUHOOKS_RUN"  # root, node, job id and script, as `gpuhooks run` tells its command
 _CROWDED = drop.MAX_FILES * 3 // 4
 _PATIENCE_S = 10
 
@@ -26,6 +26,7 @@ class ThisJob:
     id: str
     layout: Layout
     under_slurm: bool
+    script: str | None = None  # of a run
 
     def leave(self, kind: str, name: str | None, metrics: dict[str, float]) -> None:
         """Put a mark in the drop folder, from which the sampler or the Epilog takes it."""
@@ -48,10 +49,10 @@ class ThisJob:
 
 def find(args: argparse.Namespace) -> ThisJob | None:
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
-        root, node, job_id = json.loads(os.environ[RUN])
+        root, node, job_id, script = json.loads(os.environ[RUN])
         layout = Layout(root, node)
         # A job that was submitted from a run inherits the variable, and outlives the run.
         if any(name.startswith(f"{job_id}.") for name in files.names_in(layout.verdicts)):
-            return ThisJob(job_id, layout, under_slurm=False)
+            return ThisJob(job_id, layout, under_slurm=False, script=script)
     job_id = os.environ.get("SLURM_JOB_ID")
     return ThisJob(job_id, Layout(args.root, args.node), under_slurm=True) if job_id else None

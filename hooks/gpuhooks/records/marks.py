@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks import files, schema
+from gpuhooks.data import dataclass, field
 
 FILE, FORMAT = "marks.jsonl", 1
 START, STOP, METRIC, PROVENANCE = "start", "stop", "metric", "provenance"

@@ -1,0 +1,1 @@
+"""Energy studies: from the runs of a sweep, or a table of results, to the best setting."""

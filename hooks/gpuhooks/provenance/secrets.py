@@ -1,0 +1,54 @@
+"""Masks secrets, by the names of variables and by the look of values. It errs towards masking."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+MASK = "***"
+_LEAST_CHARS = 8  # a shorter secret would also be found where it is not one
+_NAME = re.compile(
+    r"secret|passw|passphrase|passcode|credential|cookie|webhook|private|connection_?string"
+    r"|(token|key|pass|auth|authorization|jwt|creds?|bearer)s?(?![a-z])"
+    r"|[_-](pwd|pw|pat|dsn|sas|sig|signature)(?![a-z])",
+    re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]+)(["']?[ \t]*[=:][ \t]*|(?<=\w)[ \t]+)"""
+    r"""(?=((?:Bearer |Basic )?(?:"[^"\n]*"|'[^'\n]*'|[^\s,;&"']+)))"""
+)
+_LOOKS = re.compile(
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)"
+    r"|(?<=://)[^/\s]+(?=@)"  # a URL's user and password
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|\b(?:gh[pousr]_|github_pat_|glpat-|hf_|sk-|xox[a-z]-|pypi-|nvapi-|AIza)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
+)
+
+
+class Secrets:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        known = {value for name, value in environment.items() if _NAME.search(name)}
+        self._known = sorted((v for v in known if len(v) >= _LEAST_CHARS), key=len, reverse=True)
+
+    def environment(self) -> dict[str, str]:
+        return {
+            name: MASK if value and _NAME.search(name) else self.mask(value)
+            for name, value in sorted(self._environment.items())
+        }
+
+    def mask(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, MASK)
+        text = _LOOKS.sub(MASK, text)
+        parts, done = [], 0
+        for match in _ASSIGNMENT.finditer(text):
+            name, sign, value = match.groups()
+            assigns = sign.strip() or name.startswith("--")
+            refers = value.lstrip('"').startswith("$")  # to where the secret is kept
+            if match.start() >= done and assigns and _NAME.search(name) and not refers:
+                parts += [text[done : match.end()], MASK]
+                done = match.end(3)
+        return "".join(parts) + text[done:]

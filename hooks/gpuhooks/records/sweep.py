@@ -1,0 +1,89 @@
+"""sweep.json: a sweep's runs, and the job that each became. It is the user's own file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Optional
+
+from gpuhooks import files, schema
+from gpuhooks.errors import InputError
+
+FILE, FORMAT = "sweep.json", 1
+FOLDER_VARIABLE, RUN_VARIABLE = "GPUHOOKS_SWEEP_DIR", "GPUHOOKS_SWEEP_RUN"
+DONE, FAILED = "done", "failed"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting of a sweep. What is not swept is None."""
+
+    clock_mhz: Optional[float] = None
+    power_limit_w: Optional[float] = None
+    power_limit_pct: Optional[float] = None
+
+    def requests(self) -> dict[str, str]:
+        found = {} if self.clock_mhz is None else {"gpu-clock": f"{self.clock_mhz:g}"}
+        if self.power_limit_w is not None:
+            found["gpu-power"] = f"{self.power_limit_w:g}"
+        if self.power_limit_pct is not None:
+            found["gpu-power"] = f"{self.power_limit_pct:g}%"
+        return found
+
+    def swept(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{value:g} {UNITS[name]}" for name, value in self.swept().items())
+
+
+UNITS = {"clock_mhz": "MHz", "power_limit_w": "W", "power_limit_pct": "%"}
+
+
+@dataclass
+class Trial:
+    point: Point
+    repeat: int  # from 1
+    job_id: Optional[str] = None
+    submitted_at: Optional[float] = None
+    outcome: Optional[str] = None  # done | failed; None until it is known
+    earlier_job_ids: list[str] = field(default_factory=list)  # which this one replaced
+
+    @property
+    def label(self) -> str:
+        """Fit for a file's name."""
+        parts = str(self.point).replace(" ", "").replace("%", "pct").split(",")
+        return "-".join([*parts, str(self.repeat)])
+
+
+@dataclass
+class Sweep:
+    format: int
+    command: list[str]
+    script_sha256: Optional[str]
+    where: str  # slurm | local
+    options: list[str]  # for sbatch, or for `gpuhooks run`
+    seed: int
+    trials: list[Trial] = field(default_factory=list)  # in the order in which they run
+    nodes: Optional[str] = None  # that --same-nodes keeps to
+
+
+def load(folder: str) -> Sweep:
+    path = os.path.join(folder, FILE)
+    try:
+        with open(path, "rb") as file:
+            sweep = schema.loads(Sweep, file.read())
+    except FileNotFoundError:
+        raise InputError(f"{folder} has no {FILE}: name the folder of `sweep submit`") from None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if sweep.format > FORMAT:
+        raise InputError(f"{path} has format {sweep.format}, which needs a newer gpuhooks")
+    axes = {tuple(trial.point.swept()) for trial in sweep.trials}
+    if len(axes) != 1 or () in axes:
+        raise InputError(f"{path} is damaged: its runs do not sweep the same settings")
+    return sweep
+
+
+def save(folder: str, sweep: Sweep) -> None:
+    files.write(os.path.join(folder, FILE), schema.dumps(sweep), mode=0o666, sync=True)
