@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import argparse
-import collections
+import codecs
 import contextlib
+import datetime
+import gzip
 import io
+import os
+import re
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import tempfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
 
-from gpuhooks.cli import common
+from gpuhooks.analysis.imported import Imported
+from gpuhooks.analysis.parts import Report
+from gpuhooks.analysis.words import count
+from gpuhooks.cli import common, outputs
 from gpuhooks.errors import InputError
 from gpuhooks.policy.values import parse_duration
 from gpuhooks.records import dmon
-from gpuhooks.records.totals import Stat
-from gpuhooks.text import table
+from gpuhooks.text import printable, table
 
-HELP = "sum up the saved output of nvidia-smi dmon or pmon"
+HELP = "sum up or convert the saved output of nvidia-smi dmon or pmon"
+EXAMPLE = """\
+gpuhooks import dmon.txt
+gpuhooks import dmon.txt --start 2026-03-01T14:00 --interval 5s -o study.db --append
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,75 +37,98 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", metavar="TIME", help="dmon's -d (default: from its times, else 1s)"
     )
-    parser.add_argument("--json", action="store_true")
-
-
-@dataclass
-class _Gpu:
-    samples: int = 0
-    power_rows: int = 0  # pmon's rows, in the same file, are no time spent
-    stats: dict[str, Stat] = field(default_factory=lambda: collections.defaultdict(Stat))
-    steps: collections.Counter[float] = field(default_factory=collections.Counter)
-    last: float | None = None
-    pids: set[int] = field(default_factory=set)
-
-    def add(self, row: dmon.Row) -> None:
-        self.samples += 1
-        self.power_rows += "pwr" in row.values
-        for name, value in row.values.items():
-            if value is not None:
-                self.stats[name].add(value)
-        if pid := row.values.get("pid"):
-            self.pids.add(int(pid))
-        if row.seconds is not None and self.last is not None and row.seconds > self.last:
-            self.steps[row.seconds - self.last] += 1
-        self.last = row.seconds
-
-    def figures(self, index: int, interval_s: float | None) -> dict[str, object]:
-        # Times are whole seconds and a file may hold several runs, so go by the usual step.
-        known = interval_s or next((step for step, _ in self.steps.most_common(1)), None)
-        power, util = self.stats["pwr"].mean, self.stats["sm"].mean
-        return {
-            "nvml_index": index,
-            "samples": self.samples,
-            "interval_s": known or 1.0,
-            "interval_assumed": known is None,
-            "power_mean_w": None if power is None else round(power, 1),
-            "energy_j": None if power is None else round(power * self.power_rows * (known or 1), 1),
-            "util_mean_pct": None if util is None else round(util, 1),
-            "memory_peak_mib": self.stats["fb"].peak,
-            "pids": sorted(self.pids),
-        }
+    parser.add_argument(
+        "--start", metavar="TIME", help="of rows that have no date, such as 2026-03-01T14:00"
+    )
+    parser.add_argument(
+        "--columns", metavar="NAMES", help="of rows that have no header, such as gpu,pwr,gtemp"
+    )
+    outputs.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     interval_s = parse_duration(args.interval) if args.interval else None
     if interval_s == 0:
         raise InputError("--interval must be more than 0")
-    try:
-        with contextlib.ExitStack() as stack:
-            raw = (
-                sys.stdin.buffer if args.file == "-" else stack.enter_context(open(args.file, "rb"))
+    if converting := bool(args.format or args.output or args.append or args.table):
+        outputs.settle(args)
+        _check_output(args)
+    reader = dmon.Reader(printable(args.file), _columns(args.columns))
+    with contextlib.ExitStack() as stack:
+        spill = None
+        if converting:
+            spill = stack.enter_context(
+                tempfile.TemporaryFile(dir=outputs.scratch_for(args.output))
             )
-            gpus = _summed(dmon.read(io.TextIOWrapper(raw, "utf-8-sig"), args.file, common.warn))
-    except UnicodeDecodeError:
-        raise InputError(f"{args.file}: not UTF-8 text") from None
-    except OSError as error:
-        raise InputError(f"{args.file}: {error.strerror}") from None
-    figures = [gpus[index].figures(index, interval_s) for index in sorted(gpus)]
-    if any(gpu["interval_assumed"] and gpu["energy_j"] for gpu in figures):
-        common.warn("the rows have no times, so energy assumes one a second (see --interval)")
-    if args.json:
-        common.print_json({"rows": sum(gpu.samples for gpu in gpus.values()), "gpus": figures})
-        return 0
-    keys = ("nvml_index", "samples", "power_mean_w", "energy_j", "util_mean_pct", "memory_peak_mib")
-    heading = ("GPU", "Samples", "Mean W", "~Joules", "Util %", "Peak MiB")
-    common.print_lines(table([heading, *([g[key] for key in keys] for g in figures)], range(6)))
+        imported = Imported(interval_s, _start(args.start), spill)
+        imported.read(reader.rows(_lines(args.file)))
+        figures = imported.figures()
+        if reader.skipped:
+            more = "; ..." * (reader.skipped > len(reader.why_skipped))
+            why = "; ".join(reader.why_skipped) + more
+            common.warn(f"{reader.path}: skipped {count(reader.skipped, 'line')}: {why}")
+        if args.start and imported.dated:
+            common.warn("the rows have their own dates, so --start is not used")
+        if any(gpu["interval_assumed"] and gpu["energy_j"] for gpu in figures):
+            common.warn(
+                "the rows give no interval, so energy assumes one a second (see --interval)"
+            )
+        if converting:
+            outputs.write(imported.table(reader.path, reader.simulated), args, args.output)
+    if args.output != "-":
+        _print_summary(figures, reader, args.json)
     return 0
 
 
-def _summed(rows: Iterable[dmon.Row]) -> dict[int, _Gpu]:
-    gpus: dict[int, _Gpu] = collections.defaultdict(_Gpu)
-    for row in rows:
-        gpus[row.gpu].add(row)
-    return gpus
+def _check_output(args: argparse.Namespace) -> None:
+    if args.json and args.output == "-":
+        raise InputError("--json and the rows can't share standard output: add -o FILE")
+    with contextlib.suppress(OSError):
+        if os.path.samefile(args.file, args.output):
+            raise InputError(f"{printable(args.output)} is the file to be read: name another")
+
+
+def _columns(text: str | None) -> list[str]:
+    names = re.findall(r"[^\s,#]+", (text or "").lower())
+    valid = all(map(dmon.NAME.fullmatch, names)) and len(set(names)) == len(names)
+    if text is not None and not (valid and "gpu" in names):
+        raise InputError("--columns takes dmon's names, each once and gpu among them: gpu,pwr,sm")
+    return names
+
+
+def _start(text: str | None) -> datetime.datetime | None:
+    try:
+        start = text and datetime.datetime.fromisoformat(re.sub("Z$", "+00:00", text)).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"--start {printable(text or '', 40)}: write it as 2026-03-01T14:00:00"
+        ) from None
+    return start or None
+
+
+def _lines(path: str) -> Iterator[str]:
+    try:
+        with contextlib.ExitStack() as stack:
+            raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                raw = gzip.GzipFile(fileobj=raw)
+            # PowerShell's > writes UTF-16.
+            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
+            yield from iter(lambda: text.readline(dmon.MAX_LINE), "")
+    except (OSError, EOFError, zlib.error) as error:
+        why = getattr(error, "strerror", None) or error
+        raise InputError(f"{printable(path)}: {why}") from None
+
+
+def _print_summary(figures: list[Report], reader: dmon.Reader, as_json: bool) -> None:
+    if as_json:
+        rows = sum(gpu["samples"] for gpu in figures)
+        about = {"skipped_lines": reader.skipped, "simulated": reader.simulated}
+        common.print_json({"rows": rows, **about, "gpus": figures})
+        return
+    keys = ("nvml_index", "samples", "power_mean_w", "energy_j", "util_mean_pct", "memory_peak_mib")
+    heading = ("GPU", "Samples", "Mean W", "~Joules", "Util %", "Peak MiB")
+    common.print_lines(table([heading, *([g[key] for key in keys] for g in figures)], range(6)))
+    common.print_lines(["These GPUs were simulated."] * reader.simulated)

@@ -1,0 +1,75 @@
+"""A job's records made without hooks, at any size, for reports, exports and benchmarks."""
+
+import csv
+import gzip
+import math
+
+from gpuhooks.records import rows
+from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
+from gpuhooks.records.totals import GpuTotals, ProcessTotals, Series, Stat, Totals
+from support.records import write_record
+
+START = 1_772_366_400.0  # 2026-03-01 12:00 UTC
+_TALLIED = 128  # readings, however long the job
+
+
+def reading(part, slow=False):
+    """What a GPU shows `part` of the way through the job: it loads, solves, and writes out."""
+    busy, ripple = 0.1 <= part < 0.9, math.sin(part * 90)
+    return {
+        "power_w": round((420 if slow else 600) + 20 * ripple if busy else 110, 3),
+        "gpu_temp_c": (86 if slow else 65) if busy else 40,
+        "util_pct": (99 if slow else round(93 + 3 * ripple)) if busy else 0,
+        "mem_util_pct": 30 * busy,
+        "mem_clock_mhz": 2619,
+        "sm_clock_mhz": 1200 if slow and busy else 1980,
+        "memory_used_mib": round(60_000 * min(1, part * 10)),
+    }
+
+
+def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
+    """`slow` is a GPU's index; with `rows=False` there are only totals. Return the folder."""
+    slow, with_rows = more.pop("slow", None), more.pop("rows", True)
+    names = more.pop("processes", ["python3"] * gpus)
+    uuids = [f"GPU-{node}-{index:032x}" for index in range(gpus)]
+    totals, records = Totals(1, seconds, attribution="cgroup"), []
+    for index, uuid in enumerate(uuids):
+        totals.gpus[uuid] = seen = _totals(seconds, index == slow)
+        joules = seen.stats["power_w"].mean * seconds
+        gpu = GpuRecord(uuid, "NVIDIA H100 80GB HBM3", index, index, memory_total_mib=81559)
+        gpu.energy, gpu.power_default_w = Energy(joules, "counter", "device"), 700
+        gpu.driver_version, gpu.vbios_version, gpu.mode, gpu.rule = "580.1", "96.00", "enforce", 1
+        records.append(gpu)
+    for pid, name in enumerate(names, 1000):
+        process = ProcessTotals(pid, "someone", name, 0, seconds, seconds / 2, 900)
+        if pid - 1000 < gpus:
+            process.gpus, process.gpu_memory_peak_mib = [uuids[pid - 1000]], 60_000
+        totals.processes[f"{pid}.1"] = process
+    fields = {"exit_code": 0, "simulated": True, "totals": totals, "gpus": records, **more}
+    folder = write_record(root, job, node=node, started_at=start, duration_s=seconds, **fields)
+    if with_rows:
+        _write_rows(folder, uuids, seconds, start, slow, more.get("state") == RUNNING)
+    return folder
+
+
+def _totals(seconds, slow):
+    seen, count = GpuTotals(samples=seconds, last_s=seconds), min(seconds, _TALLIED)
+    for at in range(count):
+        for column, value in reading(at / count, slow).items():
+            seen.stats.setdefault(column, Stat()).add(value, seconds / count)
+            if column in ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib"):
+                seen.series.setdefault(column, Series(1.0)).add(at * seconds / count, value)
+    seen.measured_s = seconds
+    return seen
+
+
+def _write_rows(folder, uuids, seconds, start, slow, plain):
+    path = folder / rows.SAMPLES
+    with open(path, "w") if plain else gzip.open(f"{path}.gz", "wt", 1) as file:
+        file.write(rows.FORMAT_LINE)
+        writer = csv.DictWriter(file, rows.COLUMNS[rows.SAMPLES], lineterminator="\n")
+        writer.writeheader()
+        for second in range(seconds):
+            stamp = {"time": start + second, "elapsed_s": float(second)}
+            for index, uuid in enumerate(uuids):
+                writer.writerow({**stamp, "gpu": uuid, **reading(second / seconds, index == slow)})
