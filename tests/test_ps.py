@@ -132,6 +132,19 @@ def test_a_hung_driver_costs_only_the_gpu_figures(busy):
         node.sim().set_faults()
 
 
+def test_from_inside_a_cgroup_gpus_keep_their_numbers_and_unseen_ones_are_named(busy):
+    """The driver's view can't be narrowed here, so the Prolog's is changed in its place."""
+    (path,) = Path(busy.node.layout().verdicts).glob("public.*")
+    text = path.read_text()
+    indices = {busy.node.uuid(0): 6, busy.node.uuid(1): 5, "GPU-elsewhere": 7}
+    try:
+        path.write_text(json.dumps({**json.loads(text), "nvml_indices": indices}))
+        done = busy.node.cli("ps", OURS, "--pipe")
+    finally:
+        path.write_text(text)
+    assert ("|5,6|" in done.stdout, "GPU 7 can't be seen" in done.stderr) == (True, True)
+
+
 def test_watching_shows_the_cpu_since_the_last_look_and_ends_with_the_job(node):
     job = str(int(OURS) - 2**30)
     burn = "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done; echo >$0; read line"

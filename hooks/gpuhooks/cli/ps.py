@@ -111,13 +111,22 @@ def _look(
     shown = [process for process in processes if may_see(process)]
     if job_id and processes and not shown:
         raise Failure(f"job {args.job} is another user's: only they and the admins see its rows")
+    jobs = {process.job_id for process in shown if process.job_id}
     return ps_forms.View(
         processes=sorted(shown, key=_order),
         memory_bytes=live.job_memory_bytes(shown),
-        problems=[problem for survey in surveys for problem in survey.problems],
+        problems=_problems(surveys, [claims[job] for job in jobs if job in claims]),
         asked_driver=not args.no_gpu,
         simulated=any(simulators),
     )
+
+
+def _problems(surveys: list[Survey], claims: list[public.PublicClaim]) -> list[str]:
+    if not surveys or any(survey.problems for survey in surveys):
+        return [problem for survey in surveys for problem in survey.problems]
+    seen = {uuid for survey in surveys for uuid in survey.uuids}
+    unseen = {at for claim in claims for uuid, at in claim.nvml_indices.items() if uuid not in seen}
+    return [f"GPU {at} can't be seen from here, as from another job" for at in sorted(unseen)]
 
 
 def _order(process: live.Process) -> tuple[bool, int, str, int]:

@@ -11,7 +11,7 @@ from gpuhooks.gpu.child import Child
 
 _LIBRARY_NOT_FOUND = 12
 _Row = tuple[int, int, str, "int | None", "int | None"]  # the fields of a Use
-_Answer = tuple[list[_Row], list[str]]
+_Answer = tuple[list[_Row], list[str], list[str]]
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Use:
 class Survey:
     uses: list[Use] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    uuids: list[str] = field(default_factory=list)  # of the GPUs that answered
 
 
 class Surveyor:
@@ -50,10 +51,10 @@ class Surveyor:
         if not (self._child and deadline):
             return Survey(problems=["the driver is still not answering"])
         try:
-            uses, problems = self._child.result(deadline)
+            uses, problems, uuids = self._child.result(deadline)
         except Failure as error:
             return Survey(problems=[str(error)])
-        return Survey([Use(*use) for use in uses], problems)
+        return Survey([Use(*use) for use in uses], problems, uuids)
 
 
 def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
@@ -67,19 +68,21 @@ def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
         nvml.call("nvmlInit")
     except nvml.DriverError as error:
         if error.code == _LIBRARY_NOT_FOUND:  # a node with no GPU
-            return [], []
+            return [], [], []
         raise
 
-    def read(index: int) -> list[_Row]:
+    def read(index: int) -> tuple[str, dict[int, tuple[int | None, int | None]]]:
         device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
-        uuid = device.call("GetUUID")
-        return [(pid, index, uuid, *use) for pid, use in processes.use(device).items()]
+        return device.call("GetUUID"), processes.use(device)
 
     calls = [Call(functools.partial(read, n)) for n in range(nvml.call("nvmlDeviceGetCount"))]
-    uses, problems = [], []
+    uses, problems, uuids = [], [], []
     for index, call in enumerate(calls):
         try:
-            uses += call.result(deadline)
+            uuid, by_pid = call.result(deadline)
         except Failure as error:
             problems.append(f"GPU {index}: {error}")
-    return uses, problems
+        else:
+            uses += [(pid, index, uuid, *use) for pid, use in by_pid.items()]
+            uuids.append(uuid)
+    return uses, problems, uuids
