@@ -83,4 +83,5 @@ def main():
     return int(slowest >= TARGET_S)
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

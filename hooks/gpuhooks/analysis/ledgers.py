@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
-import fcntl
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,8 @@ from gpuhooks.records import ledger, ledger_copy
 Row = dict[str, Any]
 _ANSWER_S = 5.0
 _DAY_S = 86400
-_PIPE_BYTES = 2**20
+_BATCH_BYTES = 15 * 2**20
+_MAX_READERS = 8
 _DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}\.jsonl")
 _COLUMNS = {
     "format": "INTEGER", "job_id": "VARCHAR", "attempt": "INTEGER", "node": "VARCHAR",
@@ -96,19 +98,28 @@ class Records:
         # It would otherwise spill into the working folder, and fetch extensions.
         options = {"temp_directory": "", "autoinstall_known_extensions": False}
         self._db = duckdb.connect(config={**options, "preserve_insertion_order": False})
-        self._db.execute("SET enable_progress_bar = false")
         self._error = duckdb.Error
         self._folders, self._period = folders, period
+        self._abandoned = False
         self.damaged_lines = 0
 
     def load(self, columns: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        types = ", ".join(f"'{name}': '{kind}'" for name, kind in {**_COLUMNS, **columns}.items())
-        # DuckDB takes 0.4 ms to open a JSON file, and a year of a cluster has 100,000.
-        with _piped(self._day_files()) as path:
-            self.query(
-                f"CREATE TABLE records AS FROM read_json('{path}', columns = {{{types}}}, "
-                "format = 'newline_delimited', ignore_errors = true)"
-            )
+        columns = {**_COLUMNS, **columns}
+        listed = ", ".join(f'"{name}" {kind}' for name, kind in columns.items())
+        self.query(f"CREATE TABLE records ({listed})")
+        readers = min(len(os.sched_getaffinity(0)), _MAX_READERS)
+        calls = [
+            Call(functools.partial(self._insert, self._folders[at::readers], columns))
+            for at in range(readers)
+        ]
+        try:
+            for call in calls:
+                call.join()
+                call.result(Deadline(0))
+        finally:
+            self._abandoned = True
+            for call in calls:  # Python aborts if it exits while a thread is in DuckDB
+                call.done(Deadline(_ANSWER_S))
         newest = self.query("SELECT max(format) AS n FROM records")[0]["n"] or 0
         if newest > ledger.FORMAT:
             raise Failure(f"the ledger has lines of format {newest}, which need a newer gpuhooks")
@@ -121,9 +132,10 @@ class Records:
 
     def query(self, sql: str, *values: object) -> list[Row]:
         try:
-            result = self._db.execute(sql, list(values))
-            names = [column[0] for column in result.description or ()]
-            return [dict(zip(names, row)) for row in result.fetchall()]
+            with self._db.cursor() as cursor:  # one for each thread
+                cursor.execute("SET enable_progress_bar = false")
+                names = [column[0] for column in cursor.execute(sql, list(values)).description]
+                return [dict(zip(names, row)) for row in cursor.fetchall()]
         except self._error as error:
             raise Failure(f"can't query the ledger: {str(error).splitlines()[0]}") from None
         except RuntimeError as error:  # how DuckDB passes on Ctrl-C
@@ -131,36 +143,37 @@ class Records:
                 raise error.__cause__ from None
             raise
 
-    def _day_files(self) -> Iterator[str]:
+    def _insert(self, folders: Sequence[str], columns: Mapping[str, str]) -> None:
+        """In batches: DuckDB takes 0.4 ms to open a JSON file, and a year can have 100,000."""
+        types = ", ".join(f"'{name}': '{kind}'" for name, kind in columns.items())
+        with _as_admin(), open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch:
+
+            def insert() -> None:
+                if batch.truncate():
+                    self.query(
+                        f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
+                        f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
+                    )
+                batch.seek(0)
+
+            size = 0
+            for path in self._day_files(folders):
+                if self._abandoned:
+                    return
+                with open(path, "rb", buffering=0) as file:
+                    data = file.readall().removeprefix(codecs.BOM_UTF8)
+                size += batch.write(data if data.endswith(b"\n") else data + b"\n")
+                if size >= _BATCH_BYTES:
+                    insert()
+                    size = 0
+            insert()
+
+    def _day_files(self, folders: Sequence[str]) -> Iterator[str]:
         since, until = self._period.since, self._period.until
         # A record's later line may give it a later end, and must be seen to replace the first.
         first = ledger.file_name(max(0, since - 1))
         last = "9" if until is None else ledger.file_name(max(0, until + _DAY_S))
-        for folder in self._folders:
+        for folder in folders:
             for name in files.names_in(folder):
                 if first <= name <= last and _DAY_FILE.fullmatch(name):
                     yield f"{folder}/{name}"
-
-
-@contextlib.contextmanager
-def _piped(paths: Iterator[str]) -> Iterator[str]:
-    """Yield the name of a pipe that has these files' lines."""
-    reading, writing = os.pipe()
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(writing, 1031, _PIPE_BYTES)  # F_SETPIPE_SZ, which Python 3.9 does not name
-
-    def feed() -> None:
-        with _as_admin(), open(writing, "wb", buffering=_PIPE_BYTES) as pipe:
-            for path in paths:
-                with open(path, "rb", buffering=0) as file:
-                    data = file.readall().removeprefix(b"\xef\xbb\xbf")
-                pipe.write(data)
-                if not data.endswith(b"\n"):
-                    pipe.write(b"\n")
-
-    feeding = Call(feed)
-    try:
-        yield f"/dev/fd/{reading}"
-    finally:
-        os.close(reading)
-    feeding.result(Deadline(_ANSWER_S), "the ledger")
