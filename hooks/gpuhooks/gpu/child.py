@@ -7,7 +7,7 @@ import marshal
 import os
 import select
 from collections.abc import Callable
-from typing import Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from gpuhooks.deadline import Deadline, TimedOut
 from gpuhooks.errors import Failure
@@ -58,14 +58,14 @@ class Child(Generic[T]):
         return True
 
 
-def _serve(work: Callable[[], object], pipe: int) -> NoReturn:
+def _serve(work: Callable[[], Any], pipe: int) -> NoReturn:
     try:
         nothing = os.open(os.devnull, os.O_RDWR)
         for fd in {0, 1, 2} - {
             pipe
         }:  # whoever reads the command's output waits for all its writers
             os.dup2(nothing, fd)
-        answer: tuple[str | None, object]
+        answer: tuple[str | None, Any]
         try:
             answer = None, work()
         except Exception as error:
