@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +46,7 @@ def test_a_hold_from_its_making_to_its_release(workstation):
     (load,) = node.sim().running(3)
     assert (load.pid, load.work, load.memory_mib >= 30720) == (hold["pid"], "hold", True)
     holder = psutil.Process(hold["pid"])
-    assert (holder.name(), holder.terminal()) == ("gpuhooks-hold", None)
+    assert (holder.name(), os.getsid(holder.pid)) == ("gpuhooks-hold", holder.pid)
     holder.send_signal(signal.SIGHUP)
 
     code, why = refusal(node, "--gpu", "2", "--memory", "30G")

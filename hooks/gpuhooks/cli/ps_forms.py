@@ -92,12 +92,11 @@ def tabled(view: View, one_job: bool) -> list[str]:
     lines = table(list(zip(*columns.values())), right)
 
     # The command takes the rest of the line, and loses its end there, as in ps(1).
-    used = max(map(len, lines)) + 2
+    last_block = slice(-len(columns["PID"]), None)
+    used = max(map(len, lines[last_block])) + 2
     room = max(_LEAST_COMMAND, (terminal_width() or 4096) - used)
     commands = ["Command", *(printable(_command(p), room)[:room] or "-" for p in view.processes)]
-    lines[-len(commands) :] = [
-        line.ljust(used) + command for line, command in zip(lines[-len(commands) :], commands)
-    ]
+    lines[last_block] = [line.ljust(used) + end for line, end in zip(lines[last_block], commands)]
     for job_id in view.memory_bytes:
         total = view.memory_mib(job_id)
         amount = "unknown, as it has no memory cgroup" if total is None else f"{total:,} MiB"
