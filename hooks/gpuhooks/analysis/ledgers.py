@@ -108,6 +108,7 @@ class Records:
         listed = ", ".join(f'"{name}" {kind}' for name, kind in columns.items())
         self.query(f"CREATE TABLE records ({listed})")
         readers = min(len(os.sched_getaffinity(0)), _MAX_READERS)
+        self.query("SET threads = 1")  # on batches this small, its own only add a third
         calls = [
             Call(functools.partial(self._insert, self._folders[at::readers], columns))
             for at in range(readers)
@@ -120,6 +121,7 @@ class Records:
             self._abandoned = True
             for call in calls:  # Python aborts if it exits while a thread is in DuckDB
                 call.done(Deadline(_ANSWER_S))
+        self.query(f"SET threads = {readers}")
         newest = self.query("SELECT max(format) AS n FROM records")[0]["n"] or 0
         if newest > ledger.FORMAT:
             raise Failure(f"the ledger has lines of format {newest}, which need a newer gpuhooks")
@@ -134,7 +136,7 @@ class Records:
         try:
             with self._db.cursor() as cursor:  # one for each thread
                 cursor.execute("SET enable_progress_bar = false")
-                names = [column[0] for column in cursor.execute(sql, list(values)).description]
+                names = [name for name, *_ in cursor.execute(sql, list(values)).description or ()]
                 return [dict(zip(names, row)) for row in cursor.fetchall()]
         except self._error as error:
             raise Failure(f"can't query the ledger: {str(error).splitlines()[0]}") from None
