@@ -3,8 +3,10 @@
 import csv
 import gzip
 import math
+import os
 
-from gpuhooks.records import rows
+from gpuhooks import files
+from gpuhooks.records import marks, rows
 from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
 from gpuhooks.records.totals import GpuTotals, ProcessTotals, Series, Stat, Totals
 from support.records import write_record
@@ -52,6 +54,18 @@ def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
     return folder
 
 
+def write_phases(folder, seconds, names=("load", "solve", "write")):
+    """Marks that follow `reading`."""
+    ends = [part * seconds for part in (0, 0.1, 0.9, 1)]
+    found = [
+        marks.Mark(marks.FORMAT, kind, at_s, name=name)
+        for name, *span in zip(names, ends, ends[1:])
+        for kind, at_s in zip((marks.START, marks.STOP), span)
+    ]
+    found[3].metrics = {"gflops": 9120.0}
+    marks.append(str(folder), found, files.Readers(os.getuid()))
+
+
 def _totals(seconds, slow):
     seen, count = GpuTotals(samples=seconds, last_s=seconds), min(seconds, _TALLIED)
     for at in range(count):
@@ -60,6 +74,8 @@ def _totals(seconds, slow):
             if column in ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib"):
                 seen.series.setdefault(column, Series(1.0)).add(at * seconds / count, value)
     seen.measured_s = seconds
+    loaded_mhz = reading(0.5, slow)["sm_clock_mhz"]
+    seen.stats["loaded_sm_clock_mhz"] = Stat(loaded_mhz * 0.8 * seconds, 0.8 * seconds, loaded_mhz)
     return seen
 
 

@@ -20,6 +20,8 @@ def joules(value: float | None) -> str:
 
 
 def watt_hours(energy_j: float) -> str:
+    if energy_j >= 3.6e10:
+        return f"{energy_j / 3.6e9:,.1f} MWh"
     return f"{energy_j / 3600:,.3g} Wh" if energy_j < 3.59e6 else f"{energy_j / 3.6e6:,.1f} kWh"
 
 

@@ -1,0 +1,109 @@
+"""Times `report` on 512 GPUs for 48 hours, and `export` and `import` at two sizes.
+
+The records are made up. Each of the 128 nodes has 40 processes and all 691,200 of its samples.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.synthetic import write_node, write_phases
+
+NODES, GPUS, SECONDS, PROCESSES = 128, 4, 48 * 3600, 40
+REPORT_S, HTML_BYTES, STREAM_MIB, GROWTH = 2, 5_000_000, 200, 12
+FORMATS = ("csv", "dmon", "sqlite", "parquet")
+
+
+def timed(root, *arguments):
+    """Seconds, CPU seconds and peak MiB of one command."""
+    command = [sys.executable, "-m", "gpuhooks", *map(str, arguments), "--root", root]
+    start = time.perf_counter()
+    with tempfile.TemporaryFile() as errors:
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, used = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        errors.seek(0)
+        assert not child.returncode, errors.read().decode()
+    return time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+
+
+def said(line, met):
+    print(line + ("" if met else "  MISSED"), flush=True)
+    return met
+
+
+def write_large_job(spool, job=1):
+    fields = {"nodelist": f"n[001-{NODES}]", "node_count": NODES, "name": "large"}
+    fields["processes"] = ["python3"] * PROCESSES
+    for number in range(1, NODES + 1):
+        slow = 2 if number == 77 else None
+        folder = write_node(
+            spool, job, f"n{number:03}", SECONDS, GPUS, rows=number == 1, slow=slow, **fields
+        )
+        if number == 1:
+            samples = folder / "samples.csv.gz"
+            write_phases(folder, SECONDS)
+        else:
+            os.link(samples, folder / samples.name)
+
+
+def reports(root, spool):
+    write_large_job(spool)
+    page = root / "large.html"
+    for name, *options in (
+        ["report"],
+        ["report --json", "--json"],
+        ["report --html", "--html", page],
+    ):
+        seconds, cpu_s, mib = map(
+            statistics.median, zip(*(timed(root, "report", 1, *options) for _ in range(3)))
+        )
+        line = f"{name:22}{seconds:6.2f} s ({cpu_s:.2f} s of CPU), {mib:.0f} MiB"
+        yield said(line, seconds < REPORT_S)
+    size = page.stat().st_size
+    yield said(f"{'the HTML page':22}{size / 1e6:6.2f} MB", size < HTML_BYTES)
+
+
+def streams(root, spool, rows):
+    sizes = {2: rows // 10, 3: rows}
+    for job, count in sizes.items():
+        write_node(spool, job, "n1", count // GPUS, GPUS)
+    print(f"{'':22}{sizes[2]:>9,} rows{sizes[3]:>11,} rows   ratio   peak")
+    for command in ("export", "import"):
+        for form in FORMATS:
+            (small_s, _, small_mib), (large_s, cpu_s, large_mib) = (
+                timed(
+                    root, command, job if command == "export" else root / f"export-{job}.dmon",
+                    "-o", root / f"{command}-{job}.{form}",
+                )
+                for job in sizes
+            )  # fmt: skip
+            ratio, mib = large_s / small_s, max(small_mib, large_mib)
+            line = f"{command} to {form:12}{small_s:12.1f} s{large_s:14.1f} s{ratio:8.1f}"
+            line += f"{mib:7.0f} MiB ({cpu_s:.1f} s of CPU)"
+            yield said(line, ratio <= GROWTH and mib < STREAM_MIB)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the larger export")
+    parser.add_argument("--only", choices=("report", "streams"))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        root, met = Path(folder), []
+        spool = root / "var/spool/gpuhooks"
+        os.environ["XDG_STATE_HOME"] = folder
+        met += reports(root, spool) if args.only != "streams" else []
+        met += streams(root, spool, args.rows) if args.only != "report" else []
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
