@@ -74,7 +74,10 @@ def _shared_nodes(shared: str) -> list[str]:
         ) from None
     ledger_copy.check(shared)
     with _as_admin():
-        return [name for name in files.names_in(shared) if name != "lost+found"]
+        nodes = [name for name in files.names_in(shared) if name != "lost+found"]
+        for node in nodes[:1]:  # so that a user isn't first told to install DuckDB
+            files.names_in(f"{shared}/{node}")
+    return nodes
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from gpuhooks.analysis.ledgers import Records, Row
 from gpuhooks.cli import common, period
 from gpuhooks.errors import InputError
 from gpuhooks.policy.config import Usage
-from gpuhooks.records.rows import _cell as safe_cell
+from gpuhooks.records.table import safe_cell
 from gpuhooks.slurm import hostlist
 from gpuhooks.text import printable, table
 
