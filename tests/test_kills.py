@@ -7,7 +7,7 @@ import pytest
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.capture import wake
 from gpuhooks.records import store
-from support.forkserver import ForkServer
+from support.forkserver import AFTER_RETURN, ForkServer
 from support.site import said, until
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,8 @@ def test_a_killed_prolog(node, hooks, victim, least):
         if claimed:
             report = report_of(node, job)
             assert report["exit_code"] == 3, killed_at
-            assert victim != "worker" or "worker died" in said(report, "fault"), killed_at
+            repeated = victim == "worker" and not killed_at.startswith(AFTER_RETURN)
+            assert ("worker died" in said(report, "fault")) == repeated, killed_at
             applied = [gpu["settings"]["clock"]["applied"] for gpu in report["gpus"]]
             assert (in_force and all(applied)) or "Prolog" in said(report, "fault"), killed_at
         next_job_finds_the_baseline(node, hooks, following, BYSTANDER)

@@ -293,7 +293,11 @@ def test_a_vanished_config_strands_nothing_and_leaves_observing(node):
 @pytest.mark.parametrize("torn", ["", '{"format": 1, "id', "[]"])
 @pytest.mark.parametrize(
     "patterns",
-    [["**/claim.json"], ["**/gpus/*.json"], ["**/verdicts/*", "**/totals.json", "**/deadline"]],
+    [
+        ["**/claim.json"],
+        ["**/gpus/*.json"],
+        ["**/verdicts/7.*", "**/public.*", "**/totals.json", "**/deadline"],
+    ],
 )
 def test_a_torn_state_file(node, patterns, torn):
     with node.sim().changing(node.index(0)) as state:

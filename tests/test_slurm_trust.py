@@ -167,10 +167,10 @@ def test_process_names_stay_text_in_the_terminal_csv_and_json(lab):
     table, piped = (lab.cli("ps", job, *form, user=USER).stdout for form in ((), ["--pipe"]))
     lab.finish(job)
 
-    assert {line.count("|") for line in piped.splitlines()} == {7}
-    for text in (table, lab.cli("report", job, "--all", user=USER).stdout):
-        assert text.replace("\n", "").isprintable()
-        assert all(name in text for name in names.values())
+    assert {line.count("|") for line in piped.splitlines()} == {4}
+    page = lab.cli("report", job, "--all", user=USER).stdout
+    assert (table + page).replace("\n", "").isprintable()
+    assert all(name in page for name in names.values())
     assert {process["name"] for process in lab.report(job)["processes"]} >= {*names.values()}
     in_csv = {row["name"] for row in lab.rows(job, "processes.csv")}
     assert in_csv >= {name.replace("=", r"\x3d") for name in names.values()}

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 
+AFTER_RETURN = "after the hook's return: "
 STEPS = {
     "fcntl.flock", "os.chmod", "os.chown", "os.fork", "os.mkdir", "os.remove", "os.rename",
     "os.rmdir", "os.setxattr", "os.symlink", "os.truncate", "subprocess.Popen",
@@ -67,7 +68,10 @@ def _changes_something(event, args):
 
 
 def _arm(request, killed_at):
-    hook, count = os.getpid(), [0]
+    from gpuhooks.entry.watchdog import Link
+
+    hook, count, returned, done = os.getpid(), [0], [], Link.done
+    Link.done = lambda link: (done(link), returned.append(True))
 
     def watch(event, args):
         if killed_at[0] or not _changes_something(event, args):
@@ -82,7 +86,7 @@ def _arm(request, killed_at):
             return
         count[0] += 1
         if count[0] == request["step"]:
-            killed_at.write(what.encode()[:1000])
+            killed_at.write((AFTER_RETURN * bool(returned) + what).encode()[:1000])
             if request["victim"] == "both":
                 os.kill(hook, signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)

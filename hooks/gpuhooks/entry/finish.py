@@ -64,7 +64,7 @@ def _rebuild(hook: Hook, worker: Worker, name: str, ending: closing.Ending) -> N
         claim.summary = closing.new_summary(hook, worker.site)
         claim.summary.state = INCOMPLETE
         claim.summary.exit_code, claim.summary.exit_signal = ending.exit_code, ending.exit_signal
-        claim.record = store.folder_for(worker.site.spool, claim.summary)
+        claim.record = folder or store.folder_for(worker.site.spool, claim.summary)
     claim.summary.notes.append(Note(time.time(), "fault", why))
     worker.log.warning("claim_rebuilt", reason=why)
     with worker.claims.lock():

@@ -11,6 +11,7 @@ import sys
 
 import gpuhooks
 from gpuhooks.deadline import Deadline
+from gpuhooks.entry import unit
 from gpuhooks.entry.main import LINKS
 from gpuhooks.layout import Layout
 
@@ -48,6 +49,8 @@ def service(role: str, layout: Layout, deadline: Deadline) -> None:
     """Start a long-lived helper outside slurmd's cgroup where systemd runs, else detached."""
     if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
         passed = [name for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
+        if unit.start(role, layout, passed, deadline):
+            return
         command = [
             "systemd-run",
             "--quiet",

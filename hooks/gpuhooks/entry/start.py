@@ -18,6 +18,7 @@ from gpuhooks.entry.prolog import cancel_in_background
 from gpuhooks.entry.site_config import Loaded
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
+from gpuhooks.policy.request import parse_request
 from gpuhooks.records import store
 from gpuhooks.records.summary import Note
 from gpuhooks.text import printable
@@ -64,6 +65,8 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
         worker.log.error("config_unusable", error=loaded.problem)
         out.node_notices.append(printable(loaded.problem))
     out.summary = config.summary
+    if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
+        out.required |= not parse_request(hook.job.comment, hook.job.options).optional
     out.required &= config.may_enforce
     _publish(hook, worker, out)
 
