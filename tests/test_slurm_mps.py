@@ -1,7 +1,6 @@
 """gres/mps under a real Slurm, in a job that is shrunk, and in one that tries to grow."""
 
 import json
-import re
 import shlex
 
 import pytest
@@ -89,26 +88,32 @@ def test_a_shrunk_job_keeps_its_daemon_and_the_dropped_node_is_put_back(lab):
 
 
 def test_a_refused_attempt_to_grow_leaves_both_jobs_as_they_were(lab):
-    job = lab.start("-wn1", "--gres=mps:10", "-t10", script="./probe before; ./hold; ./probe after")
-    expand = f"--dependency=expand:{job}"
-    donor = lab.start(
-        *("-wn2", "--gres=gpu:1", f"{REQUEST} gpu-mps", expand),
-        script="./probe before; ./hold; ./probe after",
-    )
-    jobs = {job: "n1", donor: "n2"}
-    before = {each: probed(lab, each, "before", node) for each, node in jobs.items()}
-    assert [got["sms"] for _, got in before.values()] == [12, 132]
-    state = {node: lab.changed(node) for node in NODES}, daemons(lab)
-    assert [[*changed.values()] for changed in state[0].values()] == [
-        [EXCLUSIVE],
-        [SET | EXCLUSIVE],
-    ]
+    job = lab.start("-wn1", "--gres=mps:10", "-t10")
+    # From salloc: a batch job would be refused as a donor for having a step.
+    asked = ("-wn2", "--gres=gpu:1", f"{REQUEST} gpu-mps", f"--dependency=expand:{job}")
+    lab.slurm.run("salloc", "--no-shell", "-Jdonor", *asked, user=USER, check=True)
+    jobs = {job: "n1", (donor := lab.job_named("donor")): "n2"}
 
-    for each, change in ((job, "NumNodes=2"), (donor, "NumNodes=0")):
-        assert lab.slurm.run("scontrol", "update", f"JobId={each}", change).returncode
-    assert re.search("has allocated GRES", lab.slurm.logs(200))
-    assert ({node: lab.changed(node) for node in NODES}, daemons(lab)) == state
-    for each, node in jobs.items():
-        assert lab.finish(each) == "COMPLETED"
-        assert probed(lab, each, "after", node) == before[each]
-        assert (lab.report(each)["nodes"], lab.changed(node)) == ([node], {})
+    def state(when):
+        for each in jobs:
+            lab.slurm.run("srun", f"--jobid={each}", "./probe", when, user=USER, check=True)
+        tasks = [probed(lab, each, when, node) for each, node in jobs.items()]
+        return tasks, [lab.changed(node) for node in NODES], daemons(lab)
+
+    tasks, settings, running = before = state("before")
+    assert [(percentage, got["sms"]) for percentage, got in tasks] == [("10", 12), ("", 132)]
+    assert [[*changed.values()] for changed in settings] == [[EXCLUSIVE], [SET | EXCLUSIVE]]
+    assert sorted(daemon.username() for daemon in running.values()) == [USER, "root"]
+
+    def refused_for_its_gres():
+        for each, change in ((job, "NumNodes=2"), (donor, "NumNodes=0")):
+            assert lab.slurm.run("scontrol", "update", f"JobId={each}", change).returncode
+        return "has allocated GRES" in lab.slurm.logs()
+
+    lab.until(refused_for_its_gres, "the probe's step to end")
+    assert state("after") == before
+    lab.slurm.run("scancel", donor, check=True)
+    lab.slurm.wait(donor)
+    assert [lab.changed(node) for node in NODES] == [settings[0], {}]
+    assert lab.finish(job) == "COMPLETED"
+    assert [lab.report(each)["nodes"] for each in jobs] == [["n1"], ["n2"]]
