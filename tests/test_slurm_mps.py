@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import time
 
 import pytest
 
 from support.cluster import NODES, public_folder
-from support.mps import EXCLUSIVE, PERCENTAGE, assert_no_mps, client_command, daemons
+from support.mps import EXCLUSIVE, PERCENTAGE, TEN, assert_no_mps, client_command, daemons
 from support.site import kinds
 from support.slurm_site import REQUEST, SET, USER, Lab
 
@@ -28,8 +29,8 @@ srun ./probe after
 """
 
 
-@pytest.fixture(scope="module")
-def shared_lab(installation):
+@pytest.fixture
+def lab(installation):
     with public_folder() as folder:
         gres = f"Name=gpu File={folder}/dev/nvidia[0-3]\nName=mps Count=400"
         lab = Lab(folder, installation, EXPANSION, gres_conf=gres, node_gres="gpu:4,mps:400")
@@ -38,14 +39,9 @@ def shared_lab(installation):
             ask = shlex.join(client_command(lab))
             lab.write_command("probe", f'echo "${PERCENTAGE}:$({ask} </dev/null)" >{note}')
             yield lab
-
-
-@pytest.fixture
-def lab(shared_lab):
-    with shared_lab.for_one_test():
-        yield shared_lab
-    for node in NODES:
-        assert_no_mps(shared_lab, node)
+            lab.assert_at_rest(*NODES)
+            for node in NODES:
+                assert_no_mps(lab, node)
 
 
 def probed(lab, job, when, node):
@@ -79,7 +75,7 @@ def test_a_shrunk_job_keeps_its_daemon_and_the_dropped_node_is_put_back(lab):
     assert probed(lab, job, "after", "n1") == before["n1"]  # the very same server
 
     assert lab.finish(job) == "COMPLETED"
-    assert lab.changed("n1") == {}
+    assert (lab.changed("n1"), lab.finish(whole)) == ({}, "COMPLETED")
     report, (kept, dropped) = lab.report(job, user=USER), windows().values()
     assert (report["complete"], report["exit_code"], report["exit_signal"]) == (True, 0, None)
     assert not kinds(report) & {"gap", "fault", "drift", "foreign", "leftover"}
@@ -87,33 +83,58 @@ def test_a_shrunk_job_keeps_its_daemon_and_the_dropped_node_is_put_back(lab):
     assert [gpu["settings"]["compute_mode"]["restore"] for gpu in report["gpus"]] == ["done"] * 2
 
 
-def test_a_refused_attempt_to_grow_leaves_both_jobs_as_they_were(lab):
+def test_a_refused_attempt_to_grow_leaves_both_jobs_right(lab):
     job = lab.start("-wn1", "--gres=mps:10", "-t10")
     # From salloc: a batch job would be refused as a donor for having a step.
     asked = ("-wn2", "--gres=gpu:1", f"{REQUEST} gpu-mps", f"--dependency=expand:{job}")
     lab.slurm.run("salloc", "--no-shell", "-Jdonor", *asked, user=USER, check=True)
-    jobs = {job: "n1", (donor := lab.job_named("donor")): "n2"}
+    donor = lab.job_named("donor")
 
-    def state(when):
-        for each in jobs:
-            lab.slurm.run("srun", f"--jobid={each}", "./probe", when, user=USER, check=True)
-        tasks = [probed(lab, each, when, node) for each, node in jobs.items()]
-        return tasks, [lab.changed(node) for node in NODES], daemons(lab)
+    def probe(each, when, node):
+        lab.slurm.run("srun", f"--jobid={each}", "./probe", when, user=USER, check=True)
+        return probed(lab, each, when, node)
 
-    tasks, settings, running = before = state("before")
-    assert [(percentage, got["sms"]) for percentage, got in tasks] == [("10", 12), ("", 132)]
+    def state():
+        return [lab.changed(node) for node in NODES], daemons(lab)
+
+    percentage, got = task = probe(job, "before", "n1")
+    assert (percentage, got["sms"], probe(donor, "before", "n2")[1]["sms"]) == ("10", 12, 132)
+    settings, running = before = state()
     assert [[*changed.values()] for changed in settings] == [[EXCLUSIVE], [SET | EXCLUSIVE]]
     assert sorted(daemon.username() for daemon in running.values()) == [USER, "root"]
 
+    assert lab.slurm.run("scontrol", "update", f"JobId={job}", "NumNodes=2").returncode
+    assert state() == before
+
     def refused_for_its_gres():
-        for each, change in ((job, "NumNodes=2"), (donor, "NumNodes=0")):
-            assert lab.slurm.run("scontrol", "update", f"JobId={each}", change).returncode
+        assert lab.slurm.run("scontrol", "update", f"JobId={donor}", "NumNodes=0").returncode
         return "has allocated GRES" in lab.slurm.logs()
 
-    lab.until(refused_for_its_gres, "the probe's step to end")
-    assert state("after") == before
-    lab.slurm.run("scancel", donor, check=True)
-    lab.slurm.wait(donor)
-    assert [lab.changed(node) for node in NODES] == [settings[0], {}]
+    lab.until(refused_for_its_gres, "the donor's step to end")
+    # Slurm has by now ended the donor on its node, though it goes on listing it, even if cancelled.
+    lab.slurm.env["SQUEUE_STATES"] = "RUNNING"
+    lab.until(lambda: lab.report(donor)["complete"], "the donor's Epilog")
+    roots = {pipes: daemon for pipes, daemon in running.items() if "/n1/" in str(pipes)}
+    assert state() == ([settings[0], {}], roots)
+    assert probe(job, "after", "n1") == task
     assert lab.finish(job) == "COMPLETED"
-    assert [lab.report(each)["nodes"] for each in jobs] == [["n1"], ["n2"]]
+    assert [lab.report(each)["nodes"] for each in (job, donor)] == [["n1"], ["n2"]]
+
+
+def test_a_node_that_joins_later_is_recorded_from_then_on(node):
+    """Slurm grows no job that has a GPU, so the hooks are run as it runs them for any other."""
+    node.set_gres(extra_conf="NodeName=n2 Gres=gpu:4")
+    later = {"SLURMD_NODENAME": "n2", "SLURM_NODELIST": "n[1-2]"}
+    node.prolog(7, "0", **TEN)
+    node.wait_for_rows(7)
+    joined = time.time()
+    node.prolog(7, "1", **TEN, **later)
+    assert [node.changed(name) for name in NODES] == [{0: EXCLUSIVE}, {1: EXCLUSIVE}]
+    node.wait_for_rows(7)
+    node.epilog(7, "1", **later)
+    node.epilog(7, "0", SLURM_NODELIST="n[1-2]")
+    node.assert_at_rest(*NODES)
+    report = node.report(7)
+    first, second = report["node_windows"]
+    assert first["started_at"] < joined < second["started_at"]
+    assert (report["complete"], report["nodes"], "gap" in kinds(report)) == (True, [*NODES], False)

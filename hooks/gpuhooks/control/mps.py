@@ -37,7 +37,8 @@ def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline)
         name, account = shared_name(uuids[0]), (os.geteuid(), os.getegid())
     else:
         name, account = private_name(claim.id), (job.uid, job.gid)
-    fresh = Daemon(layout, name, State(1, list(uuids), *account, claim.site.simulation))
+    state = State(1, f"{layout.mps}/{name}", list(uuids), *account, claim.site.simulation)
+    fresh = Daemon(layout, name, state)
     with fresh.lock(deadline):
         daemon = _find(claims, name, claim.site)
         if daemon:
@@ -197,7 +198,7 @@ def _find(claims: Claims, name: str, site: Site) -> Daemon | None:
         if not os.path.exists(f"{state_folder(layout)}/{name}"):
             return None
         owner = os.stat(layout.private)
-    state = State(1, [], owner.st_uid, owner.st_gid, site.simulation)
+    state = State(1, f"{layout.mps}/{name}", [], owner.st_uid, owner.st_gid, site.simulation)
     for claim_id in claims.live_ids():
         claim = claims.load(claim_id)
         uuids = [hold.uuid for hold in claim.holds] if claim else []

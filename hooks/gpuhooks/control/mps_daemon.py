@@ -28,6 +28,7 @@ class State:
     """Written before anything is started, and removed after everything else."""
 
     format: int
+    folder: str  # for its pipes; `gpuhooks run` may have put it outside the layout
     uuids: list[str]
     uid: int  # that the daemon runs as
     gid: int
@@ -59,7 +60,7 @@ def load_state(layout: Layout, name: str) -> State | None:
 class Daemon:
     def __init__(self, layout: Layout, name: str, state: State) -> None:
         self.name, self.state, self._layout = name, state, layout
-        self.folder = f"{layout.mps}/{name}"
+        self.folder = state.folder
         self.shared = name.startswith(("GPU-", "MIG-"))
         self.control = Control(self.folder, state.simulation, state.uid, state.gid)
 
@@ -91,7 +92,7 @@ class Daemon:
         self.state.process = None
         self.save()
         self._kill(self._daemons(deadline.part(0.3)), deadline.part(0.3))
-        files.make_folder(self._layout.mps)
+        files.make_folder(os.path.dirname(self.folder))
         files.make_folder(self.folder, 0o700)
         drop.sweep(self.folder, keep=0)
         self.admit()
