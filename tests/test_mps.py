@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from gpuhooks.gpu.sim.node import Fault
+from support.cluster import SLOWNESS
 from support.mps import (
     EXCLUSIVE,
     PERCENTAGE,
@@ -71,7 +72,6 @@ def test_a_private_daemon_is_its_users_and_root_believes_nothing_in_its_folder(n
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as bystander:
         script = f"echo {bystander.pid} >{PID_FILE}; ln -s {kept} link; mkdir -p a/b; chmod 0 a"
         subprocess.run(["sh", "-ec", script], cwd=pipes, check=True, **as_user("nobody"))
-        node.configure(deadline="4s")
         node.epilog(7)  # the daemon ignores `quit`
         assert_no_mps(node)
     assert (bystander.returncode, os.listdir(kept)) == (0, ["file"])
@@ -228,15 +228,19 @@ def test_a_job_may_quit_its_own_daemon(node):
     assert (node.changed(), said(node.report(7), "fault")) == ({}, "")
 
 
-def test_a_frozen_daemon_and_its_server_are_gone_by_the_end_of_the_epilog(node):
+def test_the_next_job_replaces_a_frozen_daemon_and_spares_its_server_until_the_end(node):
+    node.configure(deadline=f"{15 * SLOWNESS:g}s")
     node.prolog(7, "0", **TEN)
     pipes = pipes_of(node, 7)
-    assert served(node, {PIPES: pipes})
-    for option in ("-d", "--server"):
-        daemons(node, option)[pipes].suspend()
-    assert node.epilog(7) == ""
+    server = psutil.Process(served(node, {PIPES: pipes})["server"])
+    daemons(node)[pipes].suspend()
+    node.prolog(8, "0", **TEN)
+    assert (control(node, pipes_of(node, 8))[0], node.changed()) == (0, {})
+    assert daemons(node, "--server") == {pipes: server}
+    server.suspend()
+    assert node.epilog(7) == node.epilog(8) == ""
     assert_no_mps(node)
-    assert node.changed() == {}
+    assert "died or hung" in said(node.report(7), "fault")
 
 
 def test_a_whole_gpu_job_inherits_no_daemon(node):

@@ -346,3 +346,28 @@ def test_where_the_driver_lists_no_values_plausible_numbers_are_left_to_it():
 def test_an_idle_gpu_gets_its_baseline_only_if_jobs_in_general_are_enforced(config, expected):
     entries = "baseline: [{node: n04, power: 200}, {devices: h100, power: 50%}, {clock: low}]\n"
     assert baseline_for(site(entries + config), H100, "n03") == (expected and Settings(power=350))
+
+
+def test_gres_mps_needs_no_rule_but_only_enforce_mode_starts_a_daemon():
+    def planned(config, comment="", **facts):
+        return plan(comment, config, job=replace(JOB, gres_mps=True), shared=["GPU-h"], **facts)
+
+    result = planned("")
+    assert (result.gres_mps.required, result.mps, result.notices) == (True, None, [])
+    assert result.with_mps(result.gpus[0]).settings == Settings(compute_mode="exclusive")
+    assert not planned("", "gpu-optional").gres_mps.required
+    assert "is refused: unknown" in planned("", gpus=[], doubts=["unknown"]).refusals[0]
+    for config, why in (
+        (Config(), "there is no gpuhooks.yaml, so gpuhooks is in observe mode"),
+        ("mode: off", "gpuhooks is in off mode"),
+        ("rules: [{match: {}, mode: observe}]", "gpuhooks is in observe mode"),
+    ):
+        result = planned(config)
+        assert (result.gres_mps, result.refusals) == (None, [])
+        assert result.notices == [f"MPS for --gres=mps is not applied: {why}"]
+        assert not result.with_mps(result.gpus[0]).settings
+
+
+def test_a_jobs_own_compute_mode_comes_before_that_of_its_daemon():
+    result = plan("gpu-mps gpu-compute-mode=default", permissive())
+    assert result.with_mps(result.gpus[0]).settings == Settings(compute_mode="default")

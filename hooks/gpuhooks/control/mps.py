@@ -21,13 +21,15 @@ from gpuhooks.control.mps_daemon import (
     shared_name,
     state_folder,
 )
-from gpuhooks.deadline import Deadline
+from gpuhooks.data import replace
+from gpuhooks.deadline import Deadline, TimedOut
 from gpuhooks.errors import Failure
 from gpuhooks.layout import Layout
 from gpuhooks.records.summary import Note
 from gpuhooks.slurm.membership import is_running
 
 _MAX_RESTARTS = 3
+_HUNG_S = 2.0  # a healthy daemon answers in milliseconds
 
 
 def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline) -> Daemon:
@@ -63,15 +65,25 @@ def _serve(claims: Claims, daemon: Daemon, claim: Claim, deadline: Deadline) -> 
     others = list(daemon.state.claims)
     daemon.state.claims[claim.id] = claim.job.uid
     daemon.save()
-    # One that is only slow raises TimedOut, and is left to the jobs that it is serving.
-    if others and daemon.control.answers(deadline):
+    if others and _answers(daemon, deadline.part(0.5)):
         daemon.admit()
         if not daemon.is_running():
             daemon.note_process(deadline)
         return
-    daemon.start(deadline)
     daemon.state.restarts = 0
-    tell(claims, others, "its MPS daemon had gone, and the next job on the GPU started another")
+    daemon.start(deadline)
+    message = "the MPS daemon had died or hung, and the next job on the GPU started another"
+    _tell(claims, others, daemon, message, lift=daemon.state.outlived)
+
+
+def _answers(daemon: Daemon, patience: Deadline) -> bool:
+    long_enough = patience.left() >= _HUNG_S
+    try:
+        return daemon.control.answers(patience)
+    except TimedOut:
+        if long_enough:
+            return False
+        raise  # it is this hook that is late, so leave the daemon to the jobs that it serves
 
 
 def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
@@ -134,50 +146,51 @@ def has_died(layout: Layout) -> bool:
     return any(state and state.process and not is_running(*state.process) for state in states)
 
 
-def repair(claims: Claims, name: str, site: Site, deadline: Deadline) -> tuple[str, bool] | None:
-    """Stop a daemon that no job needs, or replace one that has died.
-
-    Return what happened, if anything, and whether its jobs can still work in exclusive mode.
-    """
-    if (found := _find(claims, name, site)) is None:
-        return None
+def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str | None:
+    """Stop a daemon that no job needs, or replace one that has died. Return what happened."""
     with found.lock(deadline.part(0.5)):
-        if (daemon := _find(claims, name, site)) is None:
+        if (daemon := _find(claims, found.name, site)) is None:
             return None
         if not _settle(claims, daemon, deadline):
-            return "its MPS daemon was left running, and is stopped", True
-        if daemon.state.process is None or daemon.is_running():
+            return "the MPS daemon had no job, and is stopped"
+        state = daemon.state
+        if state.process is None or daemon.is_running():
             return None
         with contextlib.suppress(Failure, OSError):
             if daemon.control.answers(deadline.part(0.3)):  # a user has started it again
                 daemon.note_process(deadline)
                 return None
-        daemon.state.process = None
+        state.process = None
         daemon.save()
         if not (daemon.shared or daemon.has_socket()):  # the job told its own daemon to quit
             return None
-        return _restart(daemon, deadline)
+        message, usable = "the MPS daemon died, and was started again", True
+        try:
+            if state.restarts >= _MAX_RESTARTS:
+                raise Failure(f"it has been restarted {_MAX_RESTARTS} times")
+            state.restarts += 1
+            daemon.start(deadline)
+        except (Failure, OSError) as error:
+            message = f"the MPS daemon died, and later processes run without MPS: {error}"
+            usable = False
+        _tell(claims, list(state.claims), daemon, message, lift=state.outlived or not usable)
+        return message
 
 
-def _restart(daemon: Daemon, deadline: Deadline) -> tuple[str, bool]:
-    try:
-        if daemon.state.restarts >= _MAX_RESTARTS:
-            raise Failure(f"it has been restarted {_MAX_RESTARTS} times")
-        daemon.state.restarts += 1
-        servers = daemon.processes(deadline.part(0.3))
-        daemon.start(deadline)
-    except (Failure, OSError) as error:
-        return f"its MPS daemon died, and later processes run without MPS: {error}", False
-    # In exclusive mode a server that has outlived its daemon would lock the next one out.
-    return "its MPS daemon died, and was started again", not servers
-
-
-def tell(claims: Claims, claim_ids: Sequence[str], message: str) -> None:
-    """Put a fault in these jobs' records, once."""
-    for claim_id in claim_ids:
+def _tell(claims: Claims, ids: Sequence[str], daemon: Daemon, message: str, lift: bool) -> None:
+    """Put a fault in these jobs' records. `lift` ends exclusive mode at the next reconcile."""
+    for claim_id in ids:
         with claims.editing(claim_id) as claim:
-            if claim and claim.summary and all(n.message != message for n in claim.summary.notes):
+            if claim is None or claim.summary is None:
+                continue
+            if all(note.message != message for note in claim.summary.notes):
                 claim.summary.notes.append(Note(time.time(), "fault", message))
+            for uuid in daemon.state.uuids if lift else []:
+                hold, gpu = claim.hold(uuid), claim.gpus.get(uuid)
+                mode = gpu.settings.get("compute_mode") if gpu else None
+                if hold and mode and mode.source == "default":  # one that the job asked for stays
+                    hold.settings = replace(hold.settings, compute_mode=None)
+                    claims.journals.mark_dirty(uuid)
 
 
 def daemons(claims: Claims, site: Site) -> Iterator[Daemon]:

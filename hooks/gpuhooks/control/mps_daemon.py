@@ -36,6 +36,7 @@ class State:
     claims: dict[str, int] = field(default_factory=dict)  # those that it serves, and their uids
     process: Optional[list[int]] = None  # PID and start time, while it is to be kept running
     restarts: int = 0
+    outlived: bool = False  # by a server, which in exclusive mode would lock the next one out
 
 
 def shared_name(uuid: str) -> str:
@@ -91,7 +92,10 @@ class Daemon:
         """Replace any earlier daemon, but spare its servers, which may have clients at work."""
         self.state.process = None
         self.save()
-        self._kill(self._daemons(deadline.part(0.3)), deadline.part(0.3))
+        if found := self.processes(deadline.part(0.3)):
+            daemons = self._daemons(deadline.part(0.3))
+            self.state.outlived |= bool(found - daemons)
+            self._kill(daemons, deadline.part(0.3))
         files.make_folder(os.path.dirname(self.folder))
         files.make_folder(self.folder, 0o700)
         drop.sweep(self.folder, keep=0)

@@ -113,11 +113,10 @@ class Application:
             self._unmet(GRES_MPS if shared else "gpu-mps", str(error), asked)
             with contextlib.suppress(Failure, OSError):  # those of its other GPUs
                 mps.stop(worker.claims, self.claim.id, worker.site, worker.deadline.part(0.3))
-            # With no daemon, exclusive mode would lock out all but one of the job's processes.
-            for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
-                if hold.settings.compute_mode and not gpu_plan.settings.compute_mode:
-                    self._withdraw(hold, "compute_mode")
+            self._withdraw_exclusive()
             return
+        if any(daemon.state.outlived for daemon in daemons):
+            self._withdraw_exclusive()
         self.exports[PIPES] = daemons[0].folder
         if shared:  # the TaskProlog picks the daemon of each task's GPU
             self.exports |= {"GPUHOOKS_MPS": worker.layout.mps, "CUDA_VISIBLE_DEVICES": uuids[0]}
@@ -125,6 +124,12 @@ class Application:
             self.notices.append(_ONE_DAEMON)
         if any(set(daemon.state.claims.values()) != {self.claim.job.uid} for daemon in daemons):
             self.notices.append(_SECOND_USER)
+
+    def _withdraw_exclusive(self) -> None:
+        """Unless one server has the GPU, the mode would lock the job's processes out."""
+        for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
+            if hold.settings.compute_mode and not gpu_plan.settings.compute_mode:
+                self._withdraw(hold, "compute_mode")
 
     def _withdraw(self, hold: Hold, *names: str) -> None:
         for name in names:
