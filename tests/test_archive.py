@@ -62,7 +62,8 @@ def test_the_copy_is_the_users_and_enough_for_a_report(node, archive):
     assert (original / "archived").exists()
     assert contents(copy) == contents(original)
     assert "samples.csv.gz" in contents(copy)
-    assert {(path.stat().st_uid, path.stat().st_gid) for path in archive.rglob("*")} == {(UID, GID)}
+    made = [copy.parents[1], *copy.parents[1].rglob("*")]
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in made} == {(UID, GID)}
 
     before = node.report(7)
     shutil.rmtree(node.spool)
@@ -183,7 +184,7 @@ def test_records_wait_for_a_missing_archive_which_is_never_made(node, archive):
     archive.mkdir()
     run_job(node, 8)
     node.assert_at_rest()
-    assert sorted(path.name for path in archive.glob("*/*")) == ["7", "8"]
+    assert sorted(path.name for path in archive.glob("[0-9]*/*")) == ["7", "8"]
 
 
 @pytest.mark.root
@@ -204,7 +205,7 @@ def test_a_hung_archive_holds_one_archiver_and_nothing_else(node, archive):
     settle(node)
     node.cli("recover")
     node.assert_at_rest()
-    assert sorted(path.name for path in archive.glob("*/*")) == ["7", "8"]
+    assert sorted(path.name for path in archive.glob("[0-9]*/*")) == ["7", "8"]
 
 
 def test_a_requeue_and_a_reused_id_never_overwrite(node, archive):

@@ -1,5 +1,7 @@
 """gpuhooks prune"""
 
+import json
+
 import pytest
 
 from support.records import DAY, write_record
@@ -7,7 +9,7 @@ from support.site import until
 
 
 def jobs(root):
-    return sorted(int(path.name) for path in root.glob("*/*"))
+    return sorted(int(path.name) for path in root.glob("[0-9]*/*"))
 
 
 def test_age_is_counted_from_the_jobs_end(node):
@@ -83,3 +85,11 @@ def test_a_user_cannot_prune_the_node(node):
     node.configure(paths={"spool": str(node.spool)})
     write_record(node.spool, 1, 100)
     assert "only root" in node.cli("prune", user="nobody", check=False).stderr
+
+
+def test_the_array_index_goes_with_its_records_and_scripts_get_the_counts(node):
+    own = write_record(node.spool, 11, 100, array_job_id="10", array_task_id="1").parents[1]
+    write_record(node.spool, 12, array_job_id="10", array_task_id="2")
+    result = json.loads(node.cli("prune", "--json").stdout)
+    assert (result["records"], result["removed"], result["kept_unarchived"]) == (2, 1, 0)
+    assert [path.name for path in own.glob(".arrays/10/*")] == ["2.12"]
