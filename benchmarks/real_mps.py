@@ -104,8 +104,10 @@ def check(case, root, config, gpu):
     run = [sys.executable, "-m", "gpuhooks", "run", "--root", root, "--config", config]
     run += ["--node", "gpu", "--gpus", gpu.uuid, "--gpu-mps", "--json", "--"]
     job = [sys.executable, __file__, case, notes]
-    report = json.loads(subprocess.run(run + job, stdout=subprocess.PIPE, check=True).stdout)
-    seen = json.loads(notes.read_text())
+    done = subprocess.run(run + job, stdout=subprocess.PIPE)
+    if done.returncode:
+        return {"the job runs": False}
+    report, seen = json.loads(done.stdout), json.loads(notes.read_text())
     print(f"\n{case}: {seen}\nfrom the job's end to the report: ", end="")
     print(f"{time.monotonic() - seen['ended']:.2f} s\nfindings: {report['findings']}")
     kinds = {finding["kind"] for finding in report["findings"]}

@@ -49,6 +49,8 @@ def _hold(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> Hold:
         shareable=any(slot.shareable for slot in slots),
         passive=(watches and not whole.mps) or bool(whole.refusals),
         mig=any(slot.mig for slot in slots),
+        nvml_index=slots[0].gpu.nvml_index if slots[0].gpu else None,
+        gpu_instance_ids=sorted({slot.mig.gpu_instance_id for slot in slots if slot.mig}),
     )
 
 
