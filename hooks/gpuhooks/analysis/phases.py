@@ -37,6 +37,7 @@ class _Phase:
     energy_j: float | None = None
     estimate: bool = False
     clocks: list[float] = field(default_factory=list)  # each GPU's mean
+    loaded_clocks: list[float] = field(default_factory=list)
 
 
 def phases(run: Run, exact: bool = False) -> Report:
@@ -128,7 +129,9 @@ def _measure(run: Run, paired: list[_Phase], zeros: dict[str, float], exact: boo
             spans = [(start - zero, end - zero) for start, end in phase.spans]
             phase.energy_j = (phase.energy_j or 0) + curve.energy_j(spans)
             clocks = curve.clocks_in(spans)
-            phase.clocks += [fmean(clocks)] if clocks else []
+            loaded = [mhz for _, mhz, under_load in clocks if under_load]
+            phase.clocks += [fmean(mhz for _, mhz, _ in clocks)] if clocks else []
+            phase.loaded_clocks += [fmean(loaded)] if loaded else []
             phase.estimate |= curve.estimate or curve.samples_in(spans) < 2 * len(spans)
     return _lacks_energy(run)
 
@@ -144,6 +147,7 @@ def _curves(node: Summary, folder: str | None) -> Iterator[Curve]:
 
 def _phase_part(phase: _Phase, partial: bool) -> Report:
     seconds, joules = sum(end - start for start, end in phase.spans), phase.energy_j
+    clocks = phase.loaded_clocks or phase.clocks
     return {
         "name": phase.name,
         "started_at": round(phase.spans[0][0], 3),
@@ -154,7 +158,7 @@ def _phase_part(phase: _Phase, partial: bool) -> Report:
         "energy_estimate": phase.estimate,
         "energy_partial": partial,
         "power_mean_w": round(joules / seconds, 1) if joules is not None and seconds else None,
-        "sm_clock_mean_mhz": round(fmean(phase.clocks), 1) if phase.clocks else None,
+        "sm_clock_mean_mhz": round(fmean(clocks), 1) if clocks else None,
         "metrics": _metrics(phase.metrics, None if partial else joules, seconds),
     }
 

@@ -13,7 +13,9 @@ from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, gap_limit_s
 
 Span = tuple[float, float]
+Clock = tuple[float, float, bool]  # time, MHz, and whether the GPU was under load
 _ROWS_FOR_CLOCK = 32
+_LOADED_PCT = 80
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Curve:
     times: list[float]
     joules: list[float]
     estimate: bool = False
-    clocks: list[tuple[float, float]] = field(default_factory=list)  # time and MHz
+    clocks: list[Clock] = field(default_factory=list)
 
     def at(self, time: float) -> float:
         after = bisect.bisect_right(self.times, time)
@@ -40,11 +42,11 @@ class Curve:
         times = self.times
         return sum(bisect.bisect(times, end) - bisect.bisect(times, start) for start, end in spans)
 
-    def clocks_in(self, spans: Sequence[Span]) -> list[float]:
+    def clocks_in(self, spans: Sequence[Span]) -> list[Clock]:
         found = []
         for start, end in spans:
             first, last = (bisect.bisect_left(self.clocks, (time,)) for time in (start, end))
-            found += [mhz for _, mhz in self.clocks[first:last]]
+            found += self.clocks[first:last]
         return found
 
 
@@ -53,7 +55,7 @@ class _Samples:
     times: list[float] = field(default_factory=list)
     watts: list[float] = field(default_factory=list)
     counters: dict[int, float] = field(default_factory=dict)  # mJ, by position in `times`
-    clocks: list[tuple[float, float]] = field(default_factory=list)
+    clocks: list[Clock] = field(default_factory=list)
 
 
 def _number(row: dict[str, str], column: str) -> float | None:
@@ -80,7 +82,7 @@ def from_rows(node: Summary, folder: str) -> dict[str, Curve]:
         if samples is None or time is None or (samples.times and time <= samples.times[-1]):
             continue
         if (mhz := _number(row, "sm_clock_mhz")) is not None:
-            samples.clocks.append((time, mhz))
+            samples.clocks.append((time, mhz, (_number(row, "util_pct") or 0) >= _LOADED_PCT))
         if (watts := _number(row, "power_w")) is not None:
             if row.get("energy_mj") and (counter := _number(row, "energy_mj")) is not None:
                 samples.counters[len(samples.times)] = counter

@@ -48,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     local = parser.add_argument_group("without Slurm")
     local.add_argument("--local", action="store_true", help="run here, through `gpuhooks run`")
-    common.add_simulate_option(local)
+    local.add_argument(
+        "--simulate", metavar="GPUS", help="the same on simulated GPUs, as in 2xa100"
+    )
     local.add_argument("--gpus", metavar="LIST", help="as for `gpuhooks run`")
     local.add_argument("--gpu-sample", metavar="TIME", help="as for `gpuhooks run`")
     add("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]", help="the job")

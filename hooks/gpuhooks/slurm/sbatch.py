@@ -69,6 +69,8 @@ class Sbatch:
         words = [*directives(script), *options]
         if option(words, "--array", "--ar", "-a") or {"hetjob", "packjob", ":"} & set(words):
             raise InputError("a run of a sweep is one plain job: not an array, nor heterogeneous")
+        if option(words, "--clusters", "--cluster", "-M"):
+            raise InputError("a sweep can't follow jobs on another cluster: submit it from there")
         self._comment = option(words, "--comment", "--com")
         self._has_output = option(words, "--output", "--ou", "-o") or os.getenv("SBATCH_OUTPUT")
         if not shutil.which("sbatch"):

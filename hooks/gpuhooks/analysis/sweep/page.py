@@ -9,6 +9,7 @@ from typing import TextIO
 
 from gpuhooks.analysis.parts import Report
 from gpuhooks.analysis.sweep.study import OPTIMA
+from gpuhooks.records.table import safe_cell
 from gpuhooks.text import printable, table
 
 _MAX_SPOILED, _MAX_METRICS = 20, 2
@@ -156,6 +157,4 @@ def write_csv(studies: Sequence[Report], file: TextIO) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.10g}"
-    if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
-        return f"'{value}"  # a spreadsheet would run it as a formula
-    return value
+    return safe_cell(value)

@@ -58,7 +58,7 @@ def figure(study: Report, kind: str) -> bytes:
         drawing = Figure(figsize=(7, 3), layout="constrained")
         for panel, (name, key, margin, units) in zip(drawing.subplots(1, 2), _PANELS):
             top = max(setting[key] for setting in measured)
-            unit = next((u for u, size in units.items() if top >= 5 * size), [*units][-1])
+            unit = next((u for u, size in units.items() if top >= 1.5 * size), [*units][-1])
             for number, (label, settings) in enumerate(series.items()):
                 panel.errorbar(
                     [s[x] for s in settings],
@@ -102,4 +102,4 @@ def _ring_optima(panel: Axes, study: Report, x: str, key: str, unit: float) -> N
 
 
 def _well_spaced(ticks: list[float]) -> bool:
-    return all(b - a >= (ticks[-1] - ticks[0]) / 9 for a, b in zip(ticks, ticks[1:]))
+    return all(b - a >= (ticks[-1] - ticks[0]) / 7.5 for a, b in zip(ticks, ticks[1:]))

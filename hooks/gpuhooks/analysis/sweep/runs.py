@@ -12,6 +12,7 @@ from gpuhooks.analysis.search import Search
 from gpuhooks.analysis.sweep.measurement import Measurement
 from gpuhooks.errors import InputError
 from gpuhooks.records.sweep import DONE, FAILED, Trial
+from gpuhooks.records.totals import Stat
 
 _SPOILING = ("fault", "foreign", "drift")
 _CLOCK_SLACK_S = 600
@@ -64,8 +65,7 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     part: Report | None = report
     metrics = report["metrics"]
     if phase is None:
-        clocks = [gpu["sm_clock_mean_mhz"] for gpu in report["gpus"] if gpu["sm_clock_mean_mhz"]]
-        found.observed_clock_mhz = fmean(clocks) if clocks else None
+        found.observed_clock_mhz = _observed_clock(run)
     elif part := next((each for each in report["phases"] if each["name"] == phase), None):
         found.observed_clock_mhz, metrics = part["sm_clock_mean_mhz"], part["metrics"] or metrics
         found.estimate |= part["energy_estimate"]
@@ -77,6 +77,15 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
         found.time_s, found.energy_j = part["duration_s"], part["energy_j"]
         found.metrics = {name: metric["value"] for name, metric in metrics.items()}
     return found
+
+
+def _observed_clock(run: Run) -> float | None:
+    """Under load, if there was any: a power limit lowers the clock only then."""
+    seen = [gpu for node in run.nodes if node.totals for gpu in node.totals.gpus.values()]
+    for name in ("loaded_sm_clock_mhz", "sm_clock_mhz"):
+        if means := [mean for gpu in seen if (mean := gpu.stats.get(name, Stat()).mean)]:
+            return fmean(means)
+    return None
 
 
 def _spoilers(trial: Trial, run: Run, report: Report) -> Iterator[str]:

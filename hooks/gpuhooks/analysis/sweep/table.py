@@ -180,7 +180,8 @@ def _run(row: Row, used: Mapping[str, Column], mark: str | None) -> Measurement:
             raise InputError(f"line {number}: '{cell}' under {column.name} {error}") from None
     limit = used.get("limit")
     percent = limit and (limit.unit in ("pct", "percent", "%") or "%" in cells[limit.at])
-    point = Point(found.get("clock"), *[None] * bool(percent), found.get("limit"))
+    mhz, cap = found.get("clock"), found.get("limit")
+    point = Point(mhz, power_limit_pct=cap) if percent else Point(mhz, cap)
     time_s, watts = found["time"], found.get("power")
     return Measurement(
         point,

@@ -1,0 +1,103 @@
+"""gpuhooks sweep submit with no Slurm. With it, see test_slurm_study.py."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuhooks.slurm import sbatch
+from support.site import until
+from support.study import cli, cli_json
+
+SUBMIT = ("sweep", "submit", "--simulate=a100")
+
+
+@pytest.fixture(autouse=True)
+def job_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.sh").write_text("#!/bin/sh\ntrue\n")
+
+
+def planned(*options):
+    commands = cli(*SUBMIT, "--dry-run", *options, "job.sh").stdout.splitlines()
+    return [" ".join(re.findall(r"--gpu-\w+=(\S+)", command)) for command in commands]
+
+
+def test_each_round_has_every_setting_in_an_order_of_its_own():
+    options = ("--gpu-clock=705:1410:105", "--repeat=3", "--seed=1")
+    runs = planned(*options)
+    rounds = [tuple(map(int, runs[at : at + 8])) for at in (0, 8, 16)]
+    assert all(sorted(each) == [*range(705, 1336, 105), 1410] for each in rounds)
+    assert (len(runs), len(set(rounds)), planned(*options)) == (24, 3, runs)
+    both = planned("--gpu-clock=1.005GHz,1410", "--gpu-power=100%:50%:50%")
+    assert sorted(both) == ["1005 100%", "1005 50%", "1410 100%", "1410 50%"]
+    assert not Path("sweep-job").exists()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["job.sh", "--gpu-clock=900"], "before the script's name"),
+        (["--gpu-clock=900"], "name the job script"),
+        (["--gpu-clock=900", "gone.sh"], "gone.sh: no such script"),
+        (["--gpu-clock=705:1410", "job.sh"], "is not FROM:TO:STEP"),
+        (["--gpu-clock=705:105:1410", "job.sh"], "passes its end"),
+        (["--gpu-clock=705:1410:0", "job.sh"], "above 0"),
+        (["--gpu-clock=705-1410", "job.sh"], "is not one clock"),
+        (["--gpu-power=200,70%", "job.sh"], "all as percentages"),
+        (["--gpu-power=200", "--repeat=9999", "job.sh"], "over the 5000"),
+    ],
+)
+def test_mistakes(argv, message):
+    assert message in cli(*SUBMIT, *argv, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("lines", "comment"),
+    [
+        ("#SBATCH --comment=a\n\n  # why\n#SBATCH -N2 --comm 'b c' # --comment=d", "b c"),
+        ('#SBATCH --comment="say \\"x\\""', 'say "x"'),
+        ("##SBATCH --comment=a\necho\n#SBATCH --comment=b", None),
+    ],
+)
+def test_a_scripts_comment_is_read_as_sbatch_reads_it(lines, comment):
+    assert sbatch.option(sbatch.directives(f"#!/bin/sh\n{lines}"), "--comment", "--com") == comment
+
+
+@pytest.mark.slow
+def test_an_interrupted_sweep_resumes_and_runs_only_what_is_not_done():
+    Path("job.sh").write_text(
+        '#!/bin/sh\necho "$GPUHOOKS_SWEEP_RUN" >>ran\n'
+        "case $(wc -l <ran) in 1) exit 3 ;; 3) exec sleep 600 ;; esac\n"
+    )
+    argv = (*SUBMIT, "--gpu-clock=705,1005,1410", "--json", "job.sh")
+    with subprocess.Popen(
+        [sys.executable, "-m", "gpuhooks", *argv],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            until(
+                lambda: Path("ran").exists() and Path("ran").read_text().count("\n") == 3,
+                "run 3",
+                90,
+            )
+            assert "another `sweep submit`" in cli(*argv, status=1).stderr
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "the same command resumes" in process.communicate()[1]
+    assert process.returncode == 130
+
+    done = cli(*argv)
+    assert [run["outcome"] for run in json.loads(done.stdout)["runs"]] == ["done"] * 3
+    assert "2/2" in done.stderr
+    failed, _, interrupted, *again = Path("ran").read_text().split()
+    assert again == [failed, interrupted]
+    assert cli_json("sweep", "report", "sweep-job")["runs"] == 3
+    Path("job.sh").write_text("#!/bin/sh\nfalse\n")
+    assert "an earlier version of the script" in cli(*argv, status=2).stderr
