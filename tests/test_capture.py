@@ -121,7 +121,7 @@ def test_over_the_size_limit_rows_are_thinned_but_totals_are_not(node):
 def test_thinned_rows_still_span_a_long_job(tmp_path):
     file = rows.RowFile(str(tmp_path), rows.SAMPLES, files.Readers(os.getuid()), 200_000)
     for tick in range(300_000):
-        file.append([{"elapsed_s": tick}])
+        file.append(f",{tick}{',' * 18}\n")
     file.close()
     text = (tmp_path / rows.SAMPLES).read_text()
     assert len(text) <= 200_000

@@ -1,7 +1,5 @@
 """The simulator and the energy figures against a recording of a real H100."""
 
-import csv
-import itertools
 import json
 import time
 from pathlib import Path
@@ -10,20 +8,14 @@ import pynvml
 import pytest
 
 from gpuhooks.analysis.findings import findings
-from gpuhooks.capture import tally
 from gpuhooks.gpu.device import Simulation
 from gpuhooks.gpu.driver import Driver
 from gpuhooks.gpu.sim.node import Node
 from gpuhooks.gpu.sim.physics import Load
-from gpuhooks.gpu.telemetry import Telemetry
-from gpuhooks.records import energy
-from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Totals
+from support.replay import H100, Replay, phases, trace
 
-DATA = Path(__file__).parent / "data/h100"
-CALLS = json.loads((DATA / "calls.json").read_text())
-TRACE = list(csv.DictReader((DATA / "trace.csv").read_text().splitlines()))
-PHASES = {name: list(rows) for name, rows in itertools.groupby(TRACE, lambda row: row["phase"])}
+CALLS = json.loads((H100 / "calls.json").read_text())
+TRACE, PHASES = trace(), phases()
 JOULES = {
     "hold": 1627, "matmul": 8337, "membw": 4833, "one_thread": 1638, "burst": 3478, "shared": 8283,
 }  # fmt: skip
@@ -120,41 +112,59 @@ def test_a_job_around_a_phase_reports_its_joules(node, phase):
     )
 
 
-def replayed(h100, rows):
-    """The record of a GPU with no counter, sampled through NVML at the recording's own times."""
-    sim, device = h100
-    telemetry, seen, gpu = Telemetry(device), GpuTotals(), GpuRecord(sim.uuids[0], "H100", 0)
-    for row in rows:
-        show(sim, 0, row)
-        elapsed_s = float(row["unix_time"]) - float(rows[0]["unix_time"])
-        reading = telemetry.read(counters=False, process_util=True)
-        tally.add_reading(seen, gpu, reading, elapsed_s, 0.1, share=None)
-    summary = Summary(1, "7", 0, "n1", 0, 0, "root", 0, 0, duration_s=elapsed_s, gpus=[gpu])
-    energy.add_totals(summary, Totals(1, gpus={gpu.uuid: seen}))
-    return summary
+def replayed(replay, rows):
+    """The record of one job that ran all the recording's processes, sampled once a second."""
+    replay.pin(0, rows[0])
+    pids = sorted({int(pair.split(":")[0]) for row in rows for pair in row["processes"].split()})
+    claim = replay.start(7, processes=len(pids))
+    replay.play(rows, dict(zip(pids, replay.pids[7])))
+    return claim, replay.end(claim)
+
+
+@pytest.fixture
+def replay(tmp_path):
+    with Replay(tmp_path) as replay:
+        yield replay
 
 
 @pytest.mark.parametrize(
     ("phase", "found"),
     [
-        ("hold", {"holding"}),
-        ("matmul", {"throttled"}),
-        ("membw", set()),
-        ("one_thread", {"shallow"}),
-        ("burst", {"throttled"}),
-        ("shared", {"throttled"}),
+        ("hold", ["holding"]),
+        ("matmul", []),
+        ("membw", []),
+        ("one_thread", ["shallow"]),
+        ("burst", []),  # whose utilisation reads 0 at nearly every whole second
+        ("shared", []),
     ],
 )
-def test_integrated_power_stands_in_for_the_counter(h100, phase, found):
-    summary = replayed(h100, PHASES[phase])
-    assert summary.gpus[0].energy.method == "integrated"
+def test_each_phase_gets_its_finding_and_no_other(replay, phase, found):
+    _, summary = replayed(replay, PHASES[phase])
+    assert [finding["kind"] for finding in findings([summary])] == found
+    assert round(summary.gpus[0].energy.joules) == JOULES[phase]
     # The power reading is a mean over the last second, so it lags a load that starts.
-    assert summary.gpus[0].energy.joules == pytest.approx(JOULES[phase], rel=0.045)
-    assert {kind for kind, _ in findings([summary])} == found
+    assert summary.gpus[0].energy.integrated_j == pytest.approx(JOULES[phase], rel=0.06)
 
 
-def test_at_one_sample_a_second_the_whole_trace_adds_up(h100):
-    assert replayed(h100, TRACE[::10]).gpus[0].energy.joules == pytest.approx(33073, rel=0.01)
+def test_the_whole_trace_adds_up_and_takes_a_quarter_of_dmons_room(replay):
+    claim, summary = replayed(replay, TRACE)
+    assert summary.gpus[0].energy.integrated_j == pytest.approx(33073, rel=0.01)
+    assert summary.totals.gpus[replay.sim.uuids[0]].samples >= 113
+    stored = Path(claim.record, "samples.csv.gz").stat().st_size
+    assert stored <= (H100 / "dmon.txt").stat().st_size / 4
+
+
+def test_of_three_jobs_on_one_gpu_the_one_that_works_gets_the_energy(replay):
+    replay.pin(0, PHASES["shared"][0])
+    claims = [replay.start(pid) for pid in (886, 887, 888)]
+    replay.play(PHASES["shared"], {pid: ours for pid, (ours,) in replay.pids.items()})
+    ended = [replay.end(claim) for claim in claims]
+    works, holds, bursts = energies = [summary.gpus[0].energy for summary in ended]
+    assert works.joules > 0.7 * (works.joules + bursts.joules)
+    assert (holds.joules, bursts.joules > 0, works.split) == (0, True, "use")
+    total = sum(energy.joules + energy.idle_j + energy.unattributed_j for energy in energies)
+    assert round(total) == JOULES["shared"]
+    assert [[f["kind"] for f in findings([summary])] for summary in ended] == [[], ["holding"], []]
 
 
 def test_a_metric_that_is_not_a_number_is_left_out(node):

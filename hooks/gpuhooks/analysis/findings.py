@@ -2,106 +2,197 @@
 
 from __future__ import annotations
 
+import functools
+import pwd
 from collections.abc import Iterator, Sequence
 
+from gpuhooks.analysis import waste
+from gpuhooks.analysis.evidence import Found, mib, tenths
 from gpuhooks.analysis.parts import Report
-from gpuhooks.records.energy import counter_restarted
-from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Stat, Totals, gap_limit_s
+from gpuhooks.analysis.words import duration, joules
+from gpuhooks.records import faults
+from gpuhooks.records.energy import counter_restarted, weight
+from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.totals import POWER_CAP, GpuTotals, Stranger, Totals, gap_limit_s
 
-Finding = tuple[str, str]  # kind, message
-
-_MIN_SAMPLES = 3
-_HOLDING_MIB = 256
-_NOTABLE_PART = 0.1  # of a GPU's samples
+# In the order in which they are listed.
+ADVICE = {
+    "fault": "tell the admins, with the job's id, and check the job's results",
+    "idle": "ask only for the GPUs that the job uses, and do long CPU work in a job without one",
+    "holding": "look for a hang or a forgotten session, and end the job when its work is done",
+    "shallow": "give each kernel more to do, as with a larger batch, and profile it",
+    "cpu-bound": "feed it faster: more data-loader workers and CPUs, or less work on the host",
+    "oversized": "ask for a smaller GPU, a MIG slice or a shard, or run several tasks on it",
+    "straggler": "",  # each cause has its own
+    "foreign": "ask its owner or the admins to end it; timings from this run may be off",
+    "leftover": "make the job script wait for, or end, all that it starts",
+    "throttled": "tell the admins: its cooling or power supply may be at fault",
+    "drift": "don't count this run as one at that setting",
+    "gap": "read the figures as those of the part that was seen",
+}
+_NOTABLE_PART, _NOTABLE_S = 0.1, 600  # of a GPU's time
 _ENERGY_TOLERANCE = 0.15
 _ENERGY_CHECK_S = 30  # in less, the power reading's one-second lag is too large a part
+_UNSEEN = GpuTotals()
+
+_Sighting = tuple[Found, Summary, "GpuRecord | None"]
 
 
 def findings(nodes: Sequence[Summary]) -> list[Report]:
     """A finding that holds for several GPUs or nodes is given once, and names them."""
-    places: dict[Finding, list[str]] = {}
+    sightings: list[_Sighting] = []
+    places: list[waste.Place] = []
     for node in nodes:
         totals = node.totals or Totals(node.format)
-        for finding in _of_node(node, totals):
-            places.setdefault(finding, []).append(node.node)
+        sightings += [(found, node, None) for found in _of_node(node, totals)]
         for gpu in node.gpus:
-            seen = totals.gpus.get(gpu.uuid, GpuTotals())
-            found = [*_of_use(seen), *_of_settings(gpu, seen), *_of_data(node, gpu, seen)]
-            for finding in found:
-                places.setdefault(finding, []).append(f"{node.node}:{gpu.nvml_index}")
-    return [
-        {"kind": kind, "message": f"{_list(where)}: {text}"}
-        for (kind, text), where in places.items()
-    ]
+            places.append(place := (node, gpu, totals.gpus.get(gpu.uuid, _UNSEEN)))
+            for look in (waste.of_gpu, _of_others, _of_settings, _of_faults, _of_gaps):
+                sightings += [(found, node, gpu) for found in look(*place)]
+    sightings += [(found, node, gpu) for (node, gpu, _), found in waste.stragglers(places)]
+    groups: dict[tuple[str, str], list[_Sighting]] = {}
+    for sighting in sightings:
+        groups.setdefault((sighting[0].kind, sighting[0].text), []).append(sighting)
+    order = {kind: at for at, kind in enumerate(ADVICE)}
+    return sorted(map(_finding, groups.values()), key=lambda f: order.get(f["kind"], len(order)))
+
+
+def _finding(group: list[_Sighting]) -> Report:
+    first = group[0][0]
+    nodes = list(dict.fromkeys(node.node for _, node, _ in group))
+    gpus = list(dict.fromkeys(f"{node.node}:{gpu.nvml_index}" for _, node, gpu in group if gpu))
+    timed = [(f.seconds, weight(node, gpu)) for f, node, gpu in group if f.seconds and gpu]
+    seconds = max((seconds for seconds, _ in timed), default=None)
+    hours = sum(seconds * part for seconds, part in timed) / 3600 if timed else None
+    energy_j = sum(found.joules or 0 for found, _, _ in group) or None
+    facts = dict(first.facts or {})
+    evidence = [] if seconds is None else [f"for {'up to ' * (len(timed) > 1)}{duration(seconds)}"]
+    if "memory_mib" in facts:
+        held = [(found.facts or {})["memory_mib"] for found, _, _ in group]
+        facts["memory_mib"] = most = max((n for n in held if isinstance(n, int)), default=None)
+        evidence = [mib(most), *evidence] if most else evidence
+    if first.wasted and hours and hours >= 0.01:
+        evidence.append(f"{hours:,.2f} GPU-hours")
+    evidence += [joules(energy_j)] if energy_j else []
+    text = f"{first.text} ({', '.join(evidence)})" if evidence else first.text
+    return {
+        "kind": first.kind,
+        "message": f"{_list(gpus or nodes)}: {text}",
+        "advice": first.advice or ADVICE.get(first.kind) or ADVICE["fault"],
+        "severity": "note" if first.kind == "gap" else "warning",
+        "nodes": nodes,
+        "gpus": gpus,
+        "duration_s": None if seconds is None else round(seconds, 1),
+        "gpu_hours": None if hours is None else round(hours, 6),
+        "energy_j": None if energy_j is None else round(energy_j, 1),
+        **facts,
+    }
 
 
 def _list(places: list[str]) -> str:
-    places = list(dict.fromkeys(places))
     return ", ".join(places[:4]) + (f" and {len(places) - 4} more" if places[4:] else "")
 
 
-def _of_node(node: Summary, totals: Totals) -> Iterator[Finding]:
-    yield from ((note.kind, note.message) for note in node.notes)
+def _of_node(node: Summary, totals: Totals) -> Iterator[Found]:
+    yield from (Found(note.kind, note.message) for note in node.notes)
     if totals.sampler_restarts:
-        yield "gap", "the sampler died and was restarted"
+        yield Found("gap", "the sampler died and was restarted")
     if totals.rows_lost:
-        yield "gap", f"{totals.rows_lost} rows could not be written"
+        advice = "tell the admins: the node's spool may be full"
+        yield Found("gap", f"{totals.rows_lost} rows could not be written", advice=advice)
     if totals.thinned:
-        yield "gap", "rows were thinned to stay within the size limit; totals count them all"
+        text = "rows were thinned to stay within the size limit; totals count them all"
+        yield Found("gap", text, advice="ask for a longer gpu-sample interval")
     if totals.process_limit_reached:
-        yield "gap", "there were more processes than are tracked; the least active are left out"
+        text = "there were more processes than are tracked; the least active are left out"
+        yield Found("gap", text, advice="the admins can raise capture.max_processes")
     if totals.attribution is None and any(gpu.foreign_samples for gpu in totals.gpus.values()):
-        yield "gap", "neither a cgroup nor a slurmstepd of the job was found, so no process is its"
+        text = "neither a cgroup nor a slurmstepd of the job was found, so no process is its"
+        yield Found("gap", text)
 
 
-def _of_use(seen: GpuTotals) -> Iterator[Finding]:
-    util, memory, sm_active = (
-        seen.stats.get(column, Stat())
-        for column in ("util_pct", "memory_used_mib", "sm_active_pct")
-    )
-    if seen.samples >= _MIN_SAMPLES and util.mean is not None:
-        if util.mean < 1 and (memory.peak or 0) >= _HOLDING_MIB:
-            yield "holding", "memory was held, but next to no work was done"
-        elif util.peak == 0:
-            yield "idle", "allocated, but no work was seen"
-        elif util.mean >= 50 and sm_active.mean is not None and sm_active.mean < util.mean / 10:
-            yield "shallow", "looks busy, but its SMs were nearly empty"
+def _of_others(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
+    # Once may be a process of the job's that was ending.
+    yield from (_foreign(stranger) for stranger in seen.strangers if stranger.samples > 1)
+    if seen.foreign_samples > 1 and not seen.strangers:
+        text = "a process outside the job used it, and is counted in its figures"
+        yield Found("foreign", text, seen.foreign_samples * node.interval_s)
     for cause, samples in seen.throttled.items():
-        if samples >= _NOTABLE_PART * seen.samples:
-            yield "throttled", f"slowed by {cause} in {_percent(samples, seen)} of the samples"
-    if seen.foreign_samples > 1:
-        yield "foreign", "a process outside the job used it, and is counted in its figures"
+        part = samples / max(1, seen.samples)
+        if cause != POWER_CAP and (
+            part >= _NOTABLE_PART or samples * node.interval_s >= _NOTABLE_S
+        ):
+            text = f"slowed by {cause} in {tenths(part) if part >= 0.05 else 'some'} of the samples"
+            yield Found("throttled", text, samples * node.interval_s, facts={"cause": cause})
 
 
-def _percent(samples: int, seen: GpuTotals) -> str:
-    return f"about {max(1, round(10 * samples / max(1, seen.samples))) * 10} %"
+def _foreign(stranger: Stranger) -> Found:
+    user = _user(stranger.uid)
+    what = "a gpuhooks hold" if stranger.is_hold else stranger.name
+    text = f"PID {stranger.pid} ({what}) of {user}"
+    text += f", in {stranger.place}," if stranger.place else ""
+    text += f" was on it from {duration(stranger.first_s)} into the job"
+    advice = f"ask {user} to run gpuhooks hold --release" if stranger.is_hold else None
+    facts = {
+        "pid": stranger.pid, "user": user, "name": stranger.name, "place": stranger.place,
+        "hold": stranger.is_hold, "memory_mib": stranger.memory_peak_mib,
+        "first_seen_s": stranger.first_s, "last_seen_s": stranger.last_s,
+    }  # fmt: skip
+    return Found("foreign", text, stranger.seconds, advice=advice, facts=dict(facts))
 
 
-def _of_settings(gpu: GpuRecord, seen: GpuTotals) -> Iterator[Finding]:
+@functools.cache
+def _user(uid: int) -> str:
+    """Looked up here, since a directory server that hangs must not stop the sampler."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return f"uid {uid}"
+
+
+def _of_settings(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
     for name, setting in gpu.settings.items():
         # The first reading of a clock can be from before it had settled.
-        if seen.drifted.get(name, 0) > (name != "power"):
-            yield "drift", f"{name} {setting.requested} did not hold"
+        if (samples := seen.drifted.get(name, 0)) > (name != "power"):
+            text = f"{name} {setting.requested} did not hold"
+            yield Found("drift", text, samples * node.interval_s, facts={"setting": name})
         if setting.restore == "failed":
-            yield "fault", f"{name} could not be put back: {setting.error}"
+            advice = "tell the admins: gpuhooks recover on that node tries again"
+            yield Found("fault", f"{name} could not be put back: {setting.error}", advice=advice)
 
 
-def _of_data(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Finding]:
-    yield from (("fault", error) for error in seen.errors)
-    tail_s = (node.duration_s or 0) - seen.last_s
-    missing_s = seen.gap_s + (tail_s if tail_s > gap_limit_s(node.interval_s) else 0)
-    if gpu.captured and missing_s:
-        yield "gap", f"no samples for {missing_s:.0f} s"
-    elif gpu.captured and not seen.samples and node.state != RUNNING and not node.refusals:
-        yield "gap", "no samples"
-    if seen.unseen_pids:
-        yield "gap", "the driver lists processes that can't be seen from here, as in a container"
-    energy = gpu.energy
+def _of_faults(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
+    for xid, count in seen.xids.items():
+        ours = faults.is_the_applications(xid)
+        advice = "it is usually the program's own: try it under compute-sanitizer" if ours else None
+        text = faults.xid_text(xid) + f", {count} times" * (count > 1)
+        yield Found("fault", text, advice=advice, facts={"xid": xid, "count": count})
+    if count := seen.ecc_errors:
+        text = f"{count} uncorrected ECC error{'s' * (count > 1)}"
+        yield Found("fault", text, facts={"ecc_errors": count})
+    yield from (Found("fault", error) for error in seen.errors)
+    energy, advice = gpu.energy, "read its energy as an estimate, and tell the admins"
     if counter_restarted(gpu, seen):
-        yield "fault", "the energy counter went backwards, as it does when the driver reloads"
+        text = "the energy counter went backwards, as it does when the driver reloads"
+        yield Found("fault", text, advice=advice)
     elif energy and energy.counter_j is not None and energy.integrated_j:
         off = abs(energy.counter_j / energy.integrated_j - 1)
-        trusted = seen.last_s >= _ENERGY_CHECK_S and not missing_s and node.interval_s <= 1
-        if energy.method != "counter" or (trusted and off > _ENERGY_TOLERANCE):
-            yield "fault", f"the energy counter and the power samples differ by {off:.0%}"
+        trusted = seen.last_s >= _ENERGY_CHECK_S and node.interval_s <= 1
+        if energy.method != "counter" or (
+            trusted and off > _ENERGY_TOLERANCE and not _missing_s(node, seen)
+        ):
+            text = f"the energy counter and the power samples differ by {off:.0%}"
+            yield Found("fault", text, advice=advice)
+
+
+def _missing_s(node: Summary, seen: GpuTotals) -> float:
+    tail_s = (node.duration_s or 0) - seen.last_s
+    return seen.gap_s + (tail_s if tail_s > gap_limit_s(node.interval_s) else 0)
+
+
+def _of_gaps(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
+    if gpu.captured and (missing_s := _missing_s(node, seen)):
+        yield Found("gap", "no samples for some of the time", missing_s)
+    if seen.unseen_pids:
+        text = "the driver lists processes that can't be seen from here, as in a container"
+        yield Found("gap", text, advice="the sampler must run in the host's PID namespace")

@@ -2,93 +2,103 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Mapping
 
-from gpuhooks.deadline import Call, Deadline
+from gpuhooks.capture.reader import Reader
+from gpuhooks.deadline import Deadline
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.driver import Driver
-from gpuhooks.gpu.telemetry import Reading, Telemetry
+from gpuhooks.gpu.telemetry import Reading
 
-_COUNTERS_EVERY_S = 10.0
-_PROCESS_UTIL_EVERY_S = 5.0
 _STUCK_S = 5.0
+_Work = Callable[[Reader], Reading]
 
 
-class _Reader:
-    def __init__(self, driver: Driver, uuid: str, gpm: bool) -> None:
-        self._driver, self._uuid, self._gpm = driver, uuid, gpm
-        self._telemetry: Telemetry | None = None
-        self._counters_at = self._util_at = -float("inf")
-        self._pids: set[int] = set()
-        self._pids_since = 0.0
-        self._util_pct: dict[int, float] = {}
-        self.call: Call[Reading] | None = None
-        self.started_at = 0.0
+def _failed(why: str) -> Reading:
+    reading = Reading({})
+    reading.errors = (why,)
+    return reading
 
-    def read(self, now: float) -> Reading:
-        counters = now - self._counters_at >= _COUNTERS_EVERY_S
-        # Often at first, so that a short process gets a figure too. Long windows are more exact.
-        util_every_s = min(_PROCESS_UTIL_EVERY_S, (now - self._pids_since) / 2)
-        process_util = bool(self._pids) and now - self._util_at >= util_every_s
-        try:
-            self._telemetry = self._telemetry or Telemetry(
-                self._driver.device(self._uuid), gpm=self._gpm
-            )
-            reading = self._telemetry.read(counters=counters, process_util=process_util)
-        except Failure:
-            self.close()
-            self._driver.forget(self._uuid)
-            raise
-        self._counters_at = now if counters else self._counters_at
-        self._util_at = now if process_util else self._util_at
-        pids = set(reading.process_memory_mib or ())
-        self._pids_since = now if pids - self._pids else self._pids_since
-        self._pids = pids
-        if reading.process_util_pct is not None or not pids:
-            self._util_pct = reading.process_util_pct or {}
-        reading.latest_process_util_pct = self._util_pct
-        return reading
 
-    def close(self) -> None:
-        telemetry, self._telemetry, self._counters_at = self._telemetry, None, -float("inf")
-        if telemetry:
-            telemetry.close()
+class _Thread:
+    """Lives as long as its GPU is watched: starting one costs as much as a tick's driver calls."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.started_at: float | None = None  # None: it has no work, and no result waiting
+        self._work: _Work | None = None
+        self._result: Reading | Exception = Reading({})
+        # Bare locks as signals, since a queue or an event takes several times the CPU.
+        self._asked, self._answered = threading.Lock(), threading.Lock()
+        self._asked.acquire()
+        self._answered.acquire()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while self._asked.acquire() and (work := self._work):
+            try:
+                self._result = work(self.reader)
+            except Failure as error:
+                self._result = _failed(str(error))
+            except Exception as error:
+                self._result = error
+            self._answered.release()
+        self.reader.close()
+
+    def ask(self, work: _Work | None, now: float) -> None:
+        """With None, end."""
+        self._work, self.started_at = work, now
+        self._asked.release()
+
+    def answer(self, wait_s: float) -> Reading | None:
+        if not self._answered.acquire(timeout=wait_s):
+            return None
+        self.started_at = None
+        if isinstance(self._result, Exception):
+            raise self._result
+        return self._result
 
 
 class Gpus:
-    def __init__(self, driver: Driver, gpm: bool) -> None:
-        self._driver, self._gpm = driver, gpm
-        self._readers: dict[str, _Reader] = {}
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._threads: dict[str, _Thread] = {}
 
-    def read(
-        self, uuids: Collection[str], now: float, patience: Deadline
-    ) -> dict[str, Reading | str]:
-        """A reading or an error for each GPU, but for those that are merely slow so far."""
-        started = []
-        for uuid in uuids:
-            reader = self._readers.setdefault(uuid, _Reader(self._driver, uuid, self._gpm))
-            if reader.call is None:
-                reader.call, reader.started_at = Call(functools.partial(reader.read, now)), now
-                started.append(reader.call)
-        for call in started:
-            call.done(patience)
-        results: dict[str, Reading | str] = {}
-        for uuid in uuids:
-            reader = self._readers[uuid]
-            if reader.call and reader.call.done():
-                call, reader.call = reader.call, None
-                try:
-                    reading = call.result(patience)
-                    if now - reader.started_at < _STUCK_S:  # else it is too old to be this tick's
-                        results[uuid] = reading
-                except Failure as error:
-                    results[uuid] = str(error)
-            elif now - reader.started_at >= _STUCK_S:
-                results[uuid] = "the driver is not answering"
+    def reader(self, uuid: str) -> Reader:
+        if uuid not in self._threads:
+            self._threads[uuid] = _Thread(Reader(self._driver, uuid))
+        return self._threads[uuid].reader
+
+    def read(self, uuids: Collection[str], now: float, patience: Deadline) -> dict[str, Reading]:
+        """A reading for each GPU, perhaps only of an error, but for those that are slow so far."""
+        return self._do(dict.fromkeys(uuids, lambda reader: reader.read(now)), now, patience)
+
+    def news(self, cuts: Mapping[str, bool], now: float, patience: Deadline) -> dict[str, Reading]:
+        def work(cut: bool) -> _Work:
+            return lambda reader: reader.news(now, cut)
+
+        free = [uuid for uuid in cuts if self._threads[uuid].started_at is None]
+        return self._do({uuid: work(cuts[uuid]) for uuid in free}, now, patience)
+
+    def _do(self, work: Mapping[str, _Work], now: float, patience: Deadline) -> dict[str, Reading]:
+        results, waiting = {}, {}
+        for uuid in work:
+            thread = self._threads[uuid]
+            waiting[uuid] = thread.started_at
+            if thread.started_at is None:
+                thread.ask(work[uuid], now)
+        for uuid, since in waiting.items():
+            reading = self._threads[uuid].answer(patience.left() if since is None else 0)
+            stuck = since is not None and now - since >= _STUCK_S
+            if reading:
+                reading.values = {} if stuck else reading.values  # too old to be this tick's
+                results[uuid] = reading
+            elif stuck:
+                results[uuid] = _failed("the driver is not answering")
         return results
 
     def keep_only(self, uuids: Collection[str]) -> None:
-        for uuid, reader in list(self._readers.items()):
-            if uuid not in uuids and (reader.call is None or reader.call.done()):
-                Call(self._readers.pop(uuid).close)
+        for uuid, thread in list(self._threads.items()):
+            if uuid not in uuids and (thread.started_at is None or thread.answer(0)):
+                self._threads.pop(uuid).ask(None, 0)

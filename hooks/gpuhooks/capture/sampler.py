@@ -6,22 +6,31 @@ import contextlib
 import math
 import os
 import select
-from typing import Protocol
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from gpuhooks import files
 from gpuhooks.capture import wake
+from gpuhooks.capture.board import Board
 from gpuhooks.capture.gpus import Gpus
 from gpuhooks.capture.job import JobCapture
-from gpuhooks.capture.processes import Owners
-from gpuhooks.control.claims import Claim, Claims, split_id
+from gpuhooks.capture.owners import Owners
+from gpuhooks.capture.reader import Every
+from gpuhooks.capture.tenant import Tenant
+from gpuhooks.control import mps
+from gpuhooks.control.claims import Claim, Claims, Site, split_id
 from gpuhooks.deadline import Deadline, TimedOut, boot_time
 from gpuhooks.gpu.driver import Driver
 from gpuhooks.layout import Layout
-from gpuhooks.records.events import Events
 from gpuhooks.slurm.membership import is_running
+
+if TYPE_CHECKING:
+    from gpuhooks.monitoring.publish import Refresher
 
 _CHORES_EVERY_S = 1.0
 _WAIT_FOR_SLOW_S = 2.0
+_WAIT_FOR_NEWS_S = 0.5  # an Epilog is waiting too
 _FIRST_SHIP_S, _SHIP_EVERY_S = 10.0, 300.0
 
 
@@ -33,12 +42,14 @@ class Sampler:
     def __init__(self, layout: Layout, start_helper: StartHelper) -> None:
         self._layout, self._claims, self._start_helper = layout, Claims(layout), start_helper
         self._jobs: dict[str, JobCapture] = {}
-        self._sharers: dict[str, list[Claim]] = {}
+        self._boards: dict[str, Board] = {}
+        self._runners: dict[int, str] = {}
         self._owners = Owners()
         self._gpus: Gpus | None = None
-        self._events: Events | None = None
+        self._log = layout.default_log
+        self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
-        self._resets = 0
+        self._resets, self._mps_check = 0, Every(3)
         self._chores_at = self._ship_at = 0.0
 
     def run(self) -> None:
@@ -53,12 +64,13 @@ class Sampler:
             while not self._leave_if_idle(lock, fifo):
                 self._sample_until_poked(fifo)
         except Exception:
-            if self._events:
-                self._events.log.exception("sampler_crashed")
+            from gpuhooks.records.events import Events
+
+            Events(self._log, self._layout.node, "sampler").log.exception("sampler_crashed")
             raise
 
     def _leave_if_idle(self, lock: int, fifo: int) -> bool:
-        self._follow_claims()
+        self.follow_claims(boot_time())
         if self._jobs:
             return False
         # Under the claims lock, so that a Prolog finds either a sampler that will see its claim,
@@ -71,68 +83,100 @@ class Sampler:
             os.close(lock)
         return True
 
-    def _follow_claims(self) -> None:
-        live = self._claims.live()
-        for name in [name for name in self._jobs if not self._claims.is_live(name)]:
-            self._jobs.pop(name).close()
-            del self._last_sign_of_life[name]
-        for claim in live:
-            if claim.id not in self._jobs and claim.sampled and claim.summary:
-                self._gpus = self._gpus or Gpus(Driver(claim.site.simulation), claim.site.gpm)
-                self._events = self._events or Events(claim.site.log, claim.job.node, "sampler")
-                with contextlib.suppress(OSError, TimedOut):  # it has just ended
-                    self._jobs[claim.id] = JobCapture(self._claims, claim, claim.summary)
-                    self._last_sign_of_life[claim.id] = boot_time()
-                    self._ship_at = min(self._ship_at or math.inf, boot_time() + _FIRST_SHIP_S)
-                    self._events.log.info("capture_started", job=claim.job.id)
-        self._sharers = {}
-        for claim in live:
-            for hold in claim.holds:
-                if not hold.passive:
-                    self._sharers.setdefault(hold.uuid, []).append(claim)
-        if self._gpus:
-            self._gpus.keep_only({uuid for job in self._jobs.values() for uuid in job.uuids})
-
     def _sample_until_poked(self, fifo: int) -> None:
-        while True:
-            self._tick(boot_time())
-            if boot_time() >= self._chores_at:
-                self._do_chores(boot_time())
-                if not all(map(self._claims.is_live, self._jobs)):  # its Epilog was killed
-                    return
-            wake_at = min([self._chores_at, *(job.due for job in self._jobs.values())])
+        while self.step(boot_time()):
+            wake_at = min([self._chores_at, *[job.due for job in self._jobs.values()]])
             if select.select([fifo], [], [], max(0, wake_at - boot_time()))[0]:
                 os.read(fifo, 2**16)
                 return
-            if not self._jobs:
-                return
 
-    def _tick(self, now: float) -> None:
+    def follow_claims(self, now: float) -> None:
+        live = self._claims.live()
+        ended = [
+            self._jobs.pop(name) for name in list(self._jobs) if not self._claims.is_live(name)
+        ]
+        for claim in live:
+            if claim.id not in self._jobs and claim.sampled and claim.summary:
+                self._gpus = self._gpus or Gpus(Driver(claim.site.simulation))
+                self._log = claim.site.log
+                with contextlib.suppress(OSError, TimedOut):  # it has just ended
+                    self._jobs[claim.id] = JobCapture(self._claims, claim, claim.summary)
+                    self._last_sign_of_life[claim.id] = now
+                    self._ship_at = min(self._ship_at or math.inf, now + _FIRST_SHIP_S)
+        if self._gpus:
+            self._regroup(self._gpus, live, now)
+        for job in ended:
+            job.close()
+            del self._last_sign_of_life[job.claim.id]
+        jobs = [job.claim.job for job in self._jobs.values()]
+        self._runners = {job.runner_pid: job.id for job in jobs if job.runner_pid}
+        self._publish([job.claim.site for job in (*self._jobs.values(), *ended)], soon=True)
+
+    def _regroup(self, gpus: Gpus, live: Sequence[Claim], now: float) -> None:
+        """Where a job comes or goes, first settle up with those that were there."""
+        tenants: dict[str, list[Tenant]] = {uuid: [] for uuid in self._boards}
+        for job in self._jobs.values():
+            for uuid, tenant in job.tenants.items():
+                tenants.setdefault(uuid, []).append(tenant)
+                if uuid not in self._boards:
+                    self._boards[uuid] = Board(uuid, gpus.reader(uuid), now)
+        changed = {u: board for u, board in self._boards.items() if board.tenants != tenants[u]}
+        cuts = {uuid: board.wants_cut(tenants[uuid]) for uuid, board in changed.items()}
+        asked = {uuid: cut for uuid, cut in cuts.items() if cut or changed[uuid].tenants}
+        news = gpus.news(asked, now, Deadline(_WAIT_FOR_NEWS_S))
+        for uuid, board in changed.items():
+            if uuid in news:
+                board.take(news[uuid], now, self._owners)
+            board.regroup(tenants[uuid], news.get(uuid))
+        self._boards = {uuid: board for uuid, board in self._boards.items() if board.tenants}
+        for uuid, board in self._boards.items():
+            board.claims = [c for c in live if (hold := c.hold(uuid)) and not hold.passive]
+        gpus.keep_only(self._boards)
+
+    def step(self, now: float) -> bool:
+        """Do what is due. Return False if the claims need another look."""
+        all_live = self._tick(now)
+        if now >= self._chores_at:
+            self._do_chores(now)
+            if all_live is None:
+                all_live = all(map(self._claims.is_live, self._jobs))
+        return bool(self._jobs) and all_live is not False  # else its Epilog may have been killed
+
+    def _tick(self, now: float) -> bool | None:
+        """Return whether all the jobs are still claimed, if that has come out."""
         due = [job for job in self._jobs.values() if job.due <= now]
         if not due or not self._gpus:
-            return
-        uuids = {uuid for job in due for uuid in job.uuids}
-        results = self._gpus.read(uuids, now, Deadline(1.0))
-        readings = [result for result in results.values() if not isinstance(result, str)]
-        on_gpus = {pid for reading in readings for pid in reading.process_memory_mib or ()}
-        jobs = [job.claim.job for job in self._jobs.values()]
-        self._owners.scan(now, {job.runner_pid: job.id for job in jobs if job.runner_pid}, on_gpus)
+            return None
+        began, unix_time = time.monotonic(), f"{time.time():.3f}"
+        results = self._gpus.read({u: 0 for job in due for u in job.tenants}, now, Deadline(1.0))
+        on_gpus: set[int] = set()
+        for reading in results.values():
+            for part in (reading, *[of_slice for _, of_slice in reading.slices]):
+                on_gpus.update(part.process_memory_mib or ())
+        self._owners.refresh(now, self._runners, on_gpus)
+        for uuid, reading in results.items():
+            self._boards[uuid].take(reading, now, self._owners)
+        readings = {uuid: reading for uuid, reading in results.items() if reading.values}
+        answered = {uuid for uuid, reading in results.items() if reading.values or reading.errors}
+        later, live = now + time.monotonic() - began, set(self._claims.live_ids())
         for job in due:
-            if job.interval_s > _WAIT_FOR_SLOW_S and not results.keys() >= set(job.uuids):
-                job.due = boot_time() + 0.2  # by its next tick, that reading would be stale
+            if job.interval_s > _WAIT_FOR_SLOW_S and not answered.issuperset(job.tenants):
+                job.due = later + 0.2  # by its next tick, that reading would be stale
                 continue
             # On a common grid, so that jobs with the same interval share their readings.
-            job.due = (math.floor(boot_time() / job.interval_s + 0.1) + 1) * job.interval_s
+            job.due = (math.floor(later / job.interval_s + 0.1) + 1) * job.interval_s
             # Once a claim has ended, these may be readings of a GPU that is being put back.
-            if self._claims.is_live(job.claim.id) and job.sample(
-                now, results, self._owners, self._sharers
+            if job.claim.id in live and job.sample(
+                now, unix_time, readings, self._boards, self._owners
             ):
                 self._last_sign_of_life[job.claim.id] = now
+        return live.issuperset(self._jobs)
 
     def _do_chores(self, now: float) -> None:
-        self._chores_at = now + _CHORES_EVERY_S
-        gpus = [gpu for job in self._jobs.values() for gpu in job.totals.gpus.values()]
-        resets = sum(gpu.counter_resets for gpu in gpus)
+        self._chores_at = math.floor(now) + _CHORES_EVERY_S  # on the grid: one waking serves both
+        resets = sum(
+            [gpu.counter_resets for j in self._jobs.values() for gpu in j.totals.gpus.values()]
+        )
         repair, self._resets = resets > self._resets, resets  # a reload has lost the settings
         for name, job in self._jobs.items():
             job.sweep_drop_folder()
@@ -141,8 +185,21 @@ class Sampler:
                 repair |= not is_running(runner, split_id(name)[1])
             elif now - self._last_sign_of_life[name] > site.orphan_check_s + job.interval_s:
                 self._last_sign_of_life[name], repair = now, True
+            if stages := job.new_idle_stage():
+                if stages[0] == 0:
+                    self._start_helper("idle", name)
+                if job.claim.summary and job.claim.summary.node_count > 1:
+                    self._ship_at = now  # its other nodes learn of this from the archive
             if site.archive and now >= self._ship_at:
                 self._ship_at = now + _SHIP_EVERY_S
                 self._start_helper("ship", *site.ship_arguments())
-        if repair:
+        if repair or (self._mps_check.due(now) and mps.has_died(self._layout)):
             self._start_helper("recover")
+        self._publish([job.claim.site for job in self._jobs.values()], soon=False)
+
+    def _publish(self, sites: list[Site], soon: bool) -> None:
+        if any(site.textfile or site.dcgm_mapping for site in sites):
+            from gpuhooks.monitoring.publish import Refresher
+
+            self._refresher = self._refresher or Refresher(self._layout)
+            self._refresher.refresh(sites, soon=soon)

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from gpuhooks.gpu.telemetry import Reading
+from gpuhooks.gpu.telemetry import Reading, Values
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import GpuTotals, Series, Stat, gap_limit_s
+from gpuhooks.records.totals import POWER_CAP, GpuTotals, Series, Stat, gap_limit_s
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
     "gpu_temp_c", "sm_active_pct", "tensor_active_pct", "dram_active_pct",
 )  # fmt: skip
 _DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
-_SLOWDOWNS = {"power cap": 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
+_ENGINES = ("mem_util_pct", "enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
+_SLOWDOWNS = {POWER_CAP: 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
 _IDLE = 0x1
 _CLOCK_TOLERANCE_MHZ = 15
 _MAX_ERRORS = 5
+_HOLDING_MIB = 256
+_LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
+_PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
+
+
+class Part:
+    """A job's own view of a GPU that it shares."""
+
+    def __init__(self, values: Values, worked: bool | None, jobs: int) -> None:
+        self.values, self.worked, self.jobs = values, worked, jobs
+
+
+def is_busy(values: Values) -> bool | None:
+    """Utilisation is a glance, and misses bursts. GPM covers all the time since the last tick."""
+    util, sm_active = values.get("util_pct"), values.get("sm_active_pct")
+    if util or sm_active or any(map(values.get, _ENGINES)):
+        return True
+    return None if util is None and sm_active is None else False
 
 
 def add_reading(
@@ -23,40 +42,84 @@ def add_reading(
     reading: Reading,
     elapsed_s: float,
     interval_s: float,
-    share: float | None,
-) -> None:
-    """`share` is the job's part of the GPU just now, or None if it has the GPU to itself."""
-    values, step_s = reading.values, elapsed_s - totals.last_s
-    is_gap = step_s > gap_limit_s(interval_s)
-    totals.gap_s += step_s if is_gap else 0
+    share: Part | None,
+    busy: bool | None = None,
+    cpu_pct: float = 0,
+) -> float:
+    """Return the seconds that it stands for. `cpu_pct` is that of the job's busiest process."""
+    values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
+    if step_s > gap_limit_s(interval_s):
+        totals.gap_s += step_s
+        totals.quiet_from_s = totals.quiet.seconds  # it may have worked meanwhile
+        step_s, totals.last_power_w = 0, None
     power_w = values.get("power_w")
-    if power_w is not None and totals.last_power_w is not None and not is_gap:
-        joules = (power_w + totals.last_power_w) / 2 * step_s
-        totals.integrated_j += joules
+    if power_w is not None and totals.last_power_w is not None:
+        totals.integrated_j += (power_w + totals.last_power_w) / 2 * step_s
         totals.integrated_s += step_s
-        totals.share_j += joules * (1 if share is None else share)
-        totals.shared_s += 0 if share is None else step_s
-    if (util := values.get("util_pct")) is not None and not is_gap:
-        totals.measured_s += step_s
-        totals.wasted_s += step_s if not util or share == 0 else 0
     totals.samples += 1
     totals.last_s, totals.last_power_w, totals.failing = elapsed_s, power_w, False
-
-    for column in _SUMMED:
-        if (value := values.get(column)) is not None:
-            totals.stats.setdefault(column, Stat()).add(value)
-            if column in _DRAWN:
-                totals.series.setdefault(column, Series(interval_s)).add(elapsed_s, value)
+    totals.part.add(1 / share.jobs if share else 1)
+    _add_values(totals, values, elapsed_s, interval_s)
     if reading.energy_mj is not None:
         before = gpu.energy_start_mj if totals.counter_mj is None else totals.counter_mj
         totals.counter_resets += before is not None and reading.energy_mj < before
         totals.counter_mj, totals.integrated_j_at_counter = reading.energy_mj, totals.integrated_j
-    reasons = int(values.get("event_reasons") or 0)
-    _count(totals.throttled, [cause for cause, bits in _SLOWDOWNS.items() if reasons & bits])
-    if share is None:  # while it is shared, the settings have lapsed on purpose
+
+    worked = share.worked if share else busy or is_busy(values)
+    # What a shared GPU draws is not this job's waste.
+    _add_work(totals, values, worked, step_s, 0 if share else (power_w or 0) * step_s)
+    if (
+        not share
+        and cpu_pct >= _FULL_CORE_PCT
+        and totals.worked_s
+        and totals.quiet.seconds < _PAUSE_S
+    ):
+        util = values.get("util_pct")
+        if util is not None and max(util, values.get("sm_active_pct") or 0) < _UNDERFED_PCT:
+            totals.cpu_bound.add(step_s, (power_w or 0) * step_s)
+    if reasons := int(values.get("event_reasons") or 0):
+        _count(totals.throttled, [cause for cause, bits in _SLOWDOWNS.items() if reasons & bits])
+    if gpu.settings and not share:  # while it is shared, the settings have lapsed on purpose
         _count(totals.drifted, _drifted(gpu, reading, reasons))
-    for error in reading.errors:
-        add_error(totals, error)
+    return step_s
+
+
+def _add_values(totals: GpuTotals, values: Values, elapsed_s: float, interval_s: float) -> None:
+    stats, series = totals.stats, totals.series
+    totals.latest = latest = {c: v for c in _SUMMED if (v := values.get(c)) is not None}
+    for column, value in latest.items():
+        (stats.get(column) or stats.setdefault(column, Stat())).add(value)
+    for column in _DRAWN:
+        if column in latest:
+            drawn = series.get(column) or series.setdefault(column, Series(interval_s))
+            drawn.add(elapsed_s, latest[column])
+    if latest.get("util_pct", 0) >= _LOADED_PCT:
+        for column, name in (
+            ("sm_clock_mhz", "loaded_sm_clock_mhz"),
+            ("gpu_temp_c", "loaded_gpu_temp_c"),
+        ):
+            if column in latest:
+                (stats.get(name) or stats.setdefault(name, Stat())).add(latest[column])
+
+
+def _add_work(
+    totals: GpuTotals, values: Values, worked: bool | None, step_s: float, joules: float
+) -> None:
+    if worked is not None:
+        totals.measured_s += step_s
+    if worked is False:
+        totals.wasted_s += step_s
+        quiet = totals.quiet
+        memory_mib = int(values.get("memory_used_mib") or 0)
+        (quiet.holding if memory_mib >= _HOLDING_MIB else quiet.idle).add(step_s, joules)
+        quiet.memory_peak_mib = max(quiet.memory_peak_mib, memory_mib)
+        return
+    if totals.quiet.seconds:
+        totals.end_quiet()
+    totals.worked_s += step_s  # unknown is given the benefit of the doubt
+    util, sm_active = values.get("util_pct") or 0, values.get("sm_active_pct")
+    if util >= _UNDERFED_PCT and sm_active is not None and sm_active < util / 10:
+        totals.shallow.add(step_s, joules)
 
 
 def add_error(totals: GpuTotals, error: str) -> None:

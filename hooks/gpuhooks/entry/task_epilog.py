@@ -11,12 +11,9 @@ import sys
 import time
 
 from gpuhooks import files
-from gpuhooks.analysis.job import Run, build_report
-from gpuhooks.analysis.page import brief
 from gpuhooks.entry.task_prolog import read_verdicts
 from gpuhooks.errors import Failure
 from gpuhooks.layout import Layout
-from gpuhooks.records import store
 
 _JOBS_STDERR = "/proc/self/fd/3"  # the launcher puts it there
 _TAIL_BYTES = 2**16
@@ -35,16 +32,31 @@ def main(root: str, node: str) -> int:
             _note_ending(f"{verdict['drop']}/job.json", job_id)
         if verdict["summary"] == "never" or verdict["refusals"] or not verdict["record"]:
             continue
-        try:
-            summary = store.load(verdict["record"])
-        except Failure:
-            continue
-        summary.node_count = 1  # the other nodes' records are not to be had from here
-        report = build_report(Run([summary]))
-        if report["energy_j"] and (report["findings"] or verdict["summary"] == "always"):
-            # Slurm drops a TaskEpilog's standard output.
-            print("\n".join(brief(report)), file=sys.stderr, flush=True)
+        with contextlib.suppress(Failure):
+            _tell(verdict["record"], always=verdict["summary"] == "always")
     return 0
+
+
+def _tell(record: str, always: bool) -> None:
+    from gpuhooks.analysis.brief import brief, warnings
+    from gpuhooks.analysis.job import Run, build_report
+    from gpuhooks.deadline import boot_time
+    from gpuhooks.records import store
+    from gpuhooks.records.summary import COMPLETE
+
+    summary = store.load(record)
+    other_nodes = summary.node_count - 1  # whose records are not to be had from here
+    summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
+    # The totals are some seconds old, and the last power reading stands in for those.
+    lasted_s = boot_time() - summary.started_boot_s
+    for gpu in summary.gpus if summary.totals else ():
+        seen = summary.totals and summary.totals.gpus.get(gpu.uuid)
+        if seen and gpu.energy and gpu.energy.scope == "device" and not seen.failing:
+            gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
+    report = build_report(Run([summary])) | {"duration_s": lasted_s}
+    if report["gpus"] and (always or warnings(report)):
+        # Slurm drops a TaskEpilog's standard output.
+        print("\n".join(brief(report, other_nodes)), file=sys.stderr, flush=True)
 
 
 def _note_ending(labels_path: str, job_id: str) -> None:

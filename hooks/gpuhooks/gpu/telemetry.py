@@ -2,172 +2,235 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import pynvml
+from gpuhooks.gpu import gpm
+from gpuhooks.gpu.nvml import MIB, NOT_FOUND, Device, DriverError, optional, pynvml
 
-from gpuhooks.gpu.nvml import FUNCTION_NOT_FOUND, MIB, Device, DriverError, call, optional
+Values = dict[str, "float | None"]  # by column of samples.csv
+Memory = dict[int, "int | None"]  # MiB, by PID
 
-_MEMORY_TEMPERATURE_FIELD = 82
-_GPM_METRICS = {"sm_active_pct": 2, "tensor_active_pct": 5, "dram_active_pct": 10}
-_ENGINES = {"enc_pct": "Encoder", "dec_pct": "Decoder", "jpg_pct": "Jpg", "ofa_pct": "Ofa"}
+_MEMORY_TEMPERATURE_FIELD = (82,)
+_SM, _MEMORY = 1, 2
+_ENGINES = {
+    "enc_pct": "GetEncoderUtilization",
+    "dec_pct": "GetDecoderUtilization",
+    "jpg_pct": "GetJpgUtilization",
+    "ofa_pct": "GetOfaUtilization",
+}
+_LISTS = [f"Get{kind}RunningProcesses" for kind in ("Compute", "Graphics", "MPSCompute")]
 
 
-@dataclass
 class Reading:
-    values: dict[str, float | None]  # by column of samples.csv
-    process_memory_mib: dict[int, int | None] | None = None  # by PID; None: no list to be had
+    """Of a GPU, or of one MIG device. With no `values` it is no sample, and only brings news."""
+
+    # The same object until the list is read again. None: there is no list to be had.
+    process_memory_mib: Memory | None = None
     # The dear calls (milliseconds, where the rest take microseconds) are not made every tick.
     energy_mj: int | None = None
     power_limit_w: float | None = None
     process_util_pct: dict[int, float] | None = None  # since the last such reading
-    latest_process_util_pct: dict[int, float] = field(default_factory=dict)  # of any tick
-    errors: list[str] = field(default_factory=list)
+    is_cut = False  # the counter and the processes' utilisation were asked for together
+    slices: Sequence[tuple[Slice, Reading]] = ()
+    xids: Sequence[tuple[int, int | None]] = ()
+    ecc_errors = 0
+    errors: tuple[str, ...] = ()
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
 
 
-class Telemetry:
-    def __init__(self, device: Device, *, gpm: bool = True) -> None:
+class _Source:
+    """What a GPU and a MIG device have in common."""
+
+    def __init__(self, device: Device) -> None:
         self.device = device
-        self._gpm: _Gpm | None = None
-        self._gpm_probed = not gpm
-        self._util_since_us = time.time_ns() // 1000
+        self.gpm: gpm.Gpm | None = None
+        self._lacks: set[tuple[object, ...]] = set()
+        self._used: int | None = None
+        self._listed_at_used: int | None = None
+        self._processes: Memory | None = None
 
-    def read(self, *, counters: bool, process_util: bool) -> Reading:
-        """Raise DriverError if nothing could be read. One failing call loses only its values."""
+    def _get(self, *call: Any) -> Any:
+        """None where there is no such value. What is not supported is not asked for again."""
+        if call in self._lacks:
+            return None
+        try:
+            return self.device.call(*call)
+        except DriverError as error:
+            if error.unsupported:
+                self._lacks.add(call)
+            elif not error.rejected and error.code != NOT_FOUND:
+                raise
+        return None
+
+    def _memory(self, reading: Reading) -> None:
+        self._used = None
+        # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
+        memory = self._get("GetMemoryInfo", pynvml.nvmlMemory_v2) or self._get("GetMemoryInfo")
+        if memory:
+            self._used = memory.used
+            reading.values["memory_used_mib"] = memory.used // MIB
+
+    def _list_processes(self, reading: Reading) -> None:
+        """The lists cost more than all of dmon's columns, and change only when the memory does."""
+        if self._used is None or self._used != self._listed_at_used:
+            found: Memory | None = None
+            for name in _LISTS:
+                listed = self._get(f"{name}_v3")
+                if listed is None and (listed := self._get(f"{name}_v2")) is None:
+                    continue
+                found = found or {}
+                for process in listed:  # an MPS client is in two lists
+                    used = process.usedGpuMemory
+                    found.setdefault(process.pid, None if used is None else used // MIB)
+            self._listed_at_used = self._used
+            self._processes = self._processes if found == self._processes else found
+        reading.process_memory_mib = self._processes
+
+
+class Slice(_Source):
+    """A MIG device."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.uuid: str = device.call("GetUUID")
+        self.gpu_instance_id: int = device.call("GetGpuInstanceId")
+        memory = self._get("GetMemoryInfo")
+        self.memory_total_mib: int | None = memory.total // MIB if memory else None
+
+    def read(self, now: float) -> Reading:
         reading = Reading({})
-        parts = [self._power, self._utilization, self._clocks, self._temperatures, self._memory]
-        parts += [self._engines, self._activity, self._processes]
-        parts += [self._counters] * counters + [self._process_util] * process_util
-        for part in parts:
-            try:
-                part(reading)
-            except DriverError as error:
-                reading.errors.append(str(error))
+        self._memory(reading)
+        self._list_processes(reading)
+        if self.gpm:
+            self.gpm.read(now, reading.values)
+        return reading
+
+
+class Telemetry(_Source):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._may_use_gpm, self._probed = True, False
+        self._slices: list[Slice] = []
+        self._now = 0.0
+        self._util_since_us = time.time_ns() // 1000
+        self._parts = (
+            self._power, self._utilization, self._clocks, self._temperatures, self._memory,
+            self._engines, self._list_processes, self._activity,
+        )  # fmt: skip
+
+    def read(self, now: float, *, relist: bool = True) -> Reading:
+        """Raise DriverError if nothing could be read. One failing call loses only its values."""
+        reading, self._now = Reading({}), now
+        for source in (self, *self._slices) if relist else ():
+            source._listed_at_used = None
+        _fill(reading, self._parts)
         if reading.errors and all(value is None for value in reading.values.values()):
             raise DriverError(reading.errors[0])
         return reading
 
+    def add_counters(self, reading: Reading) -> None:
+        _fill(reading, [self._counters])
+
+    def add_process_util(self, reading: Reading) -> None:
+        _fill(reading, [self._process_util])
+
     def close(self) -> None:
-        if self._gpm:
-            self._gpm.free()
+        for source in (self, *self._slices):
+            if source.gpm:
+                source.gpm.free()
+        self.gpm, self._slices, self._probed = None, [], False
 
     def _power(self, reading: Reading) -> None:
-        reading.values["power_w"] = self.device.power_w()
+        milliwatts = self._get("GetPowerUsage")
+        reading.values["power_w"] = None if milliwatts is None else round(milliwatts / 1000, 1)
 
     def _utilization(self, reading: Reading) -> None:
-        if rates := self.device.get("UtilizationRates"):
-            reading.values.update(util_pct=rates.gpu, mem_util_pct=rates.memory)
+        if rates := self._get("GetUtilizationRates"):
+            reading.values["util_pct"], reading.values["mem_util_pct"] = rates.gpu, rates.memory
 
     def _clocks(self, reading: Reading) -> None:
-        mem_mhz, sm_mhz = self.device.clocks()
-        reading.values.update(mem_clock_mhz=mem_mhz, sm_clock_mhz=sm_mhz)
-        reasons = self.device.get("CurrentClocksEventReasons")
+        reading.values["mem_clock_mhz"] = self._get("GetClockInfo", _MEMORY)
+        reading.values["sm_clock_mhz"] = self._get("GetClockInfo", _SM)
+        reasons = self._get("GetCurrentClocksEventReasons")
         if reasons is None:
-            reasons = self.device.get("CurrentClocksThrottleReasons")
+            reasons = self._get("GetCurrentClocksThrottleReasons")
         reading.values["event_reasons"] = reasons
 
     def _temperatures(self, reading: Reading) -> None:
-        celsius = self.device.get("Temperature", 0)
+        celsius = self._get("GetTemperature", 0)
         if celsius is None:
-            celsius = self.device.get("TemperatureV", 0)
+            celsius = self._get("GetTemperatureV", 0)
         reading.values["gpu_temp_c"] = celsius
-        fields = self.device.get("FieldValues", [_MEMORY_TEMPERATURE_FIELD])
-        if fields and fields[0].nvmlReturn == 0:
-            # Cards with no sensor answer 0.
-            reading.values["mem_temp_c"] = fields[0].value.uiVal or None
-
-    def _memory(self, reading: Reading) -> None:
-        # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
-        memory = self.device.get("MemoryInfo", pynvml.nvmlMemory_v2)
-        if memory := memory or self.device.get("MemoryInfo"):
-            reading.values["memory_used_mib"] = memory.used // MIB
+        fields = self._get("GetFieldValues", _MEMORY_TEMPERATURE_FIELD)
+        if fields and (field := fields[0]).nvmlReturn == 0:
+            reading.values["mem_temp_c"] = field.value.uiVal or None  # 0: there is no sensor
 
     def _engines(self, reading: Reading) -> None:
-        for column, engine in _ENGINES.items():
-            if use := self.device.get(engine + "Utilization"):
+        for column, name in _ENGINES.items():
+            if use := self._get(name):
                 reading.values[column] = use[0]
 
     def _activity(self, reading: Reading) -> None:
-        if not self._gpm_probed:
-            support = optional(lambda: call("nvmlGpmQueryDeviceSupport", self.device.handle))
-            self._gpm_probed = True
-            if support and support.isSupportedDevice:
-                self._gpm = optional(lambda: _Gpm(self.device))
-        if self._gpm:
-            reading.values.update(optional(self._gpm.read) or {})
+        if not self._probed:
+            self._probe()
+        if self.gpm:
+            self.gpm.read(self._now, reading.values)
+        if self._slices:
+            reading.slices = [(part, part.read(self._now)) for part in self._slices]
 
-    def _processes(self, reading: Reading) -> None:
-        for kind in ("Compute", "Graphics", "MPSCompute"):
-            listed = optional(lambda kind=kind: self._running(kind))  # type: ignore[misc]
-            if listed is None:
-                continue
-            found = reading.process_memory_mib = reading.process_memory_mib or {}
-            for process in listed:  # an MPS client is in two lists
-                used = process.usedGpuMemory
-                found.setdefault(process.pid, None if used is None else used // MIB)
+    def _probe(self) -> None:
+        device, slices = self.device, []
+        if (device.get("MigMode") or [0])[0]:
+            slots = range(device.get("MaxMigDeviceCount") or 0)
+            handles = (device.get("MigDeviceHandleByIndex", slot) for slot in slots)
+            slices = [Slice(Device(handle)) for handle in handles if handle]
+        if self._may_use_gpm and gpm.is_supported(device):
+            self.gpm = None if slices else optional(lambda: gpm.Gpm(device))
+            for part in slices:
+                part.gpm = optional(lambda part=part: gpm.Gpm(device, part.gpu_instance_id))  # type: ignore[misc]
+        self._slices, self._probed = slices, True
 
-    def _running(self, kind: str) -> Any:
-        try:
-            return self.device.call(f"Get{kind}RunningProcesses_v3")
-        except DriverError as error:
-            if error.code != FUNCTION_NOT_FOUND:
-                raise
-        return self.device.call(f"Get{kind}RunningProcesses_v2")
+    def find_slices(self, uuids: Iterable[str]) -> None:
+        """Slices can be made while jobs run on others."""
+        if self._probed and set(uuids) - {part.uuid for part in self._slices}:
+            self.close()
+
+    def allow_gpm(self, allowed: bool) -> None:
+        if allowed != self._may_use_gpm:
+            self._may_use_gpm = allowed
+            self.close()
 
     def _counters(self, reading: Reading) -> None:
-        reading.energy_mj = self.device.energy_mj()
-        reading.power_limit_w = optional(self.device.power_limit_w)
+        reading.energy_mj = self._get("GetTotalEnergyConsumption")
+        milliwatts = self._get("GetPowerManagementLimit")
+        reading.power_limit_w = None if milliwatts is None else milliwatts / 1000
 
     def _process_util(self, reading: Reading) -> None:
+        if ("GetProcessUtilization",) in self._lacks:
+            return
         # If the wall clock stepped back, the old mark would hide every new sample.
         since = min(self._util_since_us, time.time_ns() // 1000)
         try:
             samples = self.device.call("GetProcessUtilization", since)
         except DriverError as error:
+            if error.unsupported:
+                self._lacks.add(("GetProcessUtilization",))
             if error.rejected:
                 return
-            if error.code != pynvml.NVML_ERROR_NOT_FOUND:  # routine: every process was idle
+            if error.code != NOT_FOUND:  # routine: every process was idle
                 raise
             samples = []
         self._util_since_us = max((s.timeStamp for s in samples), default=time.time_ns() // 1000)
         reading.process_util_pct = {s.pid: s.smUtil for s in samples if s.pid and s.smUtil <= 100}
 
 
-class _Gpm:
-    """Activity between this tick's GPM sample and the one before."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._samples = [call("nvmlGpmSampleAlloc") for _ in range(2)]
-        self._taken_at: float | None = None
-        self._query = pynvml.c_nvmlGpmMetricsGet_t()
-        self._query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        self._query.numMetrics = len(_GPM_METRICS)
-        for slot, metric_id in enumerate(_GPM_METRICS.values()):
-            self._query.metrics[slot].metricId = metric_id
-
-    def read(self) -> dict[str, float]:
-        before = self._taken_at
-        if before is not None and time.monotonic() - before <= 0.1:
-            return {}  # NVML wants more than 100 ms between the two
-        call("nvmlGpmSampleGet", self._device.handle, self._samples[1])
-        self._taken_at = time.monotonic()
-        self._query.sample1, self._query.sample2 = self._samples
-        self._samples.reverse()
-        if before is None:
-            return {}
-        call("nvmlGpmMetricsGet", self._query)
-        return {
-            column: round(metric.value, 2)
-            for column, metric in zip(_GPM_METRICS, self._query.metrics)
-            if metric.nvmlReturn == 0 and math.isfinite(metric.value)  # an H100 does answer NaN
-        }
-
-    def free(self) -> None:
-        with contextlib.suppress(DriverError):
-            for sample in self._samples:
-                call("nvmlGpmSampleFree", sample)
+def _fill(reading: Reading, parts: Iterable[Callable[[Reading], None]]) -> None:
+    for part in parts:
+        try:
+            part(reading)
+        except DriverError as error:
+            reading.errors += (str(error),)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Totals
+from gpuhooks.data import replace
+from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
+from gpuhooks.records.totals import GpuTotals, Share, Totals
 
 
 def add_totals(summary: Summary, totals: Totals | None) -> None:
@@ -40,14 +41,26 @@ def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
         joules, method = integrated, "integrated"
     else:
         return None
-    share = _share(gpu, seen)
-    return Energy(
-        joules=round(joules * (1 if share is None else share), 3),
-        method=method,
-        scope="device" if share is None else "share",
-        integrated_j=None if integrated is None else round(integrated, 3),
-        counter_j=counted,
-    )
+    checked = None if integrated is None else round(integrated, 3)
+    energy = Energy(round(joules, 3), method, "device", checked, counted)
+    if seen.share:
+        share = replace(seen.share)
+        if not (share.is_open and summary.state == RUNNING):  # else the next cut will tell
+            share.catch_up(joules)
+        energy.joules = round(max(0, share.alone_j + share.by_use_j + share.by_grant_j), 3)
+        energy.idle_j = round(max(0, share.idle_j), 3)
+        energy.unattributed_j = round(share.unattributed_j, 3)
+        energy.scope, energy.split = "share", _split(share)
+    elif (fraction := _fraction(gpu, seen)) is not None:
+        energy.joules, energy.scope = round(joules * fraction, 3), "share"
+        energy.split = "mixed" if seen.shared_s and gpu.mig_share is None else "grant"
+    return energy
+
+
+def _split(share: Share) -> str:
+    """A few per cent by the other method, as in the moment before a first reading, don't count."""
+    by_grant = share.by_grant_j / ((share.by_use_j + share.by_grant_j) or 1)
+    return "use" if by_grant < 0.05 else "grant" if by_grant > 0.95 else "mixed"
 
 
 def counter_restarted(gpu: GpuRecord, seen: GpuTotals) -> bool:
@@ -64,7 +77,7 @@ def _counted(gpu: GpuRecord, seen: GpuTotals, complete: bool) -> float | None:
         return (gpu.energy_end_mj - gpu.energy_start_mj) / 1000
     if seen.counter_mj is None or complete:
         return None
-    since_j = seen.integrated_j - seen.integrated_j_at_counter  # ten seconds' worth at most
+    since_j = seen.integrated_j - seen.integrated_j_at_counter  # half a minute's worth at most
     return (seen.counter_mj - gpu.energy_start_mj) / 1000 + since_j
 
 
@@ -74,7 +87,8 @@ def _integrated(seen: GpuTotals, span_s: float) -> float | None:
     return None if mean_w is None else mean_w * span_s
 
 
-def _share(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+def _fraction(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+    """For a job that no sampler saw, and for old records."""
     if gpu.mig_share is not None:
         return gpu.mig_share
     if seen.shared_s and seen.integrated_j:

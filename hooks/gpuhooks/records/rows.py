@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import csv
-import gzip
-import io
 import os
-import shutil
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from gpuhooks import files
 from gpuhooks.errors import Failure
@@ -27,6 +22,7 @@ COLUMNS = {
         "gpu_memory_mib", "gpu_util_pct",
     ),
 }  # fmt: skip
+_VALUES = COLUMNS[SAMPLES][3:-1]
 
 
 class RowFile:
@@ -40,19 +36,17 @@ class RowFile:
         self._ticks = 0
         self.thinned = False
 
-    def append(self, rows: Sequence[Mapping[str, object]]) -> None:
+    def append(self, lines: str) -> None:
         """Write one tick's rows, unless the file is so full that this tick is thinned out."""
-        if not rows:
-            return
         try:
             if self._fd is None:
                 self._fd = files.open_to_append(self._path, self._readers)
                 self._size = os.fstat(self._fd).st_size
             if not self._size:
-                self._write(self._fd, FORMAT_LINE.encode() + _encode([self._columns]))
+                self._write(self._fd, f"{FORMAT_LINE}{','.join(self._columns)}\n".encode())
             self._ticks += 1
             if self._ticks % self._stride() == 0:
-                data = _encode([_cell(row.get(name)) for name in self._columns] for row in rows)
+                data = lines.encode()
                 if self._size + len(data) <= self._max_bytes:
                     self._write(self._fd, data)
                     return
@@ -78,20 +72,34 @@ class RowFile:
             self._fd = None
 
 
-def _cell(value: object) -> object:
+def safe_cell(value: object) -> object:
     if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
         return f"\\x{ord(value[0]):02x}{value[1:]}"  # a spreadsheet would run it as a formula
     return value
 
 
-def _encode(rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+_cell = safe_cell
+
+
+def cell(text: str) -> str:
+    """Printable text from a job, as one cell."""
+    text = str(safe_cell(text))
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
+def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int | None) -> str:
+    """A row of samples.csv, from its third column on."""
+    cells = [*map(values.get, _VALUES), energy_mj]
+    return f"{uuid},{','.join(map(str, cells)).replace('None', '')}"
 
 
 def read(folder: str, name: str) -> Iterator[dict[str, str]]:
     """A record's whole rows, whether it is running or closed. An empty cell is unknown."""
+    import csv
+    import gzip
+    import io
+    import zlib
+
     path = os.path.join(folder, name)
     # The packed file is in place before the plain one goes.
     for suffix in ("", ".gz"):
@@ -117,6 +125,9 @@ def plain_bytes(folder: str) -> int:
 
 
 def compress(folder: str, readers: files.Readers) -> None:
+    import gzip
+    import shutil
+
     for name in COLUMNS:
         path = os.path.join(folder, name)
         if not os.path.exists(path):

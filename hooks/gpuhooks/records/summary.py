@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Optional
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.records.totals import Totals
 
 FORMAT = 1
@@ -36,6 +36,10 @@ class Energy:
     scope: str  # device | share
     integrated_j: Optional[float] = None  # the cross-check, for the whole device
     counter_j: Optional[float] = None
+    # For a share. Summed over a GPU's jobs, these and their `joules` come to its meter.
+    idle_j: Optional[float] = None
+    unattributed_j: Optional[float] = None
+    split: Optional[str] = None  # use | grant | mixed
 
 
 @dataclass

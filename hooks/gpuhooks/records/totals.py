@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Optional
 
+from gpuhooks.data import dataclass, field
+
 SERIES_LENGTH = 64
+SAVE_EVERY_S = 10.0  # at most, or one interval
+POWER_CAP = "power cap"  # a key of GpuTotals.throttled
+# Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
+_START_UP_S, _PAUSE_S = 300, 60
+_SHORTEST_S = 5  # a short job's last stretch counts once it is twice as long as its work
 
 
 def gap_limit_s(interval_s: float) -> float:
@@ -22,7 +28,8 @@ class Stat:
     def add(self, value: float, weight: float = 1) -> None:
         self.sum += value * weight
         self.weight += weight
-        self.peak = value if self.peak is None else max(self.peak, value)
+        if self.peak is None or value > self.peak:
+            self.peak = value
 
     @property
     def mean(self) -> float | None:
@@ -43,13 +50,88 @@ class Series:
             self.sums = [sum(self.sums[at : at + 2]) for at in range(0, len(self.sums), 2)]
             self.counts = [sum(self.counts[at : at + 2]) for at in range(0, len(self.counts), 2)]
         at = int(elapsed_s / self.width_s)
-        self.sums += [0.0] * (at + 1 - len(self.sums))
-        self.counts += [0] * (at + 1 - len(self.counts))
+        if at >= len(self.sums):
+            self.sums += [0.0] * (at + 1 - len(self.sums))
+            self.counts += [0] * (at + 1 - len(self.counts))
         self.sums[at] += value
         self.counts[at] += 1
 
     def means(self) -> list[float | None]:
         return [total / count if count else None for total, count in zip(self.sums, self.counts)]
+
+
+@dataclass
+class Spent:
+    seconds: float = 0.0
+    joules: float = 0.0
+
+    def add(self, seconds: float, joules: float) -> None:
+        self.seconds += seconds
+        self.joules += joules
+
+
+@dataclass
+class Quiet:
+    """Time with no work, with and without memory held."""
+
+    idle: Spent = field(default_factory=Spent)
+    holding: Spent = field(default_factory=Spent)
+    memory_peak_mib: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.idle.seconds + self.holding.seconds
+
+    def plus(self, other: Quiet) -> Quiet:
+        return Quiet(
+            Spent(self.idle.seconds + other.idle.seconds, self.idle.joules + other.idle.joules),
+            Spent(
+                self.holding.seconds + other.holding.seconds,
+                self.holding.joules + other.holding.joules,
+            ),
+            max(self.memory_peak_mib, other.memory_peak_mib),
+        )
+
+
+@dataclass
+class Share:
+    """A job's joules on a GPU that it has shared, up to the last cut of the counter."""
+
+    alone_j: float = 0.0  # while it had the GPU to itself
+    by_use_j: float = 0.0
+    by_grant_j: float = 0.0
+    idle_j: float = 0.0  # its portion of what was nobody's work
+    unattributed_j: float = 0.0  # and of the work of no job
+    until_j: float = 0.0  # what the whole GPU had drawn at that cut, since this job began
+    # Its fractions of whatever comes after the cut, should there be no other.
+    next_own: float = 0.0
+    next_idle: float = 0.0
+    is_open: bool = False  # other jobs were there at the cut, so those are only by grant
+
+    def catch_up(self, drawn_j: float) -> None:
+        more_j, self.until_j = drawn_j - self.until_j, drawn_j
+        if self.next_own == 1:
+            self.alone_j += more_j
+        else:
+            self.by_grant_j += more_j * self.next_own
+        self.idle_j += more_j * self.next_idle
+
+
+@dataclass
+class Stranger:
+    """A process on the GPU that belongs to no job on it."""
+
+    pid: int
+    start_ticks: int
+    uid: int
+    name: str
+    place: Optional[str] = None  # its container, unit or job
+    is_hold: bool = False
+    memory_peak_mib: Optional[int] = None
+    samples: int = 0
+    seconds: float = 0.0
+    first_s: float = 0.0
+    last_s: float = 0.0
 
 
 @dataclass
@@ -60,15 +142,26 @@ class GpuTotals:
     last_s: float = 0.0
     stats: dict[str, Stat] = field(default_factory=dict)  # by column of samples.csv
     series: dict[str, Series] = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)  # at last_s
+    memory_total_mib: Optional[int] = None  # of its MIG devices
     gap_s: float = 0.0
     measured_s: float = 0.0  # in which it is known whether the job worked on this GPU
     wasted_s: float = 0.0  # the part of that in which it did not
     part: Stat = field(default_factory=Stat)  # 1 / the number of jobs on it, over time
+    worked_s: float = 0.0  # in which it did, or may have
+    quiet: Quiet = field(default_factory=Quiet)  # since it last worked
+    quiet_from_s: float = 0.0  # how much of that lies before a gap
+    long_quiet: Quiet = field(default_factory=Quiet)  # earlier stretches that count as waste
+    longest_quiet_s: float = 0.0
+    start_up_s: float = 0.0  # before it first worked
+    shallow: Spent = field(default_factory=Spent)
+    cpu_bound: Spent = field(default_factory=Spent)
 
     last_power_w: Optional[float] = None
     integrated_j: float = 0.0
     integrated_s: float = 0.0
-    share_j: float = 0.0  # this job's part of integrated_j
+    share: Optional[Share] = None
+    share_j: float = 0.0  # in records from before `share`: this job's part of integrated_j
     shared_s: float = 0.0
     counter_mj: Optional[int] = None
     integrated_j_at_counter: float = 0.0
@@ -77,9 +170,27 @@ class GpuTotals:
     throttled: dict[str, int] = field(default_factory=dict)  # samples, by cause
     drifted: dict[str, int] = field(default_factory=dict)  # samples, by setting
     foreign_samples: int = 0
+    strangers: list[Stranger] = field(default_factory=list)
+    xids: dict[int, int] = field(default_factory=dict)  # how many of each
+    ecc_errors: int = 0  # uncorrected
     unseen_pids: bool = False  # the driver named a PID that /proc does not have
     errors: list[str] = field(default_factory=list)
     failing: bool = False  # the last attempt to read it gave nothing
+
+    @property
+    def quiet_counts(self) -> bool:
+        """Whether the present stretch is too long for a start-up or a pause."""
+        limit_s = (
+            min(_PAUSE_S, max(_SHORTEST_S, 2 * self.worked_s)) if self.worked_s else _START_UP_S
+        )
+        return self.quiet.seconds >= limit_s
+
+    def end_quiet(self) -> None:
+        if self.quiet.seconds >= (_PAUSE_S if self.worked_s else _START_UP_S):
+            self.long_quiet = self.long_quiet.plus(self.quiet)
+            self.longest_quiet_s = max(self.longest_quiet_s, self.quiet.seconds)
+        self.start_up_s += 0 if self.worked_s else self.quiet.seconds
+        self.quiet, self.quiet_from_s = Quiet(), 0
 
 
 @dataclass
@@ -96,7 +207,7 @@ class ProcessTotals:
     gpu_util: Stat = field(default_factory=Stat)
     gpu_util_s: Optional[float] = None  # when that was last read
     command_line: Optional[str] = None
-    # At last_s, for `gpuhooks ps`.
+    # At last_s.
     cpu_pct: Optional[float] = None
     rss_mib: int = 0
     gpu_memory_mib: dict[str, Optional[int]] = field(default_factory=dict)
@@ -114,3 +225,10 @@ class Totals:
     thinned: bool = False
     rows_lost: int = 0
     sampler_restarts: int = 0
+
+    def quiet_s(self, uuids: list[str]) -> float:
+        """For how long all these GPUs are known to have done nothing, up to the last tick."""
+        gpus = [self.gpus.get(uuid) or GpuTotals() for uuid in uuids]
+        if any(gpu.failing for gpu in gpus):
+            return 0
+        return min((gpu.quiet.seconds - gpu.quiet_from_s for gpu in gpus), default=0)

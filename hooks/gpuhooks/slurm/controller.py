@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import subprocess
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import Failure
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
@@ -23,6 +23,14 @@ class Queued:
     state: str
     reason: str
     nodes: str
+    time_used: str = ""  # [[DAYS-]HOURS:]MINUTES:SECONDS, less any time suspended
+
+    @property
+    def run_s(self) -> int | None:
+        parts = self.time_used.replace("-", ":").split(":")[::-1]
+        if not all(map(str.isdecimal, parts)):
+            return None
+        return sum(int(part) * size for part, size in zip(parts, (1, 60, 3600, 86400)))
 
 
 def _run(slurm_conf: str, *argv: str) -> subprocess.CompletedProcess[str]:
@@ -42,12 +50,12 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> Failure:
 
 def look_up(job: Job) -> Queued | None:
     """None if the controller says that there is no such job. Raise Failure if it says nothing."""
-    done = _run(job.slurm_conf, "squeue", "-ahr", "-tall", "-j", job.id, "-o", "%A|%i|%T|%r|%N")
+    done = _run(job.slurm_conf, "squeue", "-ahr", "-tall", "-j", job.id, "-o", "%A|%i|%T|%r|%N|%M")
     if done.returncode and "Invalid job id" not in done.stderr:
         raise _complaint(done)
     # For an array's or a heterogeneous job's own id, all its parts are listed.
     rows = (line.split("|") for line in done.stdout.splitlines())
-    return next((Queued(*row[1:]) for row in rows if row[0] == job.id and len(row) == 5), None)
+    return next((Queued(*row[1:6]) for row in rows if row[0] == job.id and len(row) >= 5), None)
 
 
 def has_left(job: Job) -> bool:

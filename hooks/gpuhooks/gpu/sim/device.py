@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pynvml
-
+from gpuhooks.gpu.nvml import pynvml
 from gpuhooks.gpu.sim import physics
 from gpuhooks.gpu.sim.node import Node
 
@@ -61,19 +60,38 @@ class SimulatedDevice:
     def state(self) -> physics.State:
         return self.node.state(self.index)
 
+    def loads(self) -> list[physics.Load]:
+        """A load that names no MIG device is on the first."""
+        running = self.node.running(self.index)
+        return [load for load in running if (load.mig or 1) == self.mig] if self.mig else running
+
     def shown(self) -> dict[str, float]:
         state = self.state
-        shown = physics.readings(self.model, state, self.node.running(self.index))
+        shown = physics.readings(self.model, state, self.loads())
+        if state.pinned and "processes" in state.pinned:
+            shown["mem_used_mib"] = sum(self._pinned("processes").values())
         for name, text in (state.pinned or {}).items():
             if name in shown:
                 shown[name] = int(text, 16) if name == "event_reasons" else float(text)
         return shown
 
-    def _per_process(self, column: str, value: Callable[[physics.Load], float]) -> dict[int, int]:
-        if pinned := self.state.pinned:
-            pairs = (pair.split(":") for pair in pinned.get(column, "").split())
-            return {int(pid): int(number) for pid, number in pairs}
-        return {load.pid: round(value(load)) for load in self.node.running(self.index)}
+    def _pinned(self, column: str) -> dict[int, int]:
+        pairs = (pair.split(":") for pair in (self.state.pinned or {}).get(column, "").split())
+        return {int(pid): int(number) for pid, number in pairs}
+
+    def _process_utils(self, since_us: int) -> dict[int, float]:
+        """A load that began after the others has had only a part of the window."""
+        if "process_sm" in (self.state.pinned or ()):
+            return dict(self._pinned("process_sm"))
+        loads, now, utils = self.loads(), time.monotonic(), dict[int, float]()
+        window_s = min(time.time() - since_us / 1e6, max((now - x.start for x in loads), default=0))
+        for load in loads:
+            pid, part = (
+                load.mps_server or load.pid,
+                min(1, (now - load.start) / max(1e-6, window_s)),
+            )
+            utils[pid] = utils.get(pid, 0) + physics.WORK[load.work].util * part
+        return utils
 
     def _whole_gpu_only(self) -> None:
         if self.slices:
@@ -178,25 +196,33 @@ class SimulatedDevice:
             raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
         _fill(count, array, self.model.sm_clocks[::-1])
 
-    def GetComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
-        used = self._per_process("processes", lambda load: load.memory_mib)
+    def _list(self, count: Any, array: Any, used: dict[int, int]) -> None:
         _fill(count, array, [(p, mib * MIB, _NO_INSTANCE, _NO_INSTANCE) for p, mib in used.items()])
+
+    def GetComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
+        used = {load.pid: load.memory_mib for load in self.loads()}
+        is_pinned = "processes" in (self.state.pinned or ())
+        self._list(count, array, self._pinned("processes") if is_pinned else used)
 
     GetComputeRunningProcesses_v2 = GetComputeRunningProcesses_v3
 
     def GetGraphicsRunningProcesses_v3(self, count: Any, array: Any) -> None:
         _fill(count, array, [])
 
-    GetMPSComputeRunningProcesses_v3 = GetGraphicsRunningProcesses_v3
+    def GetMPSComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
+        self._list(count, array, {x.pid: x.memory_mib for x in self.loads() if x.mps_server})
+
+    def GetTotalEccErrors(self, kind: Any, counter: Any, count: Any) -> None:
+        count._obj.value = self.state.ecc_errors if kind.value == 1 else 0
 
     def GetProcessUtilization(self, array: Any, count: Any, since_us: Any) -> None:
         self._whole_gpu_only()
-        utils = self._per_process("process_sm", lambda load: physics.WORK[load.work].util)
+        utils = self._process_utils(since_us.value)
         busy = {pid: util for pid, util in utils.items() if util}
         if not busy:
             raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
         now_us, slices = time.time_ns() // 1000, max(1, sum(busy.values()) / 100)
-        _fill(count, array, [(p, now_us, int(u / slices), 0, 0, 0) for p, u in busy.items()])
+        _fill(count, array, [(p, now_us, round(u / slices), 0, 0, 0) for p, u in busy.items()])
 
     def _set(self, **values: object) -> None:
         with self.node.changing(self.index) as state:

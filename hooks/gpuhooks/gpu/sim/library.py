@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import pynvml
-
 from gpuhooks.gpu.device import Simulation
+from gpuhooks.gpu.nvml import pynvml
 from gpuhooks.gpu.sim.device import Refused, SimulatedDevice, put_handle
 from gpuhooks.gpu.sim.node import Fault, Node
 
@@ -33,7 +32,8 @@ class Library:
         self._client: int | None = None
         self._inits = 0
         self._reloads = 0
-        self._gpm_samples: dict[int, tuple[int, float]] = {}  # the GPU and the time of each
+        self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
+        self._event_sets: dict[int, list[int]] = {}  # the GPU, and how many Xids it has had
 
     def __getattr__(self, name: str) -> _Function:
         own = getattr(type(self), "_" + name, None)
@@ -144,19 +144,48 @@ class Library:
     def _nvmlGpmSampleFree(self, sample: Any) -> None:
         del self._gpm_samples[_address(sample)]
 
-    def _nvmlGpmSampleGet(self, handle: Any, sample: Any) -> None:
+    def _nvmlGpmSampleGet(self, handle: Any, sample: Any, mig: int = 0) -> None:
         device = self._device(handle)
         self._inject("nvmlGpmSampleGet", device.index)
-        if not device.model.gpm:
+        if not device.model.gpm or bool(mig) != bool(device.slices):
             raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        self._gpm_samples[_address(sample)] = (device.index, time.monotonic())
+        self._gpm_samples[_address(sample)] = (_address(handle) + mig, time.monotonic())
+
+    def _nvmlGpmMigSampleGet(self, handle: Any, gpu_instance_id: int, sample: Any) -> None:
+        self._nvmlGpmSampleGet(handle, sample, gpu_instance_id)
+
+    def _nvmlEventSetCreate(self, events: Any) -> None:
+        address = time.monotonic_ns()
+        while self._event_sets.setdefault(address, new := list[int]()) is not new:
+            address += 1
+        put_handle(events, address)
+
+    def _nvmlEventSetFree(self, events: Any) -> None:
+        del self._event_sets[_address(events)]
+
+    def _nvmlDeviceRegisterEvents(self, handle: Any, kinds: Any, events: Any) -> None:
+        device = self._device(handle)
+        self._inject("nvmlDeviceRegisterEvents", device.index)
+        self._event_sets[_address(events)] += [device.index, len(device.state.xids or ())]
+
+    def _nvmlEventSetWait_v2(self, events: Any, reference: Any, timeout_ms: Any) -> None:
+        index, told = watched = self._event_sets[_address(events)]
+        if not (new := (self.node.state(index).xids or [])[told:]):
+            raise Refused(pynvml.NVML_ERROR_TIMEOUT)
+        watched[1] += 1
+        event, (xid, mig) = reference._obj, new[0]
+        event.eventType, event.eventData, event.gpuInstanceId = 0x8, xid, mig or 0xFFFFFFFF
 
     def _nvmlGpmMetricsGet(self, reference: Any) -> None:
         query = reference._obj
-        index, first = self._gpm_samples[_address(query.sample1)]
-        if index < 0 or self._gpm_samples[_address(query.sample2)][1] - first <= 0.1:
+        handle, first = self._gpm_samples[_address(query.sample1)]
+        if handle < 0:
             raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        shown = SimulatedDevice(self.node, index, 0).shown()
+        device = self._device(handle)
+        # A replay runs faster than its recording.
+        if self._gpm_samples[_address(query.sample2)][1] - first <= 0.1 and not device.state.pinned:
+            raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        shown = device.shown()
         for metric in query.metrics[: query.numMetrics]:
             name = {2: "sm_active", 5: "tensor_active", 10: "dram_bw"}.get(metric.metricId)
             metric.nvmlReturn = 0 if name else pynvml.NVML_ERROR_NOT_SUPPORTED

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import InputError
 
 MAX_GPUS = 64
@@ -48,7 +48,7 @@ MODELS = {
     "display": Model(
         "NVIDIA DGX Display", 0x1FB010DE, 0x12DB10DE, 4096, 180,
         range(300, 1501, 15), (5001, 810), (35, 50), 8.0, 4.0, 38.0,
-        unsupported=(*_BEFORE_AMPERE, "GpuLockedClocks", "TotalEnergy", "FieldValues"),
+        unsupported=(*_BEFORE_AMPERE, "GpuLockedClocks", "TotalEnergy", "FieldValues", "Ecc"),
     ),
 }  # fmt: skip
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
+import functools
 import json
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Optional
+from typing import Any, Optional
 
 from gpuhooks import files, schema
+from gpuhooks.data import dataclass, field
 from gpuhooks.gpu.device import Simulation
 from gpuhooks.gpu.sim import physics
 from gpuhooks.gpu.sim.models import parse_spec
@@ -34,6 +34,15 @@ class Faults:
     reloads: int = 0
 
 
+@functools.cache
+def _sha256() -> Any:
+    """hashlib loads OpenSSL, which would count against every simulated hook's time."""
+    for name in ("_sha256", "_sha2"):
+        with contextlib.suppress(ImportError):
+            return __import__(name).sha256
+    return __import__("hashlib").sha256
+
+
 def _has_memory(pid: int) -> bool:
     """A zombie has none, and has let go of the GPU."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
@@ -45,6 +54,7 @@ class Node:
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
         self.folder = simulation.folder
+        self._decoded: tuple[bytes, Faults] | None = None
         self.cards = parse_spec(simulation.gpus)
         self.minors = simulation.minors or list(range(len(self.cards)))
         self.uuids = [self.uuid("GPU", index) for index in range(len(self.cards))]
@@ -58,7 +68,7 @@ class Node:
         return cls(schema.loads(Simulation, files.read(f"{folder}/node.json", 2**16)))
 
     def uuid(self, kind: str, *numbers: int) -> str:
-        digits = hashlib.sha256(repr((self.simulation.node, numbers)).encode()).hexdigest()
+        digits = _sha256()(repr((self.simulation.node, numbers)).encode()).hexdigest()
         parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
         return "-".join((kind, *parts))
 
@@ -69,6 +79,12 @@ class Node:
             if uuid in (self.uuids[index], *slices):
                 return index
         return None
+
+    def mig_of(self, uuid: str) -> int | None:
+        """The number of a MIG device on its GPU, from 1."""
+        index = self.index_of(uuid)
+        numbers = () if index is None else range(1, 1 + len(self.cards[index].mig_profiles))
+        return next((n for n in numbers if uuid == self.uuid("MIG", index or 0, n)), None)
 
     def _described(self) -> Simulation | None:
         with contextlib.suppress(FileNotFoundError):
@@ -100,7 +116,15 @@ class Node:
             os.close(fd)
 
     def state(self, index: int) -> State:
-        return State(**json.loads(files.read(f"{self.folder}/gpu{index}.json", 2**16)))
+        return State(**json.loads(self._read(f"gpu{index}.json")))
+
+    def _read(self, name: str) -> bytes:
+        """Only the node's maker writes these files, so they need none of the care that loads do."""
+        fd = os.open(f"{self.folder}/{name}", os.O_RDONLY)
+        try:
+            return os.read(fd, 2**16)
+        finally:
+            os.close(fd)
 
     @contextlib.contextmanager
     def changing(self, index: int) -> Iterator[State]:
@@ -119,7 +143,7 @@ class Node:
         return state
 
     def energy_mj(self, index: int) -> int:
-        if not self.privileged:
+        if not self.privileged or not any(self._loads(index)):
             return int(self._advanced(index).energy_mj)
         with self.changing(index) as state:  # saved, so that a killed load can't take energy back
             return int(state.energy_mj)
@@ -144,7 +168,14 @@ class Node:
         self._save(f"loads/{index}-{load.pid}-{load.start}", load)
 
     def faults(self) -> Faults:
-        return schema.loads(Faults, files.read(f"{self.folder}/faults.json", 2**16))
+        text, decoded = self._read("faults.json"), self._decoded
+        if decoded is None or decoded[0] != text:
+            decoded = self._decoded = text, schema.loads(Faults, text)
+        return decoded[1]
+
+    def raise_xid(self, index: int, xid: int, mig: int = 0) -> None:
+        with self.changing(index) as state:
+            state.xids = [*(state.xids or []), [xid, mig]]
 
     def set_faults(self, *faults: Fault) -> None:
         self._save("faults.json", Faults(list(faults), self.faults().reloads))

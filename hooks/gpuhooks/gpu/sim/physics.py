@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Optional
 
+from gpuhooks.data import dataclass
 from gpuhooks.gpu.sim.models import Model
 
 IDLE, POWER_CAP = 0x1, 0x4
@@ -27,6 +27,7 @@ WORK = {
     "matmul": Work(100, 34, 95, 92, 25, 1.0),
     "membw": Work(100, 100, 98, 0, 89, 0.215),
     "one_thread": Work(100, 0, 0.8, 0, 0, 0),
+    "burst": Work(20, 7, 22, 20, 6, 0.125),
 }
 
 
@@ -40,6 +41,8 @@ class Load:
     start: float
     seen: float = 0.0
     end: Optional[float] = None
+    mps_server: Optional[int] = None  # the PID of the MPS server that it is a client of
+    mig: Optional[int] = None  # the number of its MIG device, from 1
 
 
 @dataclass
@@ -55,6 +58,8 @@ class State:
     compute_mode: int = 0
     persistence: int = 1
     pinned: Optional[dict[str, str]] = None  # readings to answer with, for replaying a trace
+    xids: Optional[list[list[int]]] = None  # all so far, each with its MIG device's number or 0
+    ecc_errors: int = 0
 
 
 def default_state(model: Model, now: float) -> State:

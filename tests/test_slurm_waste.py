@@ -1,0 +1,80 @@
+"""Under a real Slurm: shards that add up, and what becomes of a job whose GPUs sit idle."""
+
+import json
+
+import pytest
+
+from support.cluster import SLOWNESS, public_folder
+from support.site import said
+from support.slurm_site import Lab
+
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-waste")]
+
+
+@pytest.fixture(scope="module")
+def shared_lab(installation):
+    with public_folder() as folder:
+        gres = f"Name=gpu File={folder}/dev/nvidia[0-3]\nName=shard Count=16"
+        with Lab(folder, installation, node_gres="gpu:4,shard:16", gres_conf=gres).running() as lab:
+            yield lab
+
+
+@pytest.fixture
+def lab(shared_lab):
+    with shared_lab.for_one_test():
+        yield shared_lab
+
+
+def test_four_overlapping_shard_jobs_and_the_idle_part_sum_to_the_meter(lab):
+    def start(work):
+        load = f"{lab.installation.gpuhooks} simulate load --work {work} --seconds 3600"
+        script = f'{load} & echo $! >"$SLURM_JOB_ID.n1.0.pid"; ./hold; kill $!'
+        job = lab.start("-wn1", "--gres=shard:1", script=script if work else "./hold")
+        lab.worker(job, "n1") if work else lab.wait_for_samples(job)
+        return job
+
+    jobs = [start(work) for work in (None, "hold", "matmul", "membw")]
+    for job in (jobs[2], jobs[0], jobs[3], jobs[1]):
+        lab.wait_for_samples(job)
+        lab.finish(job)
+
+    gpus = [lab.report(job)["gpus"][0] for job in jobs]
+    assert len({gpu["uuid"] for gpu in gpus}) == 1
+    stored = [json.loads((lab.records(job)[0] / "summary.json").read_text()) for job in jobs]
+    meter_j = (
+        stored[1]["gpus"][0]["energy_end_mj"] - stored[0]["gpus"][0]["energy_start_mj"]
+    ) / 1e3
+    shares, idle_j = [gpu["energy_j"] for gpu in gpus], sum(gpu["energy_idle_j"] for gpu in gpus)
+    assert sum(shares) + idle_j == pytest.approx(meter_j, rel=0.001)
+    assert min(idle_j, *shares[2:]) > 0
+    assert {gpu["energy_scope"] for gpu in gpus} == {"share"}
+    assert [said(lab.report(job), "foreign") for job in jobs] == [""] * 4
+
+
+def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
+    (archive := lab.folder / "archive").mkdir(exist_ok=True)
+    archive.chmod(0o1777)
+    idle = {"warn_after": "1s", "cancel_after": "2s", "exempt": [{"user": "daemon"}]}
+    lab.configure(idle=idle, paths={"archive": str(archive)})
+    load = f"{lab.installation.gpuhooks} simulate load --seconds 3600 & ./hold; kill $!"
+    exempt = lab.start("-wn2", "--gres=gpu:1", user="daemon")
+    # It works on its first node alone. However slowly it starts, it must not look idle.
+    lab.configure(
+        idle=idle | {"warn_after": "1s", "cancel_after": f"{6 * SLOWNESS:g}s"},
+        paths={"archive": str(archive)},
+    )
+    half_idle = lab.start("-N2", "--gres=gpu:1", script=load)
+    both_idle = lab.start("-N2", "--gres=gpu:1")
+    lab.configure(idle=idle)
+    alone = lab.start("-wn1", "--gres=gpu:1")
+
+    for job in (alone, both_idle):
+        assert lab.slurm.wait(job)["JobState"] == "CANCELLED"
+        output = lab.slurm.output(job)
+        assert output.index("it will be cancelled in") < output.index(
+            "is cancelled, since its GPUs"
+        )
+        assert "cancelled, since its GPUs were idle for" in said(lab.report(job), "idle")
+    assert "GPUs on n2 have been idle" in lab.slurm.output(half_idle)
+    assert [lab.finish(job) for job in (half_idle, exempt)] == ["COMPLETED"] * 2
+    assert "gpuhooks" not in lab.slurm.output(exempt)
