@@ -55,7 +55,7 @@ def load_config(args: argparse.Namespace) -> Config:
     return parse_config(path) if path else Config()
 
 
-def add_simulate_option(parser: argparse.ArgumentParser) -> None:
+def add_simulate_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--simulate", metavar="GPUS", help="use simulated GPUs, such as 4xh100 or 2xa100,display"
     )

@@ -91,13 +91,11 @@ def build(names: Sequence[str] = COMMANDS) -> Parser:
     parser.add_argument("--version", action="version", version=f"gpuhooks {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="gpuhooks")
     for name in names:
-        if not os.path.exists(f"{os.path.dirname(__file__)}/{name}.py") and name != "import":
-            continue
         module = importlib.import_module(f"gpuhooks.cli.{name.replace('import', 'import_dmon')}")
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-        example = getattr(module, "EXAMPLE", "").strip("\n")
+        example = module.EXAMPLE.strip("\n")
         for each in command.walk():
             each.example = example if each is command else _lines_about(each.prog, example)
             each.set_defaults(parser=each)
