@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -222,7 +223,8 @@ def test_the_archive(node):
     archive.rmdir()
     expect(doctor(node), ("fail archive", "No such file", "mount it"))
     node.configure()
-    expect(doctor(node), ("warn archive", "set paths.archive"))
+    assert doctor(node) == []
+    assert "set paths.archive" in node.cli("doctor", env={"PATH": node.path}).stdout
 
 
 @pytest.mark.root
@@ -313,3 +315,45 @@ def test_nothing_is_set_without_a_yes_or_on_a_busy_gpu(node):
     node.sim().set_faults(Fault("*RunningProcesses*", "missing"))
     assert "may be in use" in refusal(3, "--yes")
     assert node.written() == set()
+
+
+def test_the_ledger_and_the_exporters_folders(node):
+    paths = {name: node.folder / name for name in ("ledger", "textfile", "dcgm_mapping")}
+    node.configure(paths={name: str(path) for name, path in paths.items()})
+    expect(
+        doctor(node), ("warn textfile", "--collector.textfile"), ("warn dcgm_mapping", "make it")
+    )
+    for path in paths.values():
+        path.mkdir()
+        path.chmod(0o755)
+    assert doctor(node) == []
+    paths["ledger"].chmod(0o777)
+    paths["textfile"].chmod(0o777)
+    paths["dcgm_mapping"].rmdir()
+    paths["dcgm_mapping"].touch()
+    expect(
+        doctor(node),
+        ("fail ledger", "forge", "mode 755"),
+        ("fail textfile", "forge", "chmod o-w"),
+        ("fail dcgm_mapping", "not a folder"),
+    )
+
+
+def test_the_programs_that_the_hooks_need_must_be_on_their_own_path(node):
+    def found(check):
+        return [line for line in doctor(node) if line.startswith(f"fail {check}")]
+
+    launcher, programs = node.hooks / "prolog", node.folder / "programs"
+    launcher.write_text(re.sub(r"PATH=\S+", f"PATH={programs}", launcher.read_text()))
+    programs.mkdir()
+    (node.folder / "sbin/scancel").touch(0o755)
+    expect(found("Prolog"), ("fail Prolog", "sbin/scancel", "gpuhooks setup"))
+
+    node.configure(simulate=None)
+    expect(found("MPS"), ("fail MPS", "rule 1 allows gpu-mps", "nvidia-cuda-mps-control"))
+    node.configure(simulate=None, rules=None)
+    assert found("MPS") == []
+    node.set_gres(extra_lines="Name=mps Count=400", extra_gres=",mps:400")
+    expect(found("MPS"), ("fail MPS", "gres/mps"))
+    (programs / "nvidia-cuda-mps-control").touch(0o755)
+    assert found("MPS") == []

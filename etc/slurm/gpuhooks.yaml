@@ -1,4 +1,4 @@
-# gpuhooks: who may set what on which GPUs, and what is recorded. Reference: configuration.md.
+# gpuhooks: who may set what on which GPUs, and what is recorded. See gpuhooks.yaml(5).
 # As shipped, this records every GPU job and changes no GPU.
 # Try an edit first:  gpuhooks explain --config FILE --partition gpu --gpu-clock 1320
 version: 1
@@ -10,12 +10,16 @@ mode: observe
 #deadline: 10s              # for each hook
 #summary: always            # at the end of a job's output: always | findings | never
 #drain_unrestored: false    # drain the node if a GPU can't be put back
+#kill_leftovers: false      # kill an ended job's processes that are still on its GPUs
 #admin_group: null          # a group that may read everyone's records
 
 #paths:
 #  archive: null            # a shared folder, so that reports work on login nodes
 #  spool: null              # /var/spool/gpuhooks
 #  log: null                # /var/log/gpuhooks
+#  ledger: null             # for `gpuhooks usage`; by default, a folder in the archive
+#  textfile: null           # the folder of node_exporter's textfile collector
+#  dcgm_mapping: null       # dcgm-exporter's job mapping folder
 
 #capture:
 #  interval: 1s
@@ -24,7 +28,22 @@ mode: observe
 #  command_lines: false     # they can hold secrets
 #  max_processes: 1000      # for each job and node
 #  max_bytes: 256MiB        # for each job and node
+#  gpm: true                # false leaves the SM activity counters to profilers
 #  orphan_check: 5m         # with no process for this long, ask slurmctld if the job is gone
+
+#mps:
+#  gres: true               # in enforce mode, start a daemon for jobs with --gres=mps
+#  compute_mode: exclusive  # of the GPUs under such a daemon: exclusive | leave
+
+#idle:                      # for jobs whose GPUs do no work
+#  warn_after: null         # such as 30m
+#  cancel_after: null       # such as 2h
+#  exempt: []               # matches as in rules, such as [{partition: interactive}]
+
+#usage:                     # for the cost and the CO2 of the energy
+#  price_per_kwh: null
+#  currency: null
+#  co2_g_per_kwh: null
 
 #retention:                 # for `gpuhooks prune`
 #  max_age: 90d

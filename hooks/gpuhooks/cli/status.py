@@ -15,7 +15,7 @@ from gpuhooks.entry import site_config
 from gpuhooks.errors import InputError
 from gpuhooks.layout import Layout
 from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.records import store
+from gpuhooks.records import ledger, store
 from gpuhooks.text import paint, printable, table
 
 HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never calls the driver"
@@ -36,10 +36,11 @@ def run(args: argparse.Namespace) -> int:
             f"the hooks have run here as {', '.join(others)}, not {layout.node}: see --node"
         )
     claims = Claims(layout)
+    config = _config_in_use(args, layout)
     running = wake.poke(layout)
     status: dict[str, Any] = {
         "node": layout.node,
-        "mode": _config_in_use(args, layout).mode,
+        "mode": config.mode,
         "claims": [_claim(claims, name) for name in claims.live_ids()],
         "gpus": [
             _gpu(claims, uuid)
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         },
         "unclosed_jobs": [split_id(name)[0] for name in claims.ended_ids()],
         "unarchived_records": len(store.Index(layout.outbox).entries()),
+        "ledger_waiting": ledger.waiting(layout, config.paths.archive, config.paths.ledger),
     }
     troubled = any(gpu["dirty"] for gpu in status["gpus"]) or status["sampler"]["needed"] > running
     if args.json:
@@ -122,5 +124,7 @@ def _print(status: dict[str, Any], troubled: bool) -> None:
         )
     if status["unarchived_records"]:
         print(f"Records waiting for the archive: {status['unarchived_records']}")
+    if status["ledger_waiting"]:
+        print("Lines are waiting for the shared ledger")
     if troubled:
         print("To repair: gpuhooks recover")

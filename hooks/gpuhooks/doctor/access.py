@@ -24,3 +24,10 @@ def hidden_from_caller(path: str) -> bool:
     except OSError as error:
         return isinstance(error, PermissionError)
     return False
+
+
+def nearest_existing(path: str) -> str:
+    path = os.path.abspath(path)
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path

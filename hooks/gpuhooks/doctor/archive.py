@@ -17,8 +17,10 @@ _ANSWER_S = 5.0
 
 def check_archive(archive: str | None) -> list[Result]:
     if archive is None:
-        fix = "set paths.archive to a shared folder"
-        return [Result(WARN, "archive", "there is none, so records stay on their nodes", fix)]
+        message = (
+            "there is none, so records stay on their nodes; for login nodes, set paths.archive"
+        )
+        return [Result(OK, "archive", message)]
     make = f"install -d -m 1777 {archive}"
     try:
         faults = Call(lambda: list(_faults(archive, make))).result(Deadline(_ANSWER_S), archive)

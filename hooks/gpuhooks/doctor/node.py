@@ -12,8 +12,8 @@ from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Site
 from gpuhooks.deadline import Deadline
-from gpuhooks.doctor import launchers, slurm
-from gpuhooks.doctor.access import closed_to_users
+from gpuhooks.doctor import extras, launchers, slurm
+from gpuhooks.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.doctor.archive import check_archive
 from gpuhooks.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
 from gpuhooks.entry import site_config
@@ -48,12 +48,15 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += slurm.check_flags(conf, config.deadline_s, config.mode == "enforce")
         results += slurm.check_plugin(conf)
         results += _check_name(conf, layout.node)
+        results += extras.check_programs(conf, config, layout.node)
     inventory = _check_driver(site, results)
     if conf and inventory:
         results += _check_mapping(slurm_conf, layout.node, inventory)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)
+    results += extras.check_paths(config, layout.node)
+    results += extras.check_units(config)
     if os.access(layout.private, os.R_OK):
         results += _check_state(layout)
     elif os.path.exists(layout.private):
@@ -147,11 +150,9 @@ def _check_mapping(slurm_conf: str, node: str, inventory: Inventory) -> Iterator
 
 
 def _check_folder(name: str, folder: str) -> Result:
-    nearest = folder
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
+    nearest = nearest_existing(folder)
     try:
-        if not (nearest != folder and os.stat(nearest).st_mode & stat.S_ISVTX):
+        if not (nearest != os.path.normpath(folder) and os.stat(nearest).st_mode & stat.S_ISVTX):
             site_config.check_trusted(nearest)
     except InputError as error:
         return Result(FAIL, name, str(error), MAKE_TRUSTED)

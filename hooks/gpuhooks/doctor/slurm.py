@@ -69,7 +69,7 @@ def check_plugin(conf: SlurmConf) -> Iterator[Result]:
         places = [os.path.join(top, path) for top in _plugin_folders(conf)]
         built = _built_for(next(filter(os.path.exists, places), path))
         release = slurm_release()
-        rebuild = "rebuild it with `make -C hooks/spank`, against this Slurm's spank.h"
+        rebuild = "rebuild its RPM, or run `make -C hooks/spank`, against this Slurm's spank.h"
         if built is None:
             yield Result(FAIL, "SPANK", f"{path} is missing or is not a plugin", rebuild)
         elif release is None:
