@@ -2,9 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 BIN = $(VENV)/bin
-PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3
+PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3 \
+	prometheus prometheus-node-exporter
+RPM_PACKAGES = rpm rpmlint cpio libslurm-dev gcc libc6-dev python3
+# For the source RPM: host, el8, el9 or el10; x86_64 or aarch64.
+TARGET = host
+ARCH = $(shell uname -m)
+RELEASE = 1
 
 .PHONY: demo test test-fast lint soak test-matrix bench system-packages
+.PHONY: srpm rpm lint-rpm test-rpm rpm-pins rpm-packages
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuhooks run --simulate 4xh100 --gpus 0,1 --gpu-clock 1320 --gpu-sample 0.25s -- \
@@ -30,8 +37,29 @@ soak: $(VENV)/.test system-packages
 test-matrix:
 	tests/matrix/run $(PYTEST_ARGS)
 
-bench: $(VENV)/.installed
-	$(BIN)/python benchmarks/hooks.py
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+srpm:
+	@tests/install-packages rpm
+	$(PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
+
+# dist/ then holds this build's packages and no others.
+rpm: rpm-packages
+	rm -f dist/*.rpm
+	$(MAKE) --no-print-directory srpm
+	packaging/rpm/build dist/*.src.rpm dist $(RPMBUILD_ARGS)
+
+lint-rpm: rpm
+	packaging/rpm/lint dist/*.rpm
+
+test-rpm: rpm
+	@tests/install-packages debootstrap
+	tests/rpm/run $(PYTEST_ARGS)
+
+rpm-pins: $(VENV)/.installed
+	$(BIN)/pip install --quiet uv
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -B packaging/rpm/wheels.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -45,3 +73,6 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
 
 system-packages:
 	@tests/install-packages $(PACKAGES)
+
+rpm-packages:
+	@tests/install-packages $(RPM_PACKAGES)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuhooks.entry import unit
 from gpuhooks.gpu.sim.node import Fault
 from support import cluster
 from support.installation import Installation
@@ -36,11 +37,11 @@ def test_the_shipped_lines_and_mounts_agree_with_setup(node):
     def lines(path):
         return [line for line in (ETC / path).read_text().splitlines() if line[:1] not in "#"]
 
-    printed = node.conf_lines.replace(str(node.hooks), "/opt/gpuhooks/hooks")
+    printed = node.conf_lines.replace(str(node.hooks), unit.LAUNCHERS)
     assert printed.splitlines() == lines("slurm/slurm.conf")
     mounted = [line.split()[:2] for line in lines("enroot/mounts.d/50-gpuhooks.fstab")]
     state = Path("/", Path(node.layout().run).parent.relative_to(node.folder))
-    assert mounted == [["/opt/gpuhooks/hooks"] * 2, [str(state)] * 2]
+    assert mounted == [[unit.LAUNCHERS] * 2, [str(state)] * 2]
 
 
 def test_chained_scripts_keep_their_output_and_find_the_gpu_as_it_was(node):

@@ -9,14 +9,14 @@ import sys
 from gpuhooks import files
 from gpuhooks.cli import common
 from gpuhooks.doctor.access import closed_to_users
-from gpuhooks.entry import launchers
+from gpuhooks.entry import launchers, unit
 from gpuhooks.entry.site_config import check_trusted
 from gpuhooks.errors import InputError
 
 HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
 EXAMPLE = """\
-gpuhooks setup /etc/slurm/gpuhooks.d
-gpuhooks setup /etc/slurm/gpuhooks.d --chain-prolog /etc/slurm/prolog.sh"""
+gpuhooks setup /opt/gpuhooks/hooks
+gpuhooks setup /opt/gpuhooks/hooks --chain-prolog /etc/slurm/prolog.sh"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if any(char.isspace() or char in "#*?[\\" for char in args.folder):
         raise InputError(f"slurm.conf can't name {args.folder!r}: leave out blanks and # * ? [ \\")
+    if os.path.exists(f"{args.folder}/sampler") and os.path.realpath(args.folder) == unit.LAUNCHERS:
+        raise InputError(
+            f"{args.folder} is the RPM's, and an upgrade would undo any change there: use the "
+            "lines in /usr/share/gpuhooks/slurm.conf, or name another folder"
+        )
     _need_program(args.python)
     config = common.config_path(args) if args.config else None
     texts = {}

@@ -1,0 +1,182 @@
+"""What the RPM's scriptlets do for running jobs and their GPUs, at an upgrade and an erase."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+import gpuhooks
+from gpuhooks import files
+from gpuhooks.capture import wake
+from gpuhooks.control.claims import Hold, split_id
+from gpuhooks.control.reconcile import why_not_restored
+from gpuhooks.deadline import Deadline
+from gpuhooks.entry import closing, launchers, site_config, tidy, unit, watchdog
+from gpuhooks.entry.worker import Worker
+from gpuhooks.errors import Failure
+from gpuhooks.gpu.device import Settings
+from gpuhooks.layout import Layout
+from gpuhooks.monitoring.publish import textfile_path
+from gpuhooks.policy.config import Config
+from gpuhooks.records import ledger, store
+from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
+from gpuhooks.slurm.membership import is_running, read_stat, send_signal
+from gpuhooks.text import printable
+
+_PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
+_LASTING = ("sampler", "hold")
+
+Process = tuple[int, int]  # PID and start time
+
+
+def main(action: str, root: str) -> None:
+    os.umask(0o022)
+    folders = (os.path.join(root, top, "gpuhooks") for top in ("run", "var/lib"))
+    names = sorted({name for folder in folders for name in files.names_in(folder)})
+    {"upgraded": upgraded, "erase": erase}[action](root, [Layout(root, name) for name in names])
+
+
+def upgraded(root: str, nodes: list[Layout]) -> None:
+    """The old release's files go when this returns, so nothing may be running from them."""
+    _wait_for_hooks(root, nodes)
+    for layout in nodes:
+        if wake.poke(layout):
+            _supervise(layout, _restart_sampler)
+    _wait_for_hooks(root, nodes)  # the helpers that those hooks, or the old sampler, started
+
+
+def erase(root: str, nodes: list[Layout]) -> None:
+    _warn_of_slurm_conf()
+    # With no code to import, the launchers do nothing: no job can set a GPU behind our back.
+    if os.path.islink(link := f"{_PRIVATE}/lib"):
+        os.symlink("erased", f"{link}.new")
+        os.replace(f"{link}.new", link)
+    _wait_for_hooks(root, nodes)
+    restored = [_supervise(layout, _put_back) for layout in nodes]
+    _wait_for_hooks(root, nodes)  # the archiver
+    _end(list(_ours(root)))
+    for layout in nodes:
+        if waiting := len(store.Index(layout.outbox).entries()):
+            _say(f"{waiting} records did not reach the archive, and stay in the node's spool")
+    if not all(restored):
+        _say("not all is put back: reboot the node. Its state and its log are left in place")
+        return
+    for layout in nodes:
+        _remove_state(layout)
+
+
+def _say(message: str) -> None:
+    print(f"gpuhooks: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _ours(root: str) -> dict[Process, list[str]]:
+    """The hooks and helpers that run from this installation, each with its role and arguments."""
+    found = {}
+    for process in psutil.process_iter(["cmdline"]):
+        argv = process.info["cmdline"] or []
+        if argv[2:4] == ["/usr/bin/gpuhooks", "recover"] and root == "/":
+            words = ["recover", root]
+        elif argv[5:] and "gpuhooks.entry" in argv[3] and f"'{_PRIVATE}/" in argv[3]:
+            words = argv[4:]
+        else:
+            continue
+        if words[0] == "hold" or words[1] == root:
+            with contextlib.suppress(OSError):
+                found[process.pid, read_stat(process.pid).start_ticks] = words
+    return found
+
+
+def _gone(processes: list[Process], seconds: float) -> bool:
+    return Deadline(seconds).poll(lambda: not any(is_running(*p) for p in processes), every=0.05)
+
+
+def _wait_for_hooks(root: str, nodes: list[Layout]) -> None:
+    """Only for those that run now: a busy node always has some. One may be stuck for good."""
+    patience = Deadline(2 * max(map(watchdog.remembered_deadline, nodes), default=10))
+    for _ in ("a hook", "the worker that it forked meanwhile"):
+        running = [process for process, words in _ours(root).items() if words[0] not in _LASTING]
+        _gone(running, patience.left())
+
+
+def _end(processes: list[Process]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            send_signal(*process, number)
+        if _gone(processes, 3):
+            return
+
+
+def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
+    def in_child(link: watchdog.Link) -> None:
+        site = site_config.site_for(site_config.last_good(layout) or Config(), layout)
+        with Worker(layout, site, link, "package", None) as worker:
+            work(worker)
+
+    layout.create()
+    seconds = 2 * watchdog.remembered_deadline(layout)
+    result = watchdog.supervise(in_child, seconds, time.monotonic())
+    for line in result.said:
+        _say(line)
+    return result.done and not result.failed
+
+
+def _restart_sampler(worker: Worker) -> None:
+    root, node = worker.layout.root, worker.layout.node
+    _end([process for process, words in _ours(root).items() if words == ["sampler", root, node]])
+    with worker.trying("start the sampler"):
+        worker.keep_sampler(worker.deadline)
+
+
+def _put_back(worker: Worker) -> None:
+    claims, site = worker.claims, worker.site
+    if live := claims.live_ids():
+        why = "gpuhooks was removed while the job ran: its record and its settings end there"
+        closing.end_claims(worker, live, closing.Ending(why_incomplete=why))
+        jobs = ", ".join(split_id(name)[0] for name in live)
+        worker.link.say(f"these jobs run on without their settings: {jobs}")
+    uuids = {*claims.journals.journalled(), *claims.journals.dirty()}
+    no_baseline = {uuid: Hold(uuid, baseline=Settings()) for uuid in uuids}
+    for uuid, outcome in worker.reconcile(uuids, worker.deadline.part(0.7), no_baseline).items():
+        if trouble := why_not_restored(outcome):
+            worker.link.say(f"could not put back {uuid}: {trouble}")
+            worker.link.failed()
+    tidy.wind_up(worker, prompt=False)
+    if site.textfile:
+        files.remove(textfile_path(site.textfile, worker.layout.node))
+
+
+def _remove_state(layout: Layout) -> None:
+    """Each record has its job's lines of the log. The ledger counts as a record."""
+    shutil.rmtree(layout.run, ignore_errors=True)
+    for name in files.names_in(layout.default_log):
+        if name.startswith(f"{layout.node}.log"):
+            files.remove(f"{layout.default_log}/{name}")
+    for name in files.names_in(layout.lib):
+        if (path := f"{layout.lib}/{name}") != ledger.Ledger(layout).folder:
+            (shutil.rmtree if os.path.isdir(path) else files.remove)(path)
+    with contextlib.suppress(OSError):
+        os.rmdir(layout.lib)
+
+
+def _warn_of_slurm_conf() -> None:
+    try:
+        conf = read_slurm_conf(find_slurm_conf(os.environ))
+    except Failure:
+        return
+    keys = [key for key in launchers.SLURM_KEYS.values() if any(map(_is_ours, conf.all(key)))]
+    if keys:
+        _say(
+            f"WARNING: {conf.path} still names the hooks ({', '.join(keys)}). Take those lines out "
+            "and run `scontrol reconfigure`: Slurm drains a node whose Prolog or Epilog is missing"
+        )
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(f"{unit.LAUNCHERS}/") or launchers.settings_of(path) is not None

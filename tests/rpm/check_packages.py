@@ -1,0 +1,294 @@
+"""The built packages, installed in a clean chroot. `make test-rpm` runs this there."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import rpm_node as node
+from support.cluster import Cluster
+from support.rpm_node import CONFIG, ENFORCE, SLURM_CONF, hook, package, report, run, settings
+
+PARTS = ("", "spank", "analysis")
+REQUEST, SET = "gpu-clock=1320 gpu-power=300", ([1320, 1320], 300)
+
+
+@pytest.fixture(scope="session")
+def system():
+    node.provide_system(node.slurm_version())
+
+
+@pytest.fixture(autouse=True)
+def clean(system):
+    node.clear()
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    """Rebuilt from the source RPM with no network."""
+    top = tmp_path_factory.mktemp("rebuild")
+    defines = (f"--define=_topdir {top}", "--define=build_release 99")
+    run(
+        "unshare",
+        "--net",
+        "rpmbuild",
+        "--rebuild",
+        "--nodeps",
+        *defines,
+        *node.DIST.glob("*.src.rpm"),
+    )
+    return top / "RPMS" / os.uname().machine
+
+
+def tree():
+    """Every path but rpm's own, with a digest of those in /etc."""
+    tops = ("/etc", "/opt", "/run", "/usr", "/var")
+    paths = run(
+        "find",
+        *tops,
+        "-path",
+        "/var/lib/rpm",
+        "-prune",
+        "-o",
+        "!",
+        "-type",
+        "d",
+        "-print",
+        "-o",
+        "-path",
+        "*gpuhooks*",
+        "-print",
+    )
+    return {
+        path: path.startswith("/etc")
+        and os.path.isfile(path)
+        and hashlib.sha256(Path(path).read_bytes()).digest()
+        for path in paths.stdout.splitlines()
+    }
+
+
+def changed_since(before):
+    return {path for path, _ in tree().items() ^ before.items()}
+
+
+def test_a_job_is_recorded_across_an_upgrade_and_an_erase_leaves_only_records(second_release):
+    node.make_node()
+    before = {path: digest for path, digest in tree().items() if "gpuhooks" not in path}
+    assert run("rpm", "--install", *map(package, PARTS)).stderr.count("gpuhooks") == 0
+    in_etc = {path for path in changed_since(before) if path.startswith("/etc")}
+    assert in_etc == {str(CONFIG), "/etc/logrotate.d/gpuhooks"}  # and so no unit is enabled
+    CONFIG.write_text(ENFORCE)
+
+    assert hook("prolog", 7, 1, REQUEST) == ""
+    assert "export" in hook("task-prolog", 7, 1)
+    assert settings() == {1: SET}
+    node.wait_for_rows(7)
+    (old_sampler,) = node.processes("sampler")
+
+    run("rpm", "--upgrade", *(package(part, second_release) for part in PARTS))
+    assert CONFIG.read_text() == ENFORCE
+    assert settings() == {1: SET}
+    (sampler,) = node.processes("sampler")
+    assert sampler.pid != old_sampler.pid
+    assert "(deleted)" not in Path(f"/proc/{sampler.pid}/maps").read_text()
+    node.wait_for_rows(7)
+
+    assert "gpuhooks:" in hook("task-epilog", 7, 1)
+    assert hook("epilog", 7, 1) == ""
+    assert settings() == {}
+    found = report(7)
+    assert (found["complete"], found["exit_code"], found["name"]) == (True, 0, "train")
+    assert found["energy_j"] > 0
+    assert {s["restore"] for s in found["gpus"][0]["settings"].values()} == {"done"}
+    assert "1320" in run("gpuhooks", "report", 7).stdout
+    assert run("rpm", "--verify", "slurm-gpu-hooks", check=False).stdout.split()[1:] == [
+        "c",
+        str(CONFIG),
+    ]
+
+    assert "gpuhooks:" not in node.erase().stderr
+    assert node.processes() == []
+    left = changed_since(before)
+    records = r"/var/spool/gpuhooks($|/65534)|/var/lib/gpuhooks($|/n1$|/n1/ledger)"
+    assert {path for path in left if not re.match(records, path)} == {f"{CONFIG}.rpmsave"}
+    assert Path(f"{CONFIG}.rpmsave").read_text() == ENFORCE
+    assert any(path.endswith("/summary.json") for path in left)
+
+
+@contextlib.contextmanager
+def jobs_coming_and_going(one_job):
+    """On two GPUs at once. Yields the ids, which are whole once the block has ended."""
+    stop, ids, counter = threading.Event(), [], itertools.count(100)
+
+    def loop(gpu):
+        while not stop.is_set():
+            one_job(job := next(counter), gpu)
+            ids.append(job)
+
+    with ThreadPoolExecutor() as pool:
+        loops = [pool.submit(loop, gpu) for gpu in (2, 3)]
+        try:
+            node.until(lambda: len(ids) > 1 or any(each.done() for each in loops), "the first jobs")
+            yield ids
+        finally:
+            stop.set()
+        for each in loops:
+            each.result()
+
+
+def test_no_job_loses_its_settings_or_its_record_while_the_package_is_replaced(second_release):
+    node.make_node()
+    run("rpm", "--install", package())
+    CONFIG.write_text(ENFORCE)
+    own = Path("/opt/gpuhooks/hooks")
+    run("gpuhooks", "setup", own, "--chain-prolog", "/bin/true")
+    assert "is the RPM's" in run("gpuhooks", "setup", node.LAUNCHERS, check=False).stderr
+
+    def one_job(job, gpu):
+        folder = own if gpu == 2 else node.LAUNCHERS
+        assert hook("prolog", job, gpu, REQUEST, folder) == ""
+        assert "export" in hook("task-prolog", job, gpu, folder=folder)
+        assert settings().get(gpu) == SET
+        assert hook("epilog", job, gpu, folder=folder) == ""
+        assert gpu not in settings()
+
+    with jobs_coming_and_going(one_job) as ids:
+        for _ in range(2):
+            run("rpm", "--upgrade", package(folder=second_release))
+            run("rpm", "--upgrade", "--oldpackage", package())
+    assert [job for job in ids if not report(job)["complete"]] == []
+    node.until(lambda: not node.processes(), "the helpers to end")
+    events = map(json.loads, Path("/var/log/gpuhooks/n1.log").read_text().splitlines())
+    assert [event for event in events if event["level"] == "error"] == []
+
+
+def test_erasing_under_jobs_puts_gpus_back_and_warns_of_slurm_conf(tmp_path):
+    node.make_node()
+    run("rpm", "--install", package())
+    CONFIG.write_text(f"{ENFORCE}baseline: [{{power: 500}}]\npaths: {{textfile: {tmp_path}}}\n")
+    own = Path("/opt/gpuhooks/hooks")  # these launchers outlive the erase, and must exit 0 too
+    run("gpuhooks", "setup", own)
+    with SLURM_CONF.open("a") as file:
+        file.write(Path("/usr/share/gpuhooks/slurm.conf").read_text())
+    run("gpuhooks", "recover", "--node", "n1")
+    hook("prolog", 7, 1, REQUEST)
+    assert (settings()[0], settings()[1]) == ((None, 500), SET)
+    node.until(lambda: list(tmp_path.glob("*.prom")), "the textfile")
+
+    def one_job(job, gpu):
+        for name in ("prolog", "task-prolog", "task-epilog", "epilog"):
+            hook(name, job, gpu, REQUEST, own)
+
+    with jobs_coming_and_going(one_job):
+        said = node.erase().stderr
+    assert settings() == {}
+    assert "still names the hooks (Prolog, Epilog, TaskProlog, TaskEpilog)" in said
+    assert "run on without their settings" in said
+    assert node.processes() == list(tmp_path.glob("*.prom")) == []
+
+    run("rpm", "--install", package())
+    found = report(7)
+    assert (found["complete"], found["gpus"][0]["settings"]["power"]["restore"]) == (False, "done")
+    assert "removed while the job ran" in str(found["findings"])
+
+
+def test_the_admins_page_leads_to_a_report_in_five_commands():
+    page = Path("/src/docs/operations.md").read_text()
+    commands = re.search(r"(?s)## Install\n.*?```sh\n(.*?)```", page)[1].splitlines()
+    assert len(commands) <= 5
+    assert not any(re.search(r"[;&|]", command.partition("#")[0]) for command in commands)
+    # This machine has no GPU. The config is the shipped one, with one line that says so.
+    shipped = run("sh", "-c", f"rpm2archive - <{package()} | tar -xzO .{CONFIG}").stdout
+    CONFIG.write_text(f"{shipped}simulate: 4xh100\n")
+
+    with Cluster(SLURM_CONF.parent, cgroups=False) as cluster:
+        cluster.run(
+            "scontrol", "update", "NodeName=n2", "State=drain", "Reason=one node", check=True
+        )
+        for command in commands:
+            done = cluster.run("sh", "-c", f"cd {node.DIST} && {command}", timeout=300, check=True)
+        assert re.search(r"Job \d+.*", done.stdout) and "H100" in done.stdout, done.stdout
+        results = json.loads(cluster.run("gpuhooks", "doctor", "--json", check=True).stdout)
+        assert [r["message"] for r in results if r["level"] != "ok"] == ["4 SIMULATED GPUs"]
+        assert cluster.node_states()["n1"] in ("idle", "completing")
+        node.until(
+            lambda: json.loads(run("gpuhooks", "report", "--json").stdout)["complete"], "the Epilog"
+        )
+
+
+def test_the_plugin_is_tied_to_its_slurm_and_is_found_by_it():
+    node.make_node()
+    year, month, _ = map(int, node.slurm_version().split("."))
+    try:
+        for other in (f"{year + 1}.{month:02}.0", f"{year - 1}.{month:02}.9"):
+            node.provide_system(other)
+            assert "(slurm >= " in run("rpm", "--install", package("spank"), check=False).stderr
+    finally:
+        node.provide_system(node.slurm_version())
+    run("rpm", "--install", package(), package("spank"))
+    line = Path("/usr/share/gpuhooks/plugstack.conf").read_text()
+    (plugin,) = Path("/usr").glob("lib*/slurm/gpuhooks.so")
+    (debians,) = Path("/usr/lib").glob("*/slurm-wlm")
+    folders = f"PluginDir={debians}:{plugin.parent}"
+    with Cluster(SLURM_CONF.parent, folders, cgroups=False, plugstack=line) as cluster:
+        assert "--gpu-clock" in cluster.run("sbatch", "--help").stdout
+        assert "built for Slurm" in cluster.run("gpuhooks", "doctor").stdout
+
+
+def test_the_analysis_libraries_reach_the_command_and_never_the_hooks(tmp_path):
+    node.make_node()
+    run("rpm", "--install", package())
+    CONFIG.write_text(ENFORCE)
+    hook("prolog", 7)
+    node.wait_for_rows(7)
+    hook("epilog", 7)
+    html = ("gpuhooks", "report", 7, "--html", tmp_path / "7.html")
+    assert "slurm-gpu-hooks-analysis" in run(*html, check=False).stderr
+
+    run("rpm", "--install", package("analysis"))
+    run(*html)
+    assert "<svg" in (tmp_path / "7.html").read_text()
+    run("gpuhooks", "export", 7, "--format", "parquet", "--output", tmp_path / "7.parquet")
+    assert (tmp_path / "7.parquet").read_bytes().startswith(b"PAR1")
+    run("gpuhooks", "setup", tmp_path / "hooks")
+    for launcher in (*node.LAUNCHERS.iterdir(), *(tmp_path / "hooks").iterdir()):
+        assert "gpuhooks/analysis" not in launcher.read_text()
+
+    installed = set(run("rpm", "-ql", "slurm-gpu-hooks", "slurm-gpu-hooks-analysis").stdout.split())
+    compiled = {
+        re.sub(r"__pycache__/(.*)\.cpython-\d+\.pyc$", r"\1.py", p)
+        for p in installed
+        if p.endswith(".pyc")
+    }
+    assert compiled == {path for path in installed if path.endswith(".py")} != set()
+
+
+def test_the_system_accepts_the_units_the_rotation_the_manuals_and_the_completion():
+    run("rpm", "--install", package())
+    units = [
+        str(p).replace("@.", "@n1.") for p in Path("/usr/lib/systemd/system").glob("gpuhooks-*")
+    ]
+    assert len(units) == 5
+    assert run("systemd-analyze", "verify", *units).stderr == ""
+    assert run("systemd-tmpfiles", "--create", "gpuhooks.conf").stderr == ""
+    assert Path("/run/gpuhooks").stat().st_mode & 0o777 == 0o755
+    Path("/var/log/gpuhooks/n1.log").write_text("{}\n")
+    run("logrotate", "--force", "--state=/dev/null", "/etc/logrotate.d/gpuhooks")
+    assert os.listdir("/var/log/gpuhooks") == ["n1.log.1"]
+    pages = {
+        "gpuhooks": "--test-settings",
+        "gpuhooks.yaml": "deadline",
+        "gpuhooks-job": "--gpu-clock=MHZ",
+    }
+    for name, word in pages.items():
+        shown = run("man", "--warnings", name)
+        assert (word in shown.stdout, shown.stderr) == (True, "")
+    run("bash", "-n", "/usr/share/bash-completion/completions/gpuhooks")
+    run("zsh", "-n", "/usr/share/zsh/site-functions/_gpuhooks")
