@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-SECONDS = 7  # of each workload
+SECONDS = 6  # of each PyTorch workload
 WASTE = {"idle", "holding", "shallow", "cpu-bound", "foreign", "leftover"}
 GPUHOOKS = [sys.executable, "-m", "gpuhooks"]
 
@@ -29,11 +29,11 @@ while time.time() < end:
 """
 MATMUL = TORCH.format("for _ in range(50): a @ a", SECONDS)
 ONE_THREAD = TORCH.format("torch.cuda._sleep(400_000_000)", SECONDS)
-RESERVE = f"""
+RESERVE = """
 import os, time
 from gpuhooks.gpu.cuda import Cuda
 Cuda(os.environ.get("GPUHOOKS_SIMULATOR"), os.environ["CUDA_VISIBLE_DEVICES"]).reserve(8192)
-time.sleep({SECONDS})
+time.sleep(4)
 """
 
 failures = []
@@ -66,7 +66,7 @@ def smi_processes():
 
 def start_job(*command):
     Path(os.environ["GPUHOOKS_ROOT"], "working").unlink(missing_ok=True)
-    run = [*GPUHOOKS, "run", "--gpus", "0", "--gpu-sample", "0.5s", "--json", "--", *command]
+    run = [*GPUHOOKS, "run", "--gpus", "0", "--gpu-sample", "0.25s", "--json", "--", *command]
     return subprocess.Popen(run, stdout=subprocess.PIPE)
 
 
@@ -80,7 +80,7 @@ def expect(what, job, wanted, allowed=()):
 
 
 def idle():
-    expect("sleeping", start_job("sleep", str(SECONDS)), ["idle"])
+    expect("sleeping", start_job("sleep", "3"), ["idle"])
 
 
 def holding():
@@ -117,7 +117,7 @@ def hold():
     check("hold is on nvidia-smi's GPU 0", [one["uuid"] for one in made] == [uuid], made)
     if not made:
         return
-    job, pid = start_job("sleep", str(SECONDS)), made[0]["pid"]
+    job, pid = start_job("sleep", "3"), made[0]["pid"]
     used = smi_processes()
     check("nvidia-smi shows 30 GiB and a context", 30720 <= used.get(pid, 0) < 31744, used)
     check("repeating changes nothing", as_json(*ask) == made == as_json("hold", "--list"), pid)

@@ -35,6 +35,7 @@ def test_by_default_a_leftover_is_named_and_left_running(node, processes):
     assert is_alive(left)
     (finding,) = (f for f in node.report(JOB)["findings"] if f["kind"] == "leftover")
     assert f"PID {left.pid} (sleep, 31,000 MiB on GPU 1), left running" in finding["message"]
+    assert "job script" in finding["advice"]
 
 
 def test_only_this_attempts_own_leftovers_are_killed(node, processes):
