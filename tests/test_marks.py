@@ -1,5 +1,7 @@
 """gpuhooks mark: from the job, through its drop folder, to energy for each phase."""
 
+import bisect
+import csv
 import json
 import os
 import shutil
@@ -45,10 +47,26 @@ def test_a_missing_node_leaves_work_per_joule_unknown():
 
 
 def test_the_counter_corrects_the_power_samples():
-    write_marks(
-        write_node(7, busy(20, 60), counter_gain=1.04), (20, "start", "a"), (60, "stop", "a")
-    )
-    assert cli_json("report", 7)["phases"][0]["energy_j"] == pytest.approx(1.04 * 12000)
+    folder = write_node(7, [100] * 61, counters=[0] * 30 + [3 * 10**6] * 30 + [9 * 10**6])
+    write_marks(folder, (25, "start", "a"), (35, "stop", "a"))
+    assert cli_json("report", 7)["phases"][0]["energy_j"] == 500 + 1000
+
+
+def test_phases_of_a_real_h100_agree_with_its_counter():
+    """Of the recording, the record keeps a row a second and the counter every thirty."""
+    with open(Path(__file__).parent / "data/h100/trace.csv") as file:
+        trace = list(csv.DictReader(file))
+    times = [float(row["unix_time"]) - float(trace[0]["unix_time"]) for row in trace]
+    kept = [trace[bisect.bisect_left(times, second)] for second in range(int(times[-1]) + 1)]
+    counters = [int(row["energy_mj"]) - int(trace[0]["energy_mj"]) for row in kept]
+    folder = write_node(7, [int(row["power_mw"]) / 1000 for row in kept], counters=counters)
+    counted = {}
+    for name in ("hold", "matmul", "membw", "one_thread", "burst"):
+        first, *_, last = (at for at, row in enumerate(trace) if row["phase"] == name)
+        write_marks(folder, (times[first], "start", name), (times[last], "stop", name))
+        counted[name] = (int(trace[last]["energy_mj"]) - int(trace[first]["energy_mj"])) / 1000
+    found = {phase["name"]: phase["energy_j"] for phase in cli_json("report", 7)["phases"]}
+    assert found == pytest.approx(counted, rel=0.06)
 
 
 def test_repeated_overlapping_and_unpaired_marks():

@@ -31,10 +31,10 @@ def cli_json(*argv):
     return json.loads(cli(*argv, "--json").stdout)
 
 
-def write_node(job, watts, clock=1005, late_s=0, counter_gain=1, seen=None, applied=True, **fields):
+def write_node(job, watts, clock=1005, late_s=0, counters=(), seen=None, applied=True, **fields):
     """One GPU that draws `watts[n]` around second n. Return the record's folder."""
     seconds = len(watts) - 1
-    joules = counter_gain * (sum(watts) - (watts[0] + watts[-1]) / 2)
+    joules = counters[-1] / 1000 if counters else sum(watts) - (watts[0] + watts[-1]) / 2
     setting = Setting(str(clock), "option", Applied(clock, clock) if applied else None)
     gpu = GpuRecord("GPU-1", "A100", 0, settings={"clock": setting})
     gpu.energy_start_mj, gpu.energy_end_mj = 0, round(joules * 1000)
@@ -53,13 +53,11 @@ def write_node(job, watts, clock=1005, late_s=0, counter_gain=1, seen=None, appl
         totals=Totals(1, seconds, {gpu.uuid: totals}, attribution="cgroup"),
         **{"exit_code": 0, **fields},
     )
-    file = rows.RowFile(str(folder), rows.SAMPLES, files.Readers(os.getuid()), 2**24)
-    usual = {"gpu": gpu.uuid, "sm_clock_mhz": clock}
-    file.append([
-        {"time": START + late_s + second, "elapsed_s": second, "power_w": value, **usual}
-        for second, value in enumerate(watts)
-    ])  # fmt: skip
-    file.close()
+    lines = [rows.FORMAT_LINE, "time,elapsed_s,gpu,power_w,sm_clock_mhz,energy_mj\n"]
+    for second, value in enumerate(watts):
+        counter = counters[second] if counters and second % 30 == 0 else ""
+        lines.append(f"{START + late_s + second},{second},{gpu.uuid},{value},{clock},{counter}\n")
+    (folder / rows.SAMPLES).write_text("".join(lines))
     return folder
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 
-MAX_ROWS = 100_000  # about half a second of reading
+MAX_ROWS = 100_000  # under a second of reading
 _MAX_PHASES, _MAX_SHOWN = 200, 20
 _MAX_MARKS = 20_000
 
@@ -196,7 +196,7 @@ def _phase_lines(found: list[Report]) -> list[str]:
         return []
     rows: list[Sequence[object]] = [("Phase", "Times", "Seconds", "Joules", "Watts", "SM MHz")]
     for phase in found[:_MAX_SHOWN]:
-        about = "~" * phase["energy_estimate"]
+        about = phase["energy_estimate"]
         joules, watts = (_figure(phase[key], about) for key in ("energy_j", "power_mean_w"))
         seconds, mhz = f"{phase['duration_s']:,.1f}", _figure(phase["sm_clock_mean_mhz"])
         rows.append((phase["name"], len(phase["spans"]), seconds, joules, watts, mhz))
@@ -222,5 +222,7 @@ def _metric_lines(found: list[Report], of_job: Report) -> list[str]:
     return table(rows, right=range(2, 5)) + more * (len(entries) > _MAX_SHOWN) if entries else []
 
 
-def _figure(value: float | None, prefix: str = "") -> str | None:
-    return None if value is None else f"{prefix}{value:,.0f}"
+def _figure(value: float | None, estimate: bool = False) -> str | None:
+    if value is None:
+        return None
+    return f"~{float(f'{value:.3g}'):,.0f}" if estimate else f"{value:,.0f}"

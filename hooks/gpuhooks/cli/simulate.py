@@ -51,7 +51,7 @@ def _load(node: Node, args: argparse.Namespace) -> None:
     uuids = [uuid for uuid in os.environ.get("GPUHOOKS_GPUS", "").split(",") if uuid]
     if args.gpu is not None:
         uuids = uuids[args.gpu : args.gpu + 1]
-    indices = {index for uuid in uuids if (index := node.index_of(uuid)) is not None}
+    indices = {index: uuid for uuid in uuids if (index := node.index_of(uuid)) is not None}
     if not indices:
         raise InputError("this task has no such simulated GPU")
     amount = args.seconds if args.amount is None else args.amount
@@ -60,7 +60,8 @@ def _load(node: Node, args: argparse.Namespace) -> None:
     client = mps_client.connect(os.environ)  # it is one for as long as this is kept
     start = time.monotonic()
     loads = {index: Load(os.getpid(), args.work, args.memory, start) for index in indices}
-    for load in loads.values():
+    for index, load in loads.items():
+        load.mig = node.mig_of(indices[index])
         load.mps_server = client.server if client else None
     left = dict.fromkeys(indices, amount)
     try:

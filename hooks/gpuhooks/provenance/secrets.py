@@ -13,17 +13,15 @@ _NAME = re.compile(
     r"|[_-](pwd|pw|pat|dsn|sas|sig|signature)(?![a-z])",
     re.IGNORECASE,
 )
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])([\w.-]+)(["']?[ \t]*[=:][ \t]*|(?<=\w)[ \t]+)"""
-    r"""(?=((?:Bearer |Basic )?(?:"[^"\n]*"|'[^'\n]*'|[^\s,;&"']+)))"""
-)
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?[ \t]*[=:][ \t]*|[ \t]+)""")
+_VALUE = re.compile(r"""(?:Bearer |Basic )?(?:"[^"\n]*"|'[^'\n]*'|[^\s,;&"']+)""")
 _LOOKS = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)"
     r"|(?<=://)[^/\s]+(?=@)"  # a URL's user and password
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|\b(?:gh[pousr]_|github_pat_|glpat-|hf_|sk-|xox[a-z]-|pypi-|nvapi-|AIza)[\w-]{16,}"
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
-    r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
+    r"|(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
 )
 
 
@@ -45,10 +43,12 @@ class Secrets:
         text = _LOOKS.sub(MASK, text)
         parts, done = [], 0
         for match in _ASSIGNMENT.finditer(text):
-            name, sign, value = match.groups()
+            name, sign = match.groups()
             assigns = sign.strip() or name.startswith("--")
-            refers = value.lstrip('"').startswith("$")  # to where the secret is kept
-            if match.start() >= done and assigns and _NAME.search(name) and not refers:
+            if match.start() < done or not assigns or not _NAME.search(name):
+                continue
+            refers = text.startswith(("$", '"$'), match.end())  # to where the secret is kept
+            if not refers and (value := _VALUE.match(text, match.end())):
                 parts += [text[done : match.end()], MASK]
-                done = match.end(3)
+                done = value.end()
         return "".join(parts) + text[done:]
