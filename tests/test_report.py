@@ -70,7 +70,7 @@ def test_folded_names_expand_to_the_same(text):
 
 
 def test_a_shrink_is_no_gap_and_no_exit(spool, report, cli):
-    write_node(spool, 7, "n2", 100, **TWO_NODES)
+    write_node(spool, 7, "n2", 100, exit_signal=9, **TWO_NODES)
     write_node(spool, 7, "n1", 1000, state="running", exit_code=None, **TWO_NODES)
     assert [report(7)[key] for key in ("running", "exit_code")] == [True, None]
     write_node(spool, 7, "n1", 1000, exit_code=3, **TWO_NODES)

@@ -114,7 +114,7 @@ class Imported:
                 elapsed_s = seconds - self._first.setdefault(unix_time is None, seconds)
             gpu.add(row.values, seconds)
             if self._spill:
-                if row.values.keys() - self._names.keys():
+                if not row.values.keys() <= self._names.keys():
                     self._names.update(dict.fromkeys(row.values))
                 batch.append((row.gpu, unix_time, round(elapsed_s, 3), row.time_s, row.values))
                 if len(batch) == _BATCH:

@@ -69,9 +69,13 @@ def build_report(run: Run, exact: bool = False) -> Report:
     all_there = not run.missing_count
     ended = all(node.state == COMPLETE for node in nodes)
     report = {"format": 1, **{name: run.any_node(name) for name in _COPIED}}
+    # A node that a shrink drops has its Epilog at once, with a status that is not the job's.
+    node_windows = windows(nodes)
+    stayed = Run([node for node, its in zip(nodes, node_windows) if not its["left_early"]])
+    report |= {name: stayed.any_node(name) for name in ("exit_code", "exit_signal")}
     if report["exit_code"]:  # Slurm's word beats that of the job's own tasks
         report["ended_by"] = None
-    if run.running:  # a node that a shrink drops is told of an exit code of 0
+    if run.running:
         report["exit_code"] = report["exit_code"] or None
     if run.folders:  # the TaskEpilog gives none, and is spared the import
         from gpuhooks.analysis.phases import phases
@@ -85,7 +89,7 @@ def build_report(run: Run, exact: bool = False) -> Report:
         "duration_s": run.duration_s,
         "nodes": [node.node for node in nodes],
         "missing_nodes": missing(nodes),
-        "node_windows": windows(nodes),
+        "node_windows": node_windows,
         "energy_j": round(sum(joules), 3) if joules else None,
         "energy_partial": len(joules) < len(gpus) or not all_there,
         "notices": list(dict.fromkeys(text for node in nodes for text in node.notices)),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuhooks.analysis.parts import Report
 from gpuhooks.errors import InputError
-from gpuhooks.records.summary import COMPLETE, RUNNING, Summary
+from gpuhooks.records.summary import COMPLETE, INCOMPLETE, RUNNING, Summary
 from gpuhooks.slurm import hostlist
 
 # The hooks of a job's nodes never run at quite the same moment.
@@ -39,7 +39,9 @@ def missing(nodes: Sequence[Summary]) -> list[str]:
 
 
 def windows(nodes: Sequence[Summary]) -> list[Report]:
-    start, end = min(node.started_at for node in nodes), max(map(ended_at, nodes))
+    start = min(node.started_at for node in nodes)
+    # A record that no Epilog closed may have been closed long after the job.
+    end = max((ended_at(node) for node in nodes if node.state != INCOMPLETE), default=start)
     skew_s = max(_SKEW_S, _SKEW_PART * (end - start))
     return [
         {

@@ -160,13 +160,7 @@ class Reader:
             if not (gpu := row.pop("gpu")).isdecimal() or len(gpu) > 6:
                 raise ValueError(f"the row has no GPU number, but '{printable(gpu, 40)}'")
             date, time = row.pop("date", None), row.pop("time", None)
-            values = {
-                name: int(cell) if cell.isdecimal() and len(cell) < 19 else self._value(name, cell)
-                for name, cell in row.items()
-            }
-            values.update(
-                (name, self._value(name, row[name])) for name in TEXT_COLUMNS if name in row
-            )
+            values = dict(zip(row, map(_value, row, row.values())))
             return Row(
                 int(gpu),
                 None if date is None else _date(date),
@@ -175,19 +169,6 @@ class Reader:
             )
         except ValueError as error:
             raise InputError(f"{self.path}:{number}: {error}") from None
-
-    def _value(self, name: str, cell: str) -> Cell:
-        if cell.lower() in _UNKNOWN:
-            return None
-        if name in TEXT_COLUMNS:
-            return printable(cell, 200)
-        # dmon's numbers are whole, so three digits after a point or comma are thousands or nothing.
-        if not re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", cell):
-            if _NUMBER.fullmatch(plain := cell.replace(",", ".")):
-                return float(plain)
-            if name not in _KNOWN or name == "pid":
-                return None
-        raise ValueError(f"{name} is '{printable(cell, 40)}', not a plain number such as 1980")
 
     def _why_no_rows(self, has_text: bool) -> str:
         if not has_text:
@@ -213,6 +194,23 @@ def _split(line: str, separator: str | None) -> list[str]:
         with contextlib.suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
+
+
+@functools.lru_cache(8192)  # most readings repeat
+def _value(name: str, cell: str) -> Cell:
+    if cell.lower() in _UNKNOWN:
+        return None
+    if name in TEXT_COLUMNS:
+        return printable(cell, 200)
+    if cell.isdecimal() and len(cell) < 19:
+        return int(cell)
+    # dmon's numbers are whole, so three digits after a point or comma are thousands or nothing.
+    if not re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", cell):
+        if _NUMBER.fullmatch(plain := cell.replace(",", ".")):
+            return float(plain)
+        if name not in _KNOWN or name == "pid":
+            return None
+    raise ValueError(f"{name} is '{printable(cell, 40)}', not a plain number such as 1980")
 
 
 @functools.lru_cache(8)

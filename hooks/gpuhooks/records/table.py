@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Union
@@ -26,6 +27,7 @@ class Table:
     for_dmon: list[str] = field(default_factory=list)  # the columns that dmon's text is to have
 
 
+@functools.lru_cache(4096)  # most readings repeat
 def number(text: str) -> int | float:
     """Raise ValueError for anything that SQLite and Parquet can't hold as a number."""
     value = int(text) if text.isdecimal() else float(text)
