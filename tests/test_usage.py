@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -172,3 +173,11 @@ def test_format_1_opens(cli):
     assert figures == [("4242", 2, 25, 0.25), ("4243", 1, None, None)]
     (gpu, _) = cli(f"node n1 {where}", 1)["gpus"]
     assert (gpu["loaded_clock_mhz"], gpu["faults"], gpu["failed_restores"]) == (1320, 1, 1)
+
+
+def test_the_manuals_commands_run(close, cli):
+    close(1, [gpu_of("n17", 0)], node="n17")
+    text = (Path(__file__).parents[1] / "docs/usage.md").read_text()
+    commands = re.findall(r"(?m)^gpuhooks ([^#\n]*)", text)
+    assert len(commands) == 4
+    assert all(map(cli, commands))

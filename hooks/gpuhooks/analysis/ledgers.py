@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,8 @@ def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
             nodes = Call(lambda: _shared_nodes(shared)).result(Deadline(_ANSWER_S), shared)
         except TimedOut as error:
             raise Failure(f"{error}; repair the mount") from None
+        if any(map(_DAY_FILE.fullmatch, nodes)):
+            raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
         found += [(node, f"{shared}/{node}") for node in nodes]
     if root is None:
         return found
@@ -177,7 +180,7 @@ class Records:
         since, until = self._period.since, self._period.until
         # A record's later line may give it a later end, and must be seen to replace the first.
         first = ledger.file_name(max(0, since - 1))
-        last = "9" if until is None else ledger.file_name(max(0, until + _DAY_S))
+        last = "9" if until is None or until > time.time() else ledger.file_name(until + _DAY_S)
         for folder in folders:
             for name in files.names_in(folder):
                 if first <= name <= last and _DAY_FILE.fullmatch(name):

@@ -24,7 +24,7 @@ SORTS = {
 _SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "energy_j")
 _FIGURES = """
     count(DISTINCT hash(job_id, "user")) AS jobs,
-    sum(gpu_s) / 3600 AS gpu_hours,
+    CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END AS gpu_hours,
     coalesce(sum(measured_s), 0) / 3600 AS measured_gpu_hours,
     CASE WHEN sum(measured_s) > 0 THEN sum(wasted_s) / 3600 END AS wasted_gpu_hours,
     100 * sum(wasted_s) / nullif(sum(measured_s), 0) AS wasted_pct,

@@ -60,7 +60,8 @@ def _print(gpus: Sequence[Row]) -> None:
         return f"{index} {gpu['uuid'][:12]}" if indexes.count(index) > 1 else str(index)
 
     for name, count in dict.fromkeys((gpu["name"], gpu["peers"]["gpus"]) for gpu in gpus):
-        print(printable(f"{name}: in brackets, the median of {count} others"))
+        others = f"in brackets, the median of its peers ({count})" if count else "it has no peers"
+        print(printable(f"{name}: {others}"))
         rows: list[Sequence[object]] = [("GPU", "Jobs", "Loaded h", *_COMPARED.values())]
         for gpu in gpus:
             if (gpu["name"], gpu["peers"]["gpus"]) == (name, count):

@@ -127,7 +127,7 @@ def _idle_nodes(claim: Claim, for_s: float) -> set[str]:
     job, found = claim.job, set()
     if not claim.summary or not claim.site.archive:
         return set()
-    with contextlib.suppress(OSError), archive._acting_as(claim.summary):
+    with contextlib.suppress(OSError), archive.acting_as(claim.summary):
         for folder in store.records_in(os.path.join(claim.site.archive, str(job.uid), job.id)):
             with contextlib.suppress(Failure):
                 summary = store.load(folder)

@@ -13,12 +13,11 @@ from gpuhooks.deadline import boot_time
 from gpuhooks.monitoring.counters import BUCKETS_S, Counters, Times
 from gpuhooks.records import energy, store
 from gpuhooks.records.summary import Summary
-from gpuhooks.records.totals import GpuTotals, Totals, gap_limit_s
+from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
 from gpuhooks.text import printable
 
 Sample = tuple[str, Mapping[str, object], float]  # a name, labels and a value
 
-_SAVE_LAG_S = 5.0  # of totals.json behind the sampler
 _METRICS = {
     "job_gpu_info": "1 for each GPU of a running job.",
     "job_gpu_share_ratio": "The part of the GPU that the job has.",
@@ -62,7 +61,7 @@ def job_samples(jobs: list[Claim], counters: Counters) -> list[Sample]:
             samples.append(("job_gpu_info", {**labels, **_about(summary), "model": gpu.name}, 1))
             samples.append(("job_gpu_share_ratio", labels, energy.weight(summary, gpu)))
             seen = (totals and totals.gpus.get(gpu.uuid)) or GpuTotals()
-            fresh = now_s - seen.last_s <= gap_limit_s(summary.interval_s) + _SAVE_LAG_S
+            fresh = now_s - seen.last_s <= gap_limit_s(summary.interval_s) + SAVE_EVERY_S
             for column, (name, factor) in _READINGS.items():
                 if fresh and not seen.failing and column in seen.latest:
                     samples.append((name, labels, seen.latest[column] * factor))

@@ -51,7 +51,7 @@ def _copy(
             for name in [*names, store.SUMMARY]
             if os.path.exists(path := os.path.join(folder, name))
         }
-        stack.enter_context(_acting_as(summary))
+        stack.enter_context(acting_as(summary))
         try:
             target = stack.enter_context(_target(archive, parts, admin_gid))
             for name, source in sources.items():
@@ -67,7 +67,7 @@ def _copy(
 
 
 @contextlib.contextmanager
-def _acting_as(summary: Summary) -> Iterator[None]:
+def acting_as(summary: Summary) -> Iterator[None]:
     """Only the effective ids change, so the user can neither signal nor trace this process."""
     if os.geteuid() != 0:
         yield

@@ -16,8 +16,8 @@ from typing import Any
 from gpuhooks import files
 from gpuhooks.deadline import Deadline
 from gpuhooks.layout import Layout
-from gpuhooks.records import energy
-from gpuhooks.records.summary import COMPLETE, GpuRecord, Summary
+from gpuhooks.records import energy, faults
+from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat
 from gpuhooks.text import printable
 
@@ -84,7 +84,7 @@ def entry_for(summary: Summary) -> Entry:
     gpus = [(gpu, totals.get(gpu.uuid) or GpuTotals()) for gpu in summary.gpus]
     weights = [(energy.weight(summary, gpu), seen) for gpu, seen in gpus]
     duration_s = summary.duration_s
-    metered = [gpu for gpu in summary.gpus if gpu.energy]
+    metered = [gpu.energy for gpu in summary.gpus if gpu.energy]
 
     def gpu_seconds(of: Iterable[GpuRecord]) -> float | None:
         return duration_s and duration_s * sum(energy.weight(summary, gpu) for gpu in of)
@@ -109,10 +109,9 @@ def entry_for(summary: Summary) -> Entry:
     })  # fmt: skip
 
 
-def _joules(gpu: GpuRecord) -> float:
+def _joules(used: Energy) -> float:
     """With the job's portion of what no sharer used, so that the jobs add up to the meter."""
-    parts = ("joules", "idle_j", "unattributed_j")
-    return sum(getattr(gpu.energy, name, None) or 0.0 for name in parts)
+    return used.joules + (used.idle_j or 0) + (used.unattributed_j or 0)
 
 
 def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
@@ -125,9 +124,9 @@ def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
         for name, setting in sorted(gpu.settings.items())
         if setting.applied and setting.applied.mode is None
     ]
-    faults = list(seen.errors)
+    own_faults = faults.of_gpu(seen)
     if energy.counter_restarted(gpu, seen):
-        faults.append("the energy counter went backwards")
+        own_faults.append("the energy counter went backwards")
     return _tidy({
         "uuid": gpu.uuid,
         "index": gpu.nvml_index,
@@ -139,7 +138,7 @@ def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
         "temp_c": temperature.mean and round(temperature.mean, 1),
         "slowed_s": max(slowed, default=0) * interval_s or None,  # heat often sets both
         "capped_s": seen.throttled.get("power cap", 0) * interval_s or None,
-        "faults": [printable(fault, 200) for fault in faults] or None,
+        "faults": [printable(fault, 200) for fault in own_faults] or None,
         "restore_failed": any(s.restore == "failed" for s in gpu.settings.values()) or None,
     })  # fmt: skip
 
