@@ -98,6 +98,8 @@ def test_among_many_gpus_the_straggler_stands_out(spool, page):
     found = page(7)
     assert [tag["id"] for tag in found.tags if "checked" in tag] == ["map1"]  # the clocks
     assert {tag["title"] for tag in found.having("s-4") if "title" in tag} == {"n7:2"}
+    assert {tag["title"] for tag in found.having("marked") if "title" in tag} == {"n7:2"}
+    assert len(found.having("line")) == 4 * 2  # the median and that one
 
 
 def test_a_record_with_nothing_measured_has_a_page(spool, page):

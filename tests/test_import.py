@@ -178,7 +178,9 @@ def test_a_last_row_cut_anywhere_gives_no_wrong_number(column, row):
     header = "#gpu, pwr, pclk" if "," in row else "# gpu pwr pclk"
     for length in range(len(row) + 1):
         whole = 1 + (length >= len(row.rstrip()))
-        assert column("sm_clock_mhz", f"{header}\n{row}\n{row[:length]}") == ["1980"] * whole
+        for end in ("", "^C\n"):
+            text = f"{header}\n{row}\n{row[:length]}{end}"
+            assert column("sm_clock_mhz", text) == ["1980"] * whole
 
 
 @pytest.mark.parametrize(

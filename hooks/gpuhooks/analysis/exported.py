@@ -20,6 +20,11 @@ _TYPES = {
     "gpu": TEXT, "user": TEXT, "name": TEXT,
     "pid": INTEGER, "event_reasons": INTEGER, "energy_mj": INTEGER,
 }  # fmt: skip
+_READERS: dict[str, Callable[[str], Cell]] = {
+    TEXT: str,
+    REAL: number,
+    INTEGER: lambda text: int(number(text)),
+}
 _GPM = ("sm_active_pct", "tensor_active_pct", "dram_active_pct")
 _LAST_TIME = 2**33
 
@@ -71,8 +76,7 @@ def _rows(
     cluster, job, array, task, job_name, node_name = (text and printable(text) for text in texts)
     constant = [cluster, job, array, task, node.attempt, job_name, int(node.simulated), node_name]
     index = {gpu.uuid: first_number + gpu.nvml_index for gpu in node.gpus}
-    kinds = {TEXT: str, REAL: number, INTEGER: lambda text: int(number(text))}
-    readers: list[tuple[str, Callable[[str], Cell]]] = [(c, kinds[t]) for c, t in columns.items()]
+    readers = [(column, _READERS[kind]) for column, kind in columns.items()]
     folder, count = run.folders[node.node], 0
     for count, row in enumerate(rows.read(folder, name), 1):
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.nodes import fold
-from gpuhooks.analysis.parts import Report
+from gpuhooks.analysis.parts import Report, power_cap_line, share_line
 from gpuhooks.analysis.words import (
     count,
     duration,
@@ -53,7 +53,9 @@ def remarks(report: Report) -> list[str]:
             if window[key]:
                 when = duration(round(at_s))
                 moves.setdefault(f"{what} the job after {when}", []).append(window["node"])
-    return [printable(f"{fold(names)} {move}") for move, names in moves.items()]
+    lines = [share_line(report["gpus"]), power_cap_line(report["gpus"])]
+    lines += [f"{fold(names)} {move}" for move, names in moves.items()]
+    return [printable(line) for line in lines if line]
 
 
 def setup(report: Report) -> list[str]:

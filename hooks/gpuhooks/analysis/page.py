@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
+from gpuhooks.analysis import phases
 from gpuhooks.analysis.heading import heading, remarks, setup
 from gpuhooks.analysis.job import Report
-from gpuhooks.analysis.words import count, estimated, known_values, place, whole
-from gpuhooks.analysis.words import duration as duration
-from gpuhooks.analysis.words import joules as joules
-from gpuhooks.analysis.words import local_time as local_time
-from gpuhooks.analysis.words import mean_of as mean_of
-from gpuhooks.analysis.words import outcome as outcome
+from gpuhooks.analysis.words import estimated, joules, known_values, place, whole
 from gpuhooks.text import paint, printable, table, terminal_width
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -27,8 +24,6 @@ _OBSERVED = {
 
 
 def page(report: Report, *, unicode: bool = True, everything: bool = False) -> list[str]:
-    from gpuhooks.analysis import phases
-
     title, *rest = heading(report)
     settings = setting_rows(report)
     parts = [
@@ -43,26 +38,7 @@ def page(report: Report, *, unicode: bool = True, everything: bool = False) -> l
     return [line for part in parts if part for line in ["", *part]][1:]
 
 
-def brief(report: Report) -> list[str]:
-    """For the end of a job's output."""
-    gpus = report["gpus"]
-    figures = [f"{joules(report['energy_j'])} in {duration(report['duration_s'])}"]
-    if (util := mean_of(gpus, "util_mean_pct")) is not None:
-        figures.append(f"{util:.0f} % utilisation")
-    if peaks := known_values(gpus, "memory_peak_mib"):
-        figures.append(f"peak memory {max(peaks):,.0f} MiB")
-    kind = "simulated GPU" if report["simulated"] else "GPU"
-    lines = [
-        f"{count(len(gpus), kind)} on {report['nodes'][0]}: about {', '.join(figures)}",
-        *_findings(report)[:3],
-        f"for the whole job: gpuhooks report {report['job_id']}",
-    ]
-    return [f"gpuhooks: {line}" for line in lines]
-
-
 def _wrapped(texts: Iterable[str], indent: str = "") -> list[str]:
-    import textwrap
-
     width = terminal_width() or 10**6
     wrapper = textwrap.TextWrapper(
         width, indent, "  ", break_long_words=False, break_on_hyphens=False
@@ -97,7 +73,7 @@ def _applied(setting: Report) -> str:
 
 def _gpus(report: Report, bars: str, limit: int | None) -> list[str]:
     gpus = report["gpus"]
-    named = {name for finding in report["findings"] for name in finding.get("gpus", ())}
+    named = {name for finding in report["findings"] for name in finding["gpus"]}
     shown = {*sorted(map(place, gpus), key=lambda name: name not in named)[:limit]}
     top_w = max(
         known_values(gpus, "power_peak_w") + known_values(gpus, "power_default_w"), default=0
@@ -163,16 +139,10 @@ def _more(rows: Sequence[Report], limit: int | None) -> list[str]:
     return [f"and {len(rows) - limit} more (--all)"] if limit and len(rows) > limit else []
 
 
-def _findings(report: Report) -> list[str]:
-    return [printable(f"{found['kind']}: {found['message']}") for found in report["findings"]]
-
-
 def _finding_lines(report: Report) -> list[str]:
     lines = []
     for found in report["findings"]:
         said = _wrapped([f"{found['kind']}: {found['message']}"])
-        lines += [
-            line if found.get("severity") == "note" else paint(line, "yellow") for line in said
-        ]
-        lines += _wrapped([found.get("advice", "")], "  ")
+        lines += [line if found["severity"] == "note" else paint(line, "yellow") for line in said]
+        lines += _wrapped([found["advice"]], "  ")
     return lines

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 _PARQUET_TYPES = {TEXT: "VARCHAR", INTEGER: "BIGINT", REAL: "DOUBLE"}
-_DUCKDB = {"threads": 1, "autoinstall_known_extensions": False, "temp_directory": ""}
+_DUCKDB = {"threads": "1", "autoinstall_known_extensions": "false", "temp_directory": ""}
 _BUSY_S = 600  # the jobs of an array may all append at once
 # A run's rows on a node replace those that an earlier --append left.
 _KEYS = ("cluster", "job_id", "attempt", "node")

@@ -132,7 +132,7 @@ def _choose(search: Search, all_runs: list[Run], args: argparse.Namespace) -> Ru
         raise InputError(f"--earlier can be 0 to {len(runs) - 1} for this job")
     if not args.earlier and len(runs) > len(listing.attempts_of(runs, runs[-1])):
         common.warn(f"job {job} ran {len(runs)} times; this is the last (see --earlier)")
-    return runs[-1 - args.earlier]
+    return runs[-1 - int(args.earlier)]
 
 
 def _show_job(args: argparse.Namespace, runs: list[Run], chosen: Run) -> None:

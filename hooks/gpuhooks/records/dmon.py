@@ -57,7 +57,7 @@ class Reader:
         text, before = False, ""
         given = bool(self.header)
         for number, line in enumerate(lines, 1):
-            ended = line.endswith("\n")
+            ended = line.endswith("\n") and "^C" not in line
             line = _LITTER.sub("", raw := line.rstrip("\r\n"))
             if not line.strip(' \t,;|"'):
                 if "^" in raw:
@@ -97,11 +97,11 @@ class Reader:
             return False
         if not cells[0][:1].isdecimal() and cells[0].lower() not in _UNKNOWN:
             return False
-        if cells[self.header.index("gpu")].isdecimal() and cells[-1].isdecimal():
+        if (gpu := cells[self.header.index("gpu")]).isdecimal() and cells[-1].isdecimal():
             return True
         # An error message may begin with a number, and have as many words as there are columns.
         words = (c for n, c in zip(self.header, cells) if n in _KNOWN and c.lower() not in _UNKNOWN)
-        return sum(word[0].isalpha() for word in words) < 2
+        return not gpu[:1].isalpha() and sum(word[0].isalpha() for word in words) < 2
 
     def _is_cut(self, line: str, before: str) -> bool:
         """Whether the last line, which has every cell but no line end, lost digits of its last."""

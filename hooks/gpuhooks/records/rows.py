@@ -78,9 +78,6 @@ def safe_cell(value: object) -> object:
     return value
 
 
-_cell = safe_cell
-
-
 def cell(text: str) -> str:
     """Printable text from a job, as one cell."""
     text = str(safe_cell(text))

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Union
 
+from gpuhooks.records.rows import safe_cell as safe_cell
+
 Cell = Union[str, int, float, None]
 TEXT, INTEGER, REAL = "TEXT", "INTEGER", "REAL"
 
@@ -33,11 +35,4 @@ def number(text: str) -> int | float:
     value = int(text) if text.isdecimal() else float(text)
     if not -(2**63) < value < 2**63:  # NaN fails this too
         raise ValueError(text)
-    return value
-
-
-def safe_cell(value: object) -> object:
-    """Keep a spreadsheet from running text as a formula, in the way that a record's files do."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
-        return f"\\x{ord(value[0]):02x}{value[1:]}"
     return value

@@ -94,7 +94,7 @@ def _render(template: str, **values: object) -> str:
 
 def _stragglers(report: Report) -> list[str]:
     found = [finding for finding in report["findings"] if finding["kind"] == "straggler"]
-    return [name for finding in found for name in finding.get("gpus", ())]
+    return [name for finding in found for name in finding["gpus"]]
 
 
 def _figures(report: Report) -> list[tuple[str, str]]:
