@@ -102,8 +102,13 @@ class Records:
             import duckdb
 
         # It would otherwise spill into the working folder, and fetch extensions.
-        options = {"temp_directory": "", "autoinstall_known_extensions": False}
-        self._db = duckdb.connect(config={**options, "preserve_insertion_order": False})
+        self._db = duckdb.connect(
+            config={
+                "temp_directory": "",
+                "autoinstall_known_extensions": False,
+                "preserve_insertion_order": False,
+            }
+        )
         self._error = duckdb.Error
         self._folders, self._period = folders, period
         self._abandoned = False

@@ -84,7 +84,7 @@ def _row(own: Stints, peers: Sequence[Stints]) -> Row:
 
 
 def _sum(stints: Stints, name: str) -> float:
-    return sum(stint[name] for stint in stints)  # type: ignore[no-any-return]
+    return sum(stint[name] for stint in stints)
 
 
 def _median(values: Sequence[float | None]) -> float | None:

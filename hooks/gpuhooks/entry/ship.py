@@ -14,7 +14,13 @@ from gpuhooks.records.events import Events
 
 
 def main(
-    root: str, node: str, log: str, archive_root: str, admin_gid: str, ledger_root: str = ""
+    root: str,
+    node: str,
+    log: str,
+    archive_root: str,
+    admin_gid: str,
+    ledger_root: str = "",
+    textfile: str = "",
 ) -> int:
     layout, gid = Layout(root, node), int(admin_gid) if admin_gid else None
     outbox, tried = store.Index(layout.outbox), set[str]()
@@ -54,6 +60,12 @@ def main(
         Events(log, node, "ship").log.error("archive_failed", records=len(errors), error=errors[0])
     if ledger_error:
         Events(log, node, "ship").log.error("ledger_failed", error=ledger_error)
+    if textfile:  # which says that records wait, and on an idle node would go on saying so
+        from gpuhooks.control.claims import Site
+        from gpuhooks.monitoring.publish import publish
+
+        with contextlib.suppress(Failure, OSError):  # the hooks meet the same error, and log it
+            publish(layout, Site("", log, archive_root, ledger=ledger_root, textfile=textfile))
     return 0
 
 
