@@ -94,6 +94,7 @@ def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
         return claim_id in served or not any(os.path.isdir(claims.folder(c)) for c in served)
 
     _settle_each(claims, site, concerned, deadline, leaving=claim_id)
+    files.remove_unfinished(state_folder(claims.layout), f"{private_name(claim_id)}.")
 
 
 def clear(claims: Claims, uuids: Collection[str], site: Site, deadline: Deadline) -> None:
@@ -134,9 +135,9 @@ def _settle(claims: Claims, daemon: Daemon, deadline: Deadline) -> bool:
     if not state.claims:
         daemon.stop(deadline)
         return False
-    daemon.save()
     with contextlib.suppress(FileNotFoundError):
-        daemon.admit()
+        daemon.admit()  # first, as whoever is no longer in the state is taken to be shut out
+    daemon.save()
     return True
 
 
