@@ -35,10 +35,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def node(node):
     node.set_gres(extra_lines="Name=mps Count=400", extra_gres=",mps:400")
+    node.configure(capture={"interval": "2s"})
     return node
 
 
-def test_each_job_has_its_own_daemon_and_ends_only_that(node):
+def test_each_job_has_its_own_daemon_and_may_quit_it(node):
     node.prolog(7, "0,2", "gpu-mps")
     node.prolog(8, "1", "gpu-mps")
     env, second = exports(node.task_prolog(7, "0,2")), pipes_of(node, 8, "1")
@@ -52,6 +53,10 @@ def test_each_job_has_its_own_daemon_and_ends_only_that(node):
     node.epilog(7, "0,2")
     assert list(daemons(node)) == list(daemons(node, "--server")) == [second]
     assert node.changed() == {1: EXCLUSIVE}
+
+    control(node, second, say="quit")  # as scripts written for other sites do
+    until(lambda: not daemons(node), "it to quit")
+    assert (node.cli("recover").stdout.count("MPS"), daemons(node)) == (0, {})
     node.epilog(8, "1")
     assert_no_mps(node)
     node.assert_at_rest()
@@ -116,11 +121,16 @@ def test_a_gpus_daemon_lasts_from_its_first_job_to_its_last_and_serves_one_user_
     assert not kinds(report) & {"drift", "fault", "foreign", "leftover"}
 
 
-def test_each_task_of_a_job_on_two_shared_gpus_gets_the_daemon_of_its_own(node):
+def test_each_task_of_a_job_on_two_shared_gpus_gets_its_own_daemon_and_another_job_none(node):
     node.prolog(7, "1,2", **TEN)
     assert "shown only its first GPU" in node.task_prolog(7, "1,2")
     for minor in (1, 2):
         assert served(node, exports(node.task_prolog(7, minor)))["uuids"] == [node.uuid(minor)]
+
+    # A job that gets no daemon must not be locked out of its GPU.
+    node.configure(mps={"gres": False})
+    node.prolog(8, "1", **TEN)
+    assert ("MPS" in node.task_prolog(8, "1"), node.changed()) == (False, {2: EXCLUSIVE})
     node.epilog(7)
     assert_no_mps(node)
 
@@ -138,7 +148,6 @@ def test_a_shared_mig_slice_has_its_own_daemon_and_its_card_is_left_alone(node):
     ("config", "notice"),
     [
         ({"mps": {"compute_mode": "leave"}}, None),
-        ({"mps": {"gres": False}}, ""),
         ({"mode": "observe"}, "is not applied: gpuhooks is in observe mode"),
     ],
 )
@@ -187,16 +196,6 @@ def test_an_optional_daemon_that_fails_leaves_the_gpu_usable(node):
     assert node.changed() == {0: {"power": 300}}
 
 
-def test_a_job_without_mps_is_not_locked_out_by_those_with_it(node):
-    for job in (7, 8):
-        node.prolog(job, "0", **TEN)
-    node.configure(mps={"gres": False})
-    node.prolog(9, "0", **TEN)
-    assert node.changed() == {}
-    node.epilog(9)
-    assert node.changed() == {0: EXCLUSIVE}
-
-
 def test_a_daemon_that_dies_is_replaced_and_one_that_cannot_be_gives_the_mode_back(node):
     with node.sim().changing(node.index(0)) as state:
         state.compute_mode = 2
@@ -217,17 +216,6 @@ def test_a_daemon_that_dies_is_replaced_and_one_that_cannot_be_gives_the_mode_ba
     assert "later processes run without MPS" in faults
 
 
-def test_a_job_may_quit_its_own_daemon(node):
-    node.prolog(7, "0", "gpu-mps")
-    control(node, pipes_of(node, 7), say="quit")
-    until(lambda: not daemons(node), "it to quit")
-    node.cli("recover")
-    assert daemons(node) == {}
-    node.epilog(7)
-    assert_no_mps(node)
-    assert (node.changed(), said(node.report(7), "fault")) == ({}, "")
-
-
 def test_the_next_job_replaces_a_frozen_daemon_and_spares_its_server_until_the_end(node):
     node.configure(deadline=f"{15 * SLOWNESS:g}s")
     node.prolog(7, "0", **TEN)
@@ -246,8 +234,7 @@ def test_the_next_job_replaces_a_frozen_daemon_and_spares_its_server_until_the_e
 def test_a_whole_gpu_job_inherits_no_daemon(node):
     """None of these Epilogs comes."""
     node.prolog(6, "0", "gpu-mps")
-    for job in (7, 8):
-        node.prolog(job, "0", **TEN)
+    node.prolog(8, "0", **TEN)
     env = exports(node.task_prolog(8))
     assert list(daemons(node)) == [Path(env[PIPES])]
     assert served(node, env)

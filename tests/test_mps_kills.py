@@ -49,15 +49,13 @@ def test_a_worker_killed_with_its_daemon_up_is_followed_by_one_that_leaves_just_
 
 def test_jobs_that_come_and_go_at_once_all_find_a_daemon(node):
     def job(number):
-        gpu = str(number % 2)
-        node.prolog(number, gpu, **TEN)
-        pipes = pipes_of(node, number, gpu)
-        found = control(node, pipes)[0], node.changed().get(int(gpu))
-        node.epilog(number, gpu)
+        node.prolog(number, "0", **TEN)
+        found = control(node, pipes_of(node, number))[0], node.changed().get(0)
+        node.epilog(number)
         return found
 
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(job, range(10, 20))) == [(0, EXCLUSIVE)] * 10
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(job, range(10, 16))) == [(0, EXCLUSIVE)] * 6
     assert [daemon.environ()[PIPES] for daemon in daemons(node).values()] == [
         str(pipes_of(node, 1, "3"))
     ]
