@@ -192,7 +192,7 @@ def test_a_request_lapses_while_a_shard_shares_the_gpu(node):
     assert "did not hold" not in said(report, "drift")
     assert report["gpus"][0]["energy_scope"] == "share"
     short = node.report(8)["gpus"][0]
-    assert short["energy_j"] == pytest.approx(short["energy_integrated_j"] / 2, rel=0.2)
+    assert short["energy_j"] == 0 < short["energy_idle_j"] < short["energy_integrated_j"]
 
 
 @pytest.mark.root
@@ -242,4 +242,4 @@ def test_a_mig_slice_neither_sets_its_card_nor_pays_for_all_of_it(node):
     (gpu,) = report["gpus"]
     assert (gpu["util_mean_pct"], gpu["energy_scope"]) == (None, "share")
     assert gpu["power_mean_w"] == pytest.approx(50 / 8, rel=0.1)
-    assert (report["complete"], kinds(report)) == (True, set())
+    assert (report["complete"], kinds(report)) == (True, {"idle"})

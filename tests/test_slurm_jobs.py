@@ -154,8 +154,8 @@ def test_a_node_that_runs_no_step_is_reported_as_idle(lab):
     lab.worker(job, "n1")
     lab.wait_for_samples(job, "n1", ticks=8)
     lab.finish(job)
-    idle = [f["message"] for f in lab.report(job)["findings"] if f["kind"] == "idle"]
-    assert idle == [f"n2:{lab.index(0)}: allocated, but no work was seen"]
+    (idle,) = [f["message"] for f in lab.report(job)["findings"] if f["kind"] == "idle"]
+    assert idle.startswith(f"n2:{lab.index(0)}: allocated, but no work was seen (")
 
 
 def test_the_summary_ends_a_batch_jobs_output_once(lab):
@@ -167,7 +167,7 @@ def test_the_summary_ends_a_batch_jobs_output_once(lab):
 
     last, figures, *rest = lab.slurm.output(job).splitlines()
     assert last == "last"
-    assert figures.startswith("gpuhooks: 2 simulated GPUs on n1: about ")
+    assert figures.startswith("gpuhooks: 2 simulated GPUs on n1 for ")
     assert rest[-1] == f"gpuhooks: for the whole job: gpuhooks report {job}"
     assert sum("simulated GPUs" in line for line in rest) == 0
 

@@ -47,7 +47,7 @@ class Site:
 
     def ship_arguments(self) -> list[str]:
         gid = "" if self.admin_gid is None else str(self.admin_gid)
-        return [self.log, self.archive or "", gid, self.ledger or ""]
+        return [self.log, self.archive or "", gid, self.ledger or "", self.textfile or ""]
 
 
 @dataclass
