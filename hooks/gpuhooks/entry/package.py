@@ -129,7 +129,12 @@ def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
 
 def _restart_sampler(worker: Worker) -> None:
     root, node = worker.layout.root, worker.layout.node
-    _end([process for process, words in _ours(root).items() if words == ["sampler", root, node]])
+    old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
+    for pid, _ in old:  # it has the hooks' paths, and we have only rpm's
+        with contextlib.suppress(psutil.Error):
+            env = psutil.Process(pid).environ()
+            os.environ.update({key: env[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in env})
+    _end(old)
     with worker.trying("start the sampler"):
         worker.keep_sampler(worker.deadline)
 
