@@ -11,7 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpuhooks.control.mps_daemon import load_state, state_folder
 from gpuhooks.gpu.sim.node import Fault
+from gpuhooks.layout import Layout
 from support.cluster import SLOWNESS
 from support.mps import (
     EXCLUSIVE,
@@ -270,6 +272,16 @@ def test_daemons_whose_state_is_torn_or_was_never_kept_last_as_long_as_their_job
     node.epilog(9, "1")
     assert_no_mps(node)
     node.assert_at_rest()
+
+
+def test_a_daemons_state_in_format_1_opens(tmp_path):
+    layout = Layout(str(tmp_path), "n1")
+    shutil.copytree(Path(__file__).parent / "data/mps-format-1", state_folder(layout))
+    state = load_state(layout, "GPU-8e2f93f4")
+    assert (state.claims, state.process) == (
+        {"7.1281107": 1000, "8.1281342": 1001},
+        [15215, 1281120],
+    )
 
 
 def test_the_simulated_daemon_answers_as_the_h100s_did(node):
