@@ -101,3 +101,11 @@ def test_an_interrupted_sweep_resumes_and_runs_only_what_is_not_done():
     assert cli_json("sweep", "report", "sweep-job")["runs"] == 3
     Path("job.sh").write_text("#!/bin/sh\nfalse\n")
     assert "an earlier version of the script" in cli(*argv, status=2).stderr
+
+
+def test_a_sweep_with_no_success_starts_anew():
+    failed = cli(*SUBMIT, "--gpu-power=900", "job.sh", status=1).stderr
+    assert "900 W: gpu-power=900 is refused" in failed
+    Path("job.sh").write_text("# mended\n")
+    cli(*SUBMIT, "--gpu-power=300", "job.sh")
+    assert [s["setting"] for s in cli_json("sweep", "report", "sweep-job")["settings"]] == ["300 W"]

@@ -161,12 +161,9 @@ def _script_in(argv: list[str]) -> str | None:
     """The file that stands for a job script: the command, or what its interpreter is given."""
     for path in (shutil.which(argv[0]), *argv[1:3]):
         with contextlib.suppress(OSError):
-            if (
-                path
-                and os.path.isfile(path)
-                and b"\0" not in files.read(os.path.realpath(path), 2**22)
-            ):
-                return os.path.abspath(path)
+            real = os.path.realpath(path or "/")
+            if os.path.isfile(real) and b"\0" not in files.read(real, 2**22):
+                return real
     return None
 
 

@@ -68,16 +68,16 @@ def add_trials(sweep: Sweep, wanted: list[Point], repeats: int) -> list[Trial]:
 
 
 def resumed(old: Sweep, new: Sweep, point: Point, folder: str) -> Sweep:
-    """Runs of different jobs can't be compared. Where all have failed, the job may be mended."""
+    """Runs of different jobs can't be compared. If none has succeeded, the sweep starts anew."""
     differences = {
         "another command": old.command != new.command,
         "an earlier version of the script": old.script_sha256 != new.script_sha256,
         "other options": (old.where, old.options) != (new.where, new.options),
         "other kinds of setting": old.trials[0].point.swept().keys() != point.swept().keys(),
     }
-    if not any(differences.values()):
-        return old
     if all(trial.job_id is None or trial.outcome == FAILED for trial in old.trials):
         return new
+    if not any(differences.values()):
+        return old
     what = next(what for what, differs in differences.items() if differs)
     raise InputError(f"{folder} holds a sweep with {what}: name a new folder with --dir")

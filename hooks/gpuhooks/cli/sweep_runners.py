@@ -146,6 +146,7 @@ class Local(Runner):
             if not job_id:  # `run` itself has refused
                 output.seek(0)
                 why = output.read().strip().rpartition("\n")[2].removeprefix("gpuhooks: ")
+                print(file=sys.stderr)  # leave the progress bar's line
                 common.warn(printable(f"{trial.point}: {why}"))
 
 

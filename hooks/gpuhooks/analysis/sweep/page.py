@@ -36,7 +36,8 @@ def scope(study: Report) -> list[str]:
 
 def page(study: Report) -> Iterator[str]:
     settings = study["settings"]
-    yield ", ".join([f"{len(settings)} settings", f"{study['runs']} runs", *scope(study)])
+    counts = {"setting": len(settings), "run": study["runs"]}
+    yield ", ".join([f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items()] + scope(study))
     yield ""
     yield from _table(settings)
     if any(setting["time_ci_s"] is not None for setting in settings):
