@@ -66,6 +66,17 @@ def test_the_textfile_follows_jobs_refusals_and_dirty_gpus(node):
         prometheus.promtool("check", "metrics", input=text)
 
 
+def test_an_idle_node_does_not_go_on_saying_that_records_wait(node):
+    path, archive = node.folder / "gpuhooks.prom", node.folder / "archive"
+    node.configure(paths={"textfile": str(path), "archive": str(archive)})
+    for job, waiting in ((7, [1]), (8, [0])):
+        node.prolog(job)
+        node.epilog(job)
+        until(lambda: not node.processes(), "the archiver to end")
+        assert values(path, "unarchived_records") == values(path, "ledger_unsent") == waiting
+        archive.mkdir(exist_ok=True)
+
+
 def test_a_path_that_cannot_be_written_harms_no_job(node):
     (blocked := node.folder / "file").touch()
     node.configure(paths={"dcgm_mapping": f"{blocked}/x", "textfile": str(node.folder / "prom")})
