@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from gpuhooks.analysis import phases
 from gpuhooks.analysis.heading import heading, remarks, setup
 from gpuhooks.analysis.job import Report
-from gpuhooks.analysis.words import estimated, joules, known_values, place, whole
+from gpuhooks.analysis.nodes import natural
+from gpuhooks.analysis.words import by_number, estimated, joules, known_values, place, whole
 from gpuhooks.text import paint, printable, table, terminal_width
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -72,7 +73,7 @@ def _applied(setting: Report) -> str:
 
 
 def _gpus(report: Report, bars: str, limit: int | None) -> list[str]:
-    gpus = report["gpus"]
+    gpus = by_number(report["gpus"])
     named = {name for finding in report["findings"] for name in finding["gpus"]}
     shown = {*sorted(map(place, gpus), key=lambda name: name not in named)[:limit]}
     top_w = max(
@@ -124,7 +125,7 @@ def process_rows(report: Report, limit: int | None) -> list[Sequence[object]]:
             process["name"],
             process["node"],
             process["pid"],
-            ",".join(index.get(uuid, "?") for uuid in process["gpus"]) or None,
+            ",".join(sorted((index.get(u, "?") for u in process["gpus"]), key=natural)) or None,
             whole(process["gpu_memory_peak_mib"]),
             whole(process["gpu_util_mean_pct"]),
             f"{process['cpu_s']:,.1f}",

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Sequence
 
+from gpuhooks.analysis.nodes import natural
 from gpuhooks.analysis.parts import Report
 from gpuhooks.text import printable
 
@@ -70,6 +71,11 @@ def whole(value: float | None) -> str | None:
 
 def estimated(gpu: Report) -> bool:
     return bool(gpu["energy_method"] == "integrated" or gpu["energy_scope"] == "share")
+
+
+def by_number(gpus: Sequence[Report]) -> list[Report]:
+    """A report has each node's GPUs in Slurm's order, which need not be NVML's."""
+    return sorted(gpus, key=lambda gpu: (natural(gpu["node"]), gpu["nvml_index"]))
 
 
 def place(gpu: Report) -> str:

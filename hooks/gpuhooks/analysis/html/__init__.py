@@ -21,7 +21,7 @@ Rows = list[Sequence[object]]
 
 
 def job_html(run: Run, report: Report, attempts: Sequence[Report]) -> str:
-    gpus, line = report["gpus"], timeline(run)
+    gpus, line = words.by_number(report["gpus"]), timeline(run)
     stragglers = _stragglers(report)
     maps = heat.heat_maps(gpus, stragglers)
     return _render(

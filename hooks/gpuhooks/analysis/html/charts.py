@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.html.timeline import Timeline, Values
+from gpuhooks.analysis.nodes import natural
 from gpuhooks.analysis.parts import Report
 
 WIDTH, HEIGHT = 1000, 96
@@ -54,9 +55,9 @@ class Charts:
     def __init__(self, line: Timeline, report: Report, singled_out: Sequence[str]) -> None:
         self._line, self._span_s = line, max(report["duration_s"], 0.001)
         self._start, self._singled_out = report["started_at"], singled_out
-        places = list(dict.fromkeys(place for its in line.values.values() for place in its))
-        self.banded = len(places) > MAX_LINES
-        named = [p for p in singled_out if p in places][:_MAX_SINGLED_OUT]
+        places = sorted({place for its in line.values.values() for place in its}, key=natural)
+        named = [p for p in dict.fromkeys(singled_out) if p in places][:_MAX_SINGLED_OUT]
+        self.banded = len(places) > (MAX_LINES // 2 if named else MAX_LINES)
         # With a band, colours start at the one that means trouble in the heat map.
         self.key = [
             (f"c{at + self.banded}", p) for at, p in enumerate(named if self.banded else places)

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks.analysis.job import Run
-from gpuhooks.analysis.nodes import natural
 from gpuhooks.errors import Failure
 from gpuhooks.records import rows
-from gpuhooks.records.summary import Summary
 from gpuhooks.records.table import number
 from gpuhooks.records.totals import gap_limit_s
 
@@ -64,13 +62,9 @@ def _empty(run: Run, step_s: float) -> Timeline:
     return Timeline(step_s, max(1, math.ceil(run.duration_s / step_s)), {c: {} for c in COLUMNS})
 
 
-def _in_order(run: Run) -> list[Summary]:
-    return sorted(run.nodes, key=lambda node: natural(node.node))
-
-
 def _from_rows(run: Run) -> Timeline:
     line = _empty(run, max(node.interval_s for node in run.nodes))
-    for node in _in_order(run):
+    for node in run.nodes:
         offset_s, read = node.started_at - run.started_at, False
         means = {gpu.uuid: {column: _Means(line) for column in COLUMNS} for gpu in node.gpus}
         for row in rows.read(run.folders[node.node], rows.SAMPLES):
@@ -90,7 +84,7 @@ def _from_rows(run: Run) -> Timeline:
 def _from_totals(run: Run) -> Timeline:
     found = [
         (node, f"{node.node}:{gpu.nvml_index}", column, series)
-        for node in _in_order(run)
+        for node in run.nodes
         for gpu in node.gpus
         if node.totals and (seen := node.totals.gpus.get(gpu.uuid))
         for column, series in seen.series.items()
