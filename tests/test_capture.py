@@ -1,18 +1,25 @@
 """What the sampler writes, and its bounds."""
 
+import collections
 import json
 import os
 import random
+import subprocess
+import threading
 
+import pynvml
 import pytest
 
 from gpuhooks import files, schema
 from gpuhooks.capture import tally
+from gpuhooks.entry.spawn import python_command
 from gpuhooks.gpu.telemetry import Reading
-from gpuhooks.records import rows
+from gpuhooks.records import rows, store
 from gpuhooks.records.summary import GpuRecord
 from gpuhooks.records.totals import GpuTotals
-from support.site import kinds, said
+from gpuhooks.slurm.membership import read_stat
+from support.replay import Replay
+from support.site import kinds, said, until
 
 DMON = "power_w gpu_temp_c mem_temp_c util_pct mem_util_pct enc_pct dec_pct jpg_pct ofa_pct"
 
@@ -139,3 +146,78 @@ def test_totals_do_not_grow_with_the_jobs_length():
     assert sizes[1] < 1.5 * sizes[0]
     assert totals.series["util_pct"].means() == [0] * 32 + [100] * 32
     assert totals.integrated_j == pytest.approx(300 * 65_535, rel=0.01)
+
+
+@pytest.fixture
+def counted(tmp_path, monkeypatch):
+    """A replay, and a count of its driver calls, threads and file writes."""
+    counts = collections.Counter()
+
+    def count(owner, name, key):
+        function = getattr(owner, name)
+
+        def counting(*args, **named):
+            counts[key(*args)] += 1
+            return function(*args, **named)
+
+        monkeypatch.setattr(owner, name, counting)
+
+    with Replay(tmp_path, "h100,v100") as replay:
+        for name in vars(pynvml):
+            if name.startswith(("nvmlDevice", "nvmlGpm", "nvmlEvent")):
+                count(pynvml, name, lambda *_, name=name: name)
+        count(threading.Thread, "start", lambda _: "thread")
+        count(store, "save_totals", lambda *_: "totals")
+        count(rows.RowFile, "_write", lambda *_: "rows")
+        yield replay, counts
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
+    replay, counts = counted
+    for job in range(jobs):
+        replay.start(job)
+    pids = [pid for (pid,) in replay.pids.values()]
+    replay.show(util=100, memory=dict.fromkeys(pids, 5000), work=dict.fromkeys(pids, 25))
+    replay.run(40)
+    counts.clear()
+    replay.run(30)
+    assert (counts.pop("rows"), counts.pop("totals")) == (2 * 30 * jobs, 3 * jobs)
+    assert "thread" not in counts
+    assert counts["nvmlDeviceGetPowerUsage"] == counts["nvmlGpmSampleGet"] == 30
+    assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 3)
+    assert counts["nvmlDeviceGetProcessUtilization"] == 3
+    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 3
+    assert sum(counts.values()) <= 16 * 30
+
+
+def test_what_is_unsupported_is_asked_once_and_gpm_never_where_the_site_says_so(counted):
+    replay, counts = counted
+    replay.site.gpm = False
+    replay.start(7, gpus=(0, 1))
+    replay.run(5)
+    assert counts["nvmlDeviceGetJpgUtilization"] == 5 + 1
+    assert not [name for name in counts if "Gpm" in name]
+
+
+def test_a_process_that_comes_to_a_gpu_is_listed_at_once_and_a_sleeper_read_seldom(tmp_path):
+    with Replay(tmp_path) as replay:
+        claim = replay.start(7, processes=2)
+        worker, sleeper = replay.pids[7]
+        until(lambda: all(read_stat(pid).name == "sleep" for pid in (worker, sleeper)), "exec")
+        replay.run(33)
+        replay.show(util=100, memory={worker: 100}, work={worker: 100})
+        replay.run(20)
+        later = [r for r in rows.read(claim.record, rows.PROCESSES) if float(r["elapsed_s"]) > 33]
+    assert [row["gpu_memory_mib"] for row in later if row["pid"] == str(worker)] == ["100"] * 20
+    assert 1 <= sum(row["pid"] == str(sleeper) for row in later) <= 4
+
+
+def test_the_sampler_loads_no_heavy_library():
+    code = "import sys, gpuhooks.entry.sampler; print(*sys.modules)"
+    *python, start = python_command()
+    loaded = subprocess.check_output(
+        [*python, f"{start.partition('; from')[0]}; {code}"], text=True
+    )
+    assert "gpuhooks.capture.sampler" in loaded.split()
+    assert not {"psutil", "structlog", "yaml", "dataclasses", "hashlib", "gzip"} & {*loaded.split()}

@@ -51,11 +51,15 @@ class Replay:
         with self.claims.lock():
             for name in self.claims.live_ids():
                 self.claims.end(name)
-        self.sampler.follow_claims(self.now)
+        self._poke()
 
     def restart_sampler(self):
         self.sampler = Sampler(self.layout, lambda *argv: self.helpers.append(argv))
-        self.sampler.follow_claims(self.now)
+        self._poke()
+
+    def _poke(self):
+        if self.sampler:
+            self.sampler.follow_claims(self.now)
 
     def kill_sampler(self):
         for job in self.sampler._jobs.values():
@@ -108,14 +112,14 @@ class Replay:
         self.claims.save(claim)
         drop.create(f"{self.layout.drop}/{claim.id}", job.uid)
         store.save(claim.record, summary, claim.readers)
-        self.sampler.follow_claims(self.now)
+        self._poke()
         return claim
 
     def end(self, claim):
         """Return its closed summary."""
         with self.claims.lock():
             self.claims.end(claim.id)
-        self.sampler.follow_claims(self.now)
+        self._poke()
         summary = claim.summary
         summary.state, summary.duration_s = COMPLETE, self.now - summary.started_boot_s
         for gpu in summary.gpus:

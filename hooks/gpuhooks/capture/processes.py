@@ -60,7 +60,7 @@ class JobProcesses:
             if process is None:
                 continue
             cpu_pct = process.cpu_pct
-            followed.rest = min(self._max_rest, followed.rest + 1) if cpu_pct == 0 else 0
+            followed.rest = min(self._max_rest, 2 * followed.rest + 1) if cpu_pct == 0 else 0
             followed.next_tick = tick + followed.rest
             self.busiest_cpu_pct = max(self.busiest_cpu_pct, cpu_pct or 0)
             row = f"{followed.head},{'' if cpu_pct is None else cpu_pct},{process.rss_mib}"

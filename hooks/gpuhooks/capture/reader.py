@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, driver: Driver, uuid: str) -> None:
         self._driver, self._uuid = driver, uuid
         self._open: tuple[Telemetry, Health] | None = None
-        self._counters, self._lists = Every(30), Every(10)
+        self._counters, self._lists, self._faults = Every(30), Every(10), Every(5)
         self._pids: Collection[int] = ()
         self._util_at = self._changed_at = -math.inf
         # Set from outside.
@@ -67,7 +67,8 @@ class Reader:
             self._util_at = now
             if self._pids or (self.shared and before):
                 telemetry.add_process_util(reading)
-        reading.xids, reading.ecc_errors = health.new_xids(), health.new_ecc_errors()
+        if self._faults.due(now) or reading.errors:  # the driver queues them
+            reading.xids, reading.ecc_errors = health.new_xids(), health.new_ecc_errors()
         return reading
 
     def news(self, now: float, cut: bool) -> Reading:

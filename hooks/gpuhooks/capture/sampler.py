@@ -49,7 +49,7 @@ class Sampler:
         self._log = layout.default_log
         self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
-        self._resets, self._mps_check = 0, Every(3)
+        self._resets, self._closer_look = 0, Every(3)
         self._chores_at = self._ship_at = 0.0
 
     def run(self) -> None:
@@ -178,11 +178,13 @@ class Sampler:
             [gpu.counter_resets for j in self._jobs.values() for gpu in j.totals.gpus.values()]
         )
         repair, self._resets = resets > self._resets, resets  # a reload has lost the settings
+        closely = self._closer_look.due(now)
         for name, job in self._jobs.items():
             job.sweep_drop_folder()
             site, runner = job.claim.site, job.claim.job.runner_pid
             if runner:
-                repair |= not is_running(runner, split_id(name)[1])
+                repair |= not os.access(f"/proc/{runner}", os.F_OK)
+                repair |= closely and not is_running(runner, split_id(name)[1])
             elif now - self._last_sign_of_life[name] > site.orphan_check_s + job.interval_s:
                 self._last_sign_of_life[name], repair = now, True
             if stages := job.new_idle_stage():
@@ -193,7 +195,7 @@ class Sampler:
             if site.archive and now >= self._ship_at:
                 self._ship_at = now + _SHIP_EVERY_S
                 self._start_helper("ship", *site.ship_arguments())
-        if repair or (self._mps_check.due(now) and mps.has_died(self._layout)):
+        if repair or (closely and mps.has_died(self._layout)):
             self._start_helper("recover")
         self._publish([job.claim.site for job in self._jobs.values()], soon=False)
 

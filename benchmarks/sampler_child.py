@@ -1,0 +1,79 @@
+"""The sampler over a driver that costs next to nothing, for benchmarks/sampler.py.
+
+Each NVML function is answered once by the simulator, and from memory after that.
+"""
+
+import collections
+import json
+import os
+import sys
+import time
+
+import gpuhooks.entry.sampler  # noqa: F401  # for all that a real sampler loads
+from gpuhooks.capture.sampler import Sampler
+from gpuhooks.deadline import boot_time
+from gpuhooks.gpu.nvml import pynvml
+from gpuhooks.layout import Layout
+
+WARM_UP_S = 120  # a job's first seconds are read more closely
+calls = collections.Counter()
+
+
+def remembered(name, function):
+    answers = {}
+
+    def answer(*args):
+        calls[name] += 1
+        if name == "nvmlDeviceGetTotalEnergyConsumption":
+            return calls[name] * 10**6
+        key = id(args[0]), args[1] if name == "nvmlDeviceGetClockInfo" else None
+        if key not in answers:
+            try:
+                answers[key] = function(*args), None
+            except pynvml.NVMLError as error:
+                answers[key] = None, error.value
+        value, code = answers[key]
+        if code:
+            raise pynvml.NVMLError(code)
+        return value
+
+    return answer
+
+
+def resident_mib():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def cpu(sampler):
+    """In real time, since a sampler that has slept finds its caches cold."""
+    start = boot_time() - WARM_UP_S
+    sampler.follow_claims(start)
+    for second in range(WARM_UP_S):
+        sampler.step(start + second)
+    print(flush=True)
+    calls.clear()
+    cpu_s, began = time.process_time(), time.monotonic()
+    sampler._sample_until_poked(sys.stdin.fileno())
+    seconds = time.monotonic() - began
+    rates = {name: count / seconds for name, count in calls.items()}
+    return {"cpu_s": (time.process_time() - cpu_s) / seconds, "calls": rates}
+
+
+def memory(sampler, start, hours, interval_s):
+    sampler.follow_claims(start)
+    by_hour, ticks = [], round(3600 / interval_s)
+    for tick in range(int(hours) * ticks):
+        sampler.step(start + tick * interval_s)
+        if (tick + 1) % ticks == 0:
+            by_hour.append(resident_mib())
+    return by_hour
+
+
+def main(root, what, *numbers):
+    for name, function in list(vars(pynvml).items()):
+        per_tick = ("nvmlDeviceGet", "nvmlGpmSampleGet", "nvmlGpmMetricsGet", "nvmlEventSetWait")
+        if name.startswith(per_tick) and "Handle" not in name:
+            setattr(pynvml, name, remembered(name, function))
+    sampler = Sampler(Layout(root, "n1"), lambda *_: None)
+    print(json.dumps({"cpu": cpu, "memory": memory}[what](sampler, *map(float, numbers))))
