@@ -117,6 +117,10 @@ def test_a_records_last_line_counts_and_damage_costs_no_other(close, cli, tmp_pa
     assert (result["total"]["gpu_hours"], result["damaged_lines"]) == (26, 3)
     assert cli("usage --until 1d --json")["total"]["gpu_hours"] == 1
 
+    lines = [json.loads(line) for line in text.splitlines()]
+    path.write_text("".join(json.dumps(x, sort_keys=True, separators=",:") + "\n" for x in lines))
+    assert cli(f"usage --json --ledger {tmp_path}/ledger")["total"]["gpu_hours"] == 26
+
     path.write_text('{"format":2}\n')
     assert "need a newer gpuhooks" in cli("usage", 1)
 

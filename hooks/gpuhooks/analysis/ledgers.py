@@ -175,6 +175,8 @@ class Records:
                     return
                 with open(path, "rb", buffering=0) as file:
                     data = file.readall().removeprefix(codecs.BOM_UTF8)
+                if "gpus" not in columns:
+                    data = _without_gpus(data)
                 size += batch.write(data if data.endswith(b"\n") else data + b"\n")
                 if size >= _BATCH_BYTES:
                     insert()
@@ -190,3 +192,11 @@ class Records:
             for name in files.names_in(folder):
                 if first <= name <= last and _DAY_FILE.fullmatch(name):
                     yield f"{folder}/{name}"
+
+
+def _without_gpus(lines: bytes) -> bytes:
+    """They are two thirds of the text, and quicker to cut off than to parse."""
+    if not lines.endswith(b"]}\n"):  # something has rewritten the file, and they may not be last
+        return lines
+    first, *rest = lines.split(b',"gpus":[')
+    return b"}".join([first, *[part[part.find(b"\n") :] for part in rest]])

@@ -61,7 +61,6 @@ def add(layout: Layout, summary: Summary) -> None:
     for folder in (layout.lib, ledger.folder, ledger.unsent):
         files.make_folder(folder, 0o700)
     with ledger.lock(), DayFile(f"{ledger.folder}/{name}", 0o600) as day:
-        entry["written_at"] = 0
         if earlier := _latest(day.lines, entry):
             entry = _revised(earlier, entry, lost_totals=summary.totals is None)
             if entry == earlier:
@@ -105,6 +104,8 @@ def entry_for(summary: Summary) -> Entry:
         "wasted_s": sum(weight * seen.wasted_s for weight, seen in weights),
         "energy_j": sum(map(_joules, metered)) if metered else None,
         "unmetered_s": gpu_seconds(gpu for gpu in summary.gpus if not gpu.energy) or None,
+        "written_at": 0,
+        # Last, so that readers can cut it off.
         "gpus": [_gpu_entry(gpu, seen, summary.interval_s) for gpu, seen in gpus],
     })  # fmt: skip
 
