@@ -86,6 +86,8 @@ def test_version(capsys):
         ("jobs -n many", "-n: 'many' is not a whole number; see `gpuhooks jobs --help`"),
         ("setup", "DIR; see `gpuhooks setup --help`"),
         ("sweep report --nonsense 7", "see `gpuhooks sweep report --help`"),
+        ("status --node ../n1", "'../n1' is not a node's name; see `gpuhooks status --help`"),
+        ("status --root /dev/null", "/dev/null is not a folder; see `gpuhooks status --help`"),
         ("devices --config /no/such", "/no/such: no such file"),
     ],
 )
@@ -107,6 +109,12 @@ def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(argv):
         )
     assert (quiet.returncode, quiet.stderr) == (0, "")
     assert (loud.returncode, loud.stderr.count("\n"), "No space" in loud.stderr) == (1, 1, True)
+
+
+def test_closed_standard_streams_count_as_empty():
+    script = f"{shlex.join(GPUHOOKS)} devices -f - <&- >&-"
+    done = subprocess.run(["sh", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
 
 
 def test_ctrl_c_is_130():

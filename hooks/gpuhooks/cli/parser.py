@@ -126,15 +126,28 @@ def _add_site_options(parser: Parser, nested: bool) -> None:
         "--root",
         os.environ.get("GPUHOOKS_ROOT") or "/",
         metavar="DIR",
-        type=os.path.abspath,
+        type=_root,
         help="keep run/ and var/ under DIR, for a trial (default: $GPUHOOKS_ROOT, else /)",
     )
     add(
         "--node",
         os.environ.get("SLURMD_NODENAME"),
         metavar="NAME",
+        type=_node,
         help="the node's name in Slurm (default: the one that slurmd uses, else the host's)",
     )
+
+
+def _root(path: str) -> str:
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{path} is not a folder")
+    return os.path.abspath(path)
+
+
+def _node(name: str) -> str:
+    if "/" in name or name in (".", ".."):  # it names the node's folders
+        raise argparse.ArgumentTypeError(f"'{name}' is not a node's name")
+    return name
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
