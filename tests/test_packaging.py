@@ -1,4 +1,4 @@
-"""What the RPMs are made from. `make test-rpm` tests the packages themselves."""
+"""What the RPMs are made from, and their scriptlets. `make test-rpm` tests the packages."""
 
 import importlib
 import re
@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpuhooks.cli import common, parser
+from gpuhooks.gpu.sim.node import Fault
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -43,7 +44,8 @@ def test_the_manuals_have_every_command_option_and_request(tool):
     sections = dict(re.findall(r"(?s)\.SS ([^\n]+)\n(.*?)(?=\n\.S[SH] )", plain["gpuhooks.1"]))
     for command in list(commands.walk())[1:]:
         options = set(re.findall(r"\[(--[\w-]+)", command.format_usage()))
-        missing = {option for option in options if option not in sections[command.prog]}
+        described = sections[command.prog].partition(".PP")[2]
+        missing = {option for option in options if option not in described}
         assert missing <= {"--config", "--root", "--node"}
     assert all(f"--{name}" in plain["gpuhooks-job.7"] for name in common._REQUESTS)
     shipped = (CHECKOUT / "etc/slurm/gpuhooks.yaml").read_text().partition("# The rest")[0]
@@ -68,3 +70,37 @@ def test_bash_completes_commands_options_and_choices(tool):
         script += '_gpuhooks; echo "${COMPREPLY[*]}"\n'
     offered = subprocess.run(["bash"], input=script, capture_output=True, text=True)
     assert (dict(zip(cases, offered.stdout.splitlines())), offered.stderr) == (cases, "")
+
+
+def scriptlet(node, action):
+    code = "import sys; sys.path += sys.argv[1:2]; from gpuhooks.entry.package import main"
+    argv = [f"{code}; main(*sys.argv[2:])", node.installation.lib, action, node.folder]
+    done = subprocess.run(
+        [node.installation.python, "-IS", "-c", *argv], env=node.env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.slow
+def test_an_upgrade_renews_the_sampler_and_an_erase_keeps_its_state_until_all_is_put_back(node):
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", "gpu-clock=1320")
+    node.wait_for_rows(7)
+    (old,) = node.processes("sampler")
+    assert scriptlet(node, "upgraded") == ""
+    (new,) = node.processes("sampler")
+    assert (new.pid != old.pid, new.environ()["PATH"].startswith("/usr/local/sbin")) == (True, True)
+
+    (not_ours := node.folder / "var/lib/gpuhooks/metrics/other.prom").parent.mkdir()
+    not_ours.touch()
+    node.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
+    said = scriptlet(node, "erase")
+    assert "still names the hooks" in said and "not all is put back" in said
+    assert node.changed() == {0: {"clock": [1320, 1320]}}
+
+    node.sim().set_faults()
+    assert "put back" not in scriptlet(node, "erase")
+    assert node.report(7)["gpus"][0]["settings"]["clock"]["restore"] == "done"
+    assert not Path(node.layout().run).exists() and not_ours.exists()
+    assert node.processes() == []

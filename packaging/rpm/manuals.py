@@ -133,6 +133,7 @@ def _command(parser: Parser) -> Iterator[str]:
     commands = list(parser.walk())[1:]
     for command in commands:
         yield f".SS {_escape(command.prog)}"
+        yield from (_inline(command.format_usage().removeprefix("usage: ")), ".PP")
         if text := command.description:
             yield _inline(text[0].upper() + text[1:].rstrip(".") + ".")
         yield from _options(command)

@@ -25,7 +25,7 @@ from gpuhooks.gpu.device import Settings
 from gpuhooks.layout import Layout
 from gpuhooks.monitoring.publish import textfile_path
 from gpuhooks.policy.config import Config
-from gpuhooks.records import ledger, store
+from gpuhooks.records import store
 from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
 from gpuhooks.slurm.membership import is_running, read_stat, send_signal
 from gpuhooks.text import printable
@@ -40,7 +40,13 @@ def main(action: str, root: str) -> None:
     os.umask(0o022)
     folders = (os.path.join(root, top, "gpuhooks") for top in ("run", "var/lib"))
     names = sorted({name for folder in folders for name in files.names_in(folder)})
-    {"upgraded": upgraded, "erase": erase}[action](root, [Layout(root, name) for name in names])
+    # A site may keep other things in those folders, such as the shared ledger.
+    nodes = [
+        layout
+        for layout in (Layout(root, name) for name in names)
+        if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
+    ]
+    {"upgraded": upgraded, "erase": erase}[action](root, nodes)
 
 
 def upgraded(root: str, nodes: list[Layout]) -> None:
@@ -158,14 +164,13 @@ def _put_back(worker: Worker) -> None:
 
 
 def _remove_state(layout: Layout) -> None:
-    """Each record has its job's lines of the log. The ledger counts as a record."""
-    shutil.rmtree(layout.run, ignore_errors=True)
+    """Each record has its job's lines of the log. The node's ledger stays, as a record."""
+    for folder in (layout.run, layout.open_records, layout.outbox):
+        shutil.rmtree(folder, ignore_errors=True)
+    files.remove(layout.last_good_config)
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")
-    for name in files.names_in(layout.lib):
-        if (path := f"{layout.lib}/{name}") != ledger.Ledger(layout).folder:
-            (shutil.rmtree if os.path.isdir(path) else files.remove)(path)
     with contextlib.suppress(OSError):
         os.rmdir(layout.lib)
 
