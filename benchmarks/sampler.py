@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from measuring import Row, print_rows
@@ -23,7 +22,6 @@ from support.replay import H100, Replay, trace
 
 DMON_CPU_S = 0.0127  # a second, for one GPU
 MEMORY_LIMIT_MIB = 35
-CYCLE_S = 30  # the sampler's rarest calls come this often
 RECORDED_AS = {
     "ClockInfo": "ClockInfo(sm)",
     "MemoryInfo": "MemoryInfo_v2",
@@ -65,16 +63,13 @@ def start_child(node, *arguments):
         f"{code.partition('; from ')[0]}; {here}; import sampler_child as c; c.main(*sys.argv[1:])"
     )
     argv = [*python, code, node.layout.root, *map(str, arguments)]
-    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True)
 
 
 def costs(*nodes):
     """For samplers that run side by side: our own CPU seconds a second, and the driver's."""
     children = [start_child(node, "cpu") for node in nodes]
-    for child in children:
-        child.stdout.readline()
-    time.sleep(CYCLE_S)
-    results = [json.loads(child.communicate("\n")[0]) for child in children]
+    results = [json.loads(child.communicate()[0]) for child in children]
     return [
         (result["cpu_s"], sum(price_s(name) * rate for name, rate in result["calls"].items()))
         for result in results
@@ -102,7 +97,7 @@ def jobs():
     return tuple(map(sum, measured))
 
 
-def memory(interval_s=60):
+def memory(interval_s=300):
     """Resident MiB with 8 GPUs and 1,000 processes, after 48 simulated hours and after one."""
     with busy_node(8, 8, 125, 2, interval_s, max_bytes=2**23) as node:
         child = start_child(node, "memory", node.now, 48, interval_s)
@@ -122,7 +117,7 @@ def sample_bytes():
     return stored, (H100 / "dmon.txt").stat().st_size
 
 
-def rows(which=("cpu", "jobs", "memory", "bytes"), interval_s=60):
+def rows(which=("cpu", "jobs", "memory", "bytes"), interval_s=300):
     if "cpu" in which:
         yield Row("Sampler CPU a second, one GPU (estimate), to dmon's", *cpu(), 0.2)
     if "jobs" in which:
@@ -139,6 +134,6 @@ def rows(which=("cpu", "jobs", "memory", "bytes"), interval_s=60):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", nargs="*", default=["cpu", "jobs", "memory", "bytes"])
-    parser.add_argument("--interval", type=float, default=60, help="for memory; 1 takes minutes")
+    parser.add_argument("--interval", type=float, default=300, help="for memory; 1 is slow")
     args = parser.parse_args()
     sys.exit(print_rows(rows(args.which, args.interval)))

@@ -6,7 +6,7 @@ Each NVML function is answered once by the simulator, and from memory after that
 import collections
 import json
 import os
-import sys
+import threading
 import time
 
 import gpuhooks.entry.sampler  # noqa: F401  # for all that a real sampler loads
@@ -16,6 +16,7 @@ from gpuhooks.gpu.nvml import pynvml
 from gpuhooks.layout import Layout
 
 WARM_UP_S = 120  # a job's first seconds are read more closely
+CYCLE_S = 30  # the rarest calls come this often
 calls = collections.Counter()
 
 
@@ -47,14 +48,17 @@ def resident_mib():
 
 def cpu(sampler):
     """In real time, since a sampler that has slept finds its caches cold."""
-    start = boot_time() - WARM_UP_S
+    start = int(boot_time()) - WARM_UP_S + 1
     sampler.follow_claims(start)
     for second in range(WARM_UP_S):
         sampler.step(start + second)
-    print(flush=True)
+    time.sleep(max(0, start + WARM_UP_S + 1.5 - boot_time()))
+    sampler.step(int(boot_time()))
+    fifo, poke = os.pipe()
+    threading.Timer(CYCLE_S, os.write, (poke, b".")).start()
     calls.clear()
     cpu_s, began = time.process_time(), time.monotonic()
-    sampler._sample_until_poked(sys.stdin.fileno())
+    sampler._sample_until_poked(fifo)
     seconds = time.monotonic() - began
     rates = {name: count / seconds for name, count in calls.items()}
     return {"cpu_s": (time.process_time() - cpu_s) / seconds, "calls": rates}

@@ -10,6 +10,7 @@ from gpuhooks.analysis.findings import findings
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.capture import processes
 from gpuhooks.capture.strangers import place_in
+from gpuhooks.policy.plan import Policing
 from gpuhooks.records import store
 from gpuhooks.slurm.membership import read_stat
 from support.replay import Replay
@@ -88,6 +89,30 @@ def test_quiet_time(replay, stages, kind, seconds):
     assert {k: f["duration_s"] for k, f in found.items()} == {kind: seconds}
 
 
+def test_memory_that_a_stranger_holds_is_not_the_jobs(replay):
+    claim = replay.start(7)
+    replay.show(watts=140, memory={replay.outsider("gpuhooks-hold"): 30720})
+    replay.run(4)
+    assert list(by_kind(replay.end(claim))) == ["idle", "foreign"]
+
+
+def test_the_idle_helper_is_started_only_while_all_of_a_jobs_gpus_are_known_to_be_idle(replay):
+    claim = replay.start(7, gpus=(0, 1), policing=Policing(idle_warn_s=5))
+    replay.start(8, gpus=[2])  # as idle, but exempt
+    memory = {replay.pids[7][0]: 500}
+    for working in (0, 1, 0):
+        replay.show(working, util=50, memory=memory)
+        replay.show(1 - working, memory=memory)
+        replay.run(6)
+    replay.show(0, memory=memory)
+    replay.run(4)
+    replay.run(60, step_s=60)  # a gap, in which it may have worked
+    replay.run(4)
+    assert replay.helpers == []
+    replay.run(4)
+    assert replay.helpers == [("idle", claim.id)]
+
+
 def test_a_running_job_is_left_to_start_up(replay):
     replay.show()
     claim = replay.start(7, interval_s=10)
@@ -141,8 +166,8 @@ def test_oversized_needs_little_of_both_memory_and_compute(replay, util, memory_
 @pytest.mark.parametrize(
     ("odd_one", "words"),
     [
-        ({"sm_mhz": 1400}, "n1:2: ran at 1,400 MHz under load, where its peers ran at 1,980"),
-        ({"util": 40}, "n1:2: was 40 % busy, where its peers were 100 % busy"),
+        ({"sm_mhz": 1400}, "n1:2: under load, its clock was about 30 % below its peers' 1,980 MHz"),
+        ({"util": 40}, "n1:2: was about 40 % busy, where its peers were 100 % busy"),
         ({"sm_mhz": 1900}, None),
         ({"sm_mhz": 1400, "tensor_active": 90}, None),
     ],

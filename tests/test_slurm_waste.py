@@ -1,10 +1,11 @@
 """Under a real Slurm: shards that add up, and what becomes of a job whose GPUs sit idle."""
 
+import itertools
 import json
 
 import pytest
 
-from support.cluster import SLOWNESS, public_folder
+from support.cluster import NODES, public_folder
 from support.site import said
 from support.slurm_site import Lab
 
@@ -56,17 +57,17 @@ def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
     archive.chmod(0o1777)
     idle = {"warn_after": "1s", "cancel_after": "2s", "exempt": [{"user": "daemon"}]}
     lab.configure(idle=idle, paths={"archive": str(archive)})
-    load = f"{lab.installation.gpuhooks} simulate load --seconds 3600 & ./hold; kill $!"
+
+    def keep_busy(gpus):
+        for node, minor in itertools.product(NODES, range(4)):
+            with lab.sim(node).changing(lab.index(minor, node)) as state:
+                state.pinned = {"gpu_util": "100"} if (node, minor) in gpus else None
+
+    keep_busy(set(itertools.product(NODES, range(4))))  # until all have begun, however slowly
+    half_idle, both_idle = (lab.start("-N2", "--gres=gpu:1") for _ in range(2))
     exempt = lab.start("-wn2", "--gres=gpu:1", user="daemon")
-    # It works on its first node alone. However slowly it starts, it must not look idle.
-    lab.configure(
-        idle=idle | {"warn_after": "1s", "cancel_after": f"{6 * SLOWNESS:g}s"},
-        paths={"archive": str(archive)},
-    )
-    half_idle = lab.start("-N2", "--gres=gpu:1", script=load)
-    both_idle = lab.start("-N2", "--gres=gpu:1")
-    lab.configure(idle=idle)
     alone = lab.start("-wn1", "--gres=gpu:1")
+    keep_busy({("n1", lab.minors(half_idle)["n1"][0])})
 
     for job in (alone, both_idle):
         assert lab.slurm.wait(job)["JobState"] == "CANCELLED"
@@ -75,6 +76,7 @@ def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
             "is cancelled, since its GPUs"
         )
         assert "cancelled, since its GPUs were idle for" in said(lab.report(job), "idle")
-    assert "GPUs on n2 have been idle" in lab.slurm.output(half_idle)
+    lab.until(lambda: "GPUs on n2 have been idle" in lab.slurm.output(half_idle), "its warning")
     assert [lab.finish(job) for job in (half_idle, exempt)] == ["COMPLETED"] * 2
     assert "gpuhooks" not in lab.slurm.output(exempt)
+    keep_busy(set())

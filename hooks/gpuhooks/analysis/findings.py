@@ -155,7 +155,8 @@ def _of_settings(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Fou
         # The first reading of a clock can be from before it had settled.
         if (samples := seen.drifted.get(name, 0)) > (name != "power"):
             text = f"{name} {setting.requested} did not hold"
-            yield Found("drift", text, samples * node.interval_s, facts={"setting": name})
+            seconds = None if name == "power" else samples * node.interval_s  # it is read seldom
+            yield Found("drift", text, seconds, facts={"setting": name})
         if setting.restore == "failed":
             advice = "tell the admins: gpuhooks recover on that node tries again"
             yield Found("fault", f"{name} could not be put back: {setting.error}", advice=advice)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gpuhooks.analysis.evidence import Found
+from gpuhooks.analysis.evidence import Found, tenths
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Spent, Stat
 
@@ -130,12 +130,11 @@ def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Found]]:
             # Other work draws other power, and so runs at another clock.
             alike = abs((_mean(seen, "tensor_active_pct") or 0) - (tensor or 0)) < _TENSOR_APART_PCT
             if clock and its_clock and alike and its_clock < (1 - _SLOWER_PART) * clock:
-                text = (
-                    f"ran at {its_clock:,.0f} MHz under load, where its peers ran at {clock:,.0f}"
-                )
+                lower = tenths(1 - its_clock / clock)
+                text = f"under load, its clock was {lower} below its peers' {clock:,.0f} MHz"
                 advice = "the other ranks may wait for it: tell the admins, or --exclude its node"
             elif len(peers) > 2 and util and abs(its_util - util) >= _UTIL_APART_PCT:
-                text = f"was {its_util:.0f} % busy, where its peers were {util:.0f} % busy"
+                text = f"was {tenths(its_util / 100)} busy, where its peers were {util:.0f} % busy"
                 advice = "look for work that is split unevenly, or a rank that waits for its input"
             else:
                 continue

@@ -66,7 +66,7 @@ class Board:
         if reading.errors or reading.xids or reading.ecc_errors:
             self._tell_of_faults(reading)
         earlier = self._utils or {}
-        if reading.process_util_pct is not None:
+        if reading.values and reading.process_util_pct is not None:
             self._utils = reading.process_util_pct
             # A job of short bursts can be at rest whenever we look.
             self._hidden_work = any(self._utils.values()) and not self._seen_busy
@@ -77,7 +77,7 @@ class Board:
             self._busy = True if self._hidden_work else self._busy
             self.meter.add(now, reading.values.get("power_w"), self._busy)
         if reading.is_cut and self.meter.members:
-            self._cut(reading, earlier)
+            self._cut(reading, earlier, owners)
 
     def _sort_processes(self, reading: Reading, owners: Owners) -> None:
         listed = reading.process_memory_mib
@@ -122,14 +122,15 @@ class Board:
         busy = [tally.is_busy(its.values) for _, its in reading.slices]
         return None if None in busy else any(busy)
 
-    def _cut(self, reading: Reading, earlier: dict[int, float]) -> None:
+    def _cut(self, reading: Reading, earlier: dict[int, float], owners: Owners) -> None:
         use, listed = self._use, self._listed
         use.present = set(self.meter.members if listed is None else self._whose.values())
         # The driver forgets a process that has ended: take it to have gone on as it was.
         ended = {pid: util for pid, util in earlier.items() if pid not in (listed or ())}
         ended = {pid: util for pid, util in ended.items() if pid in self._whose}
         for pid, util in {**ended, **(reading.process_util_pct or {})}.items():
-            if tenant := self._whose.get(pid):
+            unlisted = (t for t in self.meter.members if pid in owners.of(t.claim))
+            if tenant := self._whose.get(pid) or next(unlisted, None):
                 use.measured[tenant] = use.measured.get(tenant, 0) + util
             elif pid in self._servers:
                 use.unsplit += util
@@ -170,9 +171,13 @@ class Board:
             row = rows.sample_cells(self.uuid, part.values, reading.energy_mj)
         elif jobs > 1:
             part = self._of_sharer(tenant, jobs)
+        others_mib = 0
+        if self._strangers and (not part or tenant.gpu.mig_uuids):
+            theirs = set(pids).intersection(self._strangers).difference(tenant.pids)
+            others_mib = sum([(self._listed or {})[pid] or 0 for pid in theirs])
         step_s = tally.add_reading(
             tenant.seen, tenant.gpu, reading, elapsed_s, tenant.summary.interval_s,
-            share=part, busy=self._busy, cpu_pct=cpu_pct,
+            share=part, busy=self._busy, cpu_pct=cpu_pct, others_mib=others_mib,
         )  # fmt: skip
         if self._strangers or self._absent or tenant.missing:
             self._note_strangers(tenant, pids, step_s)
@@ -182,7 +187,8 @@ class Board:
         util: float | None = None
         worked: bool | None = None
         if self._listed is not None and not tenant.pids:
-            util, worked = 0, False
+            # A process that we can't place may yet be the job's.
+            util, worked = (None, None) if self._strangers or self._absent else (0, False)
         elif self._utils is not None and tenant.pids:
             util = min(100, sum([self._utils.get(pid, 0) for pid in tenant.pids]))
             # Under MPS all the work is put down to the server.

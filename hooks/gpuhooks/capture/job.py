@@ -86,8 +86,8 @@ class JobCapture:
                 store.save(claim.record, self._summary, claim.readers)
             store.save_totals(claim.record, self.totals, claim.readers)
 
-    def new_idle_stage(self) -> tuple[int, int] | None:
-        """The stage before and now, if it has changed: 0 working, 1 to warn, 2 to cancel."""
+    def new_idle_stage(self) -> int | None:
+        """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
         policing = self.claim.policing
         if not policing.idle_warn_s:
             return None
@@ -97,9 +97,9 @@ class JobCapture:
         )
         if stage == self._idle_stage:
             return None
-        before, self._idle_stage = self._idle_stage, stage
+        self._idle_stage = stage
         self.save()  # the helper goes by this file
-        return before, stage
+        return stage
 
     def sweep_drop_folder(self) -> None:
         if self._drop_is_as_it_was():

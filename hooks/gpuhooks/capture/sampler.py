@@ -50,7 +50,7 @@ class Sampler:
         self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
         self._resets, self._closer_look = 0, Every(3)
-        self._chores_at = self._ship_at = 0.0
+        self._chores_at = self._ship_at = self._ship_often_until = 0.0
 
     def run(self) -> None:
         try:
@@ -187,13 +187,15 @@ class Sampler:
                 repair |= closely and not is_running(runner, split_id(name)[1])
             elif now - self._last_sign_of_life[name] > site.orphan_check_s + job.interval_s:
                 self._last_sign_of_life[name], repair = now, True
-            if stages := job.new_idle_stage():
-                if stages[0] == 0:
+            if (stage := job.new_idle_stage()) is not None:
+                if stage:
                     self._start_helper("idle", name)
                 if job.claim.summary and job.claim.summary.node_count > 1:
-                    self._ship_at = now  # its other nodes learn of this from the archive
+                    # Its other nodes learn of this from the archive. The archiver may be busy.
+                    self._ship_at, self._ship_often_until = now, now + 3 * _FIRST_SHIP_S
             if site.archive and now >= self._ship_at:
-                self._ship_at = now + _SHIP_EVERY_S
+                often = now < self._ship_often_until
+                self._ship_at = now + (_FIRST_SHIP_S if often else _SHIP_EVERY_S)
                 self._start_helper("ship", *site.ship_arguments())
         if repair or (closely and mps.has_died(self._layout)):
             self._start_helper("recover")

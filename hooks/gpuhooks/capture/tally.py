@@ -45,8 +45,12 @@ def add_reading(
     share: Part | None,
     busy: bool | None = None,
     cpu_pct: float = 0,
+    others_mib: int = 0,
 ) -> float:
-    """Return the seconds that it stands for. `cpu_pct` is that of the job's busiest process."""
+    """Return the seconds that it stands for.
+
+    `cpu_pct` is that of the job's busiest process, and `others_mib` what strangers hold.
+    """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
     if step_s > gap_limit_s(interval_s):
         totals.gap_s += step_s
@@ -67,7 +71,12 @@ def add_reading(
 
     worked = share.worked if share else busy or is_busy(values)
     # What a shared GPU draws is not this job's waste.
-    _add_work(totals, values, worked, step_s, 0 if share else (power_w or 0) * step_s)
+    joules = 0 if share else (power_w or 0) * step_s
+    if worked is False:
+        _add_quiet(totals, int(values.get("memory_used_mib") or 0) - others_mib, step_s, joules)
+    else:
+        _add_work(totals, values, step_s, joules)
+    totals.measured_s += 0 if worked is None else step_s
     if (
         not share
         and cpu_pct >= _FULL_CORE_PCT
@@ -76,7 +85,7 @@ def add_reading(
     ):
         util = values.get("util_pct")
         if util is not None and max(util, values.get("sm_active_pct") or 0) < _UNDERFED_PCT:
-            totals.cpu_bound.add(step_s, (power_w or 0) * step_s)
+            totals.cpu_bound.add(step_s, joules)
     if reasons := int(values.get("event_reasons") or 0):
         _count(totals.throttled, [cause for cause, bits in _SLOWDOWNS.items() if reasons & bits])
     if gpu.settings and not share:  # while it is shared, the settings have lapsed on purpose
@@ -102,18 +111,14 @@ def _add_values(totals: GpuTotals, values: Values, elapsed_s: float, interval_s:
                 (stats.get(name) or stats.setdefault(name, Stat())).add(latest[column])
 
 
-def _add_work(
-    totals: GpuTotals, values: Values, worked: bool | None, step_s: float, joules: float
-) -> None:
-    if worked is not None:
-        totals.measured_s += step_s
-    if worked is False:
-        totals.wasted_s += step_s
-        quiet = totals.quiet
-        memory_mib = int(values.get("memory_used_mib") or 0)
-        (quiet.holding if memory_mib >= _HOLDING_MIB else quiet.idle).add(step_s, joules)
-        quiet.memory_peak_mib = max(quiet.memory_peak_mib, memory_mib)
-        return
+def _add_quiet(totals: GpuTotals, memory_mib: int, step_s: float, joules: float) -> None:
+    quiet = totals.quiet
+    totals.wasted_s += step_s
+    (quiet.holding if memory_mib >= _HOLDING_MIB else quiet.idle).add(step_s, joules)
+    quiet.memory_peak_mib = max(quiet.memory_peak_mib, memory_mib)
+
+
+def _add_work(totals: GpuTotals, values: Values, step_s: float, joules: float) -> None:
     if totals.quiet.seconds:
         totals.end_quiet()
     totals.worked_s += step_s  # unknown is given the benefit of the doubt

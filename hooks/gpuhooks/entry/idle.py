@@ -79,6 +79,8 @@ class _Watch:
         queued = controller.look_up(self._job)
         if queued is None or queued.state != "RUNNING" or queued.run_s is None:
             return queued is None
+        if queued.reason == "Prolog":  # on another node: a warning would have nowhere to go
+            return False
         if not hostlist.contains(queued.nodes, self._job.node):
             return True
         others = set(hostlist.expand(queued.nodes)) - {self._job.node}
