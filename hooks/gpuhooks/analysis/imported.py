@@ -50,7 +50,8 @@ class _Gpu:
             if seconds is not None and self.last is not None:
                 # At several rows a second, the first second has only some of them.
                 if seconds > self.last and not (self.first_time and self.rows_at_last > 1):
-                    self.steps[step := round(seconds - self.last, 3)] += 1
+                    step = round(seconds - self.last, 3)
+                    self.steps[step] += 1
                     self.step_rows[step] += self.rows_at_last
                 self.first_time = False
             self.last, self.rows_at_last = seconds, 0
