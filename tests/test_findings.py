@@ -45,13 +45,17 @@ def by_kind(*summaries):
 @pytest.mark.parametrize(
     "stages",
     [
-        [(120, "nothing"), (120, "hold"), (60, 100), (20, "hold")],
-        [(900, 100), (90, "hold"), (900, 100), (90, "hold"), (100, 100)],
+        [(120, "nothing"), (120, "hold"), (60, 100), (30, "hold")],
+        [(900, 100), (90, "hold"), (900, 100), (90, "hold"), (90, 100)],
     ],
     ids=["start-up", "checkpoints"],
 )
 def test_a_healthy_job_gets_no_finding(replay, stages):
-    assert life(replay, *stages, step_s=20) == {}
+    assert life(replay, *stages, step_s=30) == {}
+
+
+def test_loading_a_model_does_not_end_the_start_up(replay):
+    assert life(replay, (5, 100), (90, "hold"), (30, 100), step_s=5) == {}
 
 
 def test_a_job_that_goes_quiet_later_is_found_with_its_evidence(replay):

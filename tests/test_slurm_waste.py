@@ -67,9 +67,13 @@ def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
     half_idle, both_idle = (lab.start("-N2", "--gres=gpu:1") for _ in range(2))
     exempt = lab.start("-wn2", "--gres=gpu:1", user="daemon")
     alone = lab.start("-wn1", "--gres=gpu:1")
+    lab.slurm.run("scontrol", "suspend", alone, check=True)
     keep_busy({("n1", lab.minors(half_idle)["n1"][0])})
 
-    for job in (alone, both_idle):
+    for job in (both_idle, alone):
+        if job == alone:  # which has been idle for as long
+            assert "gpuhooks" not in lab.slurm.output(alone)
+            lab.slurm.run("scontrol", "resume", alone, check=True)
         assert lab.slurm.wait(job)["JobState"] == "CANCELLED"
         output = lab.slurm.output(job)
         assert output.index("it will be cancelled in") < output.index(

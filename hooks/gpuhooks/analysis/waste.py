@@ -47,19 +47,19 @@ def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Found]:
         quiet = seen.long_quiet.plus(seen.quiet)
         texts = "allocated, but no work was seen", "memory was held, but no work was done"
     else:
-        quiet = seen.long_quiet.plus(seen.quiet) if seen.quiet_counts else seen.long_quiet
+        went_quiet = seen.quiet_counts(node.state == RUNNING)
+        quiet = seen.long_quiet.plus(seen.quiet) if went_quiet else seen.long_quiet
         longest_s = max(seen.longest_quiet_s, seen.quiet.seconds)
         texts = "unused for part of the job", "memory was held with no work for part of the job"
         if quiet.seconds < _NOTABLE_PART * seen.measured_s and longest_s < _NOTABLE_S:
             if hardly_worked and seen.measured_s >= _STILL_STARTING_S:
                 yield _token_work(seen)
             return
-        if seen.quiet_counts and not seen.long_quiet.seconds:
+        if went_quiet and not seen.long_quiet.seconds:
             texts = "went quiet, and did no more work", "went quiet, and went on holding memory"
     # A job that holds memory has had a moment without, at its start and its end.
-    if quiet.idle.seconds > (
-        max(_STILL_STARTING_S, quiet.seconds / 10) if quiet.holding.seconds else 0
-    ):
+    moment_s = max(_STILL_STARTING_S, quiet.seconds / 10) if quiet.holding.seconds else 0
+    if quiet.idle.seconds > moment_s:
         yield _spent("idle", texts[0], quiet.idle)
     if quiet.holding.seconds:
         yield _spent("holding", texts[1], quiet.holding, {"memory_mib": quiet.memory_peak_mib})

@@ -135,18 +135,18 @@ class Sampler:
 
     def step(self, now: float) -> bool:
         """Do what is due. Return False if the claims need another look."""
-        all_live = self._tick(now)
+        live = self._tick(now)
         if now >= self._chores_at:
             self._do_chores(now)
-            if all_live is None:
-                all_live = all(map(self._claims.is_live, self._jobs))
-        return bool(self._jobs) and all_live is not False  # else its Epilog may have been killed
+            if not all(name in live or self._claims.is_live(name) for name in self._jobs):
+                return False  # its Epilog was killed
+        return bool(self._jobs)
 
-    def _tick(self, now: float) -> bool | None:
-        """Return whether all the jobs are still claimed, if that has come out."""
+    def _tick(self, now: float) -> set[str]:
+        """Return the claims that were sampled."""
         due = [job for job in self._jobs.values() if job.due <= now]
         if not due or not self._gpus:
-            return None
+            return set()
         began, unix_time = time.monotonic(), f"{time.time():.3f}"
         results = self._gpus.read({u: 0 for job in due for u in job.tenants}, now, Deadline(1.0))
         on_gpus: set[int] = set()
@@ -158,7 +158,7 @@ class Sampler:
             self._boards[uuid].take(reading, now, self._owners)
         readings = {uuid: reading for uuid, reading in results.items() if reading.values}
         answered = {uuid for uuid, reading in results.items() if reading.values or reading.errors}
-        later, live = now + time.monotonic() - began, set(self._claims.live_ids())
+        later, live = now + time.monotonic() - began, set[str]()
         for job in due:
             if job.interval_s > _WAIT_FOR_SLOW_S and not answered.issuperset(job.tenants):
                 job.due = later + 0.2  # by its next tick, that reading would be stale
@@ -166,11 +166,11 @@ class Sampler:
             # On a common grid, so that jobs with the same interval share their readings.
             job.due = (math.floor(later / job.interval_s + 0.1) + 1) * job.interval_s
             # Once a claim has ended, these may be readings of a GPU that is being put back.
-            if job.claim.id in live and job.sample(
-                now, unix_time, readings, self._boards, self._owners
-            ):
-                self._last_sign_of_life[job.claim.id] = now
-        return live.issuperset(self._jobs)
+            if self._claims.is_live(job.claim.id):
+                live.add(job.claim.id)
+                if job.sample(now, unix_time, readings, self._boards, self._owners):
+                    self._last_sign_of_life[job.claim.id] = now
+        return live
 
     def _do_chores(self, now: float) -> None:
         self._chores_at = math.floor(now) + _CHORES_EVERY_S  # on the grid: one waking serves both

@@ -49,8 +49,8 @@ def _tell(record: str, always: bool) -> None:
     summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
     # The totals are some seconds old, and the last power reading stands in for those.
     lasted_s = boot_time() - summary.started_boot_s
-    for gpu in summary.gpus if summary.totals else ():
-        seen = summary.totals and summary.totals.gpus.get(gpu.uuid)
+    for gpu in summary.gpus:
+        seen = summary.totals.gpus.get(gpu.uuid) if summary.totals else None
         if seen and gpu.energy and gpu.energy.scope == "device" and not seen.failing:
             gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
     report = build_report(Run([summary])) | {"duration_s": lasted_s}

@@ -11,6 +11,7 @@ SAVE_EVERY_S = 10.0  # at most, or one interval
 POWER_CAP = "power cap"  # a key of GpuTotals.throttled
 # Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
 _START_UP_S, _PAUSE_S = 300, 60
+_BLIP_S = 10  # of work, as in making a context or loading a model, does not end the start-up
 _SHORTEST_S = 5  # a short job's last stretch counts once it is twice as long as its work
 
 
@@ -177,19 +178,17 @@ class GpuTotals:
     errors: list[str] = field(default_factory=list)
     failing: bool = False  # the last attempt to read it gave nothing
 
-    @property
-    def quiet_counts(self) -> bool:
-        """Whether the present stretch is too long for a start-up or a pause."""
-        limit_s = (
-            min(_PAUSE_S, max(_SHORTEST_S, 2 * self.worked_s)) if self.worked_s else _START_UP_S
-        )
+    def quiet_counts(self, running: bool) -> bool:
+        """Whether the last stretch, after some work, is too long for a pause."""
+        limit_s = _PAUSE_S if running else min(_PAUSE_S, max(_SHORTEST_S, 2 * self.worked_s))
         return self.quiet.seconds >= limit_s
 
     def end_quiet(self) -> None:
-        if self.quiet.seconds >= (_PAUSE_S if self.worked_s else _START_UP_S):
+        is_starting = self.worked_s < _BLIP_S
+        if self.quiet.seconds >= (_START_UP_S if is_starting else _PAUSE_S):
             self.long_quiet = self.long_quiet.plus(self.quiet)
             self.longest_quiet_s = max(self.longest_quiet_s, self.quiet.seconds)
-        self.start_up_s += 0 if self.worked_s else self.quiet.seconds
+        self.start_up_s += self.quiet.seconds if is_starting else 0
         self.quiet, self.quiet_from_s = Quiet(), 0
 
 
