@@ -200,7 +200,7 @@ def test_jobs_by_age_and_name(spool, cli):
     assert listed("--since=2d", "--name=power-*") == [1, 3, 5, 7]
     assert listed("--name=power-2?", "-n2") == [21, 23]
     assert cli("jobs", "--name=none") == ("", "gpuhooks: no job matches\n")
-    assert "such as 12h or 7d" in cli("jobs", "--since=tuesday", status=2).err
+    assert "--since tuesday: give an age" in cli("jobs", "--since=tuesday", status=2).err
 
 
 def test_html_says_how_to_get_what_it_needs(spool, cli, monkeypatch, tmp_path):

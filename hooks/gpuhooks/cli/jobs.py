@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import datetime
 import os
-import time
 
 from gpuhooks.analysis import listing
-from gpuhooks.cli import common
+from gpuhooks.cli import common, period
 from gpuhooks.errors import InputError
-from gpuhooks.policy.values import parse_duration
-from gpuhooks.text import printable
 
 HELP = "your recent jobs"
 EXAMPLE = """\
@@ -36,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.n is not None and args.n < 0:
         raise InputError("-n can't be negative")
-    since = _since(args.since) if args.since else 0
+    since = period.moment("--since", args.since) if args.since else 0
     count = _USUAL_COUNT if args.n is None and not args.since else args.n
     uid = None if args.all_users else os.getuid()
     runs = common.search(args).recent(uid, count, since, args.name)
@@ -48,13 +44,3 @@ def run(args: argparse.Namespace) -> int:
     else:
         common.warn("no job matches" if args.since or args.name else "no job has a record here")
     return 0
-
-
-def _since(text: str) -> float:
-    try:
-        if "-" in text:
-            return datetime.datetime.fromisoformat(text).timestamp()
-        return time.time() - parse_duration(text)
-    except (ValueError, OverflowError, InputError):
-        why = "write a time ago such as 12h or 7d, or a date such as 2026-03-01"
-        raise InputError(f"--since {printable(text, 40)}: {why}") from None
