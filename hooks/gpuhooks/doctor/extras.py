@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -30,7 +31,7 @@ _UNITS = ("gpuhooks-recover.service", "gpuhooks-recover.timer", "gpuhooks-prune.
 def check_paths(config: Config, node: str) -> Iterator[Result]:
     paths = config.paths
     if folder := ledger.shared_folder(paths.archive, paths.ledger):
-        yield from _check_ledger(folder, named=paths.ledger is not None)
+        yield from _check_ledger(folder, paths.archive, named=paths.ledger is not None)
     if paths.textfile:
         folder = os.path.dirname(textfile_path(paths.textfile, node))
         yield _check_exported("textfile", folder, "node_exporter's --collector.textfile.directory")
@@ -44,10 +45,14 @@ def check_paths(config: Config, node: str) -> Iterator[Result]:
             yield Result(FAIL, key, message, f"move it, and correct paths.{key}")
 
 
-def _check_ledger(folder: str, named: bool) -> Iterator[Result]:
+def _check_ledger(folder: str, archive: str | None, named: bool) -> Iterator[Result]:
     """Unless it is `named` it is in the archive, whose own faults are reported elsewhere."""
 
     def look() -> Result | None:
+        # In a hung mount, looking up a name that the archiver waits for can't even be killed.
+        if archive and folder.startswith(f"{archive}/"):
+            with contextlib.suppress(OSError):
+                os.statvfs(archive)
         nearest = nearest_existing(folder)
         if nearest not in (os.path.normpath(folder), os.path.dirname(os.path.normpath(folder))):
             message = f"the folder above {folder} does not exist"
