@@ -199,7 +199,7 @@ def test_a_hung_archive_holds_one_archiver_and_nothing_else(node, archive):
         done = node.cli("report", 8, "--json")
         assert json.loads(done.stdout)["complete"]
         assert "did not answer in time; its records are left out" in done.stderr
-        assert "fix: repair the mount" in doctor.communicate()[0]
+        assert "fix: repair the mount" in doctor.communicate(timeout=120)[0]
         assert len(node.processes("ship")) == 1
         assert len(os.listdir(node.layout().outbox)) == 2
     settle(node)

@@ -69,6 +69,7 @@ def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
 
 def _shared_nodes(shared: str) -> list[str]:
     try:
+        ledger_copy.wait_for_mount(shared)
         os.statvfs(shared)  # NFS answers stat from its cache when its server is gone
     except FileNotFoundError:
         raise Failure(

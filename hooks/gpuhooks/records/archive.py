@@ -86,6 +86,7 @@ def acting_as(summary: Summary) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _target(archive: str, parts: list[str], admin_gid: int | None) -> Iterator[int]:
+    os.statvfs(archive)  # hang here, and not in a mkdir, which would keep the archive locked
     fd = os.open(archive, os.O_PATH | os.O_DIRECTORY)
     try:
         for depth, part in enumerate(parts):

@@ -70,10 +70,18 @@ def _read(path: str) -> bytes:
     return b""
 
 
+def wait_for_mount(shared: str) -> None:
+    """Hang here if anywhere. A hung mkdir or look-up keeps its folder locked, and whatever
+    else on the node looks there can then not even be killed."""
+    os.statvfs(os.path.dirname(os.path.abspath(shared)))
+
+
 def _own_folder(shared: str, node: str, admin_gid: int | None) -> str:
     """It is the node's folder that keeps users out: the one above may hold other things."""
+    wait_for_mount(shared)
     with contextlib.suppress(FileExistsError):
         os.mkdir(shared, 0o755)
+    os.statvfs(shared)  # it may be a mount of its own
     check(shared)
     target = os.path.join(shared, node)
     with contextlib.suppress(FileExistsError):
