@@ -199,7 +199,7 @@ def test_a_last_row_cut_anywhere_gives_no_wrong_number(column, row):
         (HEADER + "- 100 40 - 20 5\n", "no GPU number"),
         ("#Time gpu pwr\n25:00:00 0 100\n", "not a time"),
         ("#Date,Time,gpu,pwr\n01/02/2026,10:00:00,0,100\n", "not a date"),
-        (gzip.compress((HEADER + ROWS).encode())[:-9], "ended before"),
+        (gzip.compress((HEADER + ROWS).encode(), mtime=0)[:-9], "ended before"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(run, text, why):
