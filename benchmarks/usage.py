@@ -52,6 +52,8 @@ def write(folder, count):
 
 
 def timed(folder, *argv):
+    for path in Path(folder).glob("*/*"):  # into the page cache, so that the disk is not timed
+        path.read_bytes()
     command = [sys.executable, "-m", "gpuhooks", *argv, "--since", f"{DAYS + 1}d", "--json"]
     start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run([*command, "--ledger", folder], stdout=subprocess.PIPE, check=True)
