@@ -46,7 +46,7 @@ def busy_node(gpus, jobs, processes, on_gpus, interval_s=1, **site):
     """Jobs spread evenly over GPUs. `processes` and `on_gpus` are counts for each job."""
     with tempfile.TemporaryDirectory() as folder, Replay(folder, f"{gpus}xh100", **site) as node:
         node.kill_sampler()
-        node.now = boot_time() - 120
+        node.now = boot_time() - 3600  # its jobs are an hour old
         for job in range(jobs):
             node.start(job, [job % gpus], processes, interval_s=interval_s)
         for index in range(gpus):

@@ -17,28 +17,30 @@ from gpuhooks.layout import Layout
 
 WARM_UP_S = 120  # a job's first seconds are read more closely
 CYCLE_S = 30  # the rarest calls come this often
-calls = collections.Counter()
+calls = collections.defaultdict(int)
 
 
 def remembered(name, function):
     answers = {}
 
-    def answer(*args):
+    def answer(handle, *args):
         calls[name] += 1
-        if name == "nvmlDeviceGetTotalEnergyConsumption":
-            return calls[name] * 10**6
-        key = id(args[0]), args[1] if name == "nvmlDeviceGetClockInfo" else None
-        if key not in answers:
+        try:
+            value, code = answers[id(handle)]
+        except KeyError:
             try:
-                answers[key] = function(*args), None
+                value, code = answers[id(handle)] = function(handle, *args), None
             except pynvml.NVMLError as error:
-                answers[key] = None, error.value
-        value, code = answers[key]
+                value, code = answers[id(handle)] = None, error.value
         if code:
             raise pynvml.NVMLError(code)
         return value
 
-    return answer
+    def counter(handle):
+        calls[name] += 1
+        return calls[name] * 10**6
+
+    return counter if name == "nvmlDeviceGetTotalEnergyConsumption" else answer
 
 
 def resident_mib():

@@ -135,12 +135,28 @@ def test_thinned_rows_still_span_a_long_job(tmp_path):
     assert int(text.splitlines()[-1].split(",")[1]) > 290_000
 
 
+def test_ticks_added_in_batches_give_the_same_totals():
+    chance, singly, batched = random.Random(2), GpuTotals(), GpuTotals()
+    choices = {"util_pct": [None, 0, 90], "sm_clock_mhz": [None, 345, 1980]}
+    ticks = [(s, {name: chance.choice(its) for name, its in choices.items()}) for s in range(300)]
+    for tick in ticks:
+        tally.add_values(singly, [tick], 1)
+    for at in range(0, 300, 30):
+        tally.add_values(batched, ticks[at : at + 30], 1)
+    assert batched == singly
+    assert set(singly.stats) == {*choices, "loaded_sm_clock_mhz"}
+
+
 def test_totals_do_not_grow_with_the_jobs_length():
     totals, gpu, sizes = GpuTotals(), GpuRecord("GPU-0", "H100", 0), []
-    noise = random.Random(1)
+    noise, ticks = random.Random(1), []
     for second in range(65_536):
         values = {"power_w": 300 + noise.choice([-50, 50]), "util_pct": 100 * (second >= 32_768)}
         tally.add_reading(totals, gpu, Reading(values), second, 1, share=None)
+        ticks.append((second, values))
+        if len(ticks) == 32:
+            tally.add_values(totals, ticks, 1)
+            ticks.clear()
         if second in (1023, 65_535):
             sizes.append(len(schema.dumps(totals)))
     assert sizes[1] < 1.5 * sizes[0]

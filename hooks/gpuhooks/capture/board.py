@@ -175,6 +175,7 @@ class Board:
         if self._strangers and (not part or tenant.gpu.mig_uuids):
             theirs = set(pids).intersection(self._strangers).difference(tenant.pids)
             others_mib = sum([(self._listed or {})[pid] or 0 for pid in theirs])
+        tenant.ticks.append((elapsed_s, part.values if part else reading.values))
         step_s = tally.add_reading(
             tenant.seen, tenant.gpu, reading, elapsed_s, tenant.summary.interval_s,
             share=part, busy=self._busy, cpu_pct=cpu_pct, others_mib=others_mib,

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Mapping
 
 from gpuhooks import files
+from gpuhooks.capture import tally
 from gpuhooks.capture.board import Board
 from gpuhooks.capture.owners import Owners
 from gpuhooks.capture.processes import JobProcesses
@@ -21,6 +22,8 @@ from gpuhooks.gpu.telemetry import Reading
 from gpuhooks.records import rows, store
 from gpuhooks.records.summary import FORMAT, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals
+
+_SELDOM_S = 30.0  # between saves, once that is a small part of the job
 
 
 class JobCapture:
@@ -40,7 +43,7 @@ class JobCapture:
         }
         self.interval_s = summary.interval_s
         self.due = 0.0
-        self._saved_s = -math.inf
+        self._save_at_s = 0.0
         self._idle_stage = 0
         self._processes = JobProcesses(claim, totals, self.interval_s)
         half = claim.site.max_bytes // 2
@@ -65,7 +68,7 @@ class JobCapture:
         self._append(rows.SAMPLES, stamp, samples)
         if pids := owners.of(self.claim):
             totals.attribution = next(iter(pids.values())).by
-        if elapsed_s - self._saved_s >= min(SAVE_EVERY_S, 10 * self.interval_s, elapsed_s / 4):
+        if elapsed_s >= self._save_at_s:
             self.save()
         return bool(pids)
 
@@ -80,7 +83,14 @@ class JobCapture:
         self.totals.thinned |= file.thinned
 
     def save(self) -> None:
-        claim, self._saved_s = self.claim, self.totals.elapsed_s
+        claim, elapsed_s = self.claim, self.totals.elapsed_s
+        pause_s = min(SAVE_EVERY_S, 10 * self.interval_s, elapsed_s / 3)
+        if not claim.site.textfile and not claim.policing.idle_warn_s:
+            pause_s = max(pause_s, min(_SELDOM_S, 30 * self.interval_s, elapsed_s / 20))
+        self._save_at_s = elapsed_s + pause_s - self.interval_s / 2
+        for tenant in self.tenants.values():
+            tally.add_values(tenant.seen, tenant.ticks, self.interval_s)
+            tenant.ticks.clear()
         with contextlib.suppress(OSError):
             if not os.path.exists(f"{claim.record}/{store.SUMMARY}"):  # the Prolog had no room
                 store.save(claim.record, self._summary, claim.readers)

@@ -49,7 +49,7 @@ class Sampler:
         self._log = layout.default_log
         self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
-        self._resets, self._closer_look = 0, Every(3)
+        self._resets, self._mps_check, self._zombie_check = 0, Every(3), Every(10)
         self._chores_at = self._ship_at = self._ship_often_until = 0.0
 
     def run(self) -> None:
@@ -178,7 +178,7 @@ class Sampler:
             [gpu.counter_resets for j in self._jobs.values() for gpu in j.totals.gpus.values()]
         )
         repair, self._resets = resets > self._resets, resets  # a reload has lost the settings
-        closely = self._closer_look.due(now)
+        closely = self._zombie_check.due(now)
         for name, job in self._jobs.items():
             job.sweep_drop_folder()
             site, runner = job.claim.site, job.claim.job.runner_pid
@@ -197,7 +197,7 @@ class Sampler:
                 often = now < self._ship_often_until
                 self._ship_at = now + (_FIRST_SHIP_S if often else _SHIP_EVERY_S)
                 self._start_helper("ship", *site.ship_arguments())
-        if repair or (closely and mps.has_died(self._layout)):
+        if repair or (self._mps_check.due(now) and mps.has_died(self._layout)):
             self._start_helper("recover")
         self._publish([job.claim.site for job in self._jobs.values()], soon=False)
 

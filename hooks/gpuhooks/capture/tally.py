@@ -1,6 +1,8 @@
-"""Adds one reading to a job's totals for that GPU."""
+"""Adds readings to a job's totals for that GPU."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from gpuhooks.gpu.telemetry import Reading, Values
 from gpuhooks.records.summary import GpuRecord
@@ -11,6 +13,7 @@ _SUMMED = (
     "gpu_temp_c", "sm_active_pct", "tensor_active_pct", "dram_active_pct",
 )  # fmt: skip
 _DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
+_WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
 _ENGINES = ("mem_util_pct", "enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
 _SLOWDOWNS = {POWER_CAP: 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
 _IDLE = 0x1
@@ -47,7 +50,7 @@ def add_reading(
     cpu_pct: float = 0,
     others_mib: int = 0,
 ) -> float:
-    """Return the seconds that it stands for.
+    """Add all but what `add_values` does. Return the seconds that it stands for.
 
     `cpu_pct` is that of the job's busiest process, and `others_mib` what strangers hold.
     """
@@ -63,7 +66,6 @@ def add_reading(
     totals.samples += 1
     totals.last_s, totals.last_power_w, totals.failing = elapsed_s, power_w, False
     totals.part.add(1 / share.jobs if share else 1)
-    _add_values(totals, values, elapsed_s, interval_s)
     if reading.energy_mj is not None:
         before = gpu.energy_start_mj if totals.counter_mj is None else totals.counter_mj
         totals.counter_resets += before is not None and reading.energy_mj < before
@@ -93,22 +95,23 @@ def add_reading(
     return step_s
 
 
-def _add_values(totals: GpuTotals, values: Values, elapsed_s: float, interval_s: float) -> None:
-    stats, series = totals.stats, totals.series
-    totals.latest = latest = {c: v for c in _SUMMED if (v := values.get(c)) is not None}
-    for column, value in latest.items():
-        (stats.get(column) or stats.setdefault(column, Stat())).add(value)
+def add_values(totals: GpuTotals, ticks: Sequence[tuple[float, Values]], interval_s: float) -> None:
+    """The means, peaks and series. Many ticks at once cost a fraction of one at a time."""
+    if not ticks:
+        return
+    totals.latest = {c: v for c in _SUMMED if (v := ticks[-1][1].get(c)) is not None}
+    every = [values for _, values in ticks]
+    loaded = [values for values in every if (values.get("util_pct") or 0) >= _LOADED_PCT]
+    for prefix, columns, rows in (("", _SUMMED, every), ("loaded_", _WHEN_LOADED, loaded)):
+        for column in columns:
+            if known := [v for values in rows if (v := values.get(column)) is not None]:
+                name = prefix + column
+                (totals.stats.get(name) or totals.stats.setdefault(name, Stat())).add_all(known)
     for column in _DRAWN:
-        if column in latest:
-            drawn = series.get(column) or series.setdefault(column, Series(interval_s))
-            drawn.add(elapsed_s, latest[column])
-    if latest.get("util_pct", 0) >= _LOADED_PCT:
-        for column, name in (
-            ("sm_clock_mhz", "loaded_sm_clock_mhz"),
-            ("gpu_temp_c", "loaded_gpu_temp_c"),
-        ):
-            if column in latest:
-                (stats.get(name) or stats.setdefault(name, Stat())).add(latest[column])
+        if points := [(at, v) for at, values in ticks if (v := values.get(column)) is not None]:
+            series = totals.series.get(column) or Series(interval_s)
+            totals.series[column] = series
+            series.add_all(points)
 
 
 def _add_quiet(totals: GpuTotals, memory_mib: int, step_s: float, joules: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpuhooks.control.claims import Claim
+from gpuhooks.gpu.telemetry import Values
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals
 
@@ -16,6 +17,7 @@ class Tenant:
         self.passive = hold is None or hold.passive  # it watches the whole GPU, and shares nothing
         self.pids: list[int] = []  # its processes on this GPU
         self.memory_mib: int | None = None  # theirs
+        self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
 
     @property

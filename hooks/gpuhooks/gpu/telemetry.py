@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -42,29 +43,38 @@ class Reading:
         self.values = values
 
 
+def _nothing() -> None:
+    return None
+
+
 class _Source:
     """What a GPU and a MIG device have in common."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.gpm: gpm.Gpm | None = None
-        self._lacks: set[tuple[object, ...]] = set()
+        self._bound: dict[tuple[Any, ...], Callable[[], Any]] = {}
         self._used: int | None = None
         self._listed_at_used: int | None = None
         self._processes: Memory | None = None
 
     def _get(self, *call: Any) -> Any:
         """None where there is no such value. What is not supported is not asked for again."""
-        if call in self._lacks:
-            return None
         try:
-            return self.device.call(*call)
-        except DriverError as error:
-            if error.unsupported:
-                self._lacks.add(call)
-            elif not error.rejected and error.code != NOT_FOUND:
-                raise
+            # Bound once, since the layers between here and the binding cost as much as it does.
+            return (self._bound.get(call) or self._bind(call))()
+        except pynvml.NVMLError as cause:
+            error = DriverError(f"nvmlDevice{call[0]}: {cause}", cause.value)
+        if error.unsupported:
+            self._bound[call] = _nothing
+        elif not error.rejected and error.code != NOT_FOUND:
+            raise error
         return None
+
+    def _bind(self, call: tuple[Any, ...]) -> Callable[[], Any]:
+        function = getattr(pynvml, f"nvmlDevice{call[0]}", None)
+        bound = function and functools.partial(function, self.device.handle, *call[1:])
+        return self._bound.setdefault(call, bound or _nothing)
 
     def _memory(self, reading: Reading) -> None:
         self._used = None
@@ -115,7 +125,7 @@ class Telemetry(_Source):
         super().__init__(device)
         self._may_use_gpm, self._probed = True, False
         self._slices: list[Slice] = []
-        self._now = 0.0
+        self._now, self._has_process_util = 0.0, True
         self._util_since_us = time.time_ns() // 1000
         self._parts = (
             self._power, self._utilization, self._clocks, self._temperatures, self._memory,
@@ -210,15 +220,14 @@ class Telemetry(_Source):
         reading.power_limit_w = None if milliwatts is None else milliwatts / 1000
 
     def _process_util(self, reading: Reading) -> None:
-        if ("GetProcessUtilization",) in self._lacks:
+        if not self._has_process_util:
             return
         # If the wall clock stepped back, the old mark would hide every new sample.
         since = min(self._util_since_us, time.time_ns() // 1000)
         try:
             samples = self.device.call("GetProcessUtilization", since)
         except DriverError as error:
-            if error.unsupported:
-                self._lacks.add(("GetProcessUtilization",))
+            self._has_process_util = not error.unsupported
             if error.rejected:
                 return
             if error.code != NOT_FOUND:  # routine: every process was idle

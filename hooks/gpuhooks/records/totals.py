@@ -7,7 +7,7 @@ from typing import Optional
 from gpuhooks.data import dataclass, field
 
 SERIES_LENGTH = 64
-SAVE_EVERY_S = 10.0  # at most, or one interval
+SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
 POWER_CAP = "power cap"  # a key of GpuTotals.throttled
 # Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
 _START_UP_S, _PAUSE_S = 300, 60
@@ -31,6 +31,11 @@ class Stat:
         self.weight += weight
         if self.peak is None or value > self.peak:
             self.peak = value
+
+    def add_all(self, values: list[float]) -> None:
+        self.sum += sum(values)
+        self.weight += len(values)
+        self.peak = max(values) if self.peak is None else max(self.peak, *values)
 
     @property
     def mean(self) -> float | None:
@@ -56,6 +61,14 @@ class Series:
             self.counts += [0] * (at + 1 - len(self.counts))
         self.sums[at] += value
         self.counts[at] += 1
+
+    def add_all(self, points: list[tuple[float, float]]) -> None:
+        self.add(*points[-1])  # the latest, which makes room for all
+        sums, counts, width_s = self.sums, self.counts, self.width_s
+        for elapsed_s, value in points[:-1]:
+            at = int(elapsed_s / width_s)
+            sums[at] += value
+            counts[at] += 1
 
     def means(self) -> list[float | None]:
         return [total / count if count else None for total, count in zip(self.sums, self.counts)]
