@@ -53,7 +53,8 @@ def _tell(record: str, always: bool) -> None:
         seen = summary.totals.gpus.get(gpu.uuid) if summary.totals else None
         if seen and gpu.energy and gpu.energy.scope == "device" and not seen.failing:
             gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
-    report = build_report(Run([summary])) | {"duration_s": lasted_s}
+    report = build_report(Run([summary]))
+    report["duration_s"] = lasted_s
     if warnings(report) or (always and any(gpu["samples"] for gpu in report["gpus"])):
         # Slurm drops a TaskEpilog's standard output.
         print("\n".join(brief(report, other_nodes)), file=sys.stderr, flush=True)
