@@ -12,6 +12,8 @@ import sys
 import tempfile
 import time
 
+from measuring import Row, print_rows
+
 from gpuhooks.gpu.sim.node import Node
 from gpuhooks.gpu.sim.physics import Load
 
@@ -63,8 +65,6 @@ def measure(rounds=5):
 
 
 if __name__ == "__main__":
-    ours_s, baseline_s = measure()
-    print(
-        f"gpuhooks ps, {PROCESSES} processes, simulated GPUs: {ours_s * 1000:.0f} ms; "
-        f"ps for each PID: {baseline_s * 1000:.0f} ms; {ours_s / baseline_s:.3f} times"
+    sys.exit(
+        print_rows([Row(f"gpuhooks ps, {PROCESSES} processes, to ps for each", *measure(), 0.15)])
     )
