@@ -8,6 +8,16 @@ from support.installation import Installation
 from support.node import SimulatedNode
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "installation" in item.fixturenames:
+            item.add_marker("installed")
+    # The long ones first, so that no worker is left with one at the end.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slurm"):
         lacking = cluster.missing()

@@ -70,7 +70,7 @@ class Mishaps:
         victims = [process for process in self._lab.processes() if process != self._spared]
         with contextlib.suppress(IndexError, psutil.Error):
             victim = dice.choice(victims)
-            argv = victim.info["cmdline"]
+            argv = victim.cmdline()
             victim.kill()
             return f"kills of {argv[argv.index('-c') + 2] if '-c' in argv else 'MPS'}"
         return None

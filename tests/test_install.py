@@ -37,7 +37,7 @@ def test_a_fresh_installation_runs_and_reports(tmp_path, origin):
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
             run(*git, *step, cwd=source)
         package = f"git+{source.as_uri()}"
-    run(*pip, "--python", venv / "bin/python", "install", package, cwd=tmp_path)
+    run(*pip, "--python", venv / "bin/python", "install", "--no-compile", package, cwd=tmp_path)
     shutil.rmtree(source)
 
     gpuhooks = venv / "bin/gpuhooks"

@@ -34,6 +34,11 @@ def next_job_finds_the_baseline(node, hooks, job, others):
     hooks.run("epilog", node.variables(job, SLURM_JOB_EXIT_CODE=0))
 
 
+def is_past_the_end(killed_at, victim):
+    """Once the hook has returned, to kill both is to kill the worker."""
+    return not killed_at or (victim == "both" and killed_at.startswith(AFTER_RETURN))
+
+
 def jobs():
     """Yield a step to kill at, with ids for that job and the next."""
     return ((step, 1000 + step, 2000 + step) for step in itertools.count(1))
@@ -44,7 +49,7 @@ def test_a_killed_prolog(node, hooks, victim, least):
     hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
     for step, job, following in jobs():
         killed_at = hooks.run("prolog", node.variables(job, "0", REQUEST), victim=victim, step=step)
-        if not killed_at:
+        if is_past_the_end(killed_at, victim):
             break
         in_force = node.changed() == {0: {"clock": [1320, 1320], "power": 300}} | BYSTANDER
         assert in_force or victim != "worker", killed_at
@@ -73,7 +78,8 @@ def test_a_killed_epilog(node, hooks, victim, least):
     for step, job, following in jobs():
         hooks.run("prolog", node.variables(job, "0", REQUEST))
         ending = node.variables(job, SLURM_JOB_EXIT_CODE=3 << 8)
-        if not (killed_at := hooks.run("epilog", ending, victim=victim, step=step)):
+        killed_at = hooks.run("epilog", ending, victim=victim, step=step)
+        if is_past_the_end(killed_at, victim):
             break
         if victim == "worker":
             assert node.changed() == BASELINE | BYSTANDER, killed_at

@@ -96,10 +96,10 @@ def _arm(request, killed_at):
 
 def _serve():
     sys.modules["rich"] = None
-    for name in ("prolog", "start", "epilog", "finish", "recover", "sampler"):
-        importlib.import_module(f"gpuhooks.entry.{name}")
-    importlib.import_module("gpuhooks.gpu.sim.library")
-    for name in ("structlog", "yaml", "gpuhooks.entry.spawn", "gpuhooks.records.rows"):
+    ours = ("entry.prolog", "entry.start", "entry.epilog", "entry.finish", "entry.recover")
+    ours += ("entry.sampler", "entry.spawn", "gpu.sim.library", "records.ledger", "records.rows")
+    theirs = ("structlog", "yaml", "csv", "gzip", "shutil", "difflib", "hashlib", "base64")
+    for name in (*(f"gpuhooks.{name}" for name in ours), *theirs):
         importlib.import_module(name)
     from workers import wait_for_workers
 

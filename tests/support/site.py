@@ -30,6 +30,7 @@ CONFIG = {
     "capture": {"interval": "0.2s"},
     "rules": [{"match": {}, "allow": {**ALLOW, "mps": True}}],
 }
+_SET_UP = {}
 
 
 def until(ready, what, timeout=30):
@@ -64,7 +65,20 @@ class Site:
         self.spool = folder / "var/spool/gpuhooks"
         self.env = {"SLURM_CONF": str(folder / "slurm.conf"), "GPUHOOKS_ROOT": str(folder)}
         self.configure(**config)
-        self.conf_lines = self.cli("setup", self.hooks).stdout
+        self.conf_lines = self._set_up()
+
+    def _set_up(self):
+        """`gpuhooks setup` runs for an installation's first site. Later ones get a copy."""
+        if self.installation not in _SET_UP:
+            lines = self.cli("setup", self.hooks).stdout
+            texts = {path.name: path.read_text() for path in self.hooks.iterdir()}
+            _SET_UP[self.installation] = str(self.folder), lines, texts
+        first, lines, texts = _SET_UP[self.installation]
+        self.hooks.mkdir(0o755, exist_ok=True)
+        for name, text in texts.items():
+            (self.hooks / name).write_text(text.replace(first, str(self.folder)))
+            (self.hooks / name).chmod(0o755)
+        return lines.replace(first, str(self.folder))
 
     def configure(self, **changes):
         """Write the default config with these keys changed. None leaves a key out."""
@@ -151,12 +165,15 @@ class Site:
     def processes(self, role=None):
         """Our hooks and helpers that are still running for this folder."""
         found = []
-        for process in psutil.process_iter(["cmdline"]):
-            argv = process.info["cmdline"] or []
-            ours = any("gpuhooks.entry" in word or word.endswith("mps_control.py") for word in argv)
-            here = any(f"{word}/".startswith(f"{self.folder}/") for word in argv)
-            if ours and here and (role is None or role in argv):
-                found.append(process)
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                # Tests poll this, and psutil takes five times as long.
+                with open(f"/proc/{pid}/cmdline", "rb") as file:
+                    argv = os.fsdecode(file.read()).split("\0")
+                ours = any("gpuhooks.entry" in w or w.endswith("mps_control.py") for w in argv)
+                here = any(f"{word}/".startswith(f"{self.folder}/") for word in argv)
+                if ours and here and (role is None or role in argv):
+                    found.append(psutil.Process(pid))
         return found
 
     def leftovers(self, node="n1"):
