@@ -29,12 +29,25 @@ class _Gpu:
     ticks: int = 0  # pmon's rows, in the same file, are no time spent
     stats: dict[str, Stat] = field(default_factory=lambda: collections.defaultdict(Stat))
     pids: set[int] = field(default_factory=set)
+    rounds: int = 0  # of pmon's rows: one ends when a process comes again
+    in_round: set[Cell] = field(default_factory=set)
     # By the seconds from one time to the next: how often, and with how many rows.
     steps: collections.Counter[float] = field(default_factory=collections.Counter)
     step_rows: collections.Counter[float] = field(default_factory=collections.Counter)
     last: float | None = None
     rows_at_last: int = 0
     first_time: bool = True
+
+    def position(self, values: dict[str, Cell]) -> int:
+        """How many intervals have passed before this next row."""
+        if "pid" not in values:
+            return self.ticks
+        pid = values["pid"]  # None in the one row of a round with no process
+        if self.in_round and (pid is None or self.in_round & {pid, None}):
+            self.rounds += 1
+            self.in_round.clear()
+        self.in_round.add(pid)
+        return self.rounds
 
     def add(self, values: dict[str, Cell], seconds: float | None) -> None:
         self.samples += 1
@@ -109,7 +122,7 @@ class Imported:
             unix_time, seconds = self._times(row)
             gpu = self._gpus[row.gpu]
             if seconds is None:
-                elapsed_s = gpu.ticks * (self._interval_s or 1.0)
+                elapsed_s = gpu.position(row.values) * (self._interval_s or 1.0)
                 unix_time = self._start.timestamp() + elapsed_s if self._start else None
             else:
                 elapsed_s = seconds - self._first.setdefault(unix_time is None, seconds)

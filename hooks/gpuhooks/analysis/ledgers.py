@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import contextlib
 import functools
+import io
+import itertools
 import os
 import re
 import time
@@ -174,8 +176,7 @@ class Records:
             for path in self._day_files(folders):
                 if self._abandoned:
                     return
-                with open(path, "rb", buffering=0) as file:
-                    data = file.readall().removeprefix(codecs.BOM_UTF8)
+                data = _read(path).removeprefix(codecs.BOM_UTF8)
                 if "gpus" not in columns:
                     data = _without_gpus(data)
                 size += batch.write(data if data.endswith(b"\n") else data + b"\n")
@@ -195,9 +196,18 @@ class Records:
                     yield f"{folder}/{name}"
 
 
+def _read(path: str) -> bytes:
+    """With half the system calls of `open`, at each of which the readers swap Python's lock."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(functools.partial(os.read, fd, 2**16), b""))
+    finally:
+        os.close(fd)
+
+
 def _without_gpus(lines: bytes) -> bytes:
     """They are two thirds of the text, and quicker to cut off than to parse."""
     if not lines.endswith(b"]}\n"):  # something has rewritten the file, and they may not be last
         return lines
-    first, *rest = lines.split(b',"gpus":[')
-    return b"}".join([first, *[part[part.find(b"\n") :] for part in rest]])
+    parts = map(bytes.partition, io.BytesIO(lines), itertools.repeat(b',"gpus":['))
+    return b"".join([head + b"}\n" if found else head for head, found, _ in parts])

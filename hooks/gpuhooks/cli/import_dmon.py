@@ -8,7 +8,6 @@ import contextlib
 import datetime
 import gzip
 import io
-import os
 import re
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from gpuhooks.cli import common, outputs
 from gpuhooks.errors import InputError
 from gpuhooks.policy.values import parse_duration
 from gpuhooks.records import dmon
+from gpuhooks.records.output import same_file
 from gpuhooks.text import printable, table
 
 HELP = "sum up or convert the saved output of nvidia-smi dmon or pmon"
@@ -84,9 +84,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_output(args: argparse.Namespace) -> None:
     if args.json and args.output == "-":
         raise InputError("--json and the rows can't share standard output: add -o FILE")
-    with contextlib.suppress(OSError):
-        if os.path.samefile(args.file, args.output):
-            raise InputError(f"{printable(args.output)} is the file to be read: name another")
+    if same_file(args.file, args.output):
+        raise InputError(f"{printable(args.output)} is the file to be read: name another")
 
 
 def _columns(text: str | None) -> list[str]:

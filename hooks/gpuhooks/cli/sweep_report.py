@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from gpuhooks.analysis.sweep.study import Question, study
 from gpuhooks.cli import common
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.records import sweep as sweep_file
+from gpuhooks.records.output import replacing, same_file
 from gpuhooks.text import printable
 
 HELP = "time and energy for each setting, and the best settings"
@@ -68,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
     if not any(each["runs"] for each in studies):
         raise Failure("there is no usable run, so no best setting")
     if args.plot:
-        Path(args.plot).write_bytes(plot.figure(studies[0], _kind(args.plot)))
+        with replacing(args.plot) as file:
+            file.write(plot.figure(studies[0], _kind(args.plot)))
     return 0
 
 
@@ -88,11 +91,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.json and args.csv == "-":
         raise InputError("--json and --csv can't both have standard output: give --csv a file")
     for path in filter(None, (args.csv, args.plot)):
-        if (
-            os.path.exists(path)
-            and os.path.exists(args.source)
-            and Path(path).samefile(args.source)
-        ):
+        if same_file(path, args.source) or same_file(path, f"{args.source}/{sweep_file.FILE}"):
             raise InputError(f"{printable(path)} is the input: write to another file")
 
 
@@ -138,8 +137,9 @@ def _show(studies: list[Report], args: argparse.Namespace) -> None:
         common.print_lines(page.notes(studies), sys.stderr)
         return
     if args.csv:
-        with open(args.csv, "w", encoding="utf-8", newline="") as file:
-            page.write_csv(studies, file)
+        page.write_csv(studies, text := io.StringIO())
+        with replacing(args.csv) as file:
+            file.write(text.getvalue().encode())
     if args.json:
         common.print_json({"format": 1, "experiments": studies} if studies[1:] else studies[0])
     else:

@@ -13,12 +13,15 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuhooks import files
 from gpuhooks.analysis.sweep import runs
+from gpuhooks.analysis.words import count
 from gpuhooks.cli import common, sweep_plan
 from gpuhooks.cli.sweep_runners import Local, Runner, Slurm
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.policy import values
 from gpuhooks.records import sweep as sweep_file
+from gpuhooks.records.output import same_file
 from gpuhooks.records.sweep import DONE, FAILED, Sweep, Trial
 from gpuhooks.text import printable
 
@@ -88,14 +91,14 @@ def run(args: argparse.Namespace) -> int:
             runner.sweep = sweep_plan.resumed(runner.sweep, new, points[0], folder)
         trials = sweep_plan.add_trials(runner.sweep, points, args.repeat)
         todo = [trial for trial in trials if _is_due(trial, runner, args.retry)]
-        settings = _count(len(points), "setting")
+        settings = count(len(points), "setting")
         ends = f"{points[0]} to {points[-1]}" if points[1:] else points[0]
-        common.warn(f"{settings} ({ends}), {_count(len(trials), 'run')}, {len(todo)} to start")
+        common.warn(f"{settings} ({ends}), {count(len(trials), 'run')}, {len(todo)} to start")
         if args.dry_run:
             common.print_lines(shlex.join(runner.argv(trial)) for trial in todo)
             return 0
         if script:
-            Path(folder, "job-script").write_bytes(script)
+            _keep_script(script, command[0], folder)
         runner.save()
         try:
             runner.run(todo, cooldown_s)
@@ -103,10 +106,6 @@ def run(args: argparse.Namespace) -> int:
             common.warn("stopped; the same command resumes the sweep")
             raise
     return _conclude(folder, trials, args.json)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _script(name: str, local: bool) -> bytes:
@@ -120,6 +119,13 @@ def _script(name: str, local: bool) -> bytes:
     if not local and not text.startswith(b"#!"):
         raise InputError(f"{printable(name)} is no job script: its first line must begin with #!")
     return b"" if b"\0" in text else text
+
+
+def _keep_script(script: bytes, original: str, folder: str) -> None:
+    """It may hold secrets, so the copy is for its owner alone."""
+    if not same_file(original, copy := f"{folder}/job-script"):
+        with files.replacing(copy, mode=0o600) as fd, open(fd, "wb", closefd=False) as file:
+            file.write(script)
 
 
 def _run_options(args: argparse.Namespace) -> list[str]:
@@ -179,7 +185,7 @@ def _conclude(folder: str, trials: list[Trial], as_json: bool) -> int:
     if failed := [trial for trial in trials if trial.outcome == FAILED]:
         first = f"job {failed[0].job_id}" if failed[0].job_id else failed[0].label
         raise Failure(
-            f"{len(failed)} of {_count(len(trials), 'run')} failed, first {first}: "
+            f"{len(failed)} of {count(len(trials), 'run')} failed, first {first}: "
             "see its output; the same command runs them again"
         )
     when = "" if all(trial.outcome == DONE for trial in trials) else "when they have ended, "

@@ -14,10 +14,28 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?[ \t]*[=:][ \t]*|[ \t]+)""")
-_VALUE = re.compile(r"""(?:Bearer |Basic )?(?:"[^"\n]*"|'[^'\n]*'|[^\s,;&"']+)""")
+_COUNT = re.compile(r"(?i:tokens)[ \t=:]+[0-9]{1,7}(?![^\s,;&])")  # as in --max-tokens 512
+_REFERENCE = re.compile(r""""?\$(?:\w+|\{\w+\}|\()""")  # to where the secret is kept
+_QUOTED = r"""(?:"(?:\\.|[^"\\\n])*"|\$?'[^'\n]*')"""
+# A shell's word. A comma ends it only before a space, or another name and its value.
+_VALUE = re.compile(
+    rf"""(?:(?i:bearer|basic|token) )?(?:{_QUOTED}|\\.|[^\s,;&"'])"""
+    rf"""(?:(?!["'][\s,;]){_QUOTED}|\\.|[^\s,;&"']|,(?![\s"']|[\w.-]+[=:]))*"""
+)
+# Commands that take a secret with no telling name before it.
+_WORDS = r"(?:[ \t]+[^\s;&|]+){0,20}?[ \t]+"
+_ARGUMENT = re.compile(
+    r"(\b(?:wandb[ \t]+login(?:[ \t]+--[\w-]+)*[ \t]+(?!-)"
+    rf"|(?:sshpass|(?:docker|podman|registry|remote) login){_WORDS}-p[ \t]*"
+    rf"|(?:mysql|mariadb)\w{{0,9}}{_WORDS}-p"
+    rf"|curl{_WORDS}(?:-u[ \t]*|--user[ \t]+)))"
+    rf"""(?!"?\$)(?:{_QUOTED}|[^\s;&|]+)"""
+)
 _LOOKS = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)"
     r"|(?<=://)[^/\s]+(?=@)"  # a URL's user and password
+    r"|(?<=://)[\w.-]+:(?![0-9]+/)[^\s@]+(?=@)"  # the same, with a slash in the password
+    r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=/webhooks/)[\w/-]+"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|\b(?:gh[pousr]_|github_pat_|glpat-|hf_|sk-|xox[a-z]-|pypi-|nvapi-|AIza)[\w-]{16,}"
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
@@ -40,15 +58,16 @@ class Secrets:
     def mask(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
-        text = _LOOKS.sub(MASK, text)
+        text = _ARGUMENT.sub(rf"\1{MASK}", _LOOKS.sub(MASK, text))
         parts, done = [], 0
         for match in _ASSIGNMENT.finditer(text):
             name, sign = match.groups()
-            assigns = sign.strip() or name.startswith("--")
+            by_csh = text.endswith(("setenv ", "setenv\t"), 0, match.start())
+            assigns = sign.strip() or name.startswith("-") or by_csh
             if match.start() < done or not assigns or not _NAME.search(name):
                 continue
-            refers = text.startswith(("$", '"$'), match.end())  # to where the secret is kept
-            if not refers and (value := _VALUE.match(text, match.end())):
+            harmless = _REFERENCE.match(text, match.end()) or _COUNT.match(text, match.end(1) - 6)
+            if not harmless and (value := _VALUE.match(text, match.end())):
                 parts += [text[done : match.end()], MASK]
                 done = value.end()
         return "".join(parts) + text[done:]

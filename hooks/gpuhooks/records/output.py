@@ -13,6 +13,12 @@ from gpuhooks.errors import InputError
 from gpuhooks.text import printable
 
 
+def same_file(one: str, other: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samefile(one, other)
+    return False
+
+
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
     """An earlier file stays unless the new one is written whole. `-` is standard output."""

@@ -18,6 +18,7 @@ class Measurement:
     node_count: int = 1
     nodes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    added_up: set[str] = field(default_factory=set)  # metrics of several marks, which are no rates
     estimate: bool = False
     simulated: bool = False
     waiting: bool = False  # not submitted, queued or running

@@ -143,14 +143,14 @@ def write_csv(studies: Sequence[Report], file: TextIO) -> None:
     first, writer = studies[0], csv.writer(file, lineterminator="\n")
     keys = [*first["swept"], *_CSV]
     names = [n for study in studies for setting in study["settings"] for n in setting["metrics"]]
-    metrics = list(dict.fromkeys(names))
-    ratios = [f"{name}_per_joule" for name in metrics]
+    metrics = [(name, per) for per in ("per_joule", "per_watt") for name in dict.fromkeys(names)]
+    ratios = [f"{name}_{per}" for name, per in metrics]
     writer.writerow(map(_cell, [*first["group"], *keys, *ratios, "best", "simulated", "estimate"]))
     for study in studies:
         for setting in study["settings"]:
             best = [k for k in OPTIMA if study[k] and study[k]["setting"] == setting["setting"]]
             row = [*study["group"].values(), *(setting[key] for key in keys)]
-            row += [setting["metrics"].get(name, {}).get("per_joule") for name in metrics]
+            row += [setting["metrics"].get(name, {}).get(per) for name, per in metrics]
             row += [" ".join(best), int(study["simulated"]), int(study["estimate"])]
             writer.writerow(map(_cell, row))
 

@@ -67,7 +67,10 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     if phase is None:
         found.observed_clock_mhz = _observed_clock(run)
     elif part := next((each for each in report["phases"] if each["name"] == phase), None):
-        found.observed_clock_mhz, metrics = part["sm_clock_mean_mhz"], part["metrics"] or metrics
+        found.observed_clock_mhz = part["sm_clock_mean_mhz"]
+        of_phases = {name for each in report["phases"] for name in each["metrics"]}
+        metrics = {name: m for name, m in metrics.items() if name not in of_phases}
+        metrics |= part["metrics"]
         found.estimate |= part["energy_estimate"]
         found.spoiled += [] if part["stopped"] else [f"the phase {phase} was not stopped"]
     else:
@@ -76,6 +79,7 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     if part:
         found.time_s, found.energy_j = part["duration_s"], part["energy_j"]
         found.metrics = {name: metric["value"] for name, metric in metrics.items()}
+        found.added_up = {name for name, metric in metrics.items() if metric["marks"] > 1}
     return found
 
 

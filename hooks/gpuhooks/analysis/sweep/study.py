@@ -83,10 +83,11 @@ def _setting(
     for name in used[0].metrics:
         if all(name in run.metrics for run in used):
             value = fmean(run.metrics[name] for run in used)
+            added_up = any(name in run.added_up for run in used)
             found["metrics"][name] = {
                 "value": value,
                 "per_joule": value / found["energy_j"],
-                "per_watt": value / found["power_mean_w"],
+                "per_watt": None if added_up else value / found["power_mean_w"],
             }
     return found
 
