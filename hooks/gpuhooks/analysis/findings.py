@@ -46,8 +46,11 @@ def findings(nodes: Sequence[Summary]) -> list[Report]:
         totals = node.totals or Totals(node.format)
         sightings += [(found, node, None) for found in _of_node(node, totals)]
         for gpu in node.gpus:
-            places.append(place := (node, gpu, totals.gpus.get(gpu.uuid, _UNSEEN)))
-            for look in (waste.of_gpu, _of_others, _of_settings, _of_faults, _of_gaps):
+            place = node, gpu, totals.gpus.get(gpu.uuid, _UNSEEN)
+            places += [] if gpu.withheld else [place]
+            # The job could not use one that the site hides, such as a card that drives a display.
+            of_use = () if gpu.withheld else (waste.of_gpu, _of_others)
+            for look in (*of_use, _of_settings, _of_faults, _of_gaps):
                 sightings += [(found, node, gpu) for found in look(*place)]
     sightings += [(found, node, gpu) for (node, gpu, _), found in waste.stragglers(places)]
     groups: dict[tuple[str, str], list[_Sighting]] = {}

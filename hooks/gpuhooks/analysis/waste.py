@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from gpuhooks.analysis.evidence import Found, tenths
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Spent, Stat
+from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Spent, Stat
 
 _MIN_SAMPLES = 3
-_HOLDING_MIB = 256
 _STILL_STARTING_S = 60
 _NOTABLE_PART, _NOTABLE_S = 0.1, 1800  # of the job's time, or at one stretch
 _NEXT_TO_ALL = 0.98
 _CPU_BOUND_S, _OVERSIZED_S, _STRAGGLER_S = 10, 30, 10
 _SMALL_PART = 0.25
-_SLOWER_PART, _UTIL_APART_PCT, _TENSOR_APART_PCT = 0.1, 30, 20
+_SLOWER_PART, _UTIL_APART_PCT, _WORK_APART_PCT = 0.1, 30, 20
+_KIND_OF_WORK = ("tensor_active_pct", "mem_util_pct")  # the first needs GPM
 _NONE = Stat()
 
 Place = tuple[Summary, GpuRecord, GpuTotals]
@@ -27,12 +27,22 @@ def of_gpu(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[Found]:
     if not seen.part.weight:
         return list(_by_means(seen))
     found = [*_quiet(node, seen)]
-    if seen.shallow.seconds > max(seen.worked_s / 2, (_MIN_SAMPLES - 1) * node.interval_s):
+    if _is_shallow(node, seen):
         found.append(_spent("shallow", "looks busy, but its SMs were nearly empty", seen.shallow))
     elif seen.cpu_bound.seconds >= max(_CPU_BOUND_S, seen.measured_s / 2):
         text = "under half busy, while a process of the job kept a CPU core full"
         found.append(_spent("cpu-bound", text, seen.cpu_bound))
-    return found or list(_oversized(gpu, seen))
+    return found or list(_oversized(node, gpu, seen))
+
+
+def _is_shallow(node: Summary, seen: GpuTotals) -> bool:
+    if seen.shallow.seconds <= max(seen.worked_s / 2, (_MIN_SAMPLES - 1) * node.interval_s):
+        return False
+    if not node.mps_pct:
+        return True
+    # gres/mps keeps a job to its percentage of the SMs, and GPM counts them all.
+    of_its_own = (_mean(seen, "sm_active_pct") or 0) * 100 / node.mps_pct
+    return of_its_own < (_mean(seen, "util_pct") or 0) / 10
 
 
 def _spent(kind: str, text: str, spent: Spent, facts: dict[str, object] | None = None) -> Found:
@@ -70,7 +80,7 @@ def _token_work(seen: GpuTotals) -> Found:
     memory_mib = seen.stats.get("memory_used_mib", _NONE).mean or 0
     joules = seen.integrated_j * seen.wasted_s / seen.measured_s if seen.share is None else 0
     spent = Spent(seen.wasted_s, joules)
-    if memory_mib < _HOLDING_MIB:
+    if memory_mib < HOLDING_MIB:
         return _spent("idle", "allocated, but next to no work was seen", spent)
     facts: dict[str, object] = {"memory_mib": round(memory_mib)}
     return _spent("holding", "memory was held, but next to no work was done", spent, facts)
@@ -84,7 +94,7 @@ def _by_means(seen: GpuTotals) -> Iterator[Found]:
     spent = Spent(seen.integrated_s, seen.integrated_j)
     if util.mean is None:
         return
-    if util.mean < 1 and (memory.peak or 0) >= _HOLDING_MIB:
+    if util.mean < 1 and (memory.peak or 0) >= HOLDING_MIB:
         yield _spent("holding", "memory was held, but next to no work was done", spent)
     elif util.peak == 0:
         yield _spent("idle", "allocated, but no work was seen", spent)
@@ -92,14 +102,15 @@ def _by_means(seen: GpuTotals) -> Iterator[Found]:
         yield _spent("shallow", "looks busy, but its SMs were nearly empty", spent)
 
 
-def _is_own(gpu: GpuRecord, seen: GpuTotals) -> bool:
-    return not gpu.mig_uuids and seen.share is None
+def _is_own(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
+    """A job that asked for a part of a GPU may happen to have no neighbour."""
+    return not (gpu.mig_uuids or node.mps_pct or node.shards) and seen.share is None
 
 
-def _oversized(gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
+def _oversized(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
     memory_mib = seen.stats.get("memory_used_mib", _NONE).peak
     activity = seen.stats.get("sm_active_pct") or seen.stats.get("util_pct", _NONE)
-    if not _is_own(gpu, seen) or not gpu.memory_total_mib or not seen.worked_s:
+    if not _is_own(node, gpu, seen) or not gpu.memory_total_mib or not seen.worked_s:
         return
     if memory_mib is None or activity.mean is None or seen.measured_s < _OVERSIZED_S:
         return
@@ -117,18 +128,20 @@ def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Found]]:
     models: dict[str, list[Place]] = {}
     for node, gpu, seen in places:
         worked_s = seen.worked_s if seen.part.weight else seen.last_s
-        if _is_own(gpu, seen) and worked_s >= _STRAGGLER_S and _mean(seen, "util_pct"):
+        if _is_own(node, gpu, seen) and worked_s >= _STRAGGLER_S and _mean(seen, "util_pct"):
             models.setdefault(gpu.name, []).append((node, gpu, seen))
     for peers in models.values():
-        clock, tensor, util = (
-            _median([_mean(seen, column) for _, _, seen in peers])
-            for column in ("loaded_sm_clock_mhz", "tensor_active_pct", "util_pct")
-        )
+        usual = {
+            column: _median([_mean(seen, column) for _, _, seen in peers])
+            for column in ("loaded_sm_clock_mhz", "util_pct", *_KIND_OF_WORK)
+        }
+        clock, util = usual["loaded_sm_clock_mhz"], usual["util_pct"]
         for place in peers:
             seen = place[2]
             its_clock, its_util = _mean(seen, "loaded_sm_clock_mhz"), _mean(seen, "util_pct") or 0
             # Other work draws other power, and so runs at another clock.
-            alike = abs((_mean(seen, "tensor_active_pct") or 0) - (tensor or 0)) < _TENSOR_APART_PCT
+            apart = (abs((_mean(seen, c) or 0) - (usual[c] or 0)) for c in _KIND_OF_WORK)
+            alike = max(apart) < _WORK_APART_PCT
             if clock and its_clock and alike and its_clock < (1 - _SLOWER_PART) * clock:
                 lower = tenths(1 - its_clock / clock)
                 text = f"under load, its clock was {lower} below its peers' {clock:,.0f} MHz"

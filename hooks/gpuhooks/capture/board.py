@@ -27,6 +27,7 @@ class Board:
         self._reading = Reading({})
         self._busy: bool | None = None
         self._seen_busy = self._hidden_work = False
+        self._unexplained = 0  # windows in a row with work, and no process named for it
         self._sorted: tuple[object, int] | None = None
         self._listed: Memory | None = None
         self._strangers: dict[int, Stranger] = {}
@@ -69,7 +70,9 @@ class Board:
         if reading.values and reading.process_util_pct is not None:
             self._utils = reading.process_util_pct
             # A job of short bursts can be at rest whenever we look.
-            self._hidden_work = any(self._utils.values()) and not self._seen_busy
+            named = any(self._utils.values())
+            self._hidden_work = named and not self._seen_busy
+            self._unexplained = self._unexplained + 1 if self._seen_busy and not named else 0
             self._seen_busy = False
         elif not self._listed:
             self._utils, self._hidden_work = None, False
@@ -189,15 +192,26 @@ class Board:
         worked: bool | None = None
         if self._listed is not None and not tenant.pids:
             # A process that we can't place may yet be the job's.
-            util, worked = (None, None) if self._strangers or self._absent else (0, False)
+            # Before Volta, the driver lists an MPS server and none of its clients.
+            only_servers = self._servers and len(self._listed) == len(self._servers)
+            if not (self._strangers or self._absent or only_servers):
+                util, worked = 0, False
         elif self._utils is not None and tenant.pids:
             util = min(100, sum([self._utils.get(pid, 0) for pid in tenant.pids]))
-            # Under MPS all the work is put down to the server.
-            hidden = any(self._utils.get(pid) for pid in self._servers)
-            util, worked = (None, None) if hidden and not util else (util, bool(util))
+            util, worked = (
+                (None, None) if not util and self._has_unnamed_work() else (util, util > 0)
+            )
         worked = False if self._busy is False else worked
         own = {"util_pct": util, "memory_used_mib": tenant.memory_mib}
         return tally.Part({**self._reading.values, **own}, worked, jobs)
+
+    def _has_unnamed_work(self) -> bool:
+        """An MPS client's is put down to the server, and a process's figure leaves out video."""
+        return (
+            self._unexplained > 1  # once may be the tail of a process that has ended
+            or any(map((self._utils or {}).get, self._servers))
+            or any(map(self._reading.values.get, tally.VIDEO_ENGINES))
+        )
 
     def _of_slices(self, tenant: Tenant, jobs: int) -> tuple[tally.Part, Collection[int]]:
         ours = self._slices_of(tenant)

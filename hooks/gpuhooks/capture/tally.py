@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuhooks.gpu.telemetry import Reading, Values
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import POWER_CAP, GpuTotals, Series, Stat, gap_limit_s
+from gpuhooks.records.totals import HOLDING_MIB, POWER_CAP, GpuTotals, Series, Stat, gap_limit_s
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
@@ -14,12 +14,12 @@ _SUMMED = (
 )  # fmt: skip
 _DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
 _WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
-_ENGINES = ("mem_util_pct", "enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
+VIDEO_ENGINES = ("enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
+_ENGINES = ("mem_util_pct", *VIDEO_ENGINES)
 _SLOWDOWNS = {POWER_CAP: 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
 _IDLE = 0x1
 _CLOCK_TOLERANCE_MHZ = 15
 _MAX_ERRORS = 5
-_HOLDING_MIB = 256
 _LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
 _PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
 
@@ -117,7 +117,7 @@ def add_values(totals: GpuTotals, ticks: Sequence[tuple[float, Values]], interva
 def _add_quiet(totals: GpuTotals, memory_mib: int, step_s: float, joules: float) -> None:
     quiet = totals.quiet
     totals.wasted_s += step_s
-    (quiet.holding if memory_mib >= _HOLDING_MIB else quiet.idle).add(step_s, joules)
+    (quiet.holding if memory_mib >= HOLDING_MIB else quiet.idle).add(step_s, joules)
     quiet.memory_peak_mib = max(quiet.memory_peak_mib, memory_mib)
 
 

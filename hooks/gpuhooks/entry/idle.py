@@ -86,8 +86,8 @@ class _Watch:
         others = set(hostlist.expand(queued.nodes)) - {self._job.node}
         cancel_s = self._cancel_s if self._claim.site.archive or not others else None
         if self._warned_at_s is None:
-            self._warned_at_s = queued.run_s
             self._warn(quiet_s, cancel_s, bool(others))
+            self._warned_at_s = queued.run_s
             return cancel_s is None
         if cancel_s is None or queued.run_s - self._warned_at_s < cancel_s - self._warn_s:
             return False
@@ -97,10 +97,10 @@ class _Watch:
         if self._quiet_s() < cancel_s or not self._claims.is_live(self._claim.id):
             return False
         message = f"cancelled, since its GPUs were idle for {duration(quiet_s)}"
-        self._note(message)
         controller.notify(self._job, f"gpuhooks: job {self._job.id} is {message}")
         time.sleep(0.5)  # the cancel could overtake the message
         if self._claims.is_live(self._claim.id):
+            self._note(message)  # first, as the Epilog closes the record
             controller.cancel(self._job, queued)
             self._log.warning("idle_job_cancelled", idle_s=round(quiet_s))
         return True

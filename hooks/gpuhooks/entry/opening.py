@@ -66,6 +66,7 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         memory_total_mib=gpu.memory_mib,
         power_default_w=gpu.power_default_w,
         captured=plan.captured,
+        withheld=plan.withheld,
         driver_version=gpu.driver_version,
         vbios_version=gpu.vbios_version,
         mode=plan.mode,

@@ -25,6 +25,7 @@ class GpuPlan:
     baseline: Settings  # empty unless enforcing
     shown: bool = True
     captured: bool = True
+    withheld: bool = False  # not shown by the site's choice, rather than by the job's filter
 
 
 @dataclass(frozen=True)

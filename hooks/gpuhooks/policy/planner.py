@@ -256,6 +256,7 @@ class _Planner:
             settings=Settings(**fitted),
             baseline=baseline,
             shown=target.shown,
+            withheld=enforced and bool(target.rule and target.rule.hide),
             captured=target.mode != "off" and self.config.capture.devices.matches(target.gpu),
         )
 

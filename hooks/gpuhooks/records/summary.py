@@ -54,6 +54,7 @@ class GpuRecord:
     memory_total_mib: Optional[int] = None
     power_default_w: Optional[float] = None
     captured: bool = True
+    withheld: bool = False  # the site hides it from the job's tasks
     jobs_at_start: int = 1  # on this GPU, with this one
     settings: dict[str, Setting] = field(default_factory=dict)
     energy_start_mj: Optional[int] = None

@@ -9,6 +9,7 @@ from gpuhooks.data import dataclass, field
 SERIES_LENGTH = 64
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
 POWER_CAP = "power cap"  # a key of GpuTotals.throttled
+HOLDING_MIB = 256  # with less in use, a quiet GPU is idle
 # Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
 _START_UP_S, _PAUSE_S = 300, 60
 _BLIP_S = 10  # of work, as in making a context or loading a model, does not end the start-up

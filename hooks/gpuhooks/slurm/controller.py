@@ -11,6 +11,7 @@ from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
 
 _TIMEOUT_S = 20
+_SILENT = ("Unable to contact", "timed out", "Zero Bytes", "Communication")
 _ENDED = frozenset((
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT",
@@ -67,8 +68,10 @@ def has_left(job: Job) -> bool:
 
 
 def notify(job: Job, message: str) -> None:
-    """Best effort: the controller refuses this for a job that is ending."""
-    _run(job.slurm_conf, "scontrol", "notify", job.het_leader or job.id, message)
+    """Raise Failure if the controller is silent. It may refuse, as for a job that is ending."""
+    done = _run(job.slurm_conf, "scontrol", "notify", job.het_leader or job.id, message)
+    if any(words in done.stderr for words in _SILENT):
+        raise _complaint(done)
 
 
 def cancel(job: Job, queued: Queued) -> None:

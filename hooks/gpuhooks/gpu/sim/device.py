@@ -101,9 +101,9 @@ class SimulatedDevice:
         pinned = (self.state.pinned or {}).get("energy_mj")
         return int(pinned) if pinned else self.node.energy_mj(self.index)
 
-    def _idle_engine(self) -> tuple[int, int]:
+    def _video_engine(self) -> tuple[int, int]:
         self._whole_gpu_only()
-        return 0, 100_000
+        return int((self.state.pinned or {}).get("video_util", 0)), 100_000
 
     GetIndex = _getter(lambda d: d.index)
     GetMinorNumber = _getter(lambda d: d.node.minors[d.index])
@@ -121,8 +121,8 @@ class SimulatedDevice:
     GetPowerManagementLimitConstraints = _getter(
         lambda d: tuple(watts * 1000 for watts in d.model.power_limits_w)
     )
-    GetEncoderUtilization = GetDecoderUtilization = _getter(_idle_engine)
-    GetJpgUtilization = GetOfaUtilization = _getter(_idle_engine)
+    GetEncoderUtilization = GetDecoderUtilization = _getter(_video_engine)
+    GetJpgUtilization = GetOfaUtilization = _getter(_video_engine)
     GetCurrentClocksEventReasons = _getter(lambda d: d.shown()["event_reasons"])
     GetCurrentClocksThrottleReasons = GetCurrentClocksEventReasons
 
