@@ -18,7 +18,7 @@ from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Simulation
 from gpuhooks.gpu.mps import LOGS, Control
 from gpuhooks.layout import Layout
-from gpuhooks.slurm.membership import MPS_NAME, is_running, read_stat, send_signal
+from gpuhooks.slurm.membership import MPS_NAME, all_pids, is_running, read_stat, send_signal
 
 _QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
 
@@ -134,7 +134,7 @@ class Daemon:
 
     def _scan(self) -> set[tuple[int, int]]:
         mark, named, marked = os.fsencode(f"{LOGS}={self.folder}"), {}, set()
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        for pid in all_pids():
             with contextlib.suppress(OSError):
                 if (stat := read_stat(pid)).name == MPS_NAME and not stat.zombie:
                     named[pid] = stat

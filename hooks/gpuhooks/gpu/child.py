@@ -61,9 +61,8 @@ class Child(Generic[T]):
 def _serve(work: Callable[[], Any], pipe: int) -> NoReturn:
     try:
         nothing = os.open(os.devnull, os.O_RDWR)
-        for fd in {0, 1, 2} - {
-            pipe
-        }:  # whoever reads the command's output waits for all its writers
+        # Whoever reads the command's output waits for all its writers.
+        for fd in {0, 1, 2} - {pipe}:
             os.dup2(nothing, fd)
         answer: tuple[str | None, Any]
         try:

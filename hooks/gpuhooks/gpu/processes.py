@@ -35,11 +35,11 @@ def _running(device: Device, kind: str) -> Any:
 def use(device: Device) -> dict[int, tuple[int | None, int | None]]:
     """By PID, the MiB held and the estimated utilisation of the last few seconds."""
     memory = memory_mib(device)
-    if (device.get("MigMode") or [0])[0]:  # only root gets the list of the whole GPU
+    if sliced := (device.get("MigMode") or [0])[0]:  # only root gets the list of the whole GPU
         for slot in range(device.get("MaxMigDeviceCount") or 0):
             if handle := device.get("MigDeviceHandleByIndex", slot):
                 memory.update(memory_mib(Device(handle)))
-    busy = _utilization(device) if memory else None
+    busy = _utilization(device) if memory and not sliced else None
     if busy is None:
         return {pid: (mib, None) for pid, mib in memory.items()}
     clients = memory_mib(device, ("MPSCompute",))  # their work is all put down to the server
