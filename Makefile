@@ -9,6 +9,9 @@ RPM_PACKAGES = rpm rpmlint cpio libslurm-dev gcc libc6-dev python3
 TARGET = host
 ARCH = $(shell uname -m)
 RELEASE = 1
+# EL8's python3 is 3.6.
+SRPM_PYTHON = $(shell $(PYTHON) -c 'import zoneinfo' 2>/dev/null && echo $(PYTHON) || echo python3.12)
+ON_DEBIAN = ! command -v dpkg-query >/dev/null ||
 
 .PHONY: demo test test-fast lint soak test-matrix bench system-packages
 .PHONY: srpm rpm lint-rpm test-rpm rpm-pins rpm-packages
@@ -41,8 +44,8 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 srpm:
-	@tests/install-packages rpm
-	$(PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
+	@$(ON_DEBIAN) tests/install-packages rpm
+	$(SRPM_PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
 
 # dist/ then holds this build's packages and no others.
 rpm: rpm-packages
@@ -75,4 +78,4 @@ system-packages:
 	@tests/install-packages $(PACKAGES)
 
 rpm-packages:
-	@tests/install-packages $(RPM_PACKAGES)
+	@$(ON_DEBIAN) tests/install-packages $(RPM_PACKAGES)

@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:
         code = 0
     except Failure as error:
-        code = _say(str(error), error.exit_code)
+        code = _say(printable(str(error), 2**14), error.exit_code)
     except OSError as error:
         named = isinstance(error.filename, str) and error.strerror
         code = _say(printable(f"{error.filename}: {error.strerror}" if named else str(error)), 1)

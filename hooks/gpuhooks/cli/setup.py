@@ -20,9 +20,7 @@ gpuhooks setup /opt/gpuhooks/hooks --chain-prolog /etc/slurm/prolog.sh"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", metavar="DIR", type=os.path.abspath, help="where the launchers go"
-    )
+    parser.add_argument("folder", metavar="DIR", type=_folder, help="where the launchers go")
     for name, key in launchers.SLURM_KEYS.items():
         parser.add_argument(
             f"--chain-{name}",
@@ -38,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the interpreter for the hooks, which every user must be able to run",
     )
     parser.add_argument("--json", action="store_true", help="print the lines as JSON")
+
+
+def _folder(path: str) -> str:
+    if not path or (os.path.exists(path) and not os.path.isdir(path)):
+        raise argparse.ArgumentTypeError(f"'{path}' is not a folder")
+    return os.path.abspath(path)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.cli import common
 from gpuhooks.control.claims import Claims, split_id
+from gpuhooks.doctor.sampler import comes_up
 from gpuhooks.entry import site_config
 from gpuhooks.errors import InputError
 from gpuhooks.layout import Layout
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
         )
     claims = Claims(layout)
     config = _config_in_use(args, layout)
-    running = wake.poke(layout)
+    needed = any(claim.sampled for claim in claims.live())
+    running = comes_up(layout) if needed else wake.poke(layout)
     status: dict[str, Any] = {
         "node": layout.node,
         "mode": config.mode,
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         ],
         "sampler": {
             "running": running,
-            "needed": any(claim.sampled for claim in claims.live()),
+            "needed": needed and any(claim.sampled for claim in claims.live()),  # after any wait
             "pid": _sampler_pid(layout) if running else None,
         },
         "unclosed_jobs": [split_id(name)[0] for name in claims.ended_ids()],

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpuhooks import files
-from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Site
 from gpuhooks.deadline import Deadline
 from gpuhooks.doctor import extras, launchers, slurm
 from gpuhooks.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.doctor.archive import check_archive
 from gpuhooks.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
+from gpuhooks.doctor.sampler import comes_up
 from gpuhooks.entry import site_config
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.gpu.device import Inventory
@@ -175,7 +175,7 @@ def _check_state(layout: Layout) -> Iterator[Result]:
     claims, fix = Claims(layout), "run `gpuhooks recover`"
     for uuid in claims.journals.dirty():
         yield Result(FAIL, "state", f"{uuid} is dirty", fix)
-    if any(claim.sampled for claim in claims.live()) and not wake.poke(layout):
+    if any(claim.sampled for claim in claims.live()) and not comes_up(layout):
         yield Result(FAIL, "state", "jobs are running, but the sampler is not", fix)
     if waiting := len(store.Index(layout.outbox).entries()):
         fix = "look for archive_failed in the node's log, then run `gpuhooks recover`"

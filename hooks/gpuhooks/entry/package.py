@@ -69,6 +69,7 @@ def erase(root: str, nodes: list[Layout]) -> None:
     _wait_for_hooks(root, nodes)  # the archiver
     _end(list(_ours(root)))
     for layout in nodes:
+        _remove_textfile(layout)
         if waiting := len(store.Index(layout.outbox).entries()):
             _say(f"{waiting} records did not reach the archive, and stay in the node's spool")
     if not all(restored):
@@ -84,7 +85,9 @@ def _say(message: str) -> None:
 
 def _ours(root: str) -> dict[Process, list[str]]:
     """The hooks and helpers that run from this installation, each with its role and arguments."""
-    found = {}
+    found: dict[Process, list[str]] = {}
+    if not os.path.exists("/proc/self"):  # a node's image is being built
+        return found
     for process in psutil.process_iter(["cmdline"]):
         argv = process.info["cmdline"] or []
         if argv[2:4] == ["/usr/bin/gpuhooks", "recover"] and root == "/":
@@ -95,8 +98,17 @@ def _ours(root: str) -> dict[Process, list[str]]:
             continue
         if words[0] == "hold" or words[1] == root:
             with contextlib.suppress(OSError):
-                found[process.pid, read_stat(process.pid).start_ticks] = words
+                if _shares_our_root(process.pid):
+                    found[process.pid, read_stat(process.pid).start_ticks] = words
     return found
+
+
+def _shares_our_root(pid: int) -> bool:
+    """In the chroot of a node's image, /proc also shows the helpers of the host's own package."""
+    try:
+        return os.path.samefile(f"/proc/{pid}/root", "/")
+    except PermissionError:  # without CAP_SYS_PTRACE, as in a container
+        return True
 
 
 def _gone(processes: list[Process], seconds: float) -> bool:
@@ -136,8 +148,11 @@ def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
 def _restart_sampler(worker: Worker) -> None:
     root, node = worker.layout.root, worker.layout.node
     old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
-    for pid, _ in old:  # it has the hooks' paths, and we have only rpm's
-        with contextlib.suppress(psutil.Error):
+    # It has the hooks' paths, and we have only rpm's. Anyone's process can have its arguments, so
+    # only the PID that it left in the private folder is believed.
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        pid = int(files.read(f"{worker.layout.private}/sampler.pid", 20))
+        if pid in dict(old):
             env = psutil.Process(pid).environ()
             os.environ.update({key: env[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in env})
     _end(old)
@@ -146,7 +161,7 @@ def _restart_sampler(worker: Worker) -> None:
 
 
 def _put_back(worker: Worker) -> None:
-    claims, site = worker.claims, worker.site
+    claims = worker.claims
     if live := claims.live_ids():
         why = "gpuhooks was removed while the job ran: its record and its settings end there"
         closing.end_claims(worker, live, closing.Ending(why_incomplete=why))
@@ -159,8 +174,13 @@ def _put_back(worker: Worker) -> None:
             worker.link.say(f"could not put back {uuid}: {trouble}")
             worker.link.failed()
     tidy.wind_up(worker, prompt=False)
-    if site.textfile:
-        files.remove(textfile_path(site.textfile, worker.layout.node))
+
+
+def _remove_textfile(layout: Layout) -> None:
+    """Only once the archiver has gone, since it writes the file as it ends."""
+    if (config := site_config.last_good(layout)) and config.paths.textfile:
+        with contextlib.suppress(OSError):
+            files.remove(textfile_path(config.paths.textfile, layout.node))
 
 
 def _remove_state(layout: Layout) -> None:
