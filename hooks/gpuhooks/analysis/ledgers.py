@@ -9,10 +9,11 @@ import io
 import itertools
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from gpuhooks import files
 from gpuhooks.analysis.extra import needed_for
@@ -26,6 +27,7 @@ _ANSWER_S = 5.0
 _DAY_S = 86400
 _BATCH_BYTES = 15 * 2**20
 _MAX_READERS = 8
+_TURN_S = 0.3
 _DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}\.jsonl")
 _COLUMNS = {
     "format": "INTEGER", "job_id": "VARCHAR", "attempt": "INTEGER", "node": "VARCHAR",
@@ -114,7 +116,7 @@ class Records:
         )
         self._error = duckdb.Error
         self._folders, self._period = folders, period
-        self._abandoned = False
+        self._abandoned, self._turn = False, threading.Lock()
         self.damaged_lines = 0
 
     def load(self, columns: Mapping[str, str], warn: Callable[[str], None]) -> None:
@@ -162,28 +164,30 @@ class Records:
     def _insert(self, folders: Sequence[str], columns: Mapping[str, str]) -> None:
         """In batches: DuckDB takes 0.4 ms to open a JSON file, and a year can have 100,000."""
         types = ", ".join(f"'{name}': '{kind}'" for name, kind in columns.items())
+        paths = itertools.takewhile(lambda _: not self._abandoned, self._day_files(folders))
         with _as_admin(), open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch:
+            while self._fill(batch, paths, "gpus" in columns):
+                self.query(
+                    f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
+                    f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
+                )
 
-            def insert() -> None:
-                if batch.truncate():
-                    self.query(
-                        f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
-                        f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
-                    )
-                batch.seek(0)
-
-            size = 0
-            for path in self._day_files(folders):
-                if self._abandoned:
-                    return
+    def _fill(self, batch: BinaryIO, paths: Iterator[str], with_gpus: bool) -> int:
+        """Return the batch's size. Readers take turns, one here while another is in DuckDB, or
+        they would pass Python's lock to and fro at every file. On a slow mount they overlap."""
+        has_turn = self._turn.acquire(timeout=_TURN_S)
+        try:
+            size = batch.seek(0)
+            for path in paths:
                 data = _read(path).removeprefix(codecs.BOM_UTF8)
-                if "gpus" not in columns:
-                    data = _without_gpus(data)
+                data = data if with_gpus else _without_gpus(data)
                 size += batch.write(data if data.endswith(b"\n") else data + b"\n")
                 if size >= _BATCH_BYTES:
-                    insert()
-                    size = 0
-            insert()
+                    break
+            return batch.truncate()
+        finally:
+            if has_turn:
+                self._turn.release()
 
     def _day_files(self, folders: Sequence[str]) -> Iterator[str]:
         since, until = self._period.since, self._period.until
@@ -197,7 +201,7 @@ class Records:
 
 
 def _read(path: str) -> bytes:
-    """With half the system calls of `open`, at each of which the readers swap Python's lock."""
+    """With half the system calls of `open`."""
     fd = os.open(path, os.O_RDONLY)
     try:
         return b"".join(iter(functools.partial(os.read, fd, 2**16), b""))
