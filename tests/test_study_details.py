@@ -43,6 +43,8 @@ def test_a_phase_has_its_own_metrics_and_the_jobs_but_not_another_phases():
     (row,) = csv.DictReader(io.StringIO(cli(*REPORT, "--phase=solve", "--csv").stdout))
     assert (row["steps_per_joule"], row["steps_per_watt"]) == ("0.05", "")
     assert row["gflops_per_watt"] == "90"
+    heading, figures = cli(*REPORT, "--phase=solve").stdout.splitlines()[2:4]
+    assert (heading.split()[-2:], figures.split()[-1]) == (["steps/J", "gflops/W"], "90")
 
 
 @pytest.mark.usefixtures("one_run")

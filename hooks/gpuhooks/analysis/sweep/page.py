@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
@@ -13,6 +14,7 @@ from gpuhooks.records.table import safe_cell
 from gpuhooks.text import printable, table
 
 _MAX_SPOILED, _MAX_METRICS = 20, 2
+_RATE = re.compile(r"(?i)flops|rate|throughput|bandwidth|[bf]ps$|(/|per.?)s(ec|econd)?$")
 _CSV = (
     "runs", "spoiled_runs", "observed_clock_mhz", "time_s", "time_ci_s", "energy_j", "energy_ci_j",
     "power_mean_w", "edp_js", "time_change_pct", "energy_change_pct",
@@ -72,9 +74,11 @@ def _table(settings: list[Report]) -> list[str]:
     times, joules = (_decimals(settings, key) for key in ("time_s", "energy_j"))
     metrics = list(dict.fromkeys(name for s in settings for name in s["metrics"]))[:_MAX_METRICS]
     heading = ["Setting", "Runs", "Seen MHz", "Seconds", "Joules", "Watts", "Time", "Energy"]
-    rows: list[Sequence[object]] = [heading + [f"{name}/J" for name in metrics]]
+    shown = [(name, "J", "per_joule") for name in metrics]
+    shown += [(name, "W", "per_watt") for name in metrics if _RATE.search(name)]
+    rows: list[Sequence[object]] = [heading + [f"{name}/{unit}" for name, unit, _ in shown]]
     for s in settings:
-        ratios = (s["metrics"].get(name, {}).get("per_joule") for name in metrics)
+        ratios = (s["metrics"].get(name, {}).get(per) for name, _, per in shown)
         rows.append([
             s["setting"], s["runs"], _shown(s["observed_clock_mhz"], ".0f"),
             _spread(s["time_s"], s["time_ci_s"], times),
