@@ -37,7 +37,7 @@ _KEY = ", ".join(ledger.KEY)
 _DAMAGED = " OR ".join(f"{name} IS NULL" for name in ("format", *ledger.KEY, "written_at"))
 _SUPERSEDED = f"""
     SELECT rowid FROM records
-    WHERE hash({_KEY}) IN (SELECT hash({_KEY}) AS key FROM records GROUP BY key HAVING count(*) > 1)
+    WHERE started_at IN (SELECT started_at FROM records GROUP BY started_at HAVING count(*) > 1)
     QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY written_at DESC) > 1
 """
 
