@@ -1,5 +1,7 @@
 """The launchers and the task hooks, in Slurm releases and set-ups that no test can start."""
 
+import subprocess
+
 import pytest
 
 from support.site import ALLOW, MINORS
@@ -78,3 +80,12 @@ def test_a_prolog_that_is_killed_as_it_starts_still_serves_the_job(node):
     node.prolog(7, "0", "gpu-power=300")
     assert python.with_suffix(".died").exists()
     assert node.changed() == {0: {"power": 300}}
+
+
+def test_a_jobs_shell_options_do_not_reach_the_task_prolog(node):
+    (sh := node.folder / "sh").symlink_to("/bin/bash")  # as on EL
+    node.prolog(7, "0")
+    node.prolog(8, "1", "gpu-clock=nonsense")
+    for job, status in ((7, 0), (8, 1)):
+        env = node.variables(job, SHELLOPTS="errexit:noglob:nounset")
+        assert subprocess.run([sh, node.hooks / "task-prolog"], env=env).returncode == status

@@ -185,4 +185,4 @@ def write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, s
     worker.events.copy_to_record(summary.job_id, folder, readers)
     files.remove(f"{folder}/{store.TOTALS}")
     store.Index(worker.layout.open_records).add(claim_id, folder)
-    worker.closed.add(claim_id)
+    worker.closed[claim_id] = site

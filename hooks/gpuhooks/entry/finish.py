@@ -38,7 +38,9 @@ def finish_job(
         if unrestored:
             link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
             link.set_status(STOP if site.drain_unrestored else 0)
-        tidy.wind_up(worker, prompt=not hook.job.runner_pid)
+        # Under RunInJob this process dies with the job, as soon as the hook returns.
+        in_job = any(claim and claim.run_in_job for claim in loaded.values())
+        tidy.wind_up(worker, prompt=not (hook.job.runner_pid or in_job))
 
 
 def _site(hook: Hook, link: watchdog.Link) -> Site:

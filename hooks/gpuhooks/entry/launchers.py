@@ -126,7 +126,8 @@ def launcher(name: str, python: str, root: str, config: str | None, chained: str
     return (
         f"#!/bin/sh\n{MARK}\n"
         + "".join(f"{key}={shlex.quote(value)}\n" for key, value in values.items())
-        + "state=${root%/}/run/gpuhooks/$SLURMD_NODENAME\n\n"
+        + "state=${root%/}/run/gpuhooks/$SLURMD_NODENAME\n"
+        + "set +efu # where sh is bash, a job's SHELLOPTS reaches us\n\n"
         + f"ours() {{\n{body}}}\n\n{before}ours\nstatus=$?\n{after}"
         + f"# Only {STOP} is deliberate. A crash or a missing file must not fail the hook.\n"
         + f'[ "$status" != {STOP} ]\n'

@@ -28,6 +28,7 @@ def wind_up(worker: Worker, *, prompt: bool, refused: bool = False) -> None:
         worker.link.extend(worker.site.deadline_s)
     with worker.trying("start the sampler"):
         worker.keep_sampler(worker.deadline.part(0.7))
+    worker.release_driver()
     file_away(worker)
     _publish(worker, seconds if prompt else None, refused)
     worker.flush_events()
@@ -75,7 +76,7 @@ def _close_orphans(worker: Worker) -> None:
         drop.remove(f"{layout.drop}/{claim_id}")
     for claim_id in set(told) - known:
         verdict.remove(layout, claim_id)
-    for claim_id in set(records) - known - worker.closed:
+    for claim_id in set(records) - known - worker.closed.keys():
         with contextlib.suppress(TimedOut), files.locked(layout.lock("orphans"), Deadline(0)):
             try:
                 summary = store.load_summary(records[claim_id])
@@ -135,7 +136,8 @@ def file_away(worker: Worker) -> None:
 def _file(worker: Worker, claim_id: str, folder: str) -> None:
     from gpuhooks.records import ledger, rows
 
-    summary, site, layout = store.load_summary(folder), worker.site, worker.layout
+    summary, layout = store.load_summary(folder), worker.layout
+    site = worker.closed.get(claim_id, worker.site)  # the config may have changed since its Prolog
     if summary.state == RUNNING:
         return
     files.remove_unfinished(folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 
 from gpuhooks import files
@@ -25,7 +26,7 @@ class Worker:
         self.layout, self.site, self.link = layout, site, link
         self.claims = Claims(layout)
         self.driver = Driver(site.simulation)
-        self.hook, self.closed = hook, set[str]()  # the claims whose records it has closed
+        self.hook, self.closed = hook, dict[str, Site]()  # the claims whose records it has closed
         self._name = f"{os.getpid()}.{read_stat(os.getpid()).start_ticks}"
         self.events = Events(site.log, layout.node, hook, f"{layout.events}/{self._name}")
         self.log = self.events.log.bind(job=job)
@@ -110,6 +111,11 @@ class Worker:
                 self.log.error("gpu_abandoned", gpu=uuid, error=str(error))
                 self._abandoned.append(call)
         return outcomes
+
+    def release_driver(self) -> None:
+        """After the last job a site's own epilog may reset a GPU, which must have no client."""
+        if threading.active_count() == 1 and not self.claims.live_ids():  # no call is stuck
+            Call(self.driver.close).done(self.deadline.part(0.1))
 
     def linger(self) -> bool:
         """Let the hook return, then wait for abandoned calls, whose threads clean up after them."""

@@ -76,6 +76,12 @@ class Driver:
                         return device
             raise
 
+    def close(self) -> None:
+        """The next use starts NVML again."""
+        if self._started:
+            self._started, self._devices = False, {}
+            nvml.call("nvmlShutdown")
+
     def forget(self, uuid: str) -> None:
         """Drop a handle that failed. After a driver reload only a new init gives a good one."""
         self._devices.pop(uuid, None)

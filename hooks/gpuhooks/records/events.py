@@ -92,17 +92,12 @@ class Events:
                 os.unlink(path)
 
     def _publish(self, events: list[Event]) -> None:
-        writing = Call(lambda: self._write(events))
-        self._stalled = not writing.done(Deadline(0.01 if self._stalled else _PATIENCE_S))
+        with contextlib.suppress(ImportError):  # in mid-upgrade
+            text = _render(events)
+            writing = Call(lambda: self._write(text))
+            self._stalled = not writing.done(Deadline(0.01 if self._stalled else _PATIENCE_S))
 
-    def _write(self, events: list[Event]) -> None:
-        # Half of its cost is asyncio, for calls that we don't make.
-        with postponed("asyncio"):
-            import structlog
-
-        render = structlog.processors.JSONRenderer(default=str)
-        log = structlog.wrap_logger(structlog.ReturnLogger(), [render], structlog.BoundLogger)
-        text = "".join(log.new(**event).msg() + "\n" for event in events)
+    def _write(self, text: str) -> None:
         files.make_folder(os.path.dirname(self._path))
         _append(self._path, text)
 
@@ -113,6 +108,16 @@ class Events:
             self._uncopied = [event for event in self._uncopied if event["job"] != job_id]
         with contextlib.suppress(OSError):
             _append(os.path.join(folder, EVENTS), _lines(events), readers)
+
+
+def _render(events: Iterable[Event]) -> str:
+    # Half of its cost is asyncio, for calls that we don't make.
+    with postponed("asyncio"):
+        import structlog
+
+    render = structlog.processors.JSONRenderer(default=str)
+    log = structlog.wrap_logger(structlog.ReturnLogger(), [render], structlog.BoundLogger)
+    return "".join(log.new(**event).msg() + "\n" for event in events)
 
 
 def _lines(events: Iterable[Event]) -> str:

@@ -81,7 +81,7 @@ def waiting(layout: Layout, archive: str | None, named: str | None) -> bool:
 def entry_for(summary: Summary) -> Entry:
     totals = summary.totals.gpus if summary.totals else {}
     gpus = [(gpu, totals.get(gpu.uuid) or GpuTotals()) for gpu in summary.gpus]
-    weights = [(energy.weight(summary, gpu), seen) for gpu, seen in gpus]
+    weights = [(energy.weight(summary, gpu), seen) for gpu, seen in gpus if not gpu.withheld]
     duration_s = summary.duration_s
     metered = [gpu.energy for gpu in summary.gpus if gpu.energy]
 
