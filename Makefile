@@ -23,7 +23,7 @@ demo: $(VENV)/.installed
 
 # Most of the time goes in waiting for Slurm, so there are more workers than a small machine's cores.
 test: $(VENV)/.test system-packages
-	$(BIN)/pytest -n 3 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup $(PYTEST_ARGS)
 
 test-fast: $(VENV)/.test
 	$(BIN)/pytest -n 3 --dist loadgroup -m 'not slurm and not slow' $(PYTEST_ARGS)
@@ -67,11 +67,11 @@ rpm-pins: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=23'
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 system-packages:

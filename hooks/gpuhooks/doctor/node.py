@@ -6,10 +6,10 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gpuhooks import files
 from gpuhooks.control.claims import Claims, Site
+from gpuhooks.data import replace
 from gpuhooks.deadline import Deadline
 from gpuhooks.doctor import extras, launchers, slurm
 from gpuhooks.doctor.access import closed_to_users, nearest_existing

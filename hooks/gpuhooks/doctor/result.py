@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from gpuhooks.data import dataclass
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 AS_ROOT = "run `gpuhooks doctor` as root"

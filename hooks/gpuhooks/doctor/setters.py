@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import replace
 
 from gpuhooks.control.claims import Claim, Claims, Hold, Site, claim_id
 from gpuhooks.control.controls import CONTROLS
 from gpuhooks.control.reconcile import Outcome, reconcile
+from gpuhooks.data import replace
 from gpuhooks.deadline import Call, Deadline
 from gpuhooks.doctor.result import FAIL, OK, WARN, Result
 from gpuhooks.entry import site_config
