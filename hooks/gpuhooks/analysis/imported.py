@@ -7,10 +7,10 @@ import datetime
 import pickle
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 from gpuhooks.analysis.parts import Report
+from gpuhooks.data import dataclass, field
 from gpuhooks.records import dmon
 from gpuhooks.records.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
 from gpuhooks.records.totals import Stat, gap_limit_s

@@ -12,11 +12,11 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from gpuhooks import files
 from gpuhooks.analysis.extra import needed_for
+from gpuhooks.data import dataclass
 from gpuhooks.deadline import Call, Deadline, TimedOut
 from gpuhooks.errors import Failure
 from gpuhooks.layout import Layout

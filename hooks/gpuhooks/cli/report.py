@@ -8,12 +8,12 @@ import os
 import re
 import sys
 import time
-from dataclasses import dataclass, field
 
 from gpuhooks.analysis import listing, nodes
 from gpuhooks.analysis.job import Run, build_report
 from gpuhooks.analysis.search import Search
 from gpuhooks.cli import common
+from gpuhooks.data import dataclass, field
 from gpuhooks.deadline import Deadline
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.policy.values import parse_duration

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gpuhooks import files
 from gpuhooks.analysis.job import Run, build_report
@@ -20,6 +19,7 @@ from gpuhooks.capture import wake
 from gpuhooks.cli import common, this_job
 from gpuhooks.cli.command import Command
 from gpuhooks.control.claims import Site
+from gpuhooks.data import replace
 from gpuhooks.deadline import Deadline
 from gpuhooks.entry import epilog, prolog, site_config, task_prolog
 from gpuhooks.entry.hook import Hook

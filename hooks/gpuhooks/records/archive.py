@@ -8,10 +8,10 @@ import os
 import pwd
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import BinaryIO
 
 from gpuhooks import files
+from gpuhooks.data import replace
 from gpuhooks.records import arrays, marks, store
 from gpuhooks.records.summary import RUNNING, Summary
 

@@ -8,9 +8,9 @@ import datetime
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 from gpuhooks.records.table import FROM_DMON, Cell
 from gpuhooks.text import printable

@@ -6,8 +6,8 @@ import contextlib
 import os
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import Failure
 from gpuhooks.records import store
 from gpuhooks.records.summary import RUNNING

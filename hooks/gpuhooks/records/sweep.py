@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks import files, schema
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import InputError
 
 FILE, FORMAT = "sweep.json", 1

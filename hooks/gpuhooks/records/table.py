@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Union
 
+from gpuhooks.data import dataclass, field
 from gpuhooks.records.rows import safe_cell as safe_cell
 
 Cell = Union[str, int, float, None]

@@ -6,11 +6,11 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from gpuhooks.analysis.html.timeline import Timeline, Values
 from gpuhooks.analysis.nodes import natural
 from gpuhooks.analysis.parts import Report
+from gpuhooks.data import dataclass, field
 
 WIDTH, HEIGHT = 1000, 96
 MAX_LINES, MAX_PHASES = 8, 12

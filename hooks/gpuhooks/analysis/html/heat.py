@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from gpuhooks.analysis.parts import Report
 from gpuhooks.analysis.words import known_values, place
+from gpuhooks.data import dataclass
 
 _SHADES = 4  # on each side of the median
 _PAGE_PX, _CELL_PX, _CHAR_PX, _MARGIN_PX = 1064, 34, 7, 12

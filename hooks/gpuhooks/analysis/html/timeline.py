@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks.analysis.job import Run
+from gpuhooks.data import dataclass, field
 from gpuhooks.errors import Failure
 from gpuhooks.records import rows
 from gpuhooks.records.table import number

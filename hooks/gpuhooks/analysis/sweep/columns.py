@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from gpuhooks.data import dataclass
 from gpuhooks.errors import InputError
 from gpuhooks.text import printable
 

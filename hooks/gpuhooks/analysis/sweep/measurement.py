@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
+from gpuhooks.data import dataclass, field
 from gpuhooks.records.sweep import Point
 
 

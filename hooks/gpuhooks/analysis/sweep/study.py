@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from gpuhooks.analysis.parts import Report
 from gpuhooks.analysis.sweep.intervals import CONFIDENCE, mean_and_margin
 from gpuhooks.analysis.sweep.measurement import Measurement
+from gpuhooks.data import dataclass
 from gpuhooks.records.sweep import Point
 
 OPTIMA = ("least_energy", "best_edp", "best_within_slowdown")

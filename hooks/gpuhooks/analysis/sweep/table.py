@@ -9,11 +9,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 
 from gpuhooks.analysis.sweep import columns, numbers
 from gpuhooks.analysis.sweep.columns import Column
 from gpuhooks.analysis.sweep.measurement import Measurement
+from gpuhooks.data import dataclass, field, replace
 from gpuhooks.errors import InputError
 from gpuhooks.records.sweep import Point
 from gpuhooks.text import printable
