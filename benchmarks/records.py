@@ -93,7 +93,7 @@ def streams(root, spool, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000, help="of the larger export")
+    parser.add_argument("--rows", type=int, default=400_000, help="of the larger export")
     parser.add_argument("--only", choices=("report", "streams"))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

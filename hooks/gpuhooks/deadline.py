@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from gpuhooks.errors import Failure
 
 T = TypeVar("T")
+K = TypeVar("K")
+
+_HEAD_START_S = 0.005
 
 
 def boot_time() -> float:
@@ -75,3 +79,17 @@ class Call(Generic[T]):
         if self._error:
             raise self._error
         return self._value
+
+
+def calls_for(work: Callable[[K], T], keys: Iterable[K]) -> dict[K, Call[T]]:
+    """A call for each key, such that one that hangs holds up no other.
+
+    Each gets a head start: threads that take turns with the GIL need twice the time for quick work.
+    """
+    calls: dict[K, Call[T]] = {}
+    before = None
+    for key in keys:
+        if before:
+            before.done(Deadline(_HEAD_START_S))
+        calls[key] = before = Call(functools.partial(work, key))
+    return calls

@@ -11,7 +11,7 @@ import time
 from gpuhooks import files
 from gpuhooks.control.claims import Claim, split_id
 from gpuhooks.data import dataclass
-from gpuhooks.deadline import Call, Deadline
+from gpuhooks.deadline import Deadline, calls_for
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu import processes
@@ -59,7 +59,7 @@ def _on_gpus(worker: Worker, claim: Claim, deadline: Deadline) -> _OnGpus:
         return processes.memory_mib(worker.driver.device(uuid))
 
     found: _OnGpus = {}
-    for uuid, call in {uuid: Call(functools.partial(read, uuid)) for uuid in claim.gpus}.items():
+    for uuid, call in calls_for(read, claim.gpus).items():
         with contextlib.suppress(Failure):  # a failing GPU is reported by the steps around this
             for pid, mib in call.result(deadline).items():
                 found.setdefault(pid, {})[uuid] = mib

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +11,7 @@ from gpuhooks import files
 from gpuhooks.capture import wake
 from gpuhooks.control.claims import Claims, Hold, Site
 from gpuhooks.control.reconcile import Outcome, reconcile
-from gpuhooks.deadline import Call, Deadline
+from gpuhooks.deadline import Call, Deadline, calls_for
 from gpuhooks.entry.watchdog import Link
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.driver import Driver
@@ -69,14 +68,14 @@ class Worker:
 
     def attach(self, uuids: Iterable[str], deadline: Deadline) -> None:
         """Without persistence mode, a GPU that has no client is unloaded and its counter reset."""
-        for call in [Call(functools.partial(self.driver.device, uuid)) for uuid in uuids]:
+        for call in calls_for(self.driver.device, uuids).values():
             call.done(deadline)
 
     def counters(self, uuids: Iterable[str], deadline: Deadline) -> dict[str, int | None]:
         def read(uuid: str) -> int | None:
             return self.driver.device(uuid).energy_mj()
 
-        calls = {uuid: Call(functools.partial(read, uuid)) for uuid in uuids}
+        calls = calls_for(read, uuids)
         found: dict[str, int | None] = dict.fromkeys(calls)
         for uuid, call in calls.items():
             try:
@@ -102,7 +101,7 @@ class Worker:
                 baseline=hold.baseline,
             )
 
-        calls = {uuid: Call(functools.partial(one, uuid)) for uuid in sorted(set(uuids))}
+        calls = calls_for(one, sorted(set(uuids)))
         outcomes: dict[str, Outcome | None] = dict.fromkeys(calls)
         for uuid, call in calls.items():
             try:

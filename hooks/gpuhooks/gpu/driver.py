@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 
-from gpuhooks.deadline import Call, Deadline
+from gpuhooks.deadline import Call, Deadline, calls_for
 from gpuhooks.errors import Failure
 from gpuhooks.gpu import nvml
 from gpuhooks.gpu.device import Gpu, Inventory, Simulation
@@ -38,10 +37,10 @@ class Driver:
     def inventory(self, deadline: Deadline) -> Inventory:
         """List the GPUs. One that fails or hangs is named in `unreadable` and spares the rest."""
         count = Call(self._count).result(deadline.part(0.8))
-        reads = [Call(functools.partial(self._describe, index)) for index in range(count)]
+        reads = calls_for(self._describe, range(count))
         patience = deadline.part(0.5)
         inventory = Inventory([])
-        for index, read in enumerate(reads):
+        for index, read in reads.items():
             try:
                 inventory.gpus.append(read.result(patience))
             except Failure as error:
