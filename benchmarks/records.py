@@ -78,13 +78,19 @@ def streams(root, spool, rows):
     print(f"{'':22}{sizes[2]:>9,} rows{sizes[3]:>11,} rows   ratio   peak")
     for command in ("export", "import"):
         for form in FORMATS:
+            rounds = [
+                [
+                    timed(
+                        root, command, job if command == "export" else root / f"export-{job}.dmon",
+                        "-o", root / f"{command}-{job}{'+' * at}.{form}",
+                    )
+                    for job in sizes
+                ]
+                for at in range(3)
+            ]  # fmt: skip
             (small_s, _, small_mib), (large_s, cpu_s, large_mib) = (
-                timed(
-                    root, command, job if command == "export" else root / f"export-{job}.dmon",
-                    "-o", root / f"{command}-{job}.{form}",
-                )
-                for job in sizes
-            )  # fmt: skip
+                map(statistics.median, zip(*runs)) for runs in zip(*rounds)
+            )
             ratio, mib = large_s / small_s, max(small_mib, large_mib)
             line = f"{command} to {form:12}{small_s:12.1f} s{large_s:14.1f} s{ratio:8.1f}"
             line += f"{mib:7.0f} MiB ({cpu_s:.1f} s of CPU)"
@@ -93,7 +99,7 @@ def streams(root, spool, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=400_000, help="of the larger export")
+    parser.add_argument("--rows", type=int, default=200_000, help="of the larger export")
     parser.add_argument("--only", choices=("report", "streams"))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

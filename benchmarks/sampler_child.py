@@ -16,7 +16,7 @@ from gpuhooks.gpu.nvml import pynvml
 from gpuhooks.layout import Layout
 
 WARM_UP_S = 120  # a job's first seconds are read more closely
-CYCLE_S = 30  # the rarest calls come this often
+CYCLE_S = 60  # the rarest calls come this often
 calls = collections.defaultdict(int)
 
 

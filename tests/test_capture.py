@@ -197,14 +197,14 @@ def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
     replay.show(util=100, memory=dict.fromkeys(pids, 5000), work=dict.fromkeys(pids, 25))
     replay.run(40)
     counts.clear()
-    replay.run(30)
-    assert (counts.pop("rows"), counts.pop("totals")) == (2 * 30 * jobs, 3 * jobs)
+    replay.run(60)
+    assert (counts.pop("rows"), counts.pop("totals")) == (2 * 60 * jobs, 6 * jobs)
     assert "thread" not in counts
-    assert counts["nvmlDeviceGetPowerUsage"] == counts["nvmlGpmSampleGet"] == 30
-    assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 3)
-    assert counts["nvmlDeviceGetProcessUtilization"] == 3
-    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 3
-    assert sum(counts.values()) <= 16 * 30
+    assert counts["nvmlDeviceGetPowerUsage"] == counts["nvmlGpmSampleGet"] == 60
+    assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 6)
+    assert counts["nvmlDeviceGetProcessUtilization"] == 6
+    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 2
+    assert sum(counts.values()) <= 16 * 60
 
 
 def test_what_is_unsupported_is_asked_once_and_gpm_never_where_the_site_says_so(counted):

@@ -22,8 +22,8 @@ SORTS = {
     "name": None,
 }
 _SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "energy_j")
+_JOBS = 'count(DISTINCT hash(job_id, "user"))'
 _FIGURES = """
-    count(DISTINCT hash(job_id, "user")) AS jobs,
     CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END AS gpu_hours,
     coalesce(sum(measured_s), 0) / 3600 AS measured_gpu_hours,
     CASE WHEN sum(measured_s) > 0 THEN sum(wasted_s) / 3600 END AS wasted_gpu_hours,
@@ -66,9 +66,10 @@ def usage(
     named = "max(name) AS name, " * ("job" in by)  # only nodes that ran a task know it
     order = [f"{SORTS[sort]} DESC NULLS LAST"] * bool(SORTS[sort])
     order += ["length(job_id)"] * (keys[0] == "job_id")
+    jobs = "1" if "job" in by else _JOBS  # counting within a million groups takes a second
     rows = records.query(
-        f"SELECT {listed}, {named} {_FIGURES} FROM records GROUP BY {listed} "
+        f"SELECT {listed}, {named} {jobs} AS jobs, {_FIGURES} FROM records GROUP BY {listed} "
         f"ORDER BY {', '.join([*order, listed])} {'' if limit is None else f'LIMIT {limit:d}'}",
         *factors,
     )
-    return rows, records.query(f"SELECT {_FIGURES} FROM records", *factors)[0]
+    return rows, records.query(f"SELECT {_JOBS} AS jobs, {_FIGURES} FROM records", *factors)[0]

@@ -10,6 +10,7 @@ from gpuhooks.gpu.driver import Driver
 from gpuhooks.gpu.health import Health
 from gpuhooks.gpu.telemetry import Reading, Telemetry
 
+_COUNTERS = 60  # ticks. After a failed read, as at a reload, they are read at once
 _WINDOW_S = 10.0  # of the processes' utilisation: the longest that the driver is known to keep
 
 
@@ -31,7 +32,7 @@ class Reader:
     def __init__(self, driver: Driver, uuid: str) -> None:
         self._driver, self._uuid = driver, uuid
         self._open: tuple[Telemetry, Health] | None = None
-        self._counters, self._lists, self._faults = Every(30), Every(10), Every(5)
+        self._counters, self._lists, self._faults = Every(_COUNTERS), Every(30), Every(5)
         self._pids: Collection[int] = ()
         self._util_at = self._changed_at = -math.inf
         # Set from outside.
@@ -95,6 +96,7 @@ class Reader:
         return self._open
 
     def close(self) -> None:
-        opened, self._open, self._counters, self._util_at = self._open, None, Every(30), -math.inf
+        opened, self._open = self._open, None
+        self._counters, self._util_at = Every(_COUNTERS), -math.inf
         for part in opened or ():
             part.close()
