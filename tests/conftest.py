@@ -6,6 +6,7 @@ import pytest
 from support import cluster
 from support.installation import Installation
 from support.node import SimulatedNode
+from support.slurm_site import open_lab
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,3 +64,16 @@ def node(installation):
     """One node with four simulated H100s and no Slurm: the test calls the launchers."""
     with cluster.public_folder() as folder, SimulatedNode(folder, installation) as node:
         yield node
+
+
+@pytest.fixture(scope="module")
+def shared_lab(installation):
+    with open_lab(installation) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(shared_lab):
+    """Two nodes under a real Slurm, with the hooks and simulated GPUs."""
+    with shared_lab.for_one_test():
+        yield shared_lab

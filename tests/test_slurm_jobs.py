@@ -8,23 +8,11 @@ import pytest
 
 from support.cluster import NODES, SLOWNESS
 from support.site import said
-from support.slurm_site import REQUEST, SET, USER, open_lab
+from support.slurm_site import REQUEST, SET, USER
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-jobs")]
 
 TWO_BY_TWO = ("-N2", "--ntasks-per-node=2", "--gres=gpu:2", REQUEST)
-
-
-@pytest.fixture(scope="module")
-def shared_lab(installation):
-    with open_lab(installation) as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(shared_lab):
-    with shared_lab.for_one_test():
-        yield shared_lab
 
 
 def watch_four_tasks(lab, job):

@@ -7,23 +7,11 @@ import pytest
 from gpuhooks.gpu.sim.node import Fault
 from support.cluster import NODES, SLOWNESS, public_folder
 from support.site import said
-from support.slurm_site import REQUEST, SET, USER, Lab, open_lab
+from support.slurm_site import REQUEST, SET, USER, Lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-recovery")]
 
 ON_N1 = ("-wn1", "--gres=gpu:1", REQUEST)
-
-
-@pytest.fixture(scope="module")
-def shared_lab(installation):
-    with open_lab(installation) as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(shared_lab):
-    with shared_lab.for_one_test():
-        yield shared_lab
 
 
 def check_closed_by_recover(lab, job):

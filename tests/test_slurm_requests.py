@@ -30,12 +30,6 @@ def shared_lab(installation):
             yield lab
 
 
-@pytest.fixture
-def lab(shared_lab):
-    with shared_lab.for_one_test():
-        yield shared_lab
-
-
 @pytest.fixture(scope="module")
 def unconfined_lab(installation):
     with open_lab(installation, cgroups=False) as lab:

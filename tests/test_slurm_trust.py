@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from support.slurm_site import OTHER_USER, REQUEST, SET, USER, open_lab
+from support.slurm_site import OTHER_USER, REQUEST, SET, USER
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-trust")]
 
@@ -21,18 +21,6 @@ int slurm_spank_init_post_opt(spank_t spank, int count, char **arguments)
 	return spank_job_control_setenv(spank, getenv("NAME"), getenv("VALUE"), 1);
 }
 """
-
-
-@pytest.fixture(scope="module")
-def shared_lab(installation):
-    with open_lab(installation) as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(shared_lab):
-    with shared_lab.for_one_test():
-        yield shared_lab
 
 
 @pytest.fixture

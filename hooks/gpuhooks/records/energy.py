@@ -77,7 +77,7 @@ def _counted(gpu: GpuRecord, seen: GpuTotals, complete: bool) -> float | None:
         return (gpu.energy_end_mj - gpu.energy_start_mj) / 1000
     if seen.counter_mj is None or complete:
         return None
-    since_j = seen.integrated_j - seen.integrated_j_at_counter  # half a minute's worth at most
+    since_j = seen.integrated_j - seen.integrated_j_at_counter  # a minute's worth at most
     return (seen.counter_mj - gpu.energy_start_mj) / 1000 + since_j
 
 
