@@ -8,7 +8,6 @@ import json
 import sqlite3
 import sys
 
-import duckdb
 import pytest
 
 from gpuhooks.cli.main import main
@@ -48,6 +47,8 @@ def query(sql, path="all.db"):
 
 
 def test_every_format_has_the_same_rows_and_unknown_stays_unknown(cli):
+    import duckdb  # not at collection: it crashes on the matrix's emulated CPU
+
     expected = [
         (node, index, START + second, reading(second / 20, (node, index) == ("n2", 1))["power_w"])
         for node in ("n1", "n2")
