@@ -213,7 +213,7 @@ class Soak:
         try:
             self.lab.until(ready, "the nodes to come to rest")
         except TimeoutError:
-            self.violations.append(f"{violation}: {[p.info for p in self.lab.processes()]}")
+            self.violations.append(f"{violation}: {self.lab.processes()}")
 
 
 def main():
