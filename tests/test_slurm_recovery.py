@@ -127,7 +127,7 @@ def test_recover_serves_as_the_health_check(installation):
             f"exec {installation.gpuhooks} recover\n"
         )
         check.chmod(0o755)
-        conf = f"HealthCheckProgram={check}\nHealthCheckInterval=2"
+        conf = f"HealthCheckProgram={check}\nHealthCheckInterval={round(2 * SLOWNESS)}"
         with Lab(folder, installation, conf).running() as lab, lab.for_one_test():
             alive = lab.start(*ON_N1)
             with lab.skipping_epilogs():
