@@ -109,7 +109,14 @@ def started_run(node, *argv):
     env = {**node.env, "SLURMD_NODENAME": "n1", "PATH": os.defpath, "TMPDIR": node.folder}
     env["XDG_STATE_HOME"] = node.folder / "xdg"
     command = [node.installation.gpuhooks, "run", *argv, "sh", "-c", "echo $$; exec sleep 600"]
-    process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, start_new_session=True)
+    process = subprocess.Popen(
+        command,
+        env=env,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        # A shell has its background jobs ignore it, and pytest may be one.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     return process, int(process.stdout.readline())
 
 

@@ -44,7 +44,9 @@ LITTER = {
     "huge": "truncate -s 1T job.json other",
     "nested": "printf '%4000s' '' | tr ' ' '[' >job.json",
     "many": "seq 3000 | xargs touch",
-    "deep": 'mkdir -p "job.json/$(printf "d/%.0s" $(seq 1500))"; chmod 0 job.json .',
+    # The sampler may sweep it away half made.
+    "deep": """deep=job.json/$(printf "d/%.0s" $(seq 1500))
+        until mkdir -p "$deep" && chmod 0 job.json; do :; done 2>/dev/null; chmod 0 .""",
 }
 
 
