@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -208,15 +209,26 @@ def test_a_spool_and_log_that_cannot_be_written(node, fault, when):
         node.assert_at_rest()
 
 
-@pytest.mark.root
-@pytest.mark.parametrize("fault", ["full", "read-only"])
-def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(node, fault):
+@contextlib.contextmanager
+def state_on_tmpfs(node):
     simulator, run = node.folder / "simulator", node.folder / "run"
     simulator.mkdir()  # elsewhere, as GPUs need no disk
     with tmpfs(run) as remount:
         os.makedirs(node.layout().run)
         os.symlink(simulator, node.layout().simulator)
+        try:
+            yield run, remount
+        finally:
+            node.end_processes()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("fault", ["full", "read-only"])
+def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(node, fault):
+    with state_on_tmpfs(node) as (run, remount):
         node.prolog(7, "0", REQUEST)
+        node.wait_for_rows(7)
+        until(lambda: len(node.processes()) == 1, "all but the sampler to end")
         fill(run) if fault == "full" else remount("ro")
         assert "can't keep its state" in node.prolog(8, "1", REQUEST)
         assert node.changed() == {0: SET}
@@ -229,7 +241,35 @@ def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(no
         node.prolog(9)
         node.epilog(9)
         assert (node.changed(), node.leftovers(), node.report(7)["exit_code"]) == ({}, [], 3)
-        node.end_processes()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_a_state_folder_that_fills_at_any_point_of_a_prolog(node, mode):
+    node.configure(mode=mode)
+    with state_on_tmpfs(node) as (run, _):
+        node.prolog(6)
+        node.epilog(6)
+        for pages in range(1, 40):
+            node.assert_at_rest()
+            fill(run)
+            os.truncate(run / "filler", os.path.getsize(run / "filler") - pages * mmap.PAGESIZE)
+            output = node.prolog(job := 100 + pages, "0", REQUEST)
+            assert not output or "No space left" in output
+            assert "Traceback" not in output
+            verdicts = map(Path.read_text, Path(node.layout().verdicts).glob(f"{job}.*"))
+            may_start = all(json.loads(text)["state"] == "ready" for text in verdicts)
+            if mode == "observe":
+                assert (may_start, node.written()) == (True, set())
+            elif may_start:
+                assert node.changed() == {0: SET}
+            node.epilog(job)
+            assert node.changed() == {}
+            (run / "filler").unlink()
+            node.cli("recover")
+            if may_start and not output:
+                break
+        assert 2 < pages < 39
 
 
 @pytest.mark.root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import time
 
 from gpuhooks import files
@@ -14,6 +15,9 @@ from gpuhooks.entry import watchdog
 from gpuhooks.entry.hook import Hook
 from gpuhooks.errors import Failure
 from gpuhooks.policy.request import parse_request
+
+_NO_STATE = "gpuhooks can't keep its state: {}"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 def main(root: str, launcher_pid: str, config_path: str = "") -> int:
@@ -39,7 +43,7 @@ def run(hook: Hook) -> watchdog.Result:
         drop.create(pending.drop, hook.job.uid)
     except OSError as error:
         # With no journal nothing may be changed, and with no verdict no task can be stopped.
-        why = f"gpuhooks can't keep its state: {error}"
+        why = _NO_STATE.format(error)
         if pending.required and _may_enforce(hook, Deadline(seconds / 2)):
             cancel_in_background(hook, why)
         return watchdog.Result(said=[why])
@@ -47,11 +51,18 @@ def run(hook: Hook) -> watchdog.Result:
     def work(link: watchdog.Link) -> None:
         from gpuhooks.entry.start import start_job
 
-        start_job(hook, link, pending)
+        try:
+            start_job(hook, link, pending)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            link.say(why := _NO_STATE.format(error))
+            # The verdict may date from before the config was read.
+            _settle_unfinished(hook, claims, why, _may_enforce(hook, link.deadline.part(0.5)))
 
     result = watchdog.supervise(work, seconds, hook.started or time.monotonic())
     if not result.done:
-        _settle_unfinished(hook, claims)
+        _settle_unfinished(hook, claims, "the Prolog could not finish its work on the GPUs")
     return result
 
 
@@ -62,17 +73,17 @@ def _may_enforce(hook: Hook, patience: Deadline) -> bool:
     return loaded.config.may_enforce
 
 
-def _settle_unfinished(hook: Hook, claims: Claims) -> None:
-    why = "the Prolog could not finish its work on the GPUs"
+def _settle_unfinished(hook: Hook, claims: Claims, why: str, enforced: bool = True) -> None:
     with contextlib.suppress(Failure, OSError), claims.lock(0.3):
         left = verdict.read(hook.layout, hook.job, hook.claim_id)
         if left is None or left.state != PENDING:
             return
-        if left.required:
+        if left.required and enforced:
             left.state, left.refusals = REFUSED, [f"the request is refused: {why}"]
             cancel_in_background(hook, left.refusals[0])
         else:
             left.state, left.node_notices = READY, [why]
+            verdict.remove(hook.layout, hook.claim_id)  # with no room for another, it would stand
         verdict.write(hook.layout, hook.job, hook.claim_id, left)
 
 
