@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from gpuhooks.cli.main import main
 from support import cluster
 from support.installation import Installation
 from support.node import SimulatedNode
@@ -32,6 +33,12 @@ def pytest_runtest_setup(item):
         pytest.skip(lacking)
 
 
+def pytest_runtest_logreport(report):
+    """Under emulation the summary is most of an hour away."""
+    if report.failed and cluster.SLOWNESS > 1 and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\n{report.longreprtext}", flush=True)
+
+
 @pytest.fixture(autouse=True)
 def turn(request, tmp_path_factory):
     """A test marked `alone` would starve the hooks of other workers' tests past their deadlines."""
@@ -51,6 +58,17 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUHOOKS_ROOT", str(tmp_path / "root"))
     for name in ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "GPUHOOKS_SIMULATOR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, and return what it printed."""
+
+    def cli(*arguments, status=0):
+        assert main([*map(str, arguments)]) == status
+        return capsys.readouterr()
+
+    return cli
 
 
 @pytest.fixture(scope="session")

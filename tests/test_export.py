@@ -10,7 +10,6 @@ import sys
 
 import pytest
 
-from gpuhooks.cli.main import main
 from gpuhooks.records import rows
 from gpuhooks.records.table import FROM_DMON
 from support.synthetic import START, reading, write_node
@@ -19,22 +18,13 @@ NAME = '=HYPERLINK("x"),é'
 TWO_NODES = {"nodelist": "n[1-2]", "node_count": 2}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def spool(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spool = tmp_path / "root/var/spool/gpuhooks"
     for node in ("n1", "n2"):
         write_node(spool, 7, node, name=NAME, slow=1 if node == "n2" else None, **TWO_NODES)
     return spool
-
-
-@pytest.fixture
-def cli(spool, capsys):
-    def cli(*arguments, status=0):
-        assert main([*map(str, arguments)]) == status
-        return capsys.readouterr()
-
-    return cli
 
 
 def parsed(text):

@@ -9,7 +9,6 @@ import time
 import pytest
 
 from gpuhooks.analysis import nodes
-from gpuhooks.cli.main import main
 from gpuhooks.records import arrays, store
 from gpuhooks.slurm import hostlist
 from support.records import DAY, write_record
@@ -18,19 +17,10 @@ from support.synthetic import START, write_node, write_phases
 TWO_NODES = {"nodelist": "n[1-2]", "node_count": 2, "rows": False}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def spool(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     return tmp_path / "root/var/spool/gpuhooks"
-
-
-@pytest.fixture
-def cli(spool, capsys):
-    def cli(*arguments, status=0):
-        assert main([*map(str, arguments)]) == status
-        return capsys.readouterr()
-
-    return cli
 
 
 @pytest.fixture

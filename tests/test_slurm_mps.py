@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from support.cluster import NODES, public_folder
+from support.cluster import NODES, SLOWNESS, public_folder
 from support.mps import EXCLUSIVE, PERCENTAGE, TEN, assert_no_mps, client_command, daemons
 from support.site import kinds
 from support.slurm_site import REQUEST, SET, USER, Lab
@@ -18,12 +18,12 @@ EXPANSION = (
     "SchedulerParameters=permit_job_expansion,"
     "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1\n"
 )
-SHRINKING = """
+SHRINKING = f"""
 srun ./probe before
-until [ -e shrink ]; do sleep 0.1; done
+until [ -e shrink ]; do sleep {0.1 * SLOWNESS}; done
 scontrol update JobId=$SLURM_JOB_ID NumNodes=1
-until [ -e shrunk ]; do sleep 0.1; done
-. ./slurm_job_${SLURM_JOB_ID}_resize.sh
+until [ -e shrunk ]; do sleep {0.1 * SLOWNESS}; done
+. ./slurm_job_${{SLURM_JOB_ID}}_resize.sh
 srun ./probe after
 ./hold
 """

@@ -11,13 +11,13 @@ import pytest
 from gpuhooks.gpu.sim import physics
 from gpuhooks.gpu.sim.models import MODELS
 from support import spank
-from support.cluster import PATH, public_folder
+from support.cluster import PATH, SLOWNESS, public_folder
 from support.slurm_site import USER, open_lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm-study")]
 
 GUIDE = (Path(__file__).parents[1] / "docs/studies.md").read_text()
-AMOUNT_S = 3
+AMOUNT_S = 3 * SLOWNESS  # so that it outweighs a job's start-up
 ALLOW = {"clock": [210, 1410], "power": [100, 400]}
 
 
@@ -28,7 +28,7 @@ def lab(installation):
         archive.chmod(0o1777)
         lab.configure(
             simulate={"gpus": "4xa100"},
-            capture={"interval": "0.5s"},
+            capture={"interval": f"{0.5 * SLOWNESS:g}s"},
             rules=[{"match": {}, "allow": ALLOW}],
             paths={"archive": str(archive)},
         )

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support.cluster import NODES, public_folder
+from support.cluster import NODES, SLOWNESS, public_folder
 from support.site import said
 from support.slurm_site import Lab
 
@@ -55,7 +55,8 @@ def test_four_overlapping_shard_jobs_and_the_idle_part_sum_to_the_meter(lab):
 def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
     (archive := lab.folder / "archive").mkdir(exist_ok=True)
     archive.chmod(0o1777)
-    idle = {"warn_after": "1s", "cancel_after": "2s", "exempt": [{"user": "daemon"}]}
+    idle = {"warn_after": f"{SLOWNESS:g}s", "cancel_after": f"{2 * SLOWNESS:g}s"}
+    idle["exempt"] = [{"user": "daemon"}]
     lab.configure(idle=idle, paths={"archive": str(archive)})
 
     def keep_busy(gpus):

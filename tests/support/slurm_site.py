@@ -127,9 +127,12 @@ class Lab(Site):
         """By node, the minors of the GPUs that the controller gave to a running job."""
         text = self.slurm.run("scontrol", "--details", "show", "job", job, check=True).stdout
         found = {}
-        for nodes, indices in re.findall(r" Nodes=(\S+) .*\(IDX:([\d,-]+)\)", text):
-            spans = [[*map(int, span.split("-"))] for span in indices.split(",")]
-            minors = [minor for span in spans for minor in range(span[0], span[-1] + 1)]
+        for nodes, given in re.findall(r" Nodes=(\S+) .*GRES=\S*\((\S+)\)", text):
+            if given.startswith("IDX:"):
+                spans = [[*map(int, span.split("-"))] for span in given[4:].split(",")]
+                minors = [minor for span in spans for minor in range(span[0], span[-1] + 1)]
+            else:  # 24.11 has each GPU's part of a shared GRES: 0/100,10/100
+                minors = [at for at, part in enumerate(given.split(",")) if part[0] != "0"]
             found |= dict.fromkeys(NODES if "[" in nodes else [nodes], minors)
         return found
 

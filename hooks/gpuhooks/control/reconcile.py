@@ -7,7 +7,7 @@ from typing import Union
 
 from gpuhooks import files
 from gpuhooks.control import controls
-from gpuhooks.control.claims import Claims
+from gpuhooks.control.claims import Claim, Claims, Hold
 from gpuhooks.control.controls import CONTROLS, Value
 from gpuhooks.control.journal import Journal
 from gpuhooks.data import dataclass, field, replace
@@ -80,12 +80,17 @@ def reconcile(
             return outcome
 
 
+def in_force(held: list[tuple[Claim, Hold]]) -> bool:
+    """Whether a GPU with these claims has their settings, and not its baseline."""
+    # Jobs with gres/mps have one setting, their daemon's compute mode, which holds if all want it.
+    together = len(held) == 1 or {claim.job.gres_mps for claim, _ in held} == {True}
+    return together and all(hold.settings for _, hold in held)
+
+
 def _target(claims: Claims, uuid: str, baseline: Settings | None) -> Target:
     held = claims.on(uuid)
     baseline = next((hold.baseline for _, hold in held if hold.baseline is not None), baseline)
-    # Jobs with gres/mps have one setting, their daemon's compute mode, which holds if all want it.
-    agreed = all(claim.job.gres_mps and hold.settings for claim, hold in held)
-    if held and held[0][1].settings and (len(held) == 1 or agreed):
+    if in_force(held):
         return Target(held[0][0].id, held[0][1].settings, baseline)
     return Target(None, Settings(), baseline)
 

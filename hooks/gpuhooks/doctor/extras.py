@@ -136,11 +136,7 @@ def _use_of_mps(conf: SlurmConf, config: Config, node: str) -> str | None:
     except InputError:
         return None
     shares = any(kind.lower().startswith("mps:") for kind in gres.split(","))
-    return "the node has gres/mps" if shares and config.mps.gres and _enforces(config) else None
-
-
-def _enforces(config: Config) -> bool:
-    return "enforce" in (config.mode, *(rule.mode for rule in config.rules))
+    return "the node has gres/mps" if shares and config.mps.gres and config.may_enforce else None
 
 
 def check_units(config: Config) -> Iterator[Result]:
@@ -154,7 +150,7 @@ def check_units(config: Config) -> Iterator[Result]:
     fix = f"systemctl enable --now {' '.join(off)}"
     if not off:
         yield Result(OK, "units", "enabled")
-    elif _enforces(config):
+    elif config.may_enforce:
         yield Result(WARN, "units", f"not enabled: {', '.join(off)}", fix)
     else:
         yield Result(OK, "units", f"not needed for a trial; before you enforce, run `{fix}`")

@@ -6,6 +6,7 @@ import time
 
 from gpuhooks.control import mps
 from gpuhooks.control.claims import Claim, Claims, Hold, split_id
+from gpuhooks.control.reconcile import in_force
 from gpuhooks.entry import closing
 from gpuhooks.entry.worker import Worker
 from gpuhooks.records.summary import Note
@@ -62,7 +63,7 @@ def _join(claims: Claims, claim: Claim, ours: Hold) -> bool:
     sharers = [(other, hold) for other, hold in claims.on(ours.uuid) if other.id != claim.id]
     if gpu := claim.gpus.get(ours.uuid):
         gpu.jobs_at_start = len(sharers) + 1
-    if not _in_force(sharers) or _in_force([*sharers, (claim, ours)]):
+    if not in_force(sharers) or in_force([*sharers, (claim, ours)]):
         return False
     for other, hold in sharers:
         if other.summary and len(other.summary.notes) < _MAX_NOTES:
@@ -71,9 +72,3 @@ def _join(claims: Claims, claim: Claim, ours: Hold) -> bool:
             other.summary.notes.append(Note(time.time(), "drift", f"{hold.settings} lapsed {when}"))
             claims.save(other)
     return True
-
-
-def _in_force(held: list[tuple[Claim, Hold]]) -> bool:
-    """Whether a GPU with these claims has their settings, and not its baseline."""
-    together = len(held) == 1 or {claim.job.gres_mps for claim, _ in held} == {True}
-    return together and all(hold.settings for _, hold in held)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-
 from gpuhooks.data import dataclass, field
-from gpuhooks.deadline import Call, Deadline
+from gpuhooks.deadline import Deadline, calls_for
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.child import Child
 
@@ -75,9 +73,9 @@ def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
         device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
         return device.call("GetUUID"), processes.use(device)
 
-    calls = [Call(functools.partial(read, n)) for n in range(nvml.call("nvmlDeviceGetCount"))]
+    calls = calls_for(read, range(nvml.call("nvmlDeviceGetCount")))
     uses, problems, uuids = [], [], []
-    for index, call in enumerate(calls):
+    for index, call in calls.items():
         try:
             uuid, by_pid = call.result(deadline)
         except Failure as error:
