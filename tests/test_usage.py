@@ -125,6 +125,18 @@ def test_a_records_last_line_counts_and_damage_costs_no_other(close, cli, tmp_pa
     assert "need a newer gpuhooks" in cli("usage", 1)
 
 
+def test_a_line_is_read_whole_whatever_its_name_and_the_order_of_its_keys(close, cli, tmp_path):
+    names = ["plain", "run[3]", ',"gpus":[', "last"]
+    at_noon = time.time() % DAY / DAY + 0.5  # so that they share a file
+    for job, name in enumerate(names):
+        close(job, [gpu_of("n1", 0)], at_noon, name=name)
+    (path,) = tmp_path.glob("ledger/n1/*")
+    first, rest = path.read_text().split("\n", 1)
+    path.write_text(f"{json.dumps(json.loads(first), sort_keys=True, separators=',:')}\n{rest}")
+    result = cli(f"usage --by job --sort name --json --ledger {tmp_path}/ledger")
+    assert [(row["name"], row["gpu_hours"]) for row in result["rows"]] == [(n, 1) for n in names]
+
+
 def test_mistakes_get_one_line(cli, close, monkeypatch):
     assert "there is no ledger at" in cli("usage", 1)
     close(1, [gpu_of("n1", 0)], 40)

@@ -25,7 +25,7 @@ from gpuhooks.records import ledger, ledger_copy
 Row = dict[str, Any]
 _ANSWER_S = 5.0
 _DAY_S = 86400
-_BATCH_BYTES = 15 * 2**20
+_BATCH_BYTES = 4 * 2**20  # larger ones leave the processor's cache
 _MAX_READERS = 8
 _TURN_S = 0.3
 _DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}\.jsonl")
@@ -211,7 +211,10 @@ def _read(path: str) -> bytes:
 
 def _without_gpus(lines: bytes) -> bytes:
     """They are two thirds of the text, and quicker to cut off than to parse."""
-    if not lines.endswith(b"]}\n"):  # something has rewritten the file, and they may not be last
-        return lines
-    parts = map(bytes.partition, io.BytesIO(lines), itertools.repeat(b',"gpus":['))
-    return b"".join([head + b"}\n" if found else head for head, found, _ in parts])
+    kept = []
+    for line in io.BytesIO(lines):
+        head = line.partition(b"[")[0]  # one byte is found several times as fast as the key
+        # A job's name may have that byte, and a rewritten line may have other keys after them.
+        are_last = head.endswith(b',"gpus":') and line.endswith(b"]}\n")
+        kept.append(head + b"0}\n" if are_last else line)
+    return b"".join(kept)
