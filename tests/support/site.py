@@ -27,7 +27,8 @@ CONFIG = {
     "deadline": f"{min(600, 30 * SLOWNESS):g}s",
     "summary": "never",
     "simulate": {"gpus": "4xh100", "minors": MINORS},
-    "capture": {"interval": "0.2s"},
+    # Under emulation, sampling at the usual rate would leave no time for anything else.
+    "capture": {"interval": f"{0.2 * SLOWNESS:g}s"},
     "rules": [{"match": {}, "allow": {**ALLOW, "mps": True}}],
 }
 _SET_UP = {}

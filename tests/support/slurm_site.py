@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuhooks.entry.watchdog import remember_deadline
 from support.cluster import NODES, SLOWNESS, Cluster, public_folder
-from support.site import Site
+from support.site import CONFIG, Site
 
 USER, OTHER_USER = "nobody", "daemon"
 REQUEST = "--comment=gpu-clock=1320 gpu-power=300"
@@ -44,9 +44,7 @@ class Lab(Site):
             remember_deadline(layout, float(self.config["deadline"].rstrip("s")))
 
     def configure(self, capture=None, **changes):
-        # Under emulation, sampling at the usual rate would leave no time for anything else.
-        capture = {"interval": f"{0.2 * SLOWNESS:g}s", **(capture or {})}
-        super().configure(capture=capture, **changes)
+        super().configure(capture={**CONFIG["capture"], **(capture or {})}, **changes)
 
     @contextlib.contextmanager
     def running(self):
