@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -14,9 +15,9 @@ SET = {"clock": [1320, 1320], "power": 300}
 GPU_IS_LOST, DRIVER_NOT_LOADED, UNKNOWN = 15, 9, 999
 
 
-def hang(node, call, minor=None):
+def hang(node, call, minor=None, deadline="5s"):
     """It lasts until the test lifts it, so a hook that returns has given up on it."""
-    node.configure(deadline="5s")
+    node.configure(deadline=deadline)
     node.sim().set_faults(Fault(call, "hang", None if minor is None else node.index(minor)))
 
 
@@ -31,7 +32,7 @@ def dirty(node):
 
 
 def test_a_setter_that_completes_after_its_job_has_ended_is_undone(node):
-    hang(node, "*SetGpuLockedClocks", 0)
+    hang(node, "*SetGpuLockedClocks", 0, deadline="12s")  # the rollback has a seventh of it
     node.prolog(7, "0,1", REQUEST)
     assert "did not answer in time" in node.task_prolog(7, "0,1", status=1)
     assert node.changed() == {}
@@ -55,7 +56,7 @@ def test_a_reset_that_hangs_spares_the_other_gpus_and_yields_to_the_next_job(nod
     assert "could not put back" in node.epilog(7, "0,1")
     assert node.changed() == {0: SET}
     with node.start("prolog", node.variables(8, "0", "gpu-clock=900")) as prolog:
-        until(lambda: "8" in node.cli("status", check=False).stdout.split(), "the next claim")
+        until(lambda: list(Path(node.layout().claims).glob("8.*/claim.json")), "the next claim")
         node.sim().set_faults()
         assert prolog.wait() == 0
     assert node.task_prolog(8).startswith("export")

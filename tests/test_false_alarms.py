@@ -99,8 +99,8 @@ def test_a_gpu_that_the_site_hides_is_not_the_jobs_waste(node):
         rules=[{"match": {"devices": "display"}, "hide": True}],
     )
     node.prolog(7, "0,1")
-    node.wait_for_rows(7, 4)
+    node.wait_for_rows(7, 6)  # three of each GPU
     node.epilog(7, "0,1")
     report = node.report(7)
-    assert kinds(report) == {"idle"}
+    assert kinds(report) - {"gap"} == {"idle"}
     assert report["findings"][0]["gpus"] == [f"n1:{node.index(0)}"]

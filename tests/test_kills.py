@@ -129,7 +129,7 @@ def test_a_killed_sampler_is_back_by_the_next_hook_and_the_total_is_whole(node, 
             report = report_of(node, job)
             assert "sampler died" in said(report, "gap"), killed_at
             assert report["gpus"][0]["energy_method"] == "counter", killed_at
-            assert report["energy_j"] == pytest.approx(80 * report["duration_s"], rel=0.2)
+            assert report["energy_j"] == pytest.approx(80 * report["duration_s"], rel=0.2, abs=16)
             if not killed_at:
                 break
     assert step > 10

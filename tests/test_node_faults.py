@@ -6,6 +6,7 @@ import mmap
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,7 @@ def test_an_epilog_that_wakes_after_its_job_was_requeued(node):
     held = ["/bin/sh", "-c", 'read go; exec "$0"', node.hooks / "epilog"]
     with subprocess.Popen(held, env=env, stdin=subprocess.PIPE) as late:
         node.wait_for_rows(7)
+        time.sleep(0.02)  # a process's age is known to a hundredth of a second
         node.prolog(7, "1", REQUEST, SLURM_JOB_RESTART_COUNT=1)
         late.communicate(b"\n")
     assert (late.returncode, node.changed()) == (0, {1: SET})

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuhooks.gpu.device import ClockRange, Gpu, Settings
+from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config, parse_config, permissive
 from gpuhooks.policy.plan import Asked
-from gpuhooks.policy.planner import baseline_for, make_plan
+from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.slurm.job import Job
 

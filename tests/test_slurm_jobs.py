@@ -141,6 +141,7 @@ def test_a_node_that_runs_no_step_is_reported_as_idle(lab):
     assert lab.changed("n2") == {0: SET}
     lab.worker(job, "n1")
     lab.wait_for_samples(job, "n1", ticks=8)
+    lab.wait_for_samples(job, "n2")
     lab.finish(job)
     (idle,) = [f["message"] for f in lab.report(job)["findings"] if f["kind"] == "idle"]
     assert idle.startswith(f"n2:{lab.index(0)}: allocated, but no work was seen (")

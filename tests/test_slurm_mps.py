@@ -8,7 +8,7 @@ import pytest
 
 from support.cluster import NODES, SLOWNESS, public_folder
 from support.mps import EXCLUSIVE, PERCENTAGE, TEN, assert_no_mps, client_command, daemons
-from support.site import kinds
+from support.site import kinds, until
 from support.slurm_site import REQUEST, SET, USER, Lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-mps")]
@@ -18,6 +18,7 @@ EXPANSION = (
     "SchedulerParameters=permit_job_expansion,"
     "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1\n"
 )
+SELDOM = {"interval": f"{min(60, 4 * SLOWNESS):g}s"}  # so that a slow start is no gap
 SHRINKING = f"""
 srun ./probe before
 until [ -e shrink ]; do sleep {0.1 * SLOWNESS}; done
@@ -51,6 +52,7 @@ def probed(lab, job, when, node):
 
 
 def test_a_shrunk_job_keeps_its_daemon_and_the_dropped_node_is_put_back(lab):
+    lab.configure(capture=SELDOM)
     whole = lab.start("-wn2", "--gres=gpu:1", REQUEST)  # so that the nodes' GPUs differ
     job = lab.submit("-N2", "--gres=mps:10", script=SHRINKING)
     before = {node: probed(lab, job, "before", node) for node in NODES}
@@ -124,13 +126,14 @@ def test_a_refused_attempt_to_grow_leaves_both_jobs_right(lab):
 def test_a_node_that_joins_later_is_recorded_from_then_on(node):
     """Slurm grows no job that has a GPU, so the hooks are run as it runs them for any other."""
     node.set_gres(extra_conf="NodeName=n2 Gres=gpu:4")
+    node.configure(capture=SELDOM)
     later = {"SLURMD_NODENAME": "n2", "SLURM_NODELIST": "n[1-2]"}
     node.prolog(7, "0", **TEN)
-    node.wait_for_rows(7)
+    until(lambda: node.rows(7), "a sample")
     joined = time.time()
     node.prolog(7, "1", **TEN, **later)
     assert [node.changed(name) for name in NODES] == [{0: EXCLUSIVE}, {1: EXCLUSIVE}]
-    node.wait_for_rows(7)
+    until(lambda: node.rows(7), "a sample of the second node")
     node.epilog(7, "1", **later)
     node.epilog(7, "0", SLURM_NODELIST="n[1-2]")
     node.assert_at_rest(*NODES)

@@ -13,9 +13,11 @@ from pathlib import Path
 import psutil
 import yaml
 
+from gpuhooks.deadline import Deadline
 from gpuhooks.gpu.device import Simulation
 from gpuhooks.gpu.sim.node import Node
 from gpuhooks.layout import Layout
+from gpuhooks.slurm.membership import is_running, read_stat
 from support.cluster import SLOWNESS
 from support.workers import wait_for_workers
 
@@ -193,8 +195,12 @@ class Site:
             assert [event for event in self.events(node) if "exception" in event] == []
 
     def end_processes(self):
+        killed = []
         while processes := self.processes():
             for process in processes:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
+                    killed.append((process.pid, read_stat(process.pid).start_ticks))
                     process.kill()
             time.sleep(0.02)
+        # A process loses its command line before its last thread has closed its files.
+        Deadline(2).poll(lambda: not any(is_running(*process) for process in killed))

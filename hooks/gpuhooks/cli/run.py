@@ -31,7 +31,7 @@ from gpuhooks.policy.config import Config, parse_config, permissive
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records import store
 from gpuhooks.slurm.job import Job, split_wait_status
-from gpuhooks.slurm.membership import read_stat
+from gpuhooks.slurm.membership import RUN_EPILOG_NAME, read_stat
 
 HELP = "put the hooks around one command, without Slurm"
 EXAMPLE = """\
@@ -72,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
             env = _start(hook, argv)
             code, number = split_wait_status(command.execute(env))
         finally:
+            with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+                name.write(RUN_EPILOG_NAME)
             hook.print(epilog.run(hook, code, number))
     _report(site, job, args.json)
     return code if code is not None else 128 + (number or 0)

@@ -14,8 +14,8 @@ from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu.device import Settings
 from gpuhooks.layout import Layout
+from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config
-from gpuhooks.policy.planner import baseline_for
 from gpuhooks.slurm import controller
 from gpuhooks.slurm.job import Job
 from gpuhooks.slurm.membership import is_running

@@ -119,6 +119,9 @@ class Config:
     def matches_qos(self) -> bool:
         return any("qos" in rule.match.job for rule in self.rules)
 
+    def mode_under(self, rule: Rule | None) -> str:
+        return rule.mode if rule and rule.mode else self.mode
+
     @property
     def may_enforce(self) -> bool:
         return "enforce" in (self.mode, *(rule.mode for rule in self.rules))

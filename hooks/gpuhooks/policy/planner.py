@@ -10,6 +10,7 @@ from typing import Any
 
 from gpuhooks.data import dataclass, replace
 from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.policy.baseline import fit_baseline
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
 from gpuhooks.policy.plan import Asked, GpuPlan, Plan, Policing
@@ -38,29 +39,6 @@ def make_plan(
     `doubts` say why some of its GPUs are unknown; with any, nothing is changed.
     """
     return _Planner(config, job, request, groups, shared, doubts, observe_because).plan(gpus)
-
-
-def baseline_for(config: Config, gpu: Gpu, node: str) -> Settings | None:
-    """The baseline of an idle GPU, or None unless it is enforced for jobs in general."""
-    general = (rule for rule in config.rules if not rule.match.job and rule.match.fits_node(node))
-    rule = next((rule for rule in general if rule.match.fits_gpu(gpu)), None)
-    return _baseline(config, gpu, node)[0] if _mode(config, rule) == "enforce" else None
-
-
-def _mode(config: Config, rule: Rule | None) -> str:
-    return rule.mode if rule and rule.mode else config.mode
-
-
-def _baseline(config: Config, gpu: Gpu, node: str) -> tuple[Settings, list[str]]:
-    entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
-    fitted: dict[str, Any] = {}
-    notices = []
-    for setting, wish in next((entry.settings for entry in entries), {}).items():
-        try:
-            fitted[setting] = fit(setting, wish.value, gpu)
-        except Unmet as reason:
-            notices.append(f"the site's baseline {setting} {wish.text} is not applied: {reason}")
-    return Settings(**fitted), notices
 
 
 @dataclass
@@ -125,7 +103,7 @@ class _Planner:
 
     def _target(self, gpu: Gpu) -> _Target:
         rule = next((rule for rule in self.rules if rule.match.fits_gpu(gpu)), None)
-        mode = _mode(self.config, rule)
+        mode = self.config.mode_under(rule)
         if mode == "enforce" and (self.doubts or self.observe_because):
             mode = "observe"
         return _Target(gpu, rule, mode, shown=not (mode == "enforce" and rule and rule.hide))
@@ -134,7 +112,7 @@ class _Planner:
         """The modes that the config could give a GPU of this job, whatever its model."""
         modes = set()
         for rule in self.rules:
-            modes.add(_mode(self.config, rule))
+            modes.add(self.config.mode_under(rule))
             if rule.match.devices is None:
                 return modes
         return modes | {self.config.mode}
@@ -246,7 +224,7 @@ class _Planner:
                 fitted[setting] = self._first_that_fits(setting, wishes, target)
         baseline = Settings()
         if enforced:
-            baseline, notices = _baseline(self.config, target.gpu, self.job.node)
+            baseline, notices = fit_baseline(self.config, target.gpu, self.job.node)
             self.notices += notices
         return GpuPlan(
             uuid=target.gpu.uuid,

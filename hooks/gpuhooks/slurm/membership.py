@@ -19,8 +19,9 @@ _LAYOUTS = (
 )
 _TITLE = rf"slurmstepd: \[(?P<job>\d+|{_SLUID})\.(?P<step>[^\] ]+)"
 
-# The kernel's names for two kinds of process, cut to its 15 characters. Anyone can take them.
+# The kernel's names for some kinds of process, cut to its 15 characters. Anyone can take them.
 HOLD_NAME, MPS_NAME = "gpuhooks-hold", "nvidia-cuda-mps"
+RUN_EPILOG_NAME = "gpuhooks-epilog"  # `gpuhooks run` and its forks, once its command has ended
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,8 @@ class Snapshot:
             by_cgroup = owner_in_cgroups(_read(pid, "cgroup"))
             for ancestor in self.ancestors(pid):
                 if ancestor in self._runners:
-                    return Owner(self._runners[ancestor], None, None, "descent")
+                    by_descent = Owner(self._runners[ancestor], None, None, "descent")
+                    return None if stat.name == RUN_EPILOG_NAME else by_descent
                 if ancestor in self._stepds or _is_stepd(ancestor, self.stat(ancestor)):
                     owner = by_cgroup or self._stepd(ancestor)
                     is_placeholder = owner and owner.step == "extern" and ancestor == stat.parent

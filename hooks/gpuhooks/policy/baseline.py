@@ -1,0 +1,29 @@
+"""The site's baseline, as one GPU can take it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.policy.config import Config
+from gpuhooks.policy.limits import Unmet, fit
+
+
+def baseline_for(config: Config, gpu: Gpu, node: str) -> Settings | None:
+    """The baseline of an idle GPU, or None unless it is enforced for jobs in general."""
+    general = (rule for rule in config.rules if not rule.match.job and rule.match.fits_node(node))
+    rule = next((rule for rule in general if rule.match.fits_gpu(gpu)), None)
+    return fit_baseline(config, gpu, node)[0] if config.mode_under(rule) == "enforce" else None
+
+
+def fit_baseline(config: Config, gpu: Gpu, node: str) -> tuple[Settings, list[str]]:
+    """The settings, and a notice for each that the GPU can't take."""
+    entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
+    fitted: dict[str, Any] = {}
+    notices = []
+    for setting, wish in next((entry.settings for entry in entries), {}).items():
+        try:
+            fitted[setting] = fit(setting, wish.value, gpu)
+        except Unmet as reason:
+            notices.append(f"the site's baseline {setting} {wish.text} is not applied: {reason}")
+    return Settings(**fitted), notices
