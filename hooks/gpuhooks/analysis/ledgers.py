@@ -149,11 +149,17 @@ class Records:
         self.query(f"DELETE FROM records WHERE {end} < ? OR {end} >= ?", period.since, period.until)
 
     def query(self, sql: str, *values: object) -> list[Row]:
+        with self._cursor() as cursor:
+            names = [name for name, *_ in cursor.execute(sql, list(values)).description or ()]
+            return [dict(zip(names, row)) for row in cursor.fetchall()]
+
+    @contextlib.contextmanager
+    def _cursor(self) -> Iterator[Any]:
+        """Each thread needs its own."""
         try:
-            with self._db.cursor() as cursor:  # one for each thread
+            with self._db.cursor() as cursor:
                 cursor.execute("SET enable_progress_bar = false")
-                names = [name for name, *_ in cursor.execute(sql, list(values)).description or ()]
-                return [dict(zip(names, row)) for row in cursor.fetchall()]
+                yield cursor
         except self._error as error:
             raise Failure(f"can't query the ledger: {str(error).splitlines()[0]}") from None
         except RuntimeError as error:  # how DuckDB passes on Ctrl-C
@@ -165,12 +171,18 @@ class Records:
         """In batches: DuckDB takes 0.4 ms to open a JSON file, and a year can have 100,000."""
         types = ", ".join(f"'{name}': '{kind}'" for name, kind in columns.items())
         paths = itertools.takewhile(lambda _: not self._abandoned, self._day_files(folders))
-        with _as_admin(), open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch:
+        with (
+            _as_admin(),
+            open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch,
+            self._cursor() as cursor,
+        ):
+            cursor.begin()  # committing a small batch copies it
             while self._fill(batch, paths, "gpus" in columns):
-                self.query(
+                cursor.execute(
                     f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
                     f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
                 )
+            cursor.commit()
 
     def _fill(self, batch: BinaryIO, paths: Iterator[str], with_gpus: bool) -> int:
         """Return the batch's size. Readers take turns, one here while another is in DuckDB, or
