@@ -1,6 +1,8 @@
 """A job's GPUs are set, measured and put back under a real Slurm, however it starts and ends."""
 
 import json
+import os
+import re
 from pathlib import Path
 
 import psutil
@@ -186,3 +188,17 @@ def test_the_report_has_the_jobs_name_and_array_ids(lab):
         ("my sweep", array, "7"),
     ]
     assert reports[0]["job_id"] != reports[1]["job_id"]
+
+
+def test_ps_totals_the_memory_cgroup_that_slurm_made(lab):
+    if not (lab.slurm.cgroups and os.path.exists("/sys/fs/cgroup/cgroup.controllers")):
+        pytest.skip("under cgroup v1 the test cluster has no memory controller")
+    # A step of its own, so that only the whole job's cgroup has both parts.
+    lab.write_command("fill", 'x=$(printf "%032000000d" 0); echo full >"$SLURM_JOB_ID.$1"; ./hold')
+    job = lab.start("-wn1", "--gres=gpu:1", script="./fill batch & srun ./fill step; wait")
+    for part in ("batch", "step"):
+        lab.noted(f"{job}.{part}")
+    total = lab.cli("ps", job, "--pipe", user=USER).stdout.splitlines()[-1]
+    (counter,) = Path("/sys/fs/cgroup").glob(f"system.slice/n1_*/job_{job}/memory.current")
+    mib = int(re.fullmatch(r"Total\|\|(\d+)\|\|", total)[1])
+    assert 61 < mib == pytest.approx(int(counter.read_text()) / 2**20, rel=0.1)

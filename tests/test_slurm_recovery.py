@@ -1,11 +1,13 @@
 """What Slurm does to jobs and daemons leaves no GPU set, and takes no setting from a live job."""
 
 import time
+from pathlib import Path
 
 import pytest
 
 from gpuhooks.gpu.sim.node import Fault
 from support.cluster import NODES, SLOWNESS, public_folder
+from support.mounts import tmpfs
 from support.site import said
 from support.slurm_site import REQUEST, SET, USER, Lab
 
@@ -117,6 +119,15 @@ def test_the_next_job_finds_its_gpu_put_back_after_a_skipped_epilog(lab):
     assert lab.changed() == {0: SET}
     lab.start("-wn1", "--gres=gpu:1")
     assert lab.changed() == {}
+
+
+@pytest.mark.parametrize("option", ["ro", "nr_inodes=1"])
+def test_a_job_that_cannot_be_claimed_is_cancelled_if_it_has_a_request(lab, option):
+    with tmpfs(Path(lab.layout().claims)) as remount:
+        remount(option)
+        asking, plain = lab.submit(*ON_N1), lab.start("-wn1", "--gres=gpu:1")
+        assert lab.slurm.wait(asking)["JobState"] == "CANCELLED"
+        assert (lab.finish(plain), lab.written()) == ("COMPLETED", set())
 
 
 def test_recover_serves_as_the_health_check(installation):

@@ -23,7 +23,7 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
     layout = Layout(root, node)
     claims = Claims(layout)
     job = Job(split_id(claim)[0], node, 0, 0, "", het_leader=het_leader, slurm_conf=slurm_conf)
-    unclaimed = not claims.is_live(claim) and not os.access(layout.claims, os.W_OK)
+    unclaimed = not claims.is_live(claim) and not _has_room(layout.claims)
 
     def ended() -> bool:
         return not unclaimed and not claims.is_live(claim)
@@ -48,3 +48,11 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
                 controller.cancel(job, queued)
             break
     return 0
+
+
+def _has_room(folder: str) -> bool:
+    """For another folder, which on tmpfs takes an inode and no page."""
+    if not os.access(folder, os.W_OK):
+        return False
+    disk = os.statvfs(folder)
+    return bool(disk.f_ffree or not disk.f_files)
