@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from gpuhooks.gpu.sim.node import Fault
 from support import spank
-from support.cluster import NODES, public_folder
+from support.cluster import NODES, SLOWNESS, public_folder
 from support.site import ALLOW, MINORS
 from support.slurm_site import USER, open_lab
 
@@ -177,6 +178,14 @@ def test_one_components_refusal_stops_a_heterogeneous_job(lab, script):
     lab.configure(rules=N2_REFUSES)
     parts = ("-wn1", "--gres=gpu:1", ":", "-wn2", "--gres=gpu:1", "--comment=gpu-power=300")
     job = lab.submit(*parts, script=script)
+    check_stopped(lab, job, lambda: lab.slurm.output(job))
+
+
+def test_a_refusal_waits_for_the_slowest_components_prolog(lab):
+    lab.configure(rules=N2_REFUSES)
+    lab.sim("n1").set_faults(Fault("nvmlInit*", "delay", seconds=7 * SLOWNESS))
+    parts = ("-wn1", "--gres=gpu:1", ":", "-wn2", "--gres=gpu:1", "--comment=gpu-power=300")
+    job = lab.submit(*parts)
     check_stopped(lab, job, lambda: lab.slurm.output(job))
 
 

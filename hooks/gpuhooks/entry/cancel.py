@@ -37,7 +37,7 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
                 break
             # Until all Prologs are through and the script has begun, a message has nowhere to go.
             # The controller shows only the first, so one more pause is allowed for the second.
-            starting = queued.state == "CONFIGURING" or queued.reason == "Prolog"
+            starting = controller.is_starting(job, queued)
             if starting or was_starting:
                 was_starting = starting
                 continue

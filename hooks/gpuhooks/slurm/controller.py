@@ -49,14 +49,25 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> Failure:
     return Failure(f"{done.args[0]} failed: {' '.join(done.stderr.split())}")
 
 
-def look_up(job: Job) -> Queued | None:
-    """None if the controller says that there is no such job. Raise Failure if it says nothing."""
-    done = _run(job.slurm_conf, "squeue", "-ahr", "-tall", "-j", job.id, "-o", "%A|%i|%T|%r|%N|%M")
+def _parts(slurm_conf: str, job_id: str) -> dict[str, Queued]:
+    """By id. For an array's or a heterogeneous job's own id, all its parts are listed."""
+    done = _run(slurm_conf, "squeue", "-ahr", "-tall", "-j", job_id, "-o", "%A|%i|%T|%r|%N|%M")
     if done.returncode and "Invalid job id" not in done.stderr:
         raise _complaint(done)
-    # For an array's or a heterogeneous job's own id, all its parts are listed.
     rows = (line.split("|") for line in done.stdout.splitlines())
-    return next((Queued(*row[1:6]) for row in rows if row[0] == job.id and len(row) >= 5), None)
+    listed = [(row[0], Queued(*row[1:6])) for row in rows if len(row) >= 5]
+    return dict(reversed(listed))  # an array's waiting elements share its id
+
+
+def look_up(job: Job) -> Queued | None:
+    """None if the controller says that there is no such job. Raise Failure if it says nothing."""
+    return _parts(job.slurm_conf, job.id).get(job.id)
+
+
+def is_starting(job: Job, queued: Queued) -> bool:
+    """Whether a Prolog is still to finish, also in a heterogeneous job's other components."""
+    parts = _parts(job.slurm_conf, job.het_leader).values() if job.het_leader else [queued]
+    return any(part.state == "CONFIGURING" or part.reason == "Prolog" for part in parts)
 
 
 def has_left(job: Job) -> bool:
