@@ -47,6 +47,7 @@ def test_a_setter_that_completes_after_its_job_has_ended_is_undone(node):
     assert node.changed() == {2: SET}
     node.epilog(8, "2")
     node.assert_at_rest()
+    assert "gpu_abandoned" in node.logged()
 
 
 def test_a_reset_that_hangs_spares_the_other_gpus_and_yields_to_the_next_job(node):
@@ -157,6 +158,7 @@ def test_each_setting_is_restored_by_itself_and_draining_is_the_admins_choice(no
     node.sim().set_faults()
     assert "clean again" in node.cli("recover").stdout
     node.assert_at_rest()
+    assert "gpu_not_restored" in node.logged()
 
 
 def test_a_failure_on_one_gpu_rolls_back_the_others(node):
@@ -248,6 +250,7 @@ def test_a_setter_that_does_nothing_is_caught_by_reading_back(node):
     assert "yet it reads [700.0]" in node.task_prolog(7, status=1)
     node.epilog(7)
     node.assert_at_rest()
+    assert "setting_failed" in node.logged()
 
 
 def test_a_lock_that_does_nothing_is_caught_by_the_sampler(node):

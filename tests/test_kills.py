@@ -70,6 +70,7 @@ def test_a_killed_prolog(node, hooks, victim, least):
     node.assert_at_rest()
     assert node.written() == {0, 3}
     assert report_of(node, 1)["complete"]
+    assert ("worker_restarted" in node.logged()) == (victim == "worker")
 
 
 @pytest.mark.parametrize(("victim", "least"), [("hook", 1), ("worker", 30), ("both", 30)])

@@ -152,6 +152,7 @@ def test_jobs_reach_the_admins_alone_once_each_and_outlive_prune(node, capsys):
     # As after a crash between the ledger's line and the end of the filing.
     store.Index(node.layout().open_records).add("7.1", str(node.records(7)[0]))
     node.cli("recover")
+    node.cli("run", "true")  # only watches
     node.assert_at_rest()
     assert jobs_in(archive / "ledger/n1") == ["7"]
 

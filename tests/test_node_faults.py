@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from gpuhooks.gpu.sim.node import Fault
 from support.installation import Installation
 from support.mounts import hung, tmpfs
+from support.processes import Processes
 from support.site import said, until
 
 pytestmark = pytest.mark.slow
@@ -41,6 +43,7 @@ def test_an_epilog_after_the_next_jobs_prolog(node):
     assert (report["complete"], report["exit_code"]) == (False, None)
     assert report["energy_j"] > 0
     assert "no Epilog" in said(report, "gap")
+    assert "claim_evicted" in node.logged()
     node.epilog(8, "1")
     node.assert_at_rest()
 
@@ -120,6 +123,20 @@ def test_state_lost_with_no_reboot_is_not_taken_for_restored(node):
     node.cli("recover")
     node.assert_at_rest()
     assert "lost its state" in said(node.report(7), "gap")
+    assert {"record_closed_incomplete", "journal_torn"} <= node.logged()
+
+
+@pytest.mark.parametrize("asked", [{"clock": [900, 900]}, {"power": 400}])
+def test_what_was_set_before_the_state_was_lost_does_not_outlive_the_next_job(node, asked):
+    node.prolog(7, "0", REQUEST)
+    node.end_processes()
+    shutil.rmtree(node.layout().private)
+    node.epilog(7)
+    node.prolog(8, "0", "gpu-clock=900" if "clock" in asked else "gpu-power=400")
+    assert node.changed() == {0: asked}
+    node.epilog(8)
+    node.assert_at_rest()
+    assert node.report(7)["gpus"][0]["settings"]["power"]["restore"] == "done"
 
 
 def test_commands_go_by_slurmds_name_for_the_node(node):
@@ -211,6 +228,30 @@ def test_a_spool_and_log_that_cannot_be_written(node, fault, when):
         node.assert_at_rest()
 
 
+@pytest.mark.root
+def test_rows_that_found_no_room_are_a_gap(node):
+    node.spool = node.folder / "disk/spool"
+    node.configure(paths={"spool": str(node.spool)})
+    with tmpfs(node.spool.parent):
+        node.spool.mkdir()
+        node.prolog(7, "0,1,2,3", "gpu-sample=0.1")
+        node.wait_for_rows(7)
+        (sampler,) = node.processes("sampler")
+        (rows,) = node.spool.glob("**/samples.csv")
+
+        def is_stuck():
+            fill(node.spool.parent)  # a replaced totals.json frees a page
+            size, writes = rows.stat().st_size, sampler.io_counters().write_count
+            until(lambda: sampler.io_counters().write_count > writes + 10, "some ticks")
+            return rows.stat().st_size == size
+
+        until(is_stuck, "the last page of the rows to fill")
+        (node.spool.parent / "filler").unlink()
+        node.epilog(7, "0,1,2,3")
+        node.assert_at_rest()
+        assert "rows could not be written" in said(node.report(7), "gap")
+
+
 @contextlib.contextmanager
 def state_on_tmpfs(node):
     simulator, run = node.folder / "simulator", node.folder / "run"
@@ -295,6 +336,41 @@ def test_a_hung_mount_delays_no_restore(node, what):
         assert node.changed() == {}
 
 
+@pytest.mark.root
+def test_a_hung_spool_hinders_neither_a_restore_beside_a_process_nor_a_drain(node):
+    mount, node.waits_for_workers = node.folder / "hung", False
+    node.configure(deadline="5s", drain_unrestored=True, paths={"spool": f"{mount}/spool"})
+    with Processes(node) as processes, hung(mount):
+        node.prolog(7, "0,1", REQUEST)
+        processes.put_on(processes.outside(), node.index(0))
+        node.sim().set_faults(Fault("*SetPowerManagementLimit", "error", node.index(1)))
+        assert "gave up waiting" in node.epilog(7, "0,1", status=1)
+        assert node.changed() == {1: {"power": 300}}
+
+
+def test_a_controller_that_hangs_is_asked_by_no_hook(node):
+    (stubs := node.folder / "stubs").mkdir()
+    (stubs / "hang").touch()
+    for name in ("scontrol", "squeue", "scancel", "sinfo", "sacct"):
+        hang = f"touch {stubs}/asked; while [ -e {stubs}/hang ]; do sleep 0.1; done"
+        (stubs / name).write_text(f"#!/bin/sh\n{hang}\n")
+        (stubs / name).chmod(0o755)
+    for launcher in node.hooks.iterdir():
+        launcher.write_text(launcher.read_text().replace(" PATH=", f" PATH={stubs}:"))
+    try:
+        node.prolog(7, "0", REQUEST)
+        for hook in (node.task_prolog, node.task_epilog, node.epilog):
+            hook(7, PATH=stubs)
+        node.assert_at_rest()
+        assert not (stubs / "asked").exists()
+
+        node.prolog(8, "0", "gpu-power=900")  # refused, so a helper tries to cancel it
+        until((stubs / "asked").exists, "the helper to ask")
+        assert node.epilog(8) == ""
+    finally:
+        (stubs / "hang").unlink()
+
+
 @pytest.mark.parametrize("fault", ["broken", "empty", "writable", "in a writable folder"])
 def test_an_unusable_config_gives_way_to_the_last_good_one(node, fault):
     node.prolog(7, "0", REQUEST)
@@ -308,6 +384,7 @@ def test_an_unusable_config_gives_way_to_the_last_good_one(node, fault):
     told = node.task_prolog(8, "1")
     assert "gpuhooks.yaml" in told
     assert "keeping to the last good config" in told
+    assert "config_unusable" in node.logged()
     node.epilog(7)
     node.epilog(8, "1")
     node.assert_at_rest()
@@ -319,6 +396,25 @@ def test_a_config_that_a_user_owns_is_refused(node):
     node.prolog(7, "0", REQUEST)
     assert "is not trusted" in node.task_prolog(7)
     assert not os.path.exists(node.layout().simulator)
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o777])
+def test_every_link_on_the_way_to_the_config_must_be_trusted(node, mode):
+    (between := node.folder / "between").mkdir()
+    between.chmod(mode)
+    node.config_path.rename(node.folder / "real.yaml")
+    (between / "current").symlink_to("../real.yaml")
+    node.config_path.symlink_to(between / "current")
+    node.prolog(7, "0", REQUEST)
+    assert (f"others can write {between}" in node.task_prolog(7)) == (mode == 0o777)
+    assert node.changed() == ({} if mode == 0o777 else {0: SET})
+
+
+def test_a_config_that_is_a_loop_of_links(node):
+    node.config_path.unlink()
+    node.config_path.symlink_to(node.config_path.name)
+    node.prolog(7, "0", REQUEST)
+    assert "Too many levels of symbolic links" in node.task_prolog(7)
 
 
 def test_a_vanished_config_strands_nothing_and_leaves_observing(node):
@@ -370,6 +466,7 @@ def test_with_all_state_torn_the_gpu_goes_to_the_drivers_defaults(node):
     node.assert_at_rest()
     assert node.written() == {0}
     assert "state was lost" in said(node.report(7), "fault")
+    assert {"claim_rebuilt", "journal_torn"} <= node.logged()
 
 
 def test_the_package_replaced_in_mid_job(node):
@@ -391,6 +488,28 @@ def test_the_package_replaced_in_mid_job(node):
     node.epilog(9, "1")
     node.assert_at_rest()
     assert node.report(7)["complete"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "rules", "stops"),
+    [
+        ("observe", [], False),
+        ("observe", [{"match": {"node": "n2"}, "mode": "enforce"}], False),
+        ("observe", [{"match": {"node": "n1"}, "mode": "enforce"}], True),
+        ("observe", [{"match": {"group": "*"}, "mode": "enforce"}], True),
+        ("enforce", [{"match": {"partition": "p"}, "mode": "observe"}], False),
+        ("enforce", [{"match": {"devices": "v100"}, "mode": "observe"}], True),
+    ],
+)
+def test_a_prolog_that_cannot_work_stops_only_a_job_that_may_be_enforced(node, mode, rules, stops):
+    node.configure(mode=mode, rules=rules, filters={"v100": [{"name": "*V100*"}]})
+    lib = node.installation.lib
+    half = shutil.ignore_patterns("applying.*")
+    shutil.copytree(lib, node.folder / "half", ignore=half)
+    prolog = node.hooks / "prolog"
+    prolog.write_text(prolog.read_text().replace(str(lib), f"{node.folder}/half"))
+    assert "the worker died" in node.prolog(7, "0", REQUEST)
+    assert "could not finish" in node.task_prolog(7, status=int(stops))
 
 
 @pytest.mark.alone

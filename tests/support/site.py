@@ -154,6 +154,9 @@ class Site:
         log = self.folder / f"var/log/gpuhooks/{node}.log"
         return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
+    def logged(self, node="n1"):
+        return {event["event"] for event in self.events(node)}
+
     def records(self, job):
         return sorted(self.spool.glob(f"*/{job}/*"))
 

@@ -56,14 +56,18 @@ class Journals:
         else:
             files.remove(self._path(uuid, "json"))
 
-    def mark_lost(self, uuid: str) -> bool:
-        """Have the next reconcile assume that everything was changed, unless there is a journal."""
-        try:
-            os.close(os.open(self._path(uuid, "json"), os.O_CREAT | os.O_EXCL, 0o600))
-        except FileExistsError:
-            return False
+    def mark_lost(self, uuid: str) -> None:
+        """An earlier journal is gone, so a later one may take our changes for what was there."""
+        os.close(os.open(self._path(uuid, "lost"), os.O_CREAT, 0o600))
         self.mark_dirty(uuid)
-        return True
+
+    def is_lost(self, uuid: str) -> bool:
+        return os.path.exists(self._path(uuid, "lost"))
+
+    def replace_lost(self, uuid: str, journal: Journal) -> None:
+        with contextlib.suppress(OSError):
+            self.save(uuid, journal)
+            files.remove(self._path(uuid, "lost"))
 
     def dirty(self) -> list[str]:
         return self._having("dirty")

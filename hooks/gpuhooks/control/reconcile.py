@@ -104,7 +104,10 @@ def _carry_out(
         if journal is None:
             spare = next((hold.journal for _, hold in claims.on(uuid) if hold.journal), spare)
             log.warning("journal_torn", using="the claim's copy" if spare else "driver defaults")
-            journal = spare or _assume_everything_changed(device)
+            journal = spare or _assume_everything_changed(device, Journal())
+        if claims.journals.is_lost(uuid):
+            log.warning("journal_torn", using="driver defaults")
+            claims.journals.replace_lost(uuid, _assume_everything_changed(device, journal))
     except DriverError as error:
         driver.forget(uuid)
         failed = dict.fromkeys(target.settings.given(), str(error))
@@ -113,11 +116,11 @@ def _carry_out(
     return _Pass(claims, uuid, device, journal, log).run(target)
 
 
-def _assume_everything_changed(device: Device) -> Journal:
-    journal = Journal()
+def _assume_everything_changed(device: Device, journal: Journal) -> Journal:
     for name, control in CONTROLS.items():
-        with contextlib.suppress(DriverError):
-            journal.before[name] = control.default(device)
+        if name != controls.PERSISTENCE or name not in journal.before:  # it has no default
+            with contextlib.suppress(DriverError):
+                journal.before[name] = control.default(device)
     return journal
 
 

@@ -42,13 +42,17 @@ class Verdict:
     quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
 
 
+def _job_ids(job: Job) -> list[str]:
+    """A heterogeneous job's tasks have their leader's id."""
+    return sorted({job.id, job.het_leader or job.id})
+
+
 def _path(layout: Layout, job_id: str, claim_id: str) -> str:
     return os.path.join(layout.verdicts, f"{job_id}.{claim_id}")
 
 
 def write(layout: Layout, job: Job, claim_id: str, verdict: Verdict) -> None:
-    # A heterogeneous job's tasks have their leader's id.
-    for job_id in sorted({job.id, job.het_leader or job.id}):
+    for job_id in _job_ids(job):
         files.write(_path(layout, job_id, claim_id), schema.dumps(verdict), files.Readers(job.uid))
 
 
@@ -58,7 +62,15 @@ def read(layout: Layout, job: Job, claim_id: str) -> Verdict | None:
     return None
 
 
+def withdraw(layout: Layout, job: Job, claim_id: str) -> None:
+    """Let the tasks start as if there were no hooks. This needs no disk space."""
+    for job_id in _job_ids(job):
+        with contextlib.suppress(OSError):
+            files.remove(_path(layout, job_id, claim_id))
+
+
 def remove(layout: Layout, claim_id: str) -> None:
+    """With all else that is named after the claim there."""
     with contextlib.suppress(OSError):
         for name in os.listdir(layout.verdicts):
             if f".{claim_id}." in name + ".":

@@ -19,14 +19,15 @@ _GRACE_S = 1.5
 _GIVE_UP_S = 900.0
 
 
-def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, reason: str) -> int:
+def main(
+    root: str, node: str, claim: str, het_leader: str, slurm_conf: str, reason: str, *flags: str
+) -> int:
     layout = Layout(root, node)
     claims = Claims(layout)
     job = Job(split_id(claim)[0], node, 0, 0, "", het_leader=het_leader, slurm_conf=slurm_conf)
-    unclaimed = not claims.is_live(claim) and not _has_room(layout.claims)
 
     def ended() -> bool:
-        return not unclaimed and not claims.is_live(claim)
+        return "unclaimed" not in flags and not claims.is_live(claim)
 
     give_up, pause_s, was_starting = Deadline(_GIVE_UP_S), _GRACE_S, True
     while not Deadline(pause_s).poll(ended, every=0.05) and give_up.left():
@@ -48,11 +49,3 @@ def main(root: str, node: str, claim: str, het_leader: str, slurm_conf: str, rea
                 controller.cancel(job, queued)
             break
     return 0
-
-
-def _has_room(folder: str) -> bool:
-    """For another folder, which on tmpfs takes an inode and no page."""
-    if not os.access(folder, os.W_OK):
-        return False
-    disk = os.statvfs(folder)
-    return bool(disk.f_ffree or not disk.f_files)

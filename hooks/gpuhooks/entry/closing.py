@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuhooks import files
 from gpuhooks.capture import wake
@@ -74,8 +74,16 @@ def stamp_summary(summary: Summary, ending: Ending) -> None:
         summary.notes.append(Note(time.time(), "gap", ending.why_incomplete))
 
 
-def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list[str]:
-    """End claims, put their GPUs back and close their records. Return the GPUs not put back."""
+def end_claims(
+    worker: Worker,
+    claim_ids: Sequence[str],
+    ending: Ending,
+    on_unrestored: Callable[[list[str]], None] | None = None,
+) -> None:
+    """End claims, put their GPUs back and close their records.
+
+    `on_unrestored` hears of the GPUs not put back before the spool, which may hang, is touched.
+    """
     claims, deadline = worker.claims, worker.deadline
     with contextlib.ExitStack() as stack:
         for claim_id in claim_ids:  # keeps other hooks from closing the record half done
@@ -105,11 +113,12 @@ def end_claims(worker: Worker, claim_ids: Sequence[str], ending: Ending) -> list
                 mps.stop(claims, claim_id, worker.site, deadline.part(0.4))
         outcomes = worker.reconcile(affected, deadline.part(0.75), holds)
         unrestored = [uuid for uuid, outcome in outcomes.items() if why_not_restored(outcome)]
+        if unrestored and on_unrestored:
+            on_unrestored(unrestored)
         worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
         for claim in ended:
             with worker.trying("close the job's record"):
                 close(worker, claim, outcomes)
-    return unrestored
 
 
 def _count(worker: Worker, claim: Claim, ending: Ending) -> None:

@@ -28,16 +28,18 @@ def finish_job(
     site = next((claim.site for claim in loaded.values() if claim), None) or _site(hook, link)
     link.set_deadline(site.deadline_s)
     ending = closing.Ending(exit_code, exit_signal)
+
+    def give_up(uuids: list[str]) -> None:
+        link.say(f"could not put back {', '.join(uuids)}; see `gpuhooks status`")
+        link.set_status(STOP if site.drain_unrestored else 0)
+
     with Worker(hook.layout, site, link, "epilog", hook.job.id) as worker:
         for name, claim in loaded.items():
             if claim is None and claims.is_live(name) and not hook.job.runner_pid:
                 with worker.trying("rebuild a claim"):
                     _rebuild(hook, worker, name, ending)
 
-        unrestored = closing.end_claims(worker, claim_ids, ending)
-        if unrestored:
-            link.say(f"could not put back {', '.join(unrestored)}; see `gpuhooks status`")
-            link.set_status(STOP if site.drain_unrestored else 0)
+        closing.end_claims(worker, claim_ids, ending, on_unrestored=give_up)
         # Under RunInJob this process dies with the job, as soon as the hook returns.
         in_job = any(claim and claim.run_in_job for claim in loaded.values())
         tidy.wind_up(worker, prompt=not (hook.job.runner_pid or in_job))

@@ -11,7 +11,7 @@ import time
 from gpuhooks import files
 from gpuhooks.control.claims import Claim, split_id
 from gpuhooks.data import dataclass
-from gpuhooks.deadline import Deadline, calls_for
+from gpuhooks.deadline import Call, Deadline, TimedOut, calls_for
 from gpuhooks.entry.worker import Worker
 from gpuhooks.errors import Failure
 from gpuhooks.gpu import processes
@@ -77,9 +77,12 @@ def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) 
     def sampled() -> set[str]:
         """Slurm has lost track of these by now, but the sampler saw them in the job."""
         with contextlib.suppress(Failure, OSError):  # it lets go after writing its last totals
-            os.close(files.lock(f"{worker.claims.folder(claim.id)}/capture.lock", deadline))
-        totals = store.load_totals(claim.record)
-        return set(totals.processes if totals else ())
+            lock = f"{worker.claims.folder(claim.id)}/capture.lock"
+            os.close(files.lock(lock, deadline.part(0.7)))
+        with contextlib.suppress(TimedOut):  # the GPUs are still to be put back
+            if totals := Call(lambda: store.load_totals(claim.record)).result(deadline):
+                return set(totals.processes)
+        return set()
 
     def is_ours(pid: int, stat: Stat) -> bool:
         if stat.name == MPS_NAME or not born <= stat.start_ticks < next_born:

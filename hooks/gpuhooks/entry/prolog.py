@@ -10,7 +10,7 @@ from gpuhooks import files
 from gpuhooks.control import drop, verdict
 from gpuhooks.control.claims import Claims
 from gpuhooks.control.verdict import PENDING, READY, REFUSED, Verdict
-from gpuhooks.deadline import Deadline
+from gpuhooks.deadline import Call, Deadline
 from gpuhooks.entry import watchdog
 from gpuhooks.entry.hook import Hook
 from gpuhooks.errors import Failure
@@ -18,6 +18,7 @@ from gpuhooks.policy.request import parse_request
 
 _NO_STATE = "gpuhooks can't keep its state: {}"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_LAST_CHANCE_S = 0.2  # of the second by which a hook may pass its deadline
 
 
 def main(root: str, launcher_pid: str, config_path: str = "") -> int:
@@ -28,6 +29,7 @@ def main(root: str, launcher_pid: str, config_path: str = "") -> int:
 
 def run(hook: Hook) -> watchdog.Result:
     claims, seconds = Claims(hook.layout), watchdog.remembered_deadline(hook.layout)
+    started = hook.started or time.monotonic()
     pending = Verdict(
         format=1,
         state=PENDING,
@@ -44,8 +46,10 @@ def run(hook: Hook) -> watchdog.Result:
     except OSError as error:
         # With no journal nothing may be changed, and with no verdict no task can be stopped.
         why = _NO_STATE.format(error)
-        if pending.required and _may_enforce(hook, Deadline(seconds / 2)):
-            cancel_in_background(hook, why)
+        if pending.required and _may_enforce(hook, Deadline(seconds, started)):
+            cancel_in_background(hook, why, claimed=claims.is_live(hook.claim_id))
+        else:
+            verdict.withdraw(hook.layout, hook.job, hook.claim_id)
         return watchdog.Result(said=[why])
 
     def work(link: watchdog.Link) -> None:
@@ -57,23 +61,35 @@ def run(hook: Hook) -> watchdog.Result:
             if error.errno not in _NO_ROOM:
                 raise
             link.say(why := _NO_STATE.format(error))
-            # The verdict may date from before the config was read.
-            _settle_unfinished(hook, claims, why, _may_enforce(hook, link.deadline.part(0.5)))
+            _settle_unfinished(hook, claims, why, link.deadline)
 
-    result = watchdog.supervise(work, seconds, hook.started or time.monotonic())
+    result = watchdog.supervise(work, seconds, started)
     if not result.done:
-        _settle_unfinished(hook, claims, "the Prolog could not finish its work on the GPUs")
+        why = "the Prolog could not finish its work on the GPUs"
+        _settle_unfinished(hook, claims, why, Deadline(seconds, started))
     return result
 
 
 def _may_enforce(hook: Hook, patience: Deadline) -> bool:
-    from gpuhooks.entry import site_config
+    """True also if there is no telling, as with a half-upgraded package."""
 
-    loaded = site_config.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
-    return loaded.config.may_enforce
+    def ask() -> bool:
+        from gpuhooks.entry.site_config import load
+
+        if hook.given:
+            return hook.given[0].may_enforce_for(hook.job)
+        loaded = load(hook.layout, hook.job.slurm_conf, hook.config_path, patience.part(0.5))
+        return loaded.config.may_enforce_for(hook.job)
+
+    with contextlib.suppress(Exception):
+        return Call(ask).result(Deadline(max(patience.left(), _LAST_CHANCE_S)))
+    return True
 
 
-def _settle_unfinished(hook: Hook, claims: Claims, why: str, enforced: bool = True) -> None:
+def _settle_unfinished(hook: Hook, claims: Claims, why: str, patience: Deadline) -> None:
+    # The verdict may date from before the config was read.
+    left = verdict.read(hook.layout, hook.job, hook.claim_id)
+    enforced = left and left.required and _may_enforce(hook, patience)
     with contextlib.suppress(Failure, OSError), claims.lock(0.3):
         left = verdict.read(hook.layout, hook.job, hook.claim_id)
         if left is None or left.state != PENDING:
@@ -83,14 +99,14 @@ def _settle_unfinished(hook: Hook, claims: Claims, why: str, enforced: bool = Tr
             cancel_in_background(hook, left.refusals[0])
         else:
             left.state, left.node_notices = READY, [why]
-            verdict.remove(hook.layout, hook.claim_id)  # with no room for another, it would stand
+            verdict.withdraw(hook.layout, hook.job, hook.claim_id)  # the next may find no room
         verdict.write(hook.layout, hook.job, hook.claim_id, left)
 
 
-def cancel_in_background(hook: Hook, reason: str) -> None:
+def cancel_in_background(hook: Hook, reason: str, claimed: bool = True) -> None:
     from gpuhooks.entry import spawn
 
     job = hook.job
     if job.runner_pid is None:
         arguments = (hook.claim_id, job.het_leader or "", job.slurm_conf, reason[:2000])
-        spawn.detached("cancel", hook.layout, *arguments)
+        spawn.detached("cancel", hook.layout, *arguments, *([] if claimed else ["unclaimed"]))

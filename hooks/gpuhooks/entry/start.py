@@ -67,7 +67,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
     out.summary = config.summary
     if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
         out.required |= not parse_request(hook.job.comment, hook.job.options).optional
-    out.required &= config.may_enforce
+    out.required = out.required and config.may_enforce_for(hook.job)
     _publish(hook, worker, out)
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()

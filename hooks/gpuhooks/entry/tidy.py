@@ -95,10 +95,12 @@ def _end_orphan(worker: Worker, summary: Summary) -> None:
     closing.stamp_summary(summary, ending)
     worker.log.warning("record_closed_incomplete", job=summary.job_id)
     changed = [gpu for gpu in summary.gpus if any(s.restore for s in gpu.settings.values())]
-    lost = [g.uuid for g in changed if not rebooted and worker.claims.journals.mark_lost(g.uuid)]
+    lost = [] if rebooted else [gpu.uuid for gpu in changed]
+    for uuid in lost:
+        worker.claims.journals.mark_lost(uuid)
     outcomes = worker.reconcile(lost, worker.deadline.part(0.7))
     for gpu in changed:
-        cleared = rebooted or (gpu.uuid in lost and not why_not_restored(outcomes[gpu.uuid]))
+        cleared = rebooted or not why_not_restored(outcomes[gpu.uuid])
         for setting in gpu.settings.values():
             if setting.restore:
                 setting.restore = "done" if cleared else "failed"
@@ -148,5 +150,6 @@ def _file(worker: Worker, claim_id: str, folder: str) -> None:
         store.Index(layout.outbox).add(claim_id, folder)
     elif not small:
         store.Index(layout.outbox).add(claim_id + store.TO_COMPRESS, folder)
-    ledger.add(layout, summary)
+    if not summary.job_id.startswith("run-"):  # it may have watched GPUs that a job is billed for
+        ledger.add(layout, summary)
     store.Index(layout.open_records).remove(claim_id)

@@ -27,6 +27,7 @@ from gpuhooks.policy.rules import (
     parse_rule,
     parse_settings,
 )
+from gpuhooks.slurm.job import Job
 
 # For each YAML key, the attribute that it sets and how its value is read.
 Keys = Mapping[str, tuple[str, Callable[[Node], Any]]]
@@ -125,6 +126,16 @@ class Config:
     @property
     def may_enforce(self) -> bool:
         return "enforce" in (self.mode, *(rule.mode for rule in self.rules))
+
+    def may_enforce_for(self, job: Job) -> bool:
+        """Whatever its GPUs and its user's groups turn out to be."""
+        for rule in self.rules:
+            missed = rule.match.misses(job, groups=())
+            if missed in ([], ["group"]) and self.mode_under(rule) == "enforce":
+                return True
+            if not missed and rule.match.devices is None:
+                return False
+        return self.mode == "enforce"
 
     @property
     def all_off(self) -> bool:
