@@ -14,7 +14,7 @@ from gpuhooks.policy.plan import Policing
 from gpuhooks.records import store
 from gpuhooks.slurm.membership import read_stat
 from support.replay import Replay
-from support.site import until
+from support.site import said, until
 
 
 @pytest.fixture
@@ -232,6 +232,24 @@ def test_a_stranger_is_named_and_neither_a_neighbour_nor_the_mps_server_is_one(r
 
 
 @pytest.mark.parametrize(
+    ("held_mib", "util", "severity", "advice"),
+    [
+        (4, 0, "note", "next to no work"),
+        (4, 40, "warning", "include its work"),
+        (2048, 0, "warning", "ask its owner"),
+    ],
+)
+def test_a_display_server_is_no_alarm(replay, held_mib, util, severity, advice):
+    claim, xorg = replay.start(7), replay.outsider("Xorg")
+    (pid,) = replay.pids[7]
+    replay.show(util=100, memory={pid: 60000, xorg: held_mib}, work={pid: 100 - util, xorg: util})
+    replay.run(10)
+    (found,) = findings([replay.end(claim)])
+    assert (found["kind"], found["severity"], found["util_peak_pct"]) == ("foreign", severity, util)
+    assert advice in found["advice"]
+
+
+@pytest.mark.parametrize(
     ("cgroups", "place"),
     [
         (f"0::/system.slice/docker-{'ab' * 32}.scope\n", "docker container abababababab"),
@@ -267,6 +285,29 @@ def test_xid_and_ecc_errors_reach_the_job_that_they_struck_even_at_its_very_end(
         ("fault", "n1:0: 2 uncorrected ECC errors", True),
     ]
     assert findings([replay.end(spared)]) == []
+
+
+def test_a_long_jobs_summary_has_a_last_minute_peak_and_the_fault_that_ended_it(replay):
+    claim = replay.start(7)
+    (pid,) = replay.pids[7]
+    replay.show(util=100, memory={pid: 1000}, memory_used_mib=1000)
+    replay.run(200)
+
+    def saved_after(change):
+        """What the TaskEpilog finds a tick after a change that just missed a save."""
+        while store.load_totals(claim.record).elapsed_s < replay.now - 1000:
+            replay.run(1)
+        change()
+        replay.run(1)
+        return build_report(Run([store.load(claim.record)]))
+
+    def crash():
+        replay.sim.raise_xid(0, 31)
+        replay.show(memory_used_mib=0)
+
+    full = saved_after(lambda: replay.show(util=100, memory={pid: 80000}, memory_used_mib=80000))
+    assert full["gpus"][0]["memory_peak_mib"] == 80000
+    assert "Xid 31" in said(saved_after(crash), "fault")
 
 
 def test_the_summary_comes_unasked_with_advice(node):

@@ -11,6 +11,7 @@ from gpuhooks.analysis.sweep.intervals import student_t
 from gpuhooks.records import sweep
 from gpuhooks.records.summary import Note
 from gpuhooks.records.sweep import Point, Sweep, Trial
+from gpuhooks.records.totals import Stranger
 from support.study import FIXTURES, START, cli, cli_json, write_marks, write_node
 
 CLEAN = "clock_mhz,time_s,energy_j\n600,20.5,1500\n900,13,1200.5\n1200,10.5,1300\n1500,10,2000\n"
@@ -155,7 +156,8 @@ def test_spoiled_runs_are_named_and_left_out():
         write_node(trial.job_id, [10] * 11, clock=600, **fields)
     for job, mhz, watts in ((20, 900, 100), (21, 1200, 200)):
         trials.append(Trial(Point(mhz), 1, str(job), START))
-        folder = write_node(job, [watts] * 11, clock=mhz - 15)
+        xorg = Stranger(5, 1, 0, "Xorg", memory_peak_mib=4, samples=11, util_peak_pct=0)
+        folder = write_node(job, [watts] * 11, clock=mhz - 15, seen={"strangers": [xorg]})
         write_node(job, [1] * 11, late_s=10**7)  # the id came round again
     write_marks(folder, (2, "start", "solve"), (6, "stop", "solve"))
     sweep.save(".", Sweep(1, ["job.sh"], None, "slurm", [], 1, trials))

@@ -16,6 +16,7 @@ class Found:
     wasted: bool = False  # its seconds are GPU time that went unused
     advice: str | None = None  # in place of the kind's
     facts: dict[str, object] | None = None  # more keys for JSON
+    harmless: bool = False
 
 
 def mib(value: float) -> str:

@@ -13,7 +13,7 @@ from gpuhooks.analysis.words import duration, joules
 from gpuhooks.records import faults
 from gpuhooks.records.energy import counter_restarted, weight
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import POWER_CAP, GpuTotals, Stranger, Totals, gap_limit_s
+from gpuhooks.records.totals import HOLDING_MIB, POWER_CAP, GpuTotals, Stranger, Totals, gap_limit_s
 
 # In the order in which they are listed.
 ADVICE = {
@@ -33,6 +33,7 @@ ADVICE = {
 _NOTABLE_PART, _NOTABLE_S = 0.1, 600  # of a GPU's time
 _ENERGY_TOLERANCE = 0.15
 _ENERGY_CHECK_S = 30  # in less, the power reading's one-second lag is too large a part
+_STRANGERS_WORK_PCT = 5
 _UNSEEN = GpuTotals()
 
 _Sighting = tuple[Found, Summary, "GpuRecord | None"]
@@ -77,12 +78,13 @@ def _finding(group: list[_Sighting]) -> Report:
     if first.wasted and hours and hours >= 0.01:
         evidence.append(f"{hours:,.2f} GPU-hours")
     evidence += [joules(energy_j)] if energy_j else []
+    harmless = all(found.harmless for found, _, _ in group)
     text = f"{first.text} ({', '.join(evidence)})" if evidence else first.text
     return {
         "kind": first.kind,
         "message": f"{_list(gpus or nodes)}: {text}",
         "advice": first.advice or ADVICE.get(first.kind) or ADVICE["fault"],
-        "severity": "note" if first.kind == "gap" else "warning",
+        "severity": "note" if first.kind == "gap" or harmless else "warning",
         "nodes": nodes,
         "gpus": gpus,
         "duration_s": None if seconds is None else round(seconds, 1),
@@ -136,12 +138,20 @@ def _foreign(stranger: Stranger) -> Found:
     text += f", in {stranger.place}," if stranger.place else ""
     text += f" was on it from {duration(stranger.first_s)} into the job"
     advice = f"ask {user} to run gpuhooks hold --release" if stranger.is_hold else None
+    util, held_mib = stranger.util_peak_pct, stranger.memory_peak_mib
+    harmless = False  # as a display server is
+    if util is not None and util >= _STRANGERS_WORK_PCT:
+        advice = f"{ADVICE['foreign']}, and a whole GPU's utilisation and energy include its work"
+    elif util is not None and held_mib is not None and held_mib < HOLDING_MIB:
+        advice, harmless = "it held little memory and did next to no work", True
     facts = {
         "pid": stranger.pid, "user": user, "name": stranger.name, "place": stranger.place,
         "hold": stranger.is_hold, "memory_mib": stranger.memory_peak_mib,
-        "first_seen_s": stranger.first_s, "last_seen_s": stranger.last_s,
+        "first_seen_s": stranger.first_s, "last_seen_s": stranger.last_s, "util_peak_pct": util,
     }  # fmt: skip
-    return Found("foreign", text, stranger.seconds, advice=advice, facts=dict(facts))
+    return Found(
+        "foreign", text, stranger.seconds, advice=advice, facts=dict(facts), harmless=harmless
+    )
 
 
 @functools.cache

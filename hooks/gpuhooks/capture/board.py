@@ -15,6 +15,7 @@ from gpuhooks.records.totals import Stranger
 from gpuhooks.slurm.membership import MPS_NAME
 
 _MAX_XIDS = 8
+_NEW_PEAK = 1.05
 
 
 class Board:
@@ -151,6 +152,7 @@ class Board:
     def _tell_of_faults(self, reading: Reading) -> None:
         for tenant in self.tenants:
             seen = tenant.seen
+            kinds = len(seen.errors), len(seen.xids), bool(seen.ecc_errors)
             seen.ecc_errors += reading.ecc_errors
             seen.failing |= bool(reading.errors) and not reading.values
             for error in reading.errors:
@@ -160,6 +162,7 @@ class Board:
                 struck = instance is None or not instances or instance in instances
                 if struck and (xid in seen.xids or len(seen.xids) < _MAX_XIDS):
                     seen.xids[xid] = seen.xids.get(xid, 0) + 1
+            tenant.has_news |= kinds != (len(seen.errors), len(seen.xids), bool(seen.ecc_errors))
 
     def _slices_of(self, tenant: Tenant) -> list[tuple[Slice, Reading]]:
         return [pair for pair in self._reading.slices if pair[0].uuid in tenant.gpu.mig_uuids]
@@ -178,7 +181,10 @@ class Board:
         if self._strangers and (not part or tenant.gpu.mig_uuids):
             theirs = set(pids).intersection(self._strangers).difference(tenant.pids)
             others_mib = sum([(self._listed or {})[pid] or 0 for pid in theirs])
-        tenant.ticks.append((elapsed_s, part.values if part else reading.values))
+        values = part.values if part else reading.values
+        tenant.ticks.append((elapsed_s, values))
+        if (used_mib := values.get("memory_used_mib") or 0) > tenant.memory_told_mib:
+            tenant.has_news, tenant.memory_told_mib = True, used_mib * _NEW_PEAK
         step_s = tally.add_reading(
             tenant.seen, tenant.gpu, reading, elapsed_s, tenant.summary.interval_s,
             share=part, busy=self._busy, cpu_pct=cpu_pct, others_mib=others_mib,
@@ -241,4 +247,5 @@ class Board:
         found = [s for pid, s in self._strangers.items() if pid in pids and pid not in tenant.pids]
         seen.foreign_samples += bool(found)
         for stranger in found:
-            strangers.add(seen, stranger, listed.get(stranger.pid), step_s)
+            util = None if self._utils is None else self._utils.get(stranger.pid, 0)
+            strangers.add(seen, stranger, listed.get(stranger.pid), util, step_s)

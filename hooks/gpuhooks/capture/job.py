@@ -68,7 +68,7 @@ class JobCapture:
         self._append(rows.SAMPLES, stamp, samples)
         if pids := owners.of(self.claim):
             totals.attribution = next(iter(pids.values())).by
-        if elapsed_s >= self._save_at_s:
+        if elapsed_s >= self._save_at_s or any(t.has_news for t in self.tenants.values()):
             self.save()
         return bool(pids)
 
@@ -91,6 +91,7 @@ class JobCapture:
         for tenant in self.tenants.values():
             tally.add_values(tenant.seen, tenant.ticks, self.interval_s)
             tenant.ticks.clear()
+            tenant.has_news = False
         with contextlib.suppress(OSError):
             if not os.path.exists(f"{claim.record}/{store.SUMMARY}"):  # the Prolog had no room
                 store.save(claim.record, self._summary, claim.readers)

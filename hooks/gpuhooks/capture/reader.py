@@ -68,7 +68,8 @@ class Reader:
             self._util_at = now
             if self._pids or (self.shared and before):
                 telemetry.add_process_util(reading)
-        if self._faults.due(now) or reading.errors:  # the driver queues them
+        # The driver queues them. A process that has gone may have died of one.
+        if self._faults.due(now) or reading.errors or changed:
             reading.xids, reading.ecc_errors = health.new_xids(), health.new_ecc_errors()
         return reading
 

@@ -44,7 +44,9 @@ def place_in(cgroups: str) -> str | None:
     return None
 
 
-def add(seen: GpuTotals, found: Stranger, memory_mib: int | None, step_s: float) -> None:
+def add(
+    seen: GpuTotals, found: Stranger, memory_mib: int | None, util_pct: float | None, step_s: float
+) -> None:
     """Count one more sample with `found` on the GPU. Of many, those that stay longest are kept."""
     same = (s for s in seen.strangers if (s.pid, s.start_ticks) == (found.pid, found.start_ticks))
     if (kept := next(same, None)) is None:
@@ -59,3 +61,5 @@ def add(seen: GpuTotals, found: Stranger, memory_mib: int | None, step_s: float)
     kept.last_s = seen.last_s
     if memory_mib is not None:
         kept.memory_peak_mib = max(kept.memory_peak_mib or 0, memory_mib)
+    if util_pct is not None:
+        kept.util_peak_pct = max(kept.util_peak_pct or 0, util_pct)

@@ -19,6 +19,8 @@ class Tenant:
         self.memory_mib: int | None = None  # theirs
         self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
+        self.has_news = False  # that the lines at the end of the job's output must not miss
+        self.memory_told_mib = 0.0  # up to here, a peak is no news
 
     @property
     def grant(self) -> float:

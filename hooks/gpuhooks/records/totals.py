@@ -147,6 +147,7 @@ class Stranger:
     seconds: float = 0.0
     first_s: float = 0.0
     last_s: float = 0.0
+    util_peak_pct: Optional[float] = None
 
 
 @dataclass

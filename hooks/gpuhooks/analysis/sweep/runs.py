@@ -99,7 +99,7 @@ def _spoilers(trial: Trial, run: Run, report: Report) -> Iterator[str]:
     if trial.outcome == FAILED:
         yield "it failed"
     for finding in report["findings"]:
-        if finding["kind"] in _SPOILING:
+        if finding["kind"] in _SPOILING and finding["severity"] == "warning":
             yield f"{finding['kind']}: {finding['message']}"
     if run.missing_count:
         yield f"missing node: no record from {', '.join(report['missing_nodes']) or 'some node'}"
