@@ -103,6 +103,14 @@ def test_an_interrupted_sweep_resumes_and_runs_only_what_is_not_done():
     assert "an earlier version of the script" in cli(*argv, status=2).stderr
 
 
+def test_a_script_edited_in_mid_sweep_stops_it():
+    Path("job.sh").write_text("#!/bin/sh\necho >>ran; echo '# edited' >>job.sh; exit\n")
+    stopped = cli(*SUBMIT, "--gpu-clock=705,1410", "job.sh", status=1).stderr
+    assert ("job.sh has changed" in stopped, Path("ran").read_text()) == (True, "\n")
+    Path("job.sh").write_text(Path("sweep-job/job-script").read_text())
+    assert "2 runs, 1 to start" in cli(*SUBMIT, "--gpu-clock=705,1410", "job.sh").stderr
+
+
 def test_a_sweep_with_no_success_starts_anew():
     failed = cli(*SUBMIT, "--gpu-power=900", "job.sh", status=1).stderr
     assert "900 W: gpu-power=900 is refused" in failed

@@ -26,6 +26,12 @@ from gpuhooks.text import printable
 _FAILURES_IN_A_ROW = 3
 _WAIT_FOR_RECORDS_S = 60
 _SILENT_CONTROLLER_S = 600
+_MAX_SCRIPT_BYTES = 2**22
+
+
+def read_script(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_MAX_SCRIPT_BYTES)
 
 
 @contextlib.contextmanager
@@ -50,10 +56,11 @@ def _progress(total: int) -> Iterator[Callable[[int], object]]:
 class Runner(abc.ABC):
     sweep: Sweep
 
-    def __init__(self, args: argparse.Namespace, folder: str) -> None:
+    def __init__(self, args: argparse.Namespace, folder: str, path: str, script: str) -> None:
         self.live: set[str] = set()  # jobs that are queued or running
         self.search = common.search(args)
         self._args, self._folder = args, os.path.abspath(folder)
+        self._path, self._script = path, os.fsencode(script)
 
     @abc.abstractmethod
     def argv(self, trial: Trial) -> list[str]: ...
@@ -70,6 +77,14 @@ class Runner(abc.ABC):
 
     def record(self, trial: Trial) -> Run | None:
         return runs.find(trial, self.search)
+
+    def _check_script(self) -> None:
+        """Each run reads the file anew, and a sweep may last for days."""
+        if self._script and read_script(self._path) != self._script:
+            raise Failure(
+                f"{printable(self._path)} has changed, so the sweep stops: to resume, copy "
+                f"{printable(self._folder)}/job-script over it"
+            )
 
     def _variables(self, trial: Trial) -> dict[str, str]:
         return {sweep_file.FOLDER_VARIABLE: self._folder, sweep_file.RUN_VARIABLE: trial.label}
@@ -101,7 +116,7 @@ class Local(Runner):
     def __init__(
         self, args: argparse.Namespace, folder: str, command: list[str], script: str
     ) -> None:
-        super().__init__(args, folder)
+        super().__init__(args, folder, command[0], script)
         self._command = command
         if os.path.isfile(command[0]):
             self._command = [os.path.abspath(command[0]), *command[1:]]
@@ -121,6 +136,7 @@ class Local(Runner):
         self._one_by_one(todo, cooldown_s, self._run_one)
 
     def _run_one(self, trial: Trial) -> None:
+        self._check_script()
         args, at = self._args, time.time()
         code = f"import sys; sys.path[:] = {sys.path!r}; import gpuhooks.__main__"
         site = [f"--root={args.root}", f"--node={args.node}"]
@@ -159,7 +175,7 @@ class Slurm(Runner):
         script: str,
         options: list[str],
     ) -> None:
-        super().__init__(args, folder)
+        super().__init__(args, folder, command[0], script)
         self._sbatch = sbatch.Sbatch(command, script, options)
 
     def argv(self, trial: Trial) -> list[str]:
@@ -227,6 +243,7 @@ class Slurm(Runner):
                 print(f"Submitted job {trial.job_id}: {trial.point}, repeat {trial.repeat}")
 
     def _submit(self, trial: Trial) -> None:
+        self._check_script()
         argv, at = self.argv(trial), time.time()
         held = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
         try:

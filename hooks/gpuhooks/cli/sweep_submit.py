@@ -17,7 +17,7 @@ from gpuhooks import files
 from gpuhooks.analysis.sweep import runs
 from gpuhooks.analysis.words import count
 from gpuhooks.cli import common, sweep_plan
-from gpuhooks.cli.sweep_runners import Local, Runner, Slurm
+from gpuhooks.cli.sweep_runners import Local, Runner, Slurm, read_script
 from gpuhooks.errors import Failure, InputError
 from gpuhooks.policy import values
 from gpuhooks.records import sweep as sweep_file
@@ -26,7 +26,6 @@ from gpuhooks.records.sweep import DONE, FAILED, Sweep, Trial
 from gpuhooks.text import printable
 
 HELP = "run a job at each setting, in a shuffled order; run it again to resume"
-_MAX_SCRIPT_BYTES = 2**22
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,8 +113,7 @@ def _script(name: str, local: bool) -> bytes:
         if local and shutil.which(name):
             return b""
         raise InputError(f"{printable(name)}: no such script")
-    with open(name, "rb") as file:
-        text = file.read(_MAX_SCRIPT_BYTES)
+    text = read_script(name)
     if not local and not text.startswith(b"#!"):
         raise InputError(f"{printable(name)} is no job script: its first line must begin with #!")
     return b"" if b"\0" in text else text
