@@ -139,6 +139,16 @@ def test_an_array_has_a_row_for_each_element(spool, cli, report):
     assert (report(20), report("20_2")) == (whole, one)
 
 
+def test_wait_for_an_array_lasts_until_every_element_has_ended(spool, cli, report, meanwhile):
+    element(spool, 21, 0, array_task_count="2")
+    assert report(20)["unrecorded_elements"] == 1
+    out, err = cli("report", 20, "--wait=0s", status=1)
+    assert "1 element recorded: exit 0 (1); 1 more with no record" in out
+    assert "waiting for more of the array's elements" in err
+    meanwhile.append(lambda: element(spool, 20, 1, array_task_count="2"))
+    assert len(report(20, "--wait")["elements"]) == 2
+
+
 def test_finding_one_job_touches_no_other_jobs_folder(spool, cli, monkeypatch):
     for job in (20, 21, 22):
         element(spool, job, job - 20, rows=False)
@@ -188,6 +198,7 @@ def test_jobs_by_age_and_name(spool, cli):
     assert listed() == list(range(1, 21))
     assert listed("--since=7d") == listed("--since=2020-01-31") == list(range(1, 26))
     assert listed("--since=2d", "--name=power-*") == [1, 3, 5, 7]
+    assert (listed("-n0"), len(listed(f"-n{10**20}"))) == ([], 25)
     assert listed("--name=power-2?", "-n2") == [21, 23]
     assert cli("jobs", "--name=none") == ("", "gpuhooks: no job matches\n")
     assert "--since tuesday: give an age" in cli("jobs", "--since=tuesday", status=2).err

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import psutil
@@ -188,6 +189,8 @@ def test_the_report_has_the_jobs_name_and_array_ids(lab):
         ("my sweep", array, "7"),
     ]
     assert reports[0]["job_id"] != reports[1]["job_id"]
+    shutil.rmtree(lab.records(reports[0]["job_id"])[0].parent)
+    assert lab.report(array, user=USER)["unrecorded_elements"] == 1
 
 
 def test_ps_totals_the_memory_cgroup_that_slurm_made(lab):

@@ -62,6 +62,12 @@ def attempt_lines(reports: Sequence[Report]) -> list[str]:
     return [title, *lines(reports, without=("Name", "User"))]
 
 
+def unrecorded(elements: Mapping[int, Sequence[Run]]) -> int:
+    """How many of an array's elements have no record, as far as the others tell."""
+    told = (runs[-1].any_node("array_task_count") or "" for runs in elements.values())
+    return max([0, *(int(count) - len(elements) for count in told if count.isdecimal())])
+
+
 def array_report(array: str, elements: Mapping[int, Sequence[Run]]) -> Report:
     """An element that has not started has no record, so `complete` is of those that have one."""
     runs = [run for its in elements.values() for run in attempts_of(its, its[-1])]
@@ -75,6 +81,7 @@ def array_report(array: str, elements: Mapping[int, Sequence[Run]]) -> Report:
         "complete": all(report["complete"] for report in reports),
         "energy_j": _energy(reports),
         "energy_partial": any(r["energy_partial"] or r["energy_j"] is None for r in reports),
+        "unrecorded_elements": unrecorded(elements),
         "elements": reports,
     }
 
@@ -88,6 +95,7 @@ def array_heading(report: Report) -> list[str]:
     counts = ", ".join(f"{end} ({ends.count(end)})" for end in dict.fromkeys(ends))
     gpus = [gpu for element in elements for gpu in element["gpus"]]
     recorded = f"{words.count(len(last), 'element')} recorded: {counts}"
+    recorded += f"; {more:,} more with no record" if (more := report["unrecorded_elements"]) else ""
     return [printable(line) for line in (title, recorded, energy_line(report, gpus))]
 
 

@@ -124,7 +124,9 @@ class Search:
                 and (name is None or fnmatch.fnmatchcase(run.any_node("name") or "", name))
             ]
 
-        jobs = itertools.islice(filter(None, map(wanted, newest)), count)
+        jobs = itertools.islice(
+            filter(None, map(wanted, newest)), count and min(count, len(newest))
+        )
         runs = [run for of_job in jobs for run in of_job]
         return sorted(runs, key=lambda run: run.started_at, reverse=True)[:count]
 

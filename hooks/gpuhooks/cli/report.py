@@ -117,6 +117,8 @@ def _awaited(found: _Found, args: argparse.Namespace) -> str | None:
     names += [node.node for node in others if node.state == RUNNING]
     if names:
         return printable(nodes.fold(names))
+    if listing.unrecorded(found.elements):
+        return "more of the array's elements"
     return "more nodes" if any(run.missing_count for run in wanted) else None
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MARK_PREFIX = "mark."
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
-_LABELS = ("name", "array_job_id", "array_task_id", "ended_by", "shards")
+_LABELS = ("name", "array_job_id", "array_task_id", "array_task_count", "ended_by", "shards")
 _ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

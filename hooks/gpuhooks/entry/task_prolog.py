@@ -187,6 +187,7 @@ def _drop_labels(verdict: Verdict, env: Env) -> None:
         "name": "SLURM_JOB_NAME",
         "array_job_id": "SLURM_ARRAY_JOB_ID",
         "array_task_id": "SLURM_ARRAY_TASK_ID",
+        "array_task_count": "SLURM_ARRAY_TASK_COUNT",
         "shards": "SLURM_SHARDS_ON_NODE",
     }
     quoted = _json.encode_basestring_ascii

@@ -95,6 +95,7 @@ class Summary:
     name: Optional[str] = None
     array_job_id: Optional[str] = None
     array_task_id: Optional[str] = None
+    array_task_count: Optional[str] = None
     shards: Optional[str] = None  # SLURM_SHARDS_ON_NODE, as its tasks tell it
     mps_pct: Optional[int] = None  # what gres/mps granted
     config_path: Optional[str] = None
