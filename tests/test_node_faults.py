@@ -7,11 +7,13 @@ import os
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from gpuhooks.gpu.sim.node import Fault
+from gpuhooks.records.events import Events
 from support.installation import Installation
 from support.mounts import hung, tmpfs
 from support.processes import Processes
@@ -543,6 +545,20 @@ def test_64_prologs_and_epilogs_at_once(node):
     assert node.written() == set(range(16))
     reports = json.loads(node.cli("jobs", "-n", 100, "--json").stdout)
     assert [report["complete"] for report in reports] == [True] * 69
+
+
+def test_writers_of_one_log_end_a_torn_line_and_no_other(tmp_path):
+    (log := tmp_path / "n1.log").write_text('{"torn')
+
+    def write(number):
+        Events(str(tmp_path), "n1", "prolog").log.info("long", number=number, text="x" * 50000)
+
+    write(0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(1, 400)))
+    torn, *lines = log.read_text().splitlines()
+    assert torn == '{"torn'
+    assert sorted(json.loads(line)["number"] for line in lines) == list(range(400))
 
 
 def test_a_prolog_racing_the_samplers_exit_still_gets_one(node):

@@ -88,8 +88,12 @@ def open_to_append(path: str, readers: Readers | None = None, mode: int = 0o600)
         size = os.fstat(fd).st_size
         if not size and readers:
             grant(fd, readers)
-        if size and os.pread(fd, 1, size - 1) != b"\n":  # a full disk or a crash tore the last line
-            os.write(fd, b"\n")
+        if size and os.pread(fd, 1, size - 1) != b"\n":
+            # Another's append shows a page at a time, and holds the inode's lock, for which utime
+            # waits. flock won't do: any reader of the file could hold that.
+            os.utime(fd)
+            if os.fstat(fd).st_size == size:  # a full disk or a crash tore the last line
+                os.write(fd, b"\n")
     except OSError:
         os.close(fd)
         raise

@@ -152,7 +152,8 @@ class Site:
     def events(self, node="n1"):
         wait_for_workers(self.layout(node).events)
         log = self.folder / f"var/log/gpuhooks/{node}.log"
-        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+        *lines, _being_written = (log.read_text() if log.exists() else "").split("\n")
+        return [json.loads(line) for line in lines]
 
     def logged(self, node="n1"):
         return {event["event"] for event in self.events(node)}
@@ -165,7 +166,8 @@ class Site:
         for path in self.records(job)[-1:]:
             for opener, suffix in ((gzip.open, ".gz"), (open, "")):
                 with contextlib.suppress(OSError), opener(path / f"{name}{suffix}", "rt") as file:
-                    return list(csv.DictReader(line for line in file if line[0] != "#"))
+                    whole = (line for line in file if line[0] != "#" and line[-1] == "\n")
+                    return list(csv.DictReader(whole))
         return []
 
     def processes(self, role=None):
