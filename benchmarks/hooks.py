@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from measuring import Row, interleaved, print_rows, simulated_node, timed
 
-from gpuhooks.gpu.sim.node import Fault
+from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.records import rows
 from support.workers import wait_for_workers
 

@@ -14,8 +14,8 @@ import time
 
 from measuring import Row, print_rows
 
-from gpuhooks.gpu.sim.node import Node
-from gpuhooks.gpu.sim.physics import Load
+from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.hardware.simulator.physics import Load
 
 PROCESSES, GPUS = 256, 8
 GPUHOOKS = [sys.executable, "-m", "gpuhooks"]

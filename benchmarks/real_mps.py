@@ -16,13 +16,13 @@ from pathlib import Path
 
 import psutil
 
-from gpuhooks.deadline import Deadline
-from gpuhooks.gpu.driver import Driver
-from gpuhooks.layout import Layout
+from gpuhooks.hardware.nvidia.driver import Driver
 from gpuhooks.policy.config import parse_config
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import Layout
 
 CONFIG = """\
 version: 1

@@ -31,7 +31,7 @@ MATMUL = TORCH.format("for _ in range(50): a @ a", SECONDS)
 ONE_THREAD = TORCH.format("torch.cuda._sleep(400_000_000)", SECONDS)
 RESERVE = """
 import os, time
-from gpuhooks.gpu.cuda import Cuda
+from gpuhooks.hardware.nvidia.cuda import Cuda
 Cuda(os.environ.get("GPUHOOKS_SIMULATOR"), os.environ["CUDA_VISIBLE_DEVICES"]).reserve(8192)
 time.sleep(4)
 """

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from measuring import Row, print_rows
 
-from gpuhooks.deadline import boot_time
-from gpuhooks.entry.spawn import python_command
+from gpuhooks.system.deadline import boot_time
+from gpuhooks.system.spawn import python_command
 from support.replay import H100, Replay, trace
 
 DMON_CPU_S = 0.0127  # a second, for one GPU

@@ -10,10 +10,10 @@ import threading
 import time
 
 import gpuhooks.entry.sampler  # noqa: F401  # for all that a real sampler loads
-from gpuhooks.capture.sampler import Sampler
-from gpuhooks.deadline import boot_time
-from gpuhooks.gpu.nvml import pynvml
-from gpuhooks.layout import Layout
+from gpuhooks.hardware.nvidia.nvml import pynvml
+from gpuhooks.node.capture.sampler import Sampler
+from gpuhooks.system.deadline import boot_time
+from gpuhooks.system.layout import Layout
 
 WARM_UP_S = 120  # a job's first seconds are read more closely
 CYCLE_S = 60  # the rarest calls come this often

@@ -16,7 +16,7 @@ import time
 import psutil
 import pynvml
 
-from gpuhooks.gpu.sim.node import Fault
+from gpuhooks.hardware.simulator.node import Fault
 from support import cluster
 from support.cluster import NODES, SLOWNESS, public_folder
 from support.installation import Installation

@@ -38,7 +38,7 @@ import os
 import sys
 
 sys.path.append(os.path.dirname(__file__))
-from gpuhooks.entry.package import main
+from gpuhooks.admin.scriptlets import main
 
 main(sys.argv[1], "/")
 """
@@ -91,8 +91,9 @@ def generate(buildroot: str, private: str, python: str) -> None:
     import completion
     import manuals
 
+    from gpuhooks.admin import launchers
     from gpuhooks.cli.parser import build
-    from gpuhooks.entry import launchers, spawn, unit
+    from gpuhooks.system import spawn, systemd
 
     programs = {
         name: launchers.launcher(name, python, "/", None, None) for name in launchers.SLURM_KEYS
@@ -100,7 +101,7 @@ def generate(buildroot: str, private: str, python: str) -> None:
     sampler = shlex.join([*spawn.python_command(python), "sampler", "/"])
     programs["sampler"] = f'#!/bin/sh\n# For gpuhooks-sampler@NODE.service.\nexec {sampler} "$1"\n'
     for name, text in programs.items():
-        write(Path(f"{buildroot}{unit.LAUNCHERS}", name), text.replace(buildroot, ""), 0o755)
+        write(Path(f"{buildroot}{systemd.LAUNCHERS}", name), text.replace(buildroot, ""), 0o755)
 
     usr, parser = Path(buildroot, "usr"), build()
     folders = [f"{private}/lib", f"{private}/analysis"]

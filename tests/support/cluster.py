@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from gpuhooks import files
+from gpuhooks.system import files
 from support.cgroups import reserve
 
 # Every time-out given to this module is multiplied by it.

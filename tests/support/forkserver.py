@@ -68,7 +68,7 @@ def _changes_something(event, args):
 
 
 def _arm(request, killed_at):
-    from gpuhooks.entry.watchdog import Link
+    from gpuhooks.system.watchdog import Link
 
     hook, count, returned, done = os.getpid(), [0], [], Link.done
     Link.done = lambda link: (done(link), returned.append(True))
@@ -82,7 +82,7 @@ def _arm(request, killed_at):
         # Of the simulator's own work, only the moments before and after a change are ours.
         if "/private/events/" in what and event == "open":  # each comes just after another step
             return
-        if "/simulator/" in what and not (event == "os.rename" or "writes.log" in what):
+        if "/n1/simulator/" in what and not (event == "os.rename" or "writes.log" in what):
             return
         count[0] += 1
         if count[0] == request["step"]:
@@ -96,15 +96,15 @@ def _arm(request, killed_at):
 
 def _serve():
     sys.modules["rich"] = None
-    ours = ("entry.prolog", "entry.start", "entry.epilog", "entry.finish", "entry.recover")
-    ours += ("entry.sampler", "entry.spawn", "gpu.sim.library", "records.ledger", "records.rows")
+    ours = [f"node.lifecycle.{name}" for name in ("prolog", "start", "epilog", "end", "recover")]
+    ours += ["entry.sampler", "system.spawn", "hardware.simulator.library", "records.rows"]
     theirs = ("structlog", "yaml", "csv", "gzip", "shutil", "difflib", "hashlib", "base64")
     for name in (*(f"gpuhooks.{name}" for name in ours), *theirs):
         importlib.import_module(name)
     from workers import wait_for_workers
 
     from gpuhooks.entry.main import main
-    from gpuhooks.layout import Layout
+    from gpuhooks.system.layout import Layout
 
     for request in map(json.loads, sys.stdin):
         killed_at = mmap.mmap(-1, 1024)

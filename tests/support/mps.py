@@ -19,7 +19,7 @@ TEN = {PERCENTAGE: 10}  # how the Prolog knows a job with gres/mps
 CLIENT = """
 import json, os, sys
 sys.path.append({lib!r})
-from gpuhooks.gpu.sim import mps_client
+from gpuhooks.hardware.simulator import mps_client
 c = mps_client.connect(os.environ)
 print(json.dumps(c and dict(server=c.server, uuids=c.uuids, sms=c.sm_count(132))), flush=True)
 sys.stdin.read()
@@ -76,7 +76,7 @@ def served(site, env, user=None):
 
 
 def control(site, pipes, *options, say="", user=None, **env):
-    script = site.installation.lib / "gpuhooks/gpu/sim/mps_control.py"
+    script = site.installation.lib / "gpuhooks/hardware/simulator/mps_control.py"
     done = subprocess.run(
         [site.installation.python, "-IS", script, site.sim().folder, *options],
         input=say,

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from gpuhooks.gpu.sim.physics import Load
+from gpuhooks.hardware.simulator.physics import Load
 from support.site import as_user, until
 
 

@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from gpuhooks import files
 from gpuhooks.records import store
 from gpuhooks.records.summary import COMPLETE, FORMAT, Summary
+from gpuhooks.system import files
 
 DAY = 86400
 

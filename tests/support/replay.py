@@ -7,16 +7,17 @@ import signal
 import time
 from pathlib import Path
 
-from gpuhooks.capture.sampler import Sampler
-from gpuhooks.control import drop
-from gpuhooks.control.claims import Claim, Claims, Hold, Site
-from gpuhooks.gpu.device import Simulation
-from gpuhooks.gpu.sim.node import Node
-from gpuhooks.layout import Layout
+from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.node.capture.sampler import Sampler
+from gpuhooks.node.control import drop
+from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
+from gpuhooks.node.site import Site
 from gpuhooks.records import energy, rows, store
 from gpuhooks.records.summary import COMPLETE, FORMAT, GpuRecord, Summary
 from gpuhooks.slurm.job import Job
-from gpuhooks.slurm.membership import read_stat
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.proc import read_stat
 
 H100 = Path(__file__).parents[1] / "data/h100"
 
@@ -106,7 +107,7 @@ class Replay:
             sevenths = sum(int(card.mig_profiles[number - 1][0]) for number in migs)
             gpu.mig_share = sevenths / 8 or None
             summary.gpus.append(gpu)
-            claim.holds.append(Hold(uuid, shareable=True))
+            claim.holds.append(ClaimedGpu(uuid, shareable=True))
         claim.record = store.folder_for(self.site.spool, summary)
         self.claims.begin(claim.id)
         self.claims.save(claim)

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import yaml
 
-from gpuhooks.deadline import Deadline
-from gpuhooks.gpu.device import Simulation
-from gpuhooks.gpu.sim.node import Node
-from gpuhooks.layout import Layout
-from gpuhooks.slurm.membership import is_running, read_stat
+from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.proc import is_running, read_stat
 from support.cluster import SLOWNESS
 from support.workers import wait_for_workers
 

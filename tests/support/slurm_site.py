@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from gpuhooks.entry.watchdog import remember_deadline
+from gpuhooks.system.watchdog import remember_deadline
 from support.cluster import NODES, SLOWNESS, Cluster, public_folder
 from support.site import CONFIG, Site
 

@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from subprocess import CompletedProcess
 
-from gpuhooks import files
 from gpuhooks.cli.main import main
-from gpuhooks.layout import user_records
 from gpuhooks.records import marks, rows
 from gpuhooks.records.summary import Applied, Energy, GpuRecord, Setting
 from gpuhooks.records.totals import GpuTotals, Series, Stat, Totals
+from gpuhooks.system import files
+from gpuhooks.system.layout import user_records
 from support.records import write_record
 
 START = 1_700_000_000.0

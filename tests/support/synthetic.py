@@ -5,10 +5,10 @@ import gzip
 import math
 import os
 
-from gpuhooks import files
 from gpuhooks.records import marks, rows
 from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
 from gpuhooks.records.totals import GpuTotals, ProcessTotals, Series, Stat, Totals
+from gpuhooks.system import files
 from support.records import write_record
 
 START = 1_772_366_400.0  # 2026-03-01 12:00 UTC

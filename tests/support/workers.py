@@ -3,8 +3,8 @@
 import os
 import time
 
-from gpuhooks import files
-from gpuhooks.slurm.membership import is_running
+from gpuhooks.system import files
+from gpuhooks.system.proc import is_running
 
 
 def wait_for_workers(folder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from gpuhooks.errors import Failure
+from gpuhooks.system.errors import Failure
 
 
 @contextlib.contextmanager

@@ -9,17 +9,17 @@ import argparse
 import os
 import sys
 
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.layout import Layout, user_records
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.layout import Layout, user_records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import TextIO
 
-    from gpuhooks.analysis.job import Report
-    from gpuhooks.analysis.search import Search
-    from gpuhooks.gpu.device import Inventory
+    from gpuhooks.analysis.report.job import Report
+    from gpuhooks.analysis.report.search import Search
+    from gpuhooks.hardware.device import Inventory
     from gpuhooks.policy.config import Config
 
 _REQUESTS = {
@@ -40,7 +40,7 @@ def layout(args: argparse.Namespace) -> Layout:
 
 
 def config_path(args: argparse.Namespace) -> str | None:
-    from gpuhooks.entry.site_config import find_config
+    from gpuhooks.policy.loader import find_config
     from gpuhooks.slurm.conf import find_slurm_conf
 
     if args.config and not os.path.exists(args.config):
@@ -64,9 +64,9 @@ def add_simulate_option(parser: argparse._ActionsContainer) -> None:
 def read_inventory(args: argparse.Namespace) -> Inventory:
     import tempfile
 
-    from gpuhooks.deadline import Deadline
-    from gpuhooks.gpu.device import Simulation
-    from gpuhooks.gpu.driver import Driver
+    from gpuhooks.hardware.device import Simulation
+    from gpuhooks.hardware.nvidia.driver import Driver
+    from gpuhooks.system.deadline import Deadline
 
     config = load_config(args)
     # Listing changes nothing, so a throwaway simulator serves users who can't write the node's.
@@ -108,8 +108,8 @@ def warn(message: str) -> None:
 
 def config_or_default(args: argparse.Namespace) -> Config:
     """For commands that must work on a node whose config is broken."""
-    from gpuhooks.entry.site_config import last_good
     from gpuhooks.policy.config import Config, parse_config
+    from gpuhooks.policy.loader import last_good
 
     path = config_path(args)
     try:
@@ -120,7 +120,7 @@ def config_or_default(args: argparse.Namespace) -> Config:
 
 
 def search(args: argparse.Namespace) -> Search:
-    from gpuhooks.analysis.search import Search
+    from gpuhooks.analysis.report.search import Search
 
     paths = config_or_default(args).paths
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
@@ -141,7 +141,7 @@ def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
 def print_page(report: Report, file: TextIO, everything: bool = False) -> None:
     import contextlib
 
-    from gpuhooks.analysis.page import page
+    from gpuhooks.analysis.report.page import page
 
     unicode = (file.encoding or "").lower().replace("-", "") == "utf8"
     with contextlib.redirect_stdout(file):  # widths and colour go by standard output

@@ -6,14 +6,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gpuhooks import schema
 from gpuhooks.cli import common
-from gpuhooks.errors import InputError
-from gpuhooks.gpu.device import Gpu
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy import migparted
 from gpuhooks.policy.filters import ALL, Filter
 from gpuhooks.policy.values import quoted, suggestion
-from gpuhooks.text import printable, table
+from gpuhooks.system import schema
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable, table
 
 HELP = "list this node's GPUs, or those that a mig-parted file or a filter selects"
 EXAMPLE = """\

@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 
+from gpuhooks.admin.doctor import node, setters
+from gpuhooks.admin.doctor.result import FAIL, OK, WARN
 from gpuhooks.cli import common
-from gpuhooks.doctor import node, setters
-from gpuhooks.doctor.result import FAIL, OK, WARN
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.slurm.conf import find_slurm_conf
-from gpuhooks.text import paint, printable
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import paint, printable
 
 HELP = "check this node's set-up, and give the fix for each fault"
 EXAMPLE = """\

@@ -12,10 +12,8 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from gpuhooks import schema
 from gpuhooks.cli import common
-from gpuhooks.errors import InputError
-from gpuhooks.gpu.device import Gpu
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.document import file_label, read_file
 from gpuhooks.policy.plan import GpuPlan, Plan
@@ -23,7 +21,9 @@ from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.policy.values import quoted
 from gpuhooks.slurm.job import Job
-from gpuhooks.text import paint, printable
+from gpuhooks.system import schema
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import paint, printable
 
 HELP = "dry run: the rule and the plan, or the refusal, that a job would get"
 EXAMPLE = """\

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import re
 
-from gpuhooks.analysis import exported, listing, nodes
-from gpuhooks.analysis.exported import Record
-from gpuhooks.analysis.job import Run
-from gpuhooks.analysis.search import Search
+from gpuhooks.analysis.convert import exported
+from gpuhooks.analysis.convert.exported import Record
+from gpuhooks.analysis.report import listing, nodes
+from gpuhooks.analysis.report.job import Run
+from gpuhooks.analysis.report.search import Search
 from gpuhooks.cli import common, outputs
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.records import rows
 from gpuhooks.slurm import hostlist
-from gpuhooks.text import printable
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
 
 HELP = "write jobs' samples as CSV, Parquet, SQLite or dmon's text"
 EXAMPLE = """\

@@ -15,19 +15,20 @@ import time
 import zlib
 from collections.abc import Iterator
 
-from gpuhooks.capture.live import user_name
+from gpuhooks.admin.ps.live import user_name
 from gpuhooks.cli import common
-from gpuhooks.control import holds, public
-from gpuhooks.control.holds import Holder, Terms
-from gpuhooks.deadline import Deadline
-from gpuhooks.entry import spawn
-from gpuhooks.entry.hold import READY
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.gpu.child import Child
-from gpuhooks.gpu.cuda import MIB, Cuda
+from gpuhooks.hardware.nvidia.cuda import MIB, Cuda
+from gpuhooks.node.control import public
+from gpuhooks.node.hold import holds
+from gpuhooks.node.hold.holds import Holder, Terms
+from gpuhooks.node.hold.process import READY
 from gpuhooks.policy.values import parse_duration, parse_size, quoted
-from gpuhooks.slurm.membership import is_running, send_signal
-from gpuhooks.text import printable, table
+from gpuhooks.system import spawn
+from gpuhooks.system.child import Child
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.proc import is_running, send_signal
+from gpuhooks.system.text import printable, table
 
 HELP = "keep some of a shared workstation's GPU memory for a while"
 EXAMPLE = """\
@@ -75,8 +76,8 @@ def _simulator(args: argparse.Namespace) -> str | None:
         return inherited
     if not (simulate := common.config_or_default(args).simulate):
         return None
-    from gpuhooks.gpu.device import Simulation
-    from gpuhooks.gpu.sim.node import Node
+    from gpuhooks.hardware.device import Simulation
+    from gpuhooks.hardware.simulator.node import Node
 
     folder = common.layout(args).simulator
     if not os.path.exists(f"{folder}/node.json"):

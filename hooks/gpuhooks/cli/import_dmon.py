@@ -15,15 +15,15 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpuhooks.analysis.imported import Imported
-from gpuhooks.analysis.parts import Report
-from gpuhooks.analysis.words import count
+from gpuhooks.analysis.convert import dmon
+from gpuhooks.analysis.convert.imported import Imported
+from gpuhooks.analysis.report.parts import Report
+from gpuhooks.analysis.report.words import count
 from gpuhooks.cli import common, outputs
-from gpuhooks.errors import InputError
 from gpuhooks.policy.values import parse_duration
-from gpuhooks.records import dmon
-from gpuhooks.records.output import same_file
-from gpuhooks.text import printable, table
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.output import same_file
+from gpuhooks.system.text import printable, table
 
 HELP = "sum up or convert the saved output of nvidia-smi dmon or pmon"
 EXAMPLE = """\

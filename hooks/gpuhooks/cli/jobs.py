@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from gpuhooks.analysis import listing
+from gpuhooks.analysis.report import listing
 from gpuhooks.cli import common, period
-from gpuhooks.errors import InputError
+from gpuhooks.system.errors import InputError
 
 HELP = "your recent jobs"
 EXAMPLE = """\

@@ -6,9 +6,9 @@ import io
 import os
 import sys
 
-from gpuhooks.errors import Failure
-from gpuhooks.layout import slurmds_node
-from gpuhooks.text import printable
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import slurmds_node
+from gpuhooks.system.text import printable
 
 
 def main(argv: list[str] | None = None) -> int:

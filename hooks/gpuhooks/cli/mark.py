@@ -6,10 +6,10 @@ import argparse
 import math
 import sys
 
-from gpuhooks.cli import this_job
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.records import marks
-from gpuhooks.text import printable
+from gpuhooks.study import this_job
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
 
 HELP = "inside a job: start or stop a phase, or note how much work was done"
 EXAMPLE = """\

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from gpuhooks.analysis import peers
-from gpuhooks.analysis.ledgers import Records, Row
+from gpuhooks.analysis.usage import peers
+from gpuhooks.analysis.usage.ledgers import Records, Row
 from gpuhooks.cli import common, period
-from gpuhooks.errors import Failure
-from gpuhooks.text import paint, printable, table
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import paint, printable, table
 
 HELP = "compare a node's GPUs with the others of their model, from the ledger; for admins"
 EXAMPLE = """\

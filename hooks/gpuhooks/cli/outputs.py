@@ -6,13 +6,12 @@ import argparse
 import os
 import sys
 
-from gpuhooks.analysis import writers
+from gpuhooks.analysis.convert import dmon_text, writers
+from gpuhooks.analysis.convert.table import Table
 from gpuhooks.cli import common
-from gpuhooks.errors import InputError
-from gpuhooks.records import dmon_text
-from gpuhooks.records.output import replacing
-from gpuhooks.records.table import Table
-from gpuhooks.text import printable
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.output import replacing
+from gpuhooks.system.text import printable
 
 _BY_ENDING = {
     ".csv": "csv", ".dmon": "dmon", ".txt": "dmon", ".log": "dmon", ".parquet": "parquet",

@@ -8,8 +8,8 @@ import os
 import re
 
 from gpuhooks import __version__
-from gpuhooks.errors import InputError
-from gpuhooks.text import printable, terminal_width
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable, terminal_width
 
 TYPE_CHECKING = False  # importing typing would cost every command some milliseconds
 if TYPE_CHECKING:

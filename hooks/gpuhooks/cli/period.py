@@ -7,13 +7,13 @@ import contextlib
 import time
 from datetime import datetime
 
-from gpuhooks.analysis import ledgers
-from gpuhooks.analysis.ledgers import Period
-from gpuhooks.errors import InputError
+from gpuhooks.analysis.usage import ledgers
+from gpuhooks.analysis.usage.ledgers import Period
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.values import parse_duration
 from gpuhooks.records import ledger
-from gpuhooks.text import printable
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

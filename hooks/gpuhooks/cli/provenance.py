@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from gpuhooks import __version__
-from gpuhooks.cli import common, this_job
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.provenance import elf
-from gpuhooks.provenance.secrets import Secrets
+from gpuhooks.cli import common
 from gpuhooks.records import marks
 from gpuhooks.records.sweep import FOLDER_VARIABLE
 from gpuhooks.slurm import hostlist
-from gpuhooks.text import printable
+from gpuhooks.study import this_job
+from gpuhooks.study.provenance import elf
+from gpuhooks.study.provenance.secrets import Secrets
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
 
 HELP = "inside a job: save its script, nodes, binaries, inputs and environment"
 EXAMPLE = "gpuhooks provenance --binary ./solver --file params.toml"

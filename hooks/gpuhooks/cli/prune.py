@@ -8,12 +8,13 @@ import time
 from typing import Any
 
 from gpuhooks.cli import common
-from gpuhooks.entry import site_config
-from gpuhooks.errors import InputError
-from gpuhooks.layout import user_records
+from gpuhooks.node.filing import retention
+from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.policy.values import parse_duration, parse_size
-from gpuhooks.records import arrays, retention, store
+from gpuhooks.records import arrays, store
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.layout import user_records
 
 HELP = "remove the spool's oldest records, by age and total size"
 EXAMPLE = """\
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = common.config_path(args)
     # The config names the folder that root removes from.
-    config = parse_config(path, site_config.read_trusted) if path else Config()
+    config = parse_config(path, loader.read_trusted) if path else Config()
     max_age_s, max_bytes = config.retention.max_age_s, config.retention.max_bytes
     if args.max_age is not None:
         max_age_s = parse_duration(_with_unit(args.max_age, "90d"))

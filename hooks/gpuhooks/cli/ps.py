@@ -12,13 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 
-from gpuhooks.capture import live
-from gpuhooks.cli import common, ps_forms
-from gpuhooks.control import public
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.gpu.survey import Survey, Surveyor
-from gpuhooks.layout import Layout
-from gpuhooks.text import printable, terminal_width
+from gpuhooks.admin.ps import forms, live
+from gpuhooks.cli import common
+from gpuhooks.hardware.survey import Survey, Surveyor
+from gpuhooks.node.control import public
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import printable, terminal_width
 
 HELP = "a running job's processes on this node, with their CPU, memory and GPUs"
 EXAMPLE = """\
@@ -88,7 +88,7 @@ def _look(
     watcher: live.Watcher,
     surveyor: Callable[[str | None], Surveyor],
     is_admin: Callable[[], bool],
-) -> ps_forms.View:
+) -> forms.View:
     by_layout = [(layout, public.read(layout)) for layout in layouts]
     claims = {name: claim for _, found in by_layout for name, claim in found.items()}
     simulators = set() if args.no_gpu else _simulators(args, job_id, by_layout)
@@ -112,7 +112,7 @@ def _look(
     if job_id and processes and not shown:
         raise Failure(f"job {args.job} is another user's: only they and the admins see its rows")
     jobs = {process.job_id for process in shown if process.job_id}
-    return ps_forms.View(
+    return forms.View(
         processes=sorted(shown, key=_order),
         memory_bytes=live.job_memory_bytes(shown),
         problems=_problems(surveys, [claims[job] for job in jobs if job in claims]),
@@ -134,19 +134,19 @@ def _order(process: live.Process) -> tuple[bool, int, str, int]:
     return not job, len(job), job, process.pid
 
 
-def _print(args: argparse.Namespace, view: ps_forms.View) -> None:
+def _print(args: argparse.Namespace, view: forms.View) -> None:
     if args.job:
         nothing = f"Job {args.job} has no process on {args.node}."
     else:
         nothing = f"There is no job or GPU process that you may see on {args.node}."
     if args.json:
-        print(ps_forms.as_json(view, one_line=args.watch))
+        print(forms.as_json(view, one_line=args.watch))
         if not view.processes:
             common.warn(nothing)
     elif not view.processes:
         print(nothing)
     else:
-        form = ps_forms.piped if args.pipe else ps_forms.tabled
+        form = forms.piped if args.pipe else forms.tabled
         common.print_lines(form(view, one_job=bool(args.job)))
 
 
@@ -214,7 +214,7 @@ def _simulators(
 
 
 def _is_admin(args: argparse.Namespace) -> bool:
-    from gpuhooks.entry.site_config import admin_gid
+    from gpuhooks.policy.loader import admin_gid
 
     path = common.config_path(args)
     if not (path and os.path.exists(path) and os.stat(path).st_uid == 0):  # only the site's counts

@@ -6,9 +6,9 @@ import argparse
 import os
 
 from gpuhooks.cli import common
-from gpuhooks.entry import recover
+from gpuhooks.node.lifecycle import recover
 from gpuhooks.slurm.conf import find_slurm_conf
-from gpuhooks.text import printable
+from gpuhooks.system.text import printable
 
 HELP = "drop dead claims, put GPUs back and restart the sampler; safe at any time"
 EXAMPLE = """\

@@ -9,17 +9,17 @@ import re
 import sys
 import time
 
-from gpuhooks.analysis import listing, nodes
-from gpuhooks.analysis.job import Run, build_report
-from gpuhooks.analysis.search import Search
+from gpuhooks.analysis.report import listing, nodes
+from gpuhooks.analysis.report.job import Run, build_report
+from gpuhooks.analysis.report.search import Search
 from gpuhooks.cli import common
-from gpuhooks.data import dataclass, field
-from gpuhooks.deadline import Deadline
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.policy.values import parse_duration
-from gpuhooks.records.output import replacing
 from gpuhooks.records.summary import RUNNING
-from gpuhooks.text import printable
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.output import replacing
+from gpuhooks.system.text import printable
 
 HELP = "what a job asked for, got and used"
 EXAMPLE = """\
@@ -143,7 +143,7 @@ def _show_job(args: argparse.Namespace, runs: list[Run], chosen: Run) -> None:
     attempts = [report if run is chosen else listing.plain_report(run) for run in others]
     report["attempts"] = [listing.attempt_part(attempt) for attempt in attempts]
     if args.html:
-        from gpuhooks.analysis.html import job_html
+        from gpuhooks.analysis.report.html import job_html
 
         _write(args.html, job_html(chosen, report, attempts))
     if args.json:
@@ -156,7 +156,7 @@ def _show_job(args: argparse.Namespace, runs: list[Run], chosen: Run) -> None:
 def _show_array(args: argparse.Namespace, elements: dict[int, list[Run]]) -> None:
     report = listing.array_report(args.job, elements)
     if args.html:
-        from gpuhooks.analysis.html import array_html
+        from gpuhooks.analysis.report.html import array_html
 
         _write(args.html, array_html(report))
     if args.json:

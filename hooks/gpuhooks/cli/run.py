@@ -13,25 +13,28 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from gpuhooks import files
-from gpuhooks.analysis.job import Run, build_report
-from gpuhooks.capture import wake
-from gpuhooks.cli import common, this_job
-from gpuhooks.cli.command import Command
-from gpuhooks.control.claims import Site
-from gpuhooks.data import replace
-from gpuhooks.deadline import Deadline
-from gpuhooks.entry import epilog, prolog, site_config, task_prolog
-from gpuhooks.entry.hook import Hook
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.gpu.device import Simulation
-from gpuhooks.gpu.sim.models import parse_spec
-from gpuhooks.layout import Layout, user_records
+from gpuhooks.analysis.report.job import Run, build_report
+from gpuhooks.cli import common
+from gpuhooks.entry import task_prolog
+from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.simulator.models import parse_spec
+from gpuhooks.node.capture import wake
+from gpuhooks.node.lifecycle import epilog, prolog
+from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy.config import Config, parse_config, permissive
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records import store
 from gpuhooks.slurm.job import Job, split_wait_status
-from gpuhooks.slurm.membership import RUN_EPILOG_NAME, read_stat
+from gpuhooks.slurm.membership import RUN_EPILOG_NAME
+from gpuhooks.study import this_job
+from gpuhooks.study.run.command import Command
+from gpuhooks.system import files
+from gpuhooks.system.data import replace
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.layout import Layout, user_records
+from gpuhooks.system.proc import read_stat
 
 HELP = "put the hooks around one command, without Slurm"
 EXAMPLE = """\
@@ -89,7 +92,7 @@ def _config(args: argparse.Namespace) -> Config:
 def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, Site]]:
     """Root on real GPUs shares the node's claims. Anyone else gets a private, passing copy."""
     if os.geteuid() == 0 and not args.simulate:
-        yield common.layout(args), site_config.site_for(config, common.layout(args))
+        yield common.layout(args), site_for(config, common.layout(args))
         return
     layout = Layout(tempfile.mkdtemp(prefix="gpuhooks-"), args.node)
     # MPS takes no pipe folder under /tmp, and a socket's path has at most 107 bytes.
@@ -97,7 +100,7 @@ def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, S
     if place := next((path for path in places if path and os.access(path, os.W_OK)), None):
         layout.mps = tempfile.mkdtemp(prefix="gpuhooks-", dir=place)
     try:
-        site = site_config.site_for(config, layout)
+        site = site_for(config, layout)
         site = replace(site, spool=user_records(), archive=None, admin_gid=None)
         site = replace(site, ledger=None, textfile=None, dcgm_mapping=None)
         site.log = layout.default_log

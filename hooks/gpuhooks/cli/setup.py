@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 
-from gpuhooks import files
+from gpuhooks.admin import launchers
+from gpuhooks.admin.doctor.access import closed_to_users
 from gpuhooks.cli import common
-from gpuhooks.doctor.access import closed_to_users
-from gpuhooks.entry import launchers, unit
-from gpuhooks.entry.site_config import check_trusted
-from gpuhooks.errors import InputError
+from gpuhooks.policy.loader import check_trusted
+from gpuhooks.system import files, systemd
+from gpuhooks.system.errors import InputError
 
 HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
 EXAMPLE = """\
@@ -47,7 +47,10 @@ def _folder(path: str) -> str:
 def run(args: argparse.Namespace) -> int:
     if any(char.isspace() or char in "#*?[\\" for char in args.folder):
         raise InputError(f"slurm.conf can't name {args.folder!r}: leave out blanks and # * ? [ \\")
-    if os.path.exists(f"{args.folder}/sampler") and os.path.realpath(args.folder) == unit.LAUNCHERS:
+    if (
+        os.path.exists(f"{args.folder}/sampler")
+        and os.path.realpath(args.folder) == systemd.LAUNCHERS
+    ):
         raise InputError(
             f"{args.folder} is the RPM's, and an upgrade would undo any change there: use the "
             "lines in /usr/share/gpuhooks/slurm.conf, or name another folder"

@@ -7,13 +7,13 @@ import os
 import time
 
 from gpuhooks.cli import common
-from gpuhooks.deadline import Deadline
-from gpuhooks.errors import InputError
-from gpuhooks.gpu.driver import Driver
-from gpuhooks.gpu.sim import mps_client
-from gpuhooks.gpu.sim.node import Node
-from gpuhooks.gpu.sim.physics import WORK, Load, readings
-from gpuhooks.text import table
+from gpuhooks.hardware.nvidia.driver import Driver
+from gpuhooks.hardware.simulator import mps_client
+from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.hardware.simulator.physics import WORK, Load, readings
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import table
 
 HELP = "inside a job on simulated GPUs: put a load on them, or show the node's"
 EXAMPLE = """\

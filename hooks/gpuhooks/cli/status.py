@@ -7,17 +7,17 @@ import contextlib
 import os
 from typing import Any
 
-from gpuhooks import files
-from gpuhooks.capture import wake
+from gpuhooks.admin.doctor.sampler import comes_up
 from gpuhooks.cli import common
-from gpuhooks.control.claims import Claims, split_id
-from gpuhooks.doctor.sampler import comes_up
-from gpuhooks.entry import site_config
-from gpuhooks.errors import InputError
-from gpuhooks.layout import Layout
+from gpuhooks.node.capture import wake
+from gpuhooks.node.control.claims import Claims, split_id
+from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config, parse_config
 from gpuhooks.records import ledger, store
-from gpuhooks.text import paint, printable, table
+from gpuhooks.system import files
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import paint, printable, table
 
 HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never calls the driver"
 EXAMPLE = """\
@@ -68,10 +68,10 @@ def run(args: argparse.Namespace) -> int:
 def _config_in_use(args: argparse.Namespace, layout: Layout) -> Config:
     path = common.config_path(args)
     try:
-        return parse_config(path, site_config.read_trusted) if path else Config()
+        return parse_config(path, loader.read_trusted) if path else Config()
     except InputError as error:
         common.warn(str(error))
-        return site_config.last_good(layout) or Config()
+        return loader.last_good(layout) or Config()
 
 
 def _claim(claims: Claims, name: str) -> dict[str, Any]:

@@ -6,9 +6,9 @@ import itertools
 import random
 from collections.abc import Callable
 
-from gpuhooks.errors import InputError
 from gpuhooks.policy import values
 from gpuhooks.records.sweep import FAILED, Point, Sweep, Trial
+from gpuhooks.system.errors import InputError
 
 MAX_RUNS = 5000
 

@@ -9,15 +9,15 @@ import re
 import sys
 from pathlib import Path
 
-from gpuhooks.analysis.parts import Report
-from gpuhooks.analysis.sweep import columns, page, plot, runs, table
-from gpuhooks.analysis.sweep.measurement import Measurement
-from gpuhooks.analysis.sweep.study import Question, study
+from gpuhooks.analysis.report.parts import Report
 from gpuhooks.cli import common
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.records import sweep as sweep_file
-from gpuhooks.records.output import replacing, same_file
-from gpuhooks.text import printable
+from gpuhooks.study.sweep import columns, page, plot, runs, table
+from gpuhooks.study.sweep.measurement import Measurement
+from gpuhooks.study.sweep.study import Question, study
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.output import replacing, same_file
+from gpuhooks.system.text import printable
 
 HELP = "time and energy for each setting, and the best settings"
 

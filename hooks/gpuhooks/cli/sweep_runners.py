@@ -13,15 +13,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuhooks.analysis.job import Run, build_report
-from gpuhooks.analysis.sweep import runs
+from gpuhooks.analysis.report.job import Run, build_report
 from gpuhooks.cli import common
-from gpuhooks.deadline import Deadline
-from gpuhooks.errors import Failure
 from gpuhooks.records import sweep as sweep_file
 from gpuhooks.records.sweep import DONE, FAILED, Sweep, Trial
 from gpuhooks.slurm import sbatch
-from gpuhooks.text import printable
+from gpuhooks.study.sweep import runs
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
 
 _FAILURES_IN_A_ROW = 3
 _WAIT_FOR_RECORDS_S = 60

@@ -13,17 +13,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuhooks import files
-from gpuhooks.analysis.sweep import runs
-from gpuhooks.analysis.words import count
+from gpuhooks.analysis.report.words import count
 from gpuhooks.cli import common, sweep_plan
 from gpuhooks.cli.sweep_runners import Local, Runner, Slurm, read_script
-from gpuhooks.errors import Failure, InputError
 from gpuhooks.policy import values
 from gpuhooks.records import sweep as sweep_file
-from gpuhooks.records.output import same_file
 from gpuhooks.records.sweep import DONE, FAILED, Sweep, Trial
-from gpuhooks.text import printable
+from gpuhooks.study.sweep import runs
+from gpuhooks.system import files
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.output import same_file
+from gpuhooks.system.text import printable
 
 HELP = "run a job at each setting, in a shuffled order; run it again to resume"
 
@@ -130,7 +130,7 @@ def _run_options(args: argparse.Namespace) -> list[str]:
     if args.sbatch:
         raise InputError("--sbatch is for Slurm, and can't go with --local or --simulate")
     if args.simulate:
-        from gpuhooks.gpu.sim.models import parse_spec
+        from gpuhooks.hardware.simulator.models import parse_spec
 
         parse_spec(args.simulate)
     if args.gpu_sample:

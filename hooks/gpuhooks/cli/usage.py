@@ -7,14 +7,14 @@ import csv
 import sys
 from collections.abc import Iterator, Sequence
 
-from gpuhooks.analysis import usage
-from gpuhooks.analysis.ledgers import Records, Row
+from gpuhooks.analysis.convert.table import safe_cell
+from gpuhooks.analysis.usage import sums
+from gpuhooks.analysis.usage.ledgers import Records, Row
 from gpuhooks.cli import common, period
-from gpuhooks.errors import InputError
 from gpuhooks.policy.config import Usage
-from gpuhooks.records.table import safe_cell
 from gpuhooks.slurm import hostlist
-from gpuhooks.text import printable, table
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable, table
 
 HELP = "the cluster's GPU-hours, waste, energy, cost and CO2, from the ledger; for admins"
 EXAMPLE = """\
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="user",
         help="user (the default), account, partition, node or job; or several, with commas",
     )
-    parser.add_argument("--sort", choices=usage.SORTS, default="hours", help="default: hours")
+    parser.add_argument("--sort", choices=sums.SORTS, default="hours", help="default: hours")
     for name in _FILTERS:
         parser.add_argument(f"--{name}", metavar="NAMES", help=f"only these {name}s, with commas")
     parser.add_argument("--node", dest="nodes", metavar="LIST", help="only these, as in n[1-4]")
@@ -62,15 +62,15 @@ def run(args: argparse.Namespace) -> int:
         if args.nodes is None or hostlist.contains(args.nodes, node)
     ]
     records = Records("usage", folders, when)
-    records.load(usage.columns(by, only), common.warn)
+    records.load(sums.columns(by, only), common.warn)
     limit = _TABLE_ROWS if args.n is None and not (args.csv or args.json) else args.n
     site = config.usage
     factors = site.price_per_kwh, site.co2_g_per_kwh
-    rows, total = usage.usage(
+    rows, total = sums.usage(
         records, by, only, sort=args.sort, limit=limit + 1 if limit else None, factors=factors
     )
     cut, rows = bool(limit and rows[limit:]), rows[: limit or None]
-    keys = usage.keys_of(by) + ["name"] * ("job" in by)
+    keys = sums.keys_of(by) + ["name"] * ("job" in by)
 
     if args.json:
         about = {"format": 1, **vars(when), "by": by, **vars(site)}
@@ -93,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _groups(text: str) -> list[str]:
     for group in (groups := text.split(",")):
-        if group not in usage.GROUPS:
-            choices = ", ".join(usage.GROUPS)
+        if group not in sums.GROUPS:
+            choices = ", ".join(sums.GROUPS)
             raise InputError(f"--by can't be '{printable(group, 40)}': choose from {choices}")
     return groups
 

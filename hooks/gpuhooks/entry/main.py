@@ -1,7 +1,6 @@
 """Where the launchers and the background helpers enter: ROLE ROOT [ARGUMENT...]."""
 
 # A task hook has 5 ms to spend, of which importing os would take 2.
-import gc
 import posix
 import sys
 
@@ -9,7 +8,8 @@ import sys
 STOP = 75
 _HOOKS = ("prolog", "epilog", "task_prolog", "task_epilog")
 _ROLES = (*_HOOKS, "sampler", "cancel", "ship", "recover", "idle", "hold")
-LINKS: dict[str, str] = {}  # by the folder that each led to when this process began
+_MODULES = {r: f"node.lifecycle.{r}" for r in ("prolog", "epilog", "cancel", "recover", "idle")}
+_MODULES |= {"ship": "node.filing.step", "hold": "node.hold.process"}
 
 
 def _keep_to_this_release() -> None:
@@ -21,10 +21,12 @@ def _keep_to_this_release() -> None:
     except OSError:
         return
     folder = target if target[0] == "/" else f"{link.rpartition('/')[0]}/{target}"
-    LINKS[folder] = link
     sys.path[:] = [folder if path == link else path for path in sys.path]
     for paths in packages:
         paths[0] = folder + paths[0].removeprefix(link)
+    from gpuhooks.system.layout import LINKS
+
+    LINKS[folder] = link
 
 
 def main() -> None:
@@ -33,10 +35,14 @@ def main() -> None:
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")
     posix.umask(0o022)
-    if role in _HOOKS:  # they end before garbage could matter
+    if role in ("prolog", "epilog"):  # they end before garbage could matter
+        import gc
+
         gc.disable()
     # structlog imports rich where it finds it, which takes longer than all the rest.
     sys.modules["rich"] = None  # type: ignore[assignment]
-    status = __import__(f"gpuhooks.entry.{role}", fromlist=["main"]).main(*arguments)
+    status = __import__(
+        f"gpuhooks.{_MODULES.get(role) or 'entry.' + role}", fromlist=["main"]
+    ).main(*arguments)
     sys.stdout.flush()
     posix._exit(status)  # don't wait for a thread that is stuck in the driver

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from gpuhooks.capture.sampler import Sampler
-from gpuhooks.entry import spawn
-from gpuhooks.layout import Layout
+from gpuhooks.node.capture.sampler import Sampler
+from gpuhooks.system import spawn
+from gpuhooks.system.layout import Layout
 
 if TYPE_CHECKING:
     import subprocess

@@ -10,10 +10,10 @@ import stat
 import sys
 import time
 
-from gpuhooks import files
 from gpuhooks.entry.task_prolog import read_verdicts
-from gpuhooks.errors import Failure
-from gpuhooks.layout import Layout
+from gpuhooks.system import files
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import Layout
 
 _JOBS_STDERR = "/proc/self/fd/3"  # the launcher puts it there
 _TAIL_BYTES = 2**16
@@ -38,11 +38,11 @@ def main(root: str, node: str) -> int:
 
 
 def _tell(record: str, always: bool) -> None:
-    from gpuhooks.analysis.brief import brief, warnings
-    from gpuhooks.analysis.job import Run, build_report
-    from gpuhooks.deadline import boot_time
+    from gpuhooks.analysis.report.brief import brief, warnings
+    from gpuhooks.analysis.report.job import Run, build_report
     from gpuhooks.records import store
     from gpuhooks.records.summary import COMPLETE
+    from gpuhooks.system.deadline import boot_time
 
     summary = store.load(record)
     other_nodes = summary.node_count - 1  # whose records are not to be had from here

@@ -11,7 +11,7 @@ import posix
 import time
 
 from gpuhooks.entry.main import STOP
-from gpuhooks.layout import Layout
+from gpuhooks.system.layout import REFUSAL_TOLD, Layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     Verdict = dict[str, Any]
 
 _MAX_LINE = 2**16
-REFUSAL_TOLD = "told-refusal"
 _TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
 
 
@@ -41,7 +40,7 @@ def main(root: str, node: str) -> int:
     verdicts = read_verdicts(Layout(root, node), env.get("SLURM_JOB_ID", ""))
     lines, status = respond(verdicts, env, node)
     if not all(line.isprintable() and len(line) < _MAX_LINE for line in lines):
-        from gpuhooks.text import printable
+        from gpuhooks.system.text import printable
 
         lines = [printable(line, _MAX_LINE) for line in lines]
     posix.write(1, "".join(line + "\n" for line in lines).encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit
 

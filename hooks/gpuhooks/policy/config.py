@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpuhooks.data import dataclass, field
-from gpuhooks.errors import InputError
 from gpuhooks.policy import migparted, values
 from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file
 from gpuhooks.policy.filters import ALL, Filter, named_filter, parse_filter, parse_size_with_unit
@@ -28,6 +26,8 @@ from gpuhooks.policy.rules import (
     parse_settings,
 )
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.errors import InputError
 
 # For each YAML key, the attribute that it sets and how its value is read.
 Keys = Mapping[str, tuple[str, Callable[[Node], Any]]]
@@ -249,7 +249,7 @@ def _parse_idle(node: Node, filters: Mapping[str, Filter]) -> Idle:
 def _parse_simulate(node: Node) -> Simulate | None:
     if node.value is None:
         return None
-    from gpuhooks.gpu.sim.models import parse_spec
+    from gpuhooks.hardware.simulator.models import parse_spec
 
     fields = {"gpus": node}
     if isinstance(node.value, dict):

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
-from gpuhooks.data import dataclass, field
-from gpuhooks.errors import InputError
 from gpuhooks.policy.values import quoted, suggestion
-from gpuhooks.text import printable
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 T = TypeVar("T")
 

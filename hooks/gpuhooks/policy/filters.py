@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from gpuhooks.data import dataclass
-from gpuhooks.errors import InputError
-from gpuhooks.gpu.device import Gpu
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy.document import Node
 from gpuhooks.policy.values import parse_size, quoted, suggestion
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.errors import InputError
 
 _NVIDIA = 0x10DE
 _ID = r"(0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuhooks.gpu.device import ClockRange, Gpu
+from gpuhooks.hardware.device import ClockRange, Gpu
 from gpuhooks.policy.rules import Limit
 from gpuhooks.policy.values import Frequencies, Power, Value
 

@@ -6,13 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from gpuhooks.data import dataclass
-from gpuhooks.errors import InputError
-from gpuhooks.gpu.device import Gpu
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy.document import Node, file_label, parse_documents, read_bounded, read_file
 from gpuhooks.policy.filters import Filter, Selector, parse_device_ids, parse_indices
 from gpuhooks.policy.values import nearest, quoted
-from gpuhooks.text import printable
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 _ATTRIBUTE = r"[A-Za-z](?:[A-Za-z0-9.]*[A-Za-z0-9])?"
 _PROFILE = (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Optional
 
-from gpuhooks.data import dataclass, field, replace
-from gpuhooks.gpu.device import Settings
+from gpuhooks.hardware.device import Settings
+from gpuhooks.system.data import dataclass, field, replace
 
 
 @dataclass(frozen=True)

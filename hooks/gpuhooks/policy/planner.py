@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from gpuhooks.data import dataclass, replace
-from gpuhooks.gpu.device import Gpu, Settings
+from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.policy.baseline import fit_baseline
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
@@ -18,6 +17,7 @@ from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
 from gpuhooks.policy.rules import Limit, Rule
 from gpuhooks.policy.values import Value, suggestion
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.data import dataclass, replace
 
 GRES_MPS = "MPS for --gres=mps"
 _SHARED = "the job shares its GPU, and this would affect the others on it"

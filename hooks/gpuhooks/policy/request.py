@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from gpuhooks.data import dataclass, field
-from gpuhooks.errors import InputError
 from gpuhooks.policy import values
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.errors import InputError
 
 T = TypeVar("T")
 

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Optional
 
-from gpuhooks.data import dataclass, field, replace
-from gpuhooks.gpu.device import Gpu
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy import values
 from gpuhooks.policy.document import Node
 from gpuhooks.policy.filters import Filter, named_filter
@@ -15,6 +14,7 @@ from gpuhooks.policy.request import SETTINGS, Wish
 from gpuhooks.policy.values import Frequencies, Power, Value
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.data import dataclass, field, replace
 
 MODES = ("enforce", "observe", "off")
 JOB_KEYS = ("partition", "account", "qos", "user", "group", "reservation")

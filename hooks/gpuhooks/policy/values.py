@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Union
 
-from gpuhooks.data import dataclass
-from gpuhooks.errors import InputError
-from gpuhooks.text import printable
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 MAX_VALUE_CHARS = 64
 MIN_SAMPLE_S = 0.1

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gpuhooks.data import replace
 from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Share, Totals
+from gpuhooks.system.data import replace
 
 
 def add_totals(summary: Summary, totals: Totals | None) -> None:

@@ -13,13 +13,13 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuhooks import files
-from gpuhooks.deadline import Deadline
-from gpuhooks.layout import Layout
 from gpuhooks.records import energy, faults
 from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat
-from gpuhooks.text import printable
+from gpuhooks.system import files
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import printable
 
 Entry = dict[str, Any]
 FORMAT = 1

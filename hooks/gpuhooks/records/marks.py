@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Optional
 
-from gpuhooks import files, schema
-from gpuhooks.data import dataclass, field
+from gpuhooks.system import files, schema
+from gpuhooks.system.data import dataclass, field
 
 FILE, FORMAT = "marks.jsonl", 1
 START, STOP, METRIC, PROVENANCE = "start", "stop", "metric", "provenance"

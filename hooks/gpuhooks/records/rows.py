@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 
-from gpuhooks import files
-from gpuhooks.errors import Failure
+from gpuhooks.system import files
+from gpuhooks.system.errors import Failure
 
 FORMAT_LINE = "# gpuhooks format 1\n"
 SAMPLES, PROCESSES = "samples.csv", "processes.csv"

@@ -8,11 +8,11 @@ import os
 import time
 from collections.abc import Iterator
 
-from gpuhooks import files, schema
-from gpuhooks.errors import Failure
 from gpuhooks.records import arrays, energy
 from gpuhooks.records.summary import FORMAT, RUNNING, Summary
 from gpuhooks.records.totals import Totals
+from gpuhooks.system import files, schema
+from gpuhooks.system.errors import Failure
 
 SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
 ARCHIVED = "archived"  # an empty file: the archive has a verified copy

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Optional
 
-from gpuhooks.data import dataclass, field
 from gpuhooks.records.totals import Totals
+from gpuhooks.system.data import dataclass, field
 
 FORMAT = 1
 RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"

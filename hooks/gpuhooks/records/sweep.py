@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Optional
 
-from gpuhooks import files, schema
-from gpuhooks.data import dataclass, field
-from gpuhooks.errors import InputError
+from gpuhooks.system import files, schema
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.errors import InputError
 
 FILE, FORMAT = "sweep.json", 1
 FOLDER_VARIABLE, RUN_VARIABLE = "GPUHOOKS_SWEEP_DIR", "GPUHOOKS_SWEEP_RUN"

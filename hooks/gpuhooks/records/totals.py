@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Optional
 
-from gpuhooks.data import dataclass, field
+from gpuhooks.system.data import dataclass, field
 
 SERIES_LENGTH = 64
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
@@ -133,7 +133,7 @@ class Share:
 
 
 @dataclass
-class Stranger:
+class ForeignProcess:
     """A process on the GPU that belongs to no job on it."""
 
     pid: int
@@ -186,7 +186,7 @@ class GpuTotals:
     throttled: dict[str, int] = field(default_factory=dict)  # samples, by cause
     drifted: dict[str, int] = field(default_factory=dict)  # samples, by setting
     foreign_samples: int = 0
-    strangers: list[Stranger] = field(default_factory=list)
+    strangers: list[ForeignProcess] = field(default_factory=list)
     xids: dict[int, int] = field(default_factory=dict)  # how many of each
     ecc_errors: int = 0  # uncorrected
     unseen_pids: bool = False  # the driver named a PID that /proc does not have

@@ -11,11 +11,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from gpuhooks.data import replace
-from gpuhooks.errors import Failure
-from gpuhooks.gpu.device import Gpu, Inventory
+from gpuhooks.hardware.device import Gpu, Inventory
 from gpuhooks.slurm.device_files import gpu_minor, is_mig_cap, mig_files
 from gpuhooks.slurm.gres import Device
+from gpuhooks.system.data import replace
+from gpuhooks.system.errors import Failure
 
 _MAX_POSSIBILITIES = 2000
 _MIG_TYPE = re.compile(r"[0-9]g\.[0-9]+gb", re.IGNORECASE)

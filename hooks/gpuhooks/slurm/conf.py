@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from gpuhooks.errors import InputError
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf_file import MIB, Line, read_lines
 from gpuhooks.slurm.job import DEFAULT_SLURM_CONF
+from gpuhooks.system.errors import InputError
 
 CONFIGLESS_SLURM_CONF = "/run/slurm/conf/slurm.conf"
 

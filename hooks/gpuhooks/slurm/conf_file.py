@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuhooks.errors import InputError
-from gpuhooks.text import printable
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 MIB = 1 << 20
 _MAX_INCLUDE_DEPTH = 32

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import subprocess
 
-from gpuhooks.data import dataclass
-from gpuhooks.errors import Failure
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.errors import Failure
 
 _TIMEOUT_S = 20
 _SILENT = ("Unable to contact", "timed out", "Zero Bytes", "Communication")

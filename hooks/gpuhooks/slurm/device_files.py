@@ -7,7 +7,7 @@ import os
 import re
 import stat
 
-from gpuhooks.gpu.device import MigDevice
+from gpuhooks.hardware.device import MigDevice
 
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 

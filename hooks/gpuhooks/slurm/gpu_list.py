@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from gpuhooks.errors import Failure, InputError
-from gpuhooks.gpu.device import Inventory
+from gpuhooks.hardware.device import Inventory
 from gpuhooks.slurm import autodetect
 from gpuhooks.slurm.device_files import is_foreign
 from gpuhooks.slurm.gres import Device, NodeGres, select
+from gpuhooks.system.errors import Failure, InputError
 
 # Stands for a GPU that another vendor's AutoDetect found.
 FOREIGN = Device(type="another vendor's")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from gpuhooks.data import dataclass, replace
-from gpuhooks.errors import InputError
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf import SlurmConf, names_node
 from gpuhooks.slurm.conf_file import MIB, Line, read_lines
-from gpuhooks.text import printable
+from gpuhooks.system.data import dataclass, replace
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 MAX_DEVICES = 1024  # on one node, MIG slices included
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, Union
 
-from gpuhooks.errors import InputError
-from gpuhooks.text import printable
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
 
 MAX_NAMES = 1_000_000
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Optional
 
-from gpuhooks.data import dataclass, field
-from gpuhooks.errors import InputError
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.errors import InputError
 
 OPTION_PREFIX = "SPANK_GPUHOOKS_"
 DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"

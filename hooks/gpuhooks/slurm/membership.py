@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from gpuhooks.data import dataclass
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.proc import Stat, all_pids, read_stat, read_text
 
 _SLUID = r"s[0-9A-Z]{13}"
 _STEP = r"(?:/step_(?P<step>[^/]+)|/|$)"
@@ -35,76 +36,6 @@ class Owner:
         return self.job in (job.id, job.sluid) and self.node in (None, job.node)
 
 
-@dataclass(frozen=True)
-class Stat:
-    name: str
-    parent: int
-    start_ticks: int
-    zombie: bool
-    cpu_ticks: int
-
-
-def read_stat(pid: int) -> Stat:
-    """Raise OSError if the process has gone."""
-    head, _, tail = _read(pid, "stat").rpartition(")")  # the name may hold anything, ")" too
-    if len(fields := tail.split()) < 20:
-        raise ProcessLookupError(pid)
-    # A process whose first thread has ended shows as a zombie, while the others run on.
-    zombie = fields[0] in "ZX" and int(fields[17]) <= 1
-    cpu_ticks = int(fields[11]) + int(fields[12])
-    return Stat(head.partition("(")[2], int(fields[1]), int(fields[19]), zombie, cpu_ticks)
-
-
-def all_pids() -> list[int]:
-    return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
-
-
-def read_status(pid: int) -> tuple[int, int]:
-    """The real uid, and the resident KiB."""
-    status = _read(pid, "status")
-    uid, rss = (status.partition(key)[2].split(None, 1) for key in ("\nUid:", "\nVmRSS:"))
-    if not uid:
-        raise ProcessLookupError(pid)
-    return int(uid[0]), int(rss[0]) if rss else 0
-
-
-def read_argv(pid: int) -> list[str]:
-    text = _read(pid, "cmdline").rstrip("\0")
-    return text.split("\0") if text else []
-
-
-def is_running(pid: int, start_ticks: int) -> bool:
-    """Whether this very process is still there, and not another with its number."""
-    try:
-        stat = read_stat(pid)
-    except OSError:
-        return False
-    return stat.start_ticks == start_ticks and not stat.zombie
-
-
-def send_signal(pid: int, start_ticks: int, number: int) -> bool:
-    """Signal this very process, and never a later one with its number. False: it has gone."""
-    import signal
-
-    try:
-        fd = os.pidfd_open(pid)
-    except (AttributeError, OSError):  # before Linux 5.3, a moment stays between check and signal
-        fd = None
-    try:
-        if not is_running(pid, start_ticks):
-            return False
-        if fd is None:
-            os.kill(pid, number)
-        else:
-            signal.pidfd_send_signal(fd, number)
-    except ProcessLookupError:
-        return False
-    finally:
-        if fd is not None:
-            os.close(fd)
-    return True
-
-
 def _job_in(path: str) -> re.Match[str] | None:
     if "slurm" not in path:
         return None
@@ -125,7 +56,7 @@ def owner_in_cgroups(text: str) -> Owner | None:
 def job_cgroups(pid: int) -> dict[str, str]:
     """The whole job's cgroup, by controller. That of cgroup v2 is under the empty name."""
     found = {}
-    for line in _read(pid, "cgroup").splitlines():
+    for line in read_text(pid, "cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if match := _job_in(path):
             found.update(dict.fromkeys(controllers.split(","), path[: match.end("job")]))
@@ -152,7 +83,7 @@ class Snapshot:
             stat = self.stat(pid)
             if _is_stepd(pid, stat):
                 return None
-            by_cgroup = owner_in_cgroups(_read(pid, "cgroup"))
+            by_cgroup = owner_in_cgroups(read_text(pid, "cgroup"))
             for ancestor in self.ancestors(pid):
                 if ancestor in self._runners:
                     by_descent = Owner(self._runners[ancestor], None, None, "descent")
@@ -175,7 +106,7 @@ class Snapshot:
         for pid, stat in self._stats.items():
             with contextlib.suppress(OSError):
                 if _is_stepd(pid, stat) and (titled := self._stepd(pid)):
-                    placed = owner_in_cgroups(_read(pid, "cgroup"))
+                    placed = owner_in_cgroups(read_text(pid, "cgroup"))
                     if placed and titled.job.isdecimal() and not placed.job.isdecimal():
                         found[placed.job] = titled.job
         return found
@@ -202,11 +133,11 @@ def has_stepd(job: Job) -> bool:
 
 def _is_stepd(pid: int, stat: Stat) -> bool:
     # Anyone can take the name, but not root's real uid.
-    return stat.name == "slurmstepd" and "\nUid:\t0\t" in _read(pid, "status")
+    return stat.name == "slurmstepd" and "\nUid:\t0\t" in read_text(pid, "status")
 
 
 def _owner_of_stepd(pid: int) -> Owner | None:
-    title = re.match(_TITLE, _read(pid, "cmdline"))
+    title = re.match(_TITLE, read_text(pid, "cmdline"))
     if not title:
         return None
     # The title has no node name, but the step's socket is called SPOOL/NODE_JOB.STEP.
@@ -216,11 +147,6 @@ def _owner_of_stepd(pid: int) -> Owner | None:
             with contextlib.suppress(OSError):
                 sockets.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
     pattern = rf" (\d+) /.*/([^/]+)_{title['job']}\.[\d.]+$"
-    named = re.findall(pattern, _read(pid, "net/unix"), re.MULTILINE)
+    named = re.findall(pattern, read_text(pid, "net/unix"), re.MULTILINE)
     node = next((node for inode, node in named if f"socket:[{inode}]" in sockets), None)
     return Owner(title["job"], node, title["step"], "descent")
-
-
-def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return os.fsdecode(file.read())

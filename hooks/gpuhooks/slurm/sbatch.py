@@ -10,7 +10,7 @@ import shutil
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 
-from gpuhooks.errors import Failure, InputError
+from gpuhooks.system.errors import Failure, InputError
 
 ENDED = frozenset((
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",

@@ -1,0 +1,1 @@
+"""What an admin runs: the launchers, the packages' scriptlets, `doctor`, `status` and `ps`."""

@@ -1,0 +1,183 @@
+"""Runs all checks, and holds those of the config, the driver, the mapping and the folders."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+
+from gpuhooks.admin.doctor import extras, launchers, slurm
+from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
+from gpuhooks.admin.doctor.archive import check_archive
+from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
+from gpuhooks.admin.doctor.sampler import comes_up
+from gpuhooks.hardware.device import Inventory
+from gpuhooks.hardware.nvidia.driver import Driver
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.site import Site, site_for
+from gpuhooks.policy import loader
+from gpuhooks.policy.config import Config, parse_config
+from gpuhooks.records import store
+from gpuhooks.slurm import mapping
+from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
+from gpuhooks.system import files
+from gpuhooks.system.data import replace
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.layout import Layout
+
+_LOW_SPACE_BYTES = 64 * 2**20
+
+
+def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list[Result]:
+    results: list[Result] = []
+    try:
+        conf = read_slurm_conf(slurm_conf)
+        for written in launchers.our_launchers(conf, "Prolog").values():
+            config_path = config_path or written.config
+    except InputError as error:
+        conf = None
+        results.append(Result(FAIL, "slurm.conf", str(error), "set SLURM_CONF to its path"))
+    config = _check_config(config_path or loader.find_config(slurm_conf), layout, results)
+    site = site_for(config, layout)
+    if config.admin_group and site.admin_gid is None:
+        message = f"there is no group {config.admin_group}, so only root can read all records"
+        results.append(Result(FAIL, "config", message, "correct admin_group"))
+    if conf:
+        results += launchers.check_launchers(conf, layout.root)
+        results += slurm.check_flags(conf, config.deadline_s, config.mode == "enforce")
+        results += slurm.check_plugin(conf)
+        results += _check_name(conf, layout.node)
+        results += extras.check_programs(conf, config, layout.node)
+    inventory = _check_driver(site, results)
+    if conf and inventory:
+        results += _check_mapping(slurm_conf, layout.node, inventory)
+    for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
+        results.append(_check_folder(name, folder))
+    results += check_archive(site.archive)
+    results += extras.check_paths(config, layout.node)
+    results += extras.check_units(config)
+    if os.access(layout.private, os.R_OK):
+        results += _check_state(layout)
+    elif os.path.exists(layout.private):
+        results.append(Result(WARN, "state", "claims and dirty GPUs are not checked", AS_ROOT))
+    return results
+
+
+def _check_config(path: str | None, layout: Layout, results: list[Result]) -> Config:
+    """Return the config that the hooks go by."""
+    if path is None:
+        fix = "to allow settings, put a gpuhooks.yaml beside slurm.conf"
+        results.append(Result(WARN, "config", "there is none, so the hooks only observe", fix))
+        return Config()
+    if closed := closed_to_users(path, stat.S_IROTH):
+        message = f"users can't read {path}, so their reports miss the archive"
+        results.append(Result(WARN, "config", message, f"chmod o+rX {closed}"))
+        if not os.access(path, os.R_OK):
+            return Config()
+    if not os.path.lexists(path):
+        message = f"{path} is missing, so the hooks only observe"
+        results.append(Result(FAIL, "config", message, "put it back"))
+        return Config()
+    try:
+        config = parse_config(path, loader.read_trusted)
+    except InputError as error:
+        fix = MAKE_TRUSTED if "is not trusted" in str(error) else "correct that line"
+        fix += "; until then the hooks keep to the last good config"
+        results.append(Result(FAIL, "config", str(error), fix))
+        return loader.last_good(layout) or Config()
+    results.append(Result(OK, "config", f"{path}, mode {config.mode}"))
+    if config.matches_qos:
+        message = "a rule matches on qos, which Slurm passes to hooks only from 26.05"
+        results.append(
+            Result(WARN, "config", message, "before that, match on partition or account")
+        )
+    return config
+
+
+def _check_name(conf: SlurmConf, node: str) -> Iterator[Result]:
+    """State is kept by node name, so under a wrong one all would look well."""
+    try:
+        if conf.node(node) is None:
+            fix = "unless it is a dynamic node, add --node with Slurm's name for it"
+            yield Result(WARN, "slurm.conf", f"it lists no node {node}", fix)
+    except InputError as error:
+        yield Result(FAIL, "slurm.conf", str(error), "correct that line")
+
+
+def _check_driver(site: Site, results: list[Result]) -> Inventory | None:
+    try:
+        inventory = _inventory(site)
+    except (Failure, OSError) as error:
+        fix = "install or reload the NVIDIA driver, until nvidia-smi works"
+        results.append(Result(FAIL, "driver", str(error), fix))
+        return None
+    for index, why in inventory.unreadable.items():
+        fix = "look for an Xid in dmesg; drain the node, and reset the GPU or reboot"
+        results.append(Result(FAIL, "driver", f"GPU {index} can't be read: {why}", fix))
+    if site.simulation:
+        message = f"{len(inventory.gpus)} SIMULATED GPUs"
+        results.append(Result(WARN, "driver", message, "for real ones, remove `simulate`"))
+    else:
+        results.append(Result(OK, "driver", f"{len(inventory.gpus)} GPUs"))
+    return inventory
+
+
+def _inventory(site: Site) -> Inventory:
+    simulation = site.simulation
+    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as spare:
+        # Looking would create the node's simulator, and a check must leave nothing behind.
+        if simulation and not os.path.exists(simulation.folder):
+            simulation = replace(simulation, folder=spare)
+        return Driver(simulation).inventory(Deadline(site.deadline_s))
+
+
+def _check_mapping(slurm_conf: str, node: str, inventory: Inventory) -> Iterator[Result]:
+    fix = "make gres.conf and the node's Gres= agree with `gpuhooks devices`, then restart slurmd"
+    try:
+        slots = mapping.node_slots(slurm_conf, node, inventory)
+    except Failure as error:
+        yield Result(FAIL, "gres.conf", str(error), fix)
+        return
+    for slot in slots:
+        if slot.doubt:
+            yield Result(FAIL, "gres.conf", f"Slurm's GPU {slot.position}: {slot.doubt}", fix)
+        elif slot.gpu:
+            numbers = f"minor {slot.gpu.minor}, NVML index {slot.gpu.nvml_index}"
+            yield Result(OK, "gres.conf", f"Slurm's GPU {slot.position} is {slot.uuid} ({numbers})")
+    if not slots:
+        yield Result(FAIL, "gres.conf", f"Slurm gives {node} no GPUs", fix)
+
+
+def _check_folder(name: str, folder: str) -> Result:
+    nearest = nearest_existing(folder)
+    try:
+        if not (nearest != os.path.normpath(folder) and os.stat(nearest).st_mode & stat.S_ISVTX):
+            loader.check_trusted(nearest)
+    except InputError as error:
+        return Result(FAIL, name, str(error), MAKE_TRUSTED)
+    if not os.path.isdir(nearest):
+        return Result(FAIL, name, f"{nearest} is not a folder", "move it away")
+    space = os.statvfs(nearest)
+    if space.f_flag & os.ST_RDONLY:
+        return Result(FAIL, name, f"{folder} is read-only", "mount it for writing")
+    if space.f_bavail * space.f_frsize < _LOW_SPACE_BYTES:
+        return Result(FAIL, name, f"{folder} is nearly full", "make room; see `gpuhooks prune`")
+    if name != "log" and (closed := closed_to_users(nearest)):
+        return Result(FAIL, name, f"users can't reach {folder}", f"chmod o+rx {closed}")
+    if name != "log" and not files.has_acls(nearest):
+        message = f"{folder} has no POSIX ACLs, so users own their files there, and can edit them"
+        return Result(WARN, name, message, "use a file system that has them, such as xfs or tmpfs")
+    return Result(OK, name, folder)
+
+
+def _check_state(layout: Layout) -> Iterator[Result]:
+    claims, fix = Claims(layout), "run `gpuhooks recover`"
+    for uuid in claims.journals.dirty():
+        yield Result(FAIL, "state", f"{uuid} is dirty", fix)
+    if any(claim.sampled for claim in claims.live()) and not comes_up(layout):
+        yield Result(FAIL, "state", "jobs are running, but the sampler is not", fix)
+    if waiting := len(store.Index(layout.outbox).entries()):
+        fix = "look for archive_failed in the node's log, then run `gpuhooks recover`"
+        yield Result(WARN, "archive", f"{waiting} records are not archived yet", fix)

@@ -1,0 +1,17 @@
+"""What one check found."""
+
+from __future__ import annotations
+
+from gpuhooks.system.data import dataclass
+
+OK, WARN, FAIL = "ok", "warn", "fail"
+AS_ROOT = "run `gpuhooks doctor` as root"
+MAKE_TRUSTED = "chown root and chmod go-w that path"
+
+
+@dataclass(frozen=True)
+class Result:
+    level: str
+    check: str
+    message: str
+    fix: str | None = None

@@ -1,0 +1,129 @@
+"""Checks of slurm.conf's flags and time-outs, and of the SPANK plugin."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.slurm.conf import SlurmConf
+from gpuhooks.system import files
+
+_MARGIN_S = 2
+
+
+def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterator[Result]:
+    flags = conf.prolog_flags
+    at_allocation = flags & {"alloc", "contain", "x11", "nohold", "forcerequeueonfail", "runinjob"}
+    if "runinjob" in flags:
+        message = "with RunInJob the hooks only observe, and see no exit codes"
+        yield Result(FAIL, "PrologFlags", message, "replace RunInJob with Contain")
+    elif at_allocation and "deferbatch" in flags:
+        yield Result(OK, "PrologFlags", conf.get("PrologFlags") or "")
+    else:
+        wanted = [conf.get("PrologFlags"), not at_allocation and "Alloc"]
+        wanted.append("deferbatch" not in flags and "DeferBatch")
+        message = "a job may start before all its nodes' GPUs are set"
+        if not at_allocation:
+            message += ", and a heterogeneous job's --gpu-* options may not reach them"
+        fix = f"set PrologFlags={','.join(flag for flag in wanted if isinstance(flag, str))}"
+        yield Result(FAIL, "PrologFlags", message, fix)
+
+    if len(set(lines := conf.all("PrologFlags"))) > 1:
+        message = f"Slurm takes only the last of these lines: {'; '.join(lines)}"
+        yield Result(WARN, "PrologFlags", message, "put all the flags on one line")
+
+    if default := conf.get("GpuFreqDef"):
+        message = f"GpuFreqDef={default} has Slurm reset the clocks around every step"
+        fix = "remove it, and use a baseline or a rule's defaults"
+        yield Result(FAIL if sets_clocks else WARN, "GpuFreqDef", message, fix)
+
+    least, short = int(deadline_s + _MARGIN_S), False
+    for key in ("PrologEpilogTimeout", "PrologTimeout", "EpilogTimeout"):
+        if (text := conf.get(key) or "").isdecimal() and 0 < int(text) < least:
+            message = f"{key}={text} would drain the node before the {deadline_s:g} s deadline"
+            yield Result(
+                FAIL, "time-outs", message, f"set {key}={least} or more, or lower deadline"
+            )
+            short = True
+    if not short:
+        yield Result(OK, "time-outs", f"Slurm waits longer than the {deadline_s:g} s deadline")
+
+
+def check_plugin(conf: SlurmConf) -> Iterator[Result]:
+    folder = os.path.dirname(conf.path)
+    lines = _plugstack(conf.get("PlugStackConfig") or os.path.join(folder, "plugstack.conf"))
+    ours = [words for words in lines if words[1:] and os.path.basename(words[1]) == "gpuhooks.so"]
+    if not ours:
+        yield Result(OK, "SPANK", "the plugin is not listed; requests go in --comment")
+    for need, path, *_ in ours:
+        if need != "optional":
+            message = "a required plugin stops slurmd and sbatch after a Slurm upgrade"
+            yield Result(FAIL, "SPANK", message, "list it as optional in plugstack.conf")
+        places = [os.path.join(top, path) for top in _plugin_folders(conf)]
+        built = _built_for(next(filter(os.path.exists, places), path))
+        release = slurm_release()
+        rebuild = "rebuild its RPM, or run `make -C hooks/spank`, against this Slurm's spank.h"
+        if built is None:
+            yield Result(FAIL, "SPANK", f"{path} is missing or is not a plugin", rebuild)
+        elif release is None:
+            yield Result(WARN, "SPANK", "Slurm's version is unknown", "put slurmd on the PATH")
+        elif release != built:
+            yield Result(FAIL, "SPANK", f"it is for Slurm {built}, and this is {release}", rebuild)
+        else:
+            yield Result(OK, "SPANK", f"{path}, built for Slurm {built}")
+
+
+def _slurmd() -> str | None:
+    return shutil.which("slurmd") or shutil.which("slurmd", path="/usr/local/sbin:/usr/sbin")
+
+
+@functools.cache
+def slurm_release() -> str | None:
+    """As in 24.05. Unlike scontrol, slurmd says so with no config and no controller."""
+    found = re.search(r"\d+\.\d+", _output(_slurmd() or "scontrol", "-V"))
+    return found[0] if found else None
+
+
+def _plugin_folders(conf: SlurmConf) -> list[str]:
+    if named := conf.get("PluginDir"):
+        return named.split(":")
+    # The default is compiled in: lib/slurm, lib64/slurm, or Debian's lib/ARCH/slurm-wlm.
+    program = os.path.realpath(_slurmd() or "/usr/sbin/slurmd")
+    prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
+    return glob.glob(f"{prefix}/lib*/slurm") + glob.glob(f"{prefix}/lib/*/slurm-wlm")
+
+
+def _plugstack(path: str, depth: int = 0) -> list[list[str]]:
+    try:
+        with open(path, errors="replace") as file:
+            lines = [line.partition("#")[0].split() for line in file]
+    except OSError:
+        return []
+    for words in list(lines):
+        if words[:1] == ["include"] and words[1:] and depth < 5:
+            for included in sorted(glob.glob(os.path.join(os.path.dirname(path), words[1]))):
+                lines += _plugstack(included, depth + 1)
+    return lines
+
+
+def _built_for(plugin: str) -> str | None:
+    """Read from its bytes: only a Slurm process has the symbols that loading it would need."""
+    with contextlib.suppress(OSError):
+        data = files.read(os.path.realpath(plugin), 2**24)
+        if found := re.search(rb"gpuhooks built for Slurm 0x([0-9a-f]{2})([0-9a-f]{2})", data):
+            return f"{int(found[1], 16)}.{int(found[2], 16):02}"
+    return None
+
+
+def _output(*argv: str) -> str:
+    try:
+        return subprocess.run(argv, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

@@ -1,0 +1,149 @@
+"""The four shell scripts that slurm.conf names."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import shlex
+import shutil
+
+from gpuhooks.entry.main import STOP
+from gpuhooks.system import files
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.spawn import python_command
+
+SLURM_KEYS = {
+    "prolog": "Prolog",
+    "epilog": "Epilog",
+    "task-prolog": "TaskProlog",
+    "task-epilog": "TaskEpilog",
+}
+MARK = "# Written by `gpuhooks setup`. To change it, run that again."
+_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+
+_EPILOG = """\
+    {test} || return 0
+    PATH={path} {command} "$root" $$ "$config"
+"""
+_PROLOG = """\
+    {test} || return 0
+    # Killed before it has left a verdict, it would let the job run unrecorded and unchecked.
+    for try in 1 2 3 4 5; do
+        PATH={path} {command} "$root" $$ "$config"
+        [ $? -gt 128 ] || return 0
+        set -- "$state"/verdicts/"$SLURM_JOB_ID".*
+        [ ! -e "$1" ] || return 0
+    done
+"""
+_HAS_GPUS = '[ -n "$SLURM_JOB_GPUS$CUDA_VISIBLE_DEVICES" ]'
+_HAS_CLAIM = """\
+set -- "$state"/private/claims/"$SLURM_JOB_ID".* "$state"/private/ended/"$SLURM_JOB_ID".*
+    for claim; do [ -e "$claim" ] && break; done
+    [ -e "$claim" ]"""
+_WHICH_STEP = """\
+    # A script that was submitted from a step of another job has that step's id.
+    read -r parent 2>/dev/null </proc/$PPID/cmdline
+    case $parent in slurmstepd:*.batch]*) step= ;; *) step=$SLURM_STEP_ID ;; esac
+"""
+_TASK_PROLOG = """\
+    set -- "$state"/verdicts/"$SLURM_JOB_ID".*
+    [ -r "$1" ] || return 0
+    case $CUDA_MPS_PIPE_DIRECTORY in */run/gpuhooks/*) inherited=1 ;; *) inherited= ;; esac
+    # Once a task has passed on the job's name, the others mostly need nothing.
+    if [ "$#$inherited$SLURM_GPU_FREQ$SLURMD_TRES_FREQ" = 1 ] && read -r verdict <"$1"; then
+        claim=${{1##*/}}
+        case $verdict in *',"quiet":true'[,}}]*)
+            [ ! -e "$state/drop/${{claim#*.}}/job.json" ] || return 0
+        esac
+    fi
+{which_step}\
+    SLURM_STEP_ID=$step {command} "$root" "$SLURMD_NODENAME" 2>/dev/null
+    case $? in 0) return 0 ;; {stop}) return {stop} ;; esac
+    # No Python here, as in a container. A refusal still counts, and so does the job's MPS daemon.
+    [ -z "$inherited" ] || echo unset CUDA_MPS_PIPE_DIRECTORY
+    for file; do
+        read -r verdict <"$file" || continue
+        case ${{verdict#*'"state":'}} in '"refused"'* | '"pending","required":true'*)
+            echo "print gpuhooks: the job's request is refused: see gpuhooks report"
+            return {stop}
+        esac
+        case $verdict in *'"CUDA_MPS_PIPE_DIRECTORY":"'*)
+            pipes=${{verdict#*'"CUDA_MPS_PIPE_DIRECTORY":"'}}
+            pipes=${{pipes%%'"'*}}
+            printf 'export CUDA_MPS_PIPE_DIRECTORY=%s\\n' "$state/mps/${{pipes##*/}}"
+        esac
+        case $verdict in *'"CUDA_VISIBLE_DEVICES":"'*)
+            gpu=${{verdict#*'"CUDA_VISIBLE_DEVICES":"'}}
+            gpu=${{gpu%%'"'*}}
+            [ -z "$CUDA_VISIBLE_DEVICES" ] || echo "export CUDA_VISIBLE_DEVICES=$gpu"
+        esac
+    done
+"""
+_TASK_EPILOG = """\
+{which_step}\
+    [ -z "$step" ] || return 0
+    set -- "$state"/verdicts/"$SLURM_JOB_ID".*
+    [ -r "$1" ] && [ -x "$python" ] || return 0
+    {command} "$root" "$SLURMD_NODENAME" 3>&2 2>&1 | while IFS= read -r line; do
+        case $line in gpuhooks:*) printf '%s\\n' "$line" >&2 ;; esac
+    done
+"""
+# A site's prolog goes first, since it may reset the GPUs. Its epilog goes last, so that it finds
+# them put back, and can't keep us from doing that.
+_CHAINS = {
+    "prolog": ('"$chained" "$@" || exit\n', ""),
+    "task-prolog": ('"$chained" "$@" || exit\necho\n', ""),
+    "epilog": ("", '"$chained" "$@" || exit\n'),
+    "task-epilog": ("", '"$chained" "$@" || exit\n'),
+}
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a launcher was written with."""
+
+    name: str
+    python: str
+    root: str
+    config: str
+    chained: str
+    libraries: list[str]
+
+
+def launcher(name: str, python: str, root: str, config: str | None, chained: str | None) -> str:
+    command = '"$python" ' + shlex.join([*python_command()[1:], name.replace("-", "_")])
+    slurm = shutil.which("scancel")
+    path = shlex.quote(":".join(dict.fromkeys([*_SYSTEM_PATH, os.path.dirname(slurm or "/bin/")])))
+    body = {
+        "prolog": _PROLOG.format(test=_HAS_GPUS, path=path, command=command),
+        "epilog": _EPILOG.format(test=_HAS_CLAIM, path=path, command=command),
+        "task-prolog": _TASK_PROLOG.format(command=command, stop=STOP, which_step=_WHICH_STEP),
+        "task-epilog": _TASK_EPILOG.format(command=command, which_step=_WHICH_STEP),
+    }[name]
+    values = {"python": python, "root": root, "config": config or "", "chained": chained or ""}
+    before, after = _CHAINS[name] if chained else ("", "")
+    return (
+        f"#!/bin/sh\n{MARK}\n"
+        + "".join(f"{key}={shlex.quote(value)}\n" for key, value in values.items())
+        + "state=${root%/}/run/gpuhooks/$SLURMD_NODENAME\n"
+        + "set +efu # where sh is bash, a job's SHELLOPTS reaches us\n\n"
+        + f"ours() {{\n{body}}}\n\n{before}ours\nstatus=$?\n{after}"
+        + f"# Only {STOP} is deliberate. A crash or a missing file must not fail the hook.\n"
+        + f'[ "$status" != {STOP} ]\n'
+    )
+
+
+def settings_of(path: str) -> Written | None:
+    """None if there is no launcher of ours at `path`."""
+    try:
+        text = os.fsdecode(files.read(os.path.realpath(path), 2**16))
+        head, _, body = text.partition(MARK)[2].partition("\nstate=")
+        values = dict(word.split("=", 1) for word in shlex.split(head))
+        if not (command := re.search(r'"\$python" -IS -c .*', body)):
+            return None
+        code, role = shlex.split(command[0])[3:5]
+        libraries = ast.literal_eval(code[code.index("[") : code.rindex("]") + 1])
+        return Written(role.replace("_", "-"), libraries=libraries, **values)
+    except (OSError, ValueError, TypeError, SyntaxError):
+        return None

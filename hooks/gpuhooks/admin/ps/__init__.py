@@ -1,0 +1,1 @@
+"""Who is on the node's GPUs now."""

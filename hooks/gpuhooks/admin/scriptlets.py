@@ -1,0 +1,215 @@
+"""What the RPM's scriptlets do for running jobs and their GPUs, at an upgrade and an erase."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+import gpuhooks
+from gpuhooks.admin import launchers
+from gpuhooks.hardware.device import Settings
+from gpuhooks.node.capture import wake
+from gpuhooks.node.control.claims import ClaimedGpu, split_id
+from gpuhooks.node.control.reconcile import why_not_restored
+from gpuhooks.node.filing.exporters.publish import textfile_path
+from gpuhooks.node.lifecycle import closing, last_steps
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.site import site_for
+from gpuhooks.policy import loader
+from gpuhooks.policy.config import Config
+from gpuhooks.records import store
+from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
+from gpuhooks.system import files, systemd, watchdog
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.proc import is_running, read_stat, send_signal
+from gpuhooks.system.text import printable
+
+_PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
+_LASTING = ("sampler", "hold")
+
+Process = tuple[int, int]  # PID and start time
+
+
+def main(action: str, root: str) -> None:
+    os.umask(0o022)
+    folders = (os.path.join(root, top, "gpuhooks") for top in ("run", "var/lib"))
+    names = sorted({name for folder in folders for name in files.names_in(folder)})
+    # A site may keep other things in those folders, such as the shared ledger.
+    nodes = [
+        layout
+        for layout in (Layout(root, name) for name in names)
+        if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
+    ]
+    {"upgraded": upgraded, "erase": erase}[action](root, nodes)
+
+
+def upgraded(root: str, nodes: list[Layout]) -> None:
+    """The old release's files go when this returns, so nothing may be running from them."""
+    _wait_for_hooks(root, nodes)
+    for layout in nodes:
+        if wake.poke(layout):
+            _supervise(layout, _restart_sampler)
+    _wait_for_hooks(root, nodes)  # the helpers that those hooks, or the old sampler, started
+
+
+def erase(root: str, nodes: list[Layout]) -> None:
+    _warn_of_slurm_conf()
+    # With no code to import, the launchers do nothing: no job can set a GPU behind our back.
+    if os.path.islink(link := f"{_PRIVATE}/lib"):
+        os.symlink("erased", f"{link}.new")
+        os.replace(f"{link}.new", link)
+    _wait_for_hooks(root, nodes)
+    restored = [_supervise(layout, _put_back) for layout in nodes]
+    _wait_for_hooks(root, nodes)  # the archiver
+    _end(list(_ours(root)))
+    for layout in nodes:
+        _remove_textfile(layout)
+        if waiting := len(store.Index(layout.outbox).entries()):
+            _say(f"{waiting} records did not reach the archive, and stay in the node's spool")
+    if not all(restored):
+        _say("not all is put back: reboot the node. Its state and its log are left in place")
+        return
+    for layout in nodes:
+        _remove_state(layout)
+
+
+def _say(message: str) -> None:
+    print(f"gpuhooks: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _ours(root: str) -> dict[Process, list[str]]:
+    """The hooks and helpers that run from this installation, each with its role and arguments."""
+    found: dict[Process, list[str]] = {}
+    if not os.path.exists("/proc/self"):  # a node's image is being built
+        return found
+    for process in psutil.process_iter(["cmdline"]):
+        argv = process.info["cmdline"] or []
+        if argv[2:4] == ["/usr/bin/gpuhooks", "recover"] and root == "/":
+            words = ["recover", root]
+        elif argv[5:] and "gpuhooks.entry" in argv[3] and f"'{_PRIVATE}/" in argv[3]:
+            words = argv[4:]
+        else:
+            continue
+        if words[0] == "hold" or words[1] == root:
+            with contextlib.suppress(OSError):
+                if _shares_our_root(process.pid):
+                    found[process.pid, read_stat(process.pid).start_ticks] = words
+    return found
+
+
+def _shares_our_root(pid: int) -> bool:
+    """In the chroot of a node's image, /proc also shows the helpers of the host's own package."""
+    try:
+        return os.path.samefile(f"/proc/{pid}/root", "/")
+    except PermissionError:  # without CAP_SYS_PTRACE, as in a container
+        return True
+
+
+def _gone(processes: list[Process], seconds: float) -> bool:
+    return Deadline(seconds).poll(lambda: not any(is_running(*p) for p in processes), every=0.05)
+
+
+def _wait_for_hooks(root: str, nodes: list[Layout]) -> None:
+    """Only for those that run now: a busy node always has some. One may be stuck for good."""
+    patience = Deadline(2 * max(map(watchdog.remembered_deadline, nodes), default=10))
+    for _ in ("a hook", "the worker that it forked meanwhile"):
+        running = [process for process, words in _ours(root).items() if words[0] not in _LASTING]
+        _gone(running, patience.left())
+
+
+def _end(processes: list[Process]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            send_signal(*process, number)
+        if _gone(processes, 3):
+            return
+
+
+def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
+    def in_child(link: watchdog.Link) -> None:
+        site = site_for(loader.last_good(layout) or Config(), layout)
+        with Worker(layout, site, link, "package", None) as worker:
+            work(worker)
+
+    layout.create()
+    seconds = 2 * watchdog.remembered_deadline(layout)
+    result = watchdog.supervise(in_child, seconds, time.monotonic())
+    for line in result.said:
+        _say(line)
+    return result.done and not result.failed
+
+
+def _restart_sampler(worker: Worker) -> None:
+    root, node = worker.layout.root, worker.layout.node
+    old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
+    # It has the hooks' paths, and we have only rpm's. Anyone's process can have its arguments, so
+    # only the PID that it left in the private folder is believed.
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        pid = int(files.read(f"{worker.layout.private}/sampler.pid", 20))
+        if pid in dict(old):
+            env = psutil.Process(pid).environ()
+            os.environ.update({key: env[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in env})
+    _end(old)
+    with worker.trying("start the sampler"):
+        worker.keep_sampler(worker.deadline)
+
+
+def _put_back(worker: Worker) -> None:
+    claims = worker.claims
+    if live := claims.live_ids():
+        why = "gpuhooks was removed while the job ran: its record and its settings end there"
+        closing.end_claims(worker, live, closing.Ending(why_incomplete=why))
+        jobs = ", ".join(split_id(name)[0] for name in live)
+        worker.link.say(f"these jobs run on without their settings: {jobs}")
+    uuids = {*claims.journals.journalled(), *claims.journals.dirty()}
+    no_baseline = {uuid: ClaimedGpu(uuid, baseline=Settings()) for uuid in uuids}
+    for uuid, outcome in worker.reconcile(uuids, worker.deadline.part(0.7), no_baseline).items():
+        if trouble := why_not_restored(outcome):
+            worker.link.say(f"could not put back {uuid}: {trouble}")
+            worker.link.failed()
+    last_steps.wind_up(worker, prompt=False)
+
+
+def _remove_textfile(layout: Layout) -> None:
+    """Only once the archiver has gone, since it writes the file as it ends."""
+    if (config := loader.last_good(layout)) and config.paths.textfile:
+        with contextlib.suppress(OSError):
+            files.remove(textfile_path(config.paths.textfile, layout.node))
+
+
+def _remove_state(layout: Layout) -> None:
+    """Each record has its job's lines of the log. The node's ledger stays, as a record."""
+    for folder in (layout.run, layout.open_records, layout.outbox):
+        shutil.rmtree(folder, ignore_errors=True)
+    files.remove(layout.last_good_config)
+    for name in files.names_in(layout.default_log):
+        if name.startswith(f"{layout.node}.log"):
+            files.remove(f"{layout.default_log}/{name}")
+    with contextlib.suppress(OSError):
+        os.rmdir(layout.lib)
+
+
+def _warn_of_slurm_conf() -> None:
+    try:
+        conf = read_slurm_conf(find_slurm_conf(os.environ))
+    except Failure:
+        return
+    keys = [key for key in launchers.SLURM_KEYS.values() if any(map(_is_ours, conf.all(key)))]
+    if keys:
+        _say(
+            f"WARNING: {conf.path} still names the hooks ({', '.join(keys)}). Take those lines out "
+            "and run `scontrol reconfigure`: Slurm drains a node whose Prolog or Epilog is missing"
+        )
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(f"{systemd.LAUNCHERS}/") or launchers.settings_of(path) is not None

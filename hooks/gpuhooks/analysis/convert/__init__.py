@@ -1,0 +1,1 @@
+"""Rows on their way in from dmon, and out to other formats."""

@@ -1,0 +1,97 @@
+"""The rows of jobs' records, each with its job, node and GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table, number
+from gpuhooks.analysis.report.job import Run
+from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.records import rows
+from gpuhooks.records.summary import RUNNING, Summary
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
+
+_LEADING = {
+    "cluster": TEXT, "job_id": TEXT, "array_job_id": TEXT, "array_task_id": TEXT,
+    "attempt": INTEGER, "job_name": TEXT, "simulated": INTEGER, "node": TEXT, "nvml_index": INTEGER,
+}  # fmt: skip
+_TYPES = {
+    "gpu": TEXT, "user": TEXT, "name": TEXT,
+    "pid": INTEGER, "event_reasons": INTEGER, "energy_mj": INTEGER,
+}  # fmt: skip
+_READERS: dict[str, Callable[[str], Cell]] = {
+    TEXT: str,
+    REAL: number,
+    INTEGER: lambda text: int(number(text)),
+}
+_GPM = ("sm_active_pct", "tensor_active_pct", "dram_active_pct")
+_LAST_TIME = 2**33
+
+Record = tuple[Run, Summary]
+
+
+def records_of(runs: Sequence[Run]) -> list[Record]:
+    return [
+        (run, node) for run in runs for node in sorted(run.nodes, key=lambda n: natural(n.node))
+    ]
+
+
+def first_numbers(records: Sequence[Record]) -> dict[str, int]:
+    """dmon's text has no column for the node, so in one file each node's GPUs get new numbers."""
+    names = sorted({node.node for _, node in records}, key=natural)
+    most = 1 + max((gpu.nvml_index for _, node in records for gpu in node.gpus), default=0)
+    return {name: at * most for at, name in enumerate(names)}
+
+
+def table_of(
+    records: Sequence[Record],
+    name: str,
+    warn: Callable[[str], None],
+    numbers: dict[str, int] | None = None,
+) -> Table:
+    """`name` is that of the records' file."""
+    columns = {column: _TYPES.get(column, REAL) for column in rows.COLUMNS[name]}
+    seen = (gpu for _, node in records if node.totals for gpu in node.totals.gpus.values())
+    has_gpm = any(column in gpu.stats for gpu in seen for column in _GPM)
+    readings = [column for column in FROM_DMON.values() if has_gpm or column not in _GPM]
+    found = (
+        row
+        for run, node in records
+        for row in _rows(run, node, name, columns, (numbers or {}).get(node.node, 0), warn)
+    )
+    for_dmon = ["time", "nvml_index", *readings] if name == rows.SAMPLES else []
+    return Table(name.removesuffix(".csv"), _LEADING | columns, found, for_dmon)
+
+
+def _rows(
+    run: Run,
+    node: Summary,
+    name: str,
+    columns: dict[str, str],
+    first_number: int,
+    warn: Callable[[str], None],
+) -> Iterator[Sequence[Cell]]:
+    texts = (node.cluster, node.job_id, *run.array_ids, run.any_node("name"), node.node)
+    cluster, job, array, task, job_name, node_name = (text and printable(text) for text in texts)
+    constant = [cluster, job, array, task, node.attempt, job_name, int(node.simulated), node_name]
+    index = {gpu.uuid: first_number + gpu.nvml_index for gpu in node.gpus}
+    readers = [(column, _READERS[kind]) for column, kind in columns.items()]
+    folder, count = run.folders[node.node], 0
+    for count, row in enumerate(rows.read(folder, name), 1):
+        try:
+            cells = [read(text) if (text := row.get(column)) else None for column, read in readers]
+            if not 0 < float(row.get("time", "")) < _LAST_TIME:
+                raise ValueError(row["time"])
+        except ValueError as error:
+            why = printable(str(error), 80)
+            raise Failure(f"{printable(folder)}/{name} is damaged in row {count}: {why}") from None
+        yield [*constant, index.get(row.get("gpu", "")), *cells]
+    where = f"job {job} on {node_name}"
+    if node.state == RUNNING:
+        rest = "these are its rows so far" if count else "its rows reach the archive at its end"
+        warn(f"{where} is running: {rest}")
+    elif not count:
+        warn(f"{where} has no rows in {name}")
+    elif node.totals and node.totals.thinned:
+        warn(f"{where}: rows were thinned to stay within the size limit")

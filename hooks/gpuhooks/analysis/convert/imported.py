@@ -1,0 +1,196 @@
+"""What a file of dmon's rows adds up to, and those rows under our names."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import pickle
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from gpuhooks.analysis.convert import dmon
+from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
+from gpuhooks.analysis.report.parts import Report
+from gpuhooks.records.totals import Stat, gap_limit_s
+from gpuhooks.system.data import dataclass, field
+
+_OURS = {**FROM_DMON, "temp": "gpu_temp_c"}  # old drivers had one temperature
+_LEADING = {
+    "source": TEXT, "simulated": INTEGER, "nvml_index": INTEGER, "time": REAL, "elapsed_s": REAL,
+}  # fmt: skip
+_BATCH = 2000
+_DAY_S = 86400
+
+
+@dataclass
+class _Gpu:
+    samples: int = 0
+    ticks: int = 0  # pmon's rows, in the same file, are no time spent
+    stats: dict[str, Stat] = field(default_factory=lambda: collections.defaultdict(Stat))
+    pids: set[int] = field(default_factory=set)
+    rounds: int = 0  # of pmon's rows: one ends when a process comes again
+    in_round: set[Cell] = field(default_factory=set)
+    # By the seconds from one time to the next: how often, and with how many rows.
+    steps: collections.Counter[float] = field(default_factory=collections.Counter)
+    step_rows: collections.Counter[float] = field(default_factory=collections.Counter)
+    last: float | None = None
+    rows_at_last: int = 0
+    first_time: bool = True
+
+    def position(self, values: dict[str, Cell]) -> int:
+        """How many intervals have passed before this next row."""
+        if "pid" not in values:
+            return self.ticks
+        pid = values["pid"]  # None in the one row of a round with no process
+        if self.in_round and (pid is None or self.in_round & {pid, None}):
+            self.rounds += 1
+            self.in_round.clear()
+        self.in_round.add(pid)
+        return self.rounds
+
+    def add(self, values: dict[str, Cell], seconds: float | None) -> None:
+        self.samples += 1
+        if "pid" in values:
+            if isinstance(pid := values["pid"], int) and pid > 0:
+                self.pids.add(pid)
+            return
+        self.ticks += 1
+        for name in ("pwr", "sm", "fb"):
+            if isinstance(value := values.get(name), (int, float)):
+                self.stats[name].add(value)
+        if seconds != self.last:
+            if seconds is not None and self.last is not None:
+                # At several rows a second, the first second has only some of them.
+                if seconds > self.last and not (self.first_time and self.rows_at_last > 1):
+                    step = round(seconds - self.last, 3)
+                    self.steps[step] += 1
+                    self.step_rows[step] += self.rows_at_last
+                self.first_time = False
+            self.last, self.rows_at_last = seconds, 0
+        self.rows_at_last += 1
+
+    def interval_s(self) -> float | None:
+        """Times are whole seconds, and a file may hold several runs with gaps between them."""
+        if not self.steps:
+            return None
+        usual = max(self.steps, key=lambda step: (self.steps[step], -step))
+        steps = [step for step in self.steps if step <= gap_limit_s(usual)]
+        mean = sum(s * self.steps[s] for s in steps) / sum(self.step_rows[s] for s in steps)
+        return usual if abs(mean / usual - 1) < 0.02 else round(mean, 4)
+
+    def figures(self, index: int, interval_s: float | None) -> Report:
+        known = interval_s or self.interval_s()
+        power, util = self.stats["pwr"].mean, self.stats["sm"].mean
+        return {
+            "nvml_index": index,
+            "samples": self.samples,
+            "interval_s": known or 1.0,
+            "interval_assumed": known is None,
+            "power_mean_w": None if power is None else round(power, 1),
+            "energy_j": None if power is None else round(power * self.ticks * (known or 1), 1),
+            "util_mean_pct": None if util is None else round(util, 1),
+            "memory_peak_mib": self.stats["fb"].peak,
+            "pids": sorted(self.pids),
+        }
+
+
+class Imported:
+    """The header may change on any line, so rows wait in `spill` until all columns are known."""
+
+    def __init__(
+        self, interval_s: float | None, start: datetime.datetime | None, spill: IO[bytes] | None
+    ) -> None:
+        self._interval_s, self._start, self._spill = interval_s, start, spill
+        self._gpus: dict[int, _Gpu] = collections.defaultdict(_Gpu)
+        self._names: dict[str, None] = {}
+        self._batches = 0
+        self._kinds: set[tuple[bool, bool]] = set()  # whether a row has a time, and a date
+        self._first: dict[bool, float] = {}  # with a date, and without
+        self._day, self._before_s = 0, 0.0
+        self._moment: tuple[datetime.date, float] | None = None
+        self._unix_time = 0.0
+
+    @property
+    def dated(self) -> bool:
+        return self._kinds == {(True, True)}
+
+    def read(self, rows: Iterable[dmon.Row]) -> None:
+        batch = []
+        for row in rows:
+            self._kinds.add((row.time_s is not None, row.date is not None))
+            unix_time, seconds = self._times(row)
+            gpu = self._gpus[row.gpu]
+            if seconds is None:
+                elapsed_s = gpu.position(row.values) * (self._interval_s or 1.0)
+                unix_time = self._start.timestamp() + elapsed_s if self._start else None
+            else:
+                elapsed_s = seconds - self._first.setdefault(unix_time is None, seconds)
+            gpu.add(row.values, seconds)
+            if self._spill:
+                if not row.values.keys() <= self._names.keys():
+                    self._names.update(dict.fromkeys(row.values))
+                batch.append((row.gpu, unix_time, round(elapsed_s, 3), row.time_s, row.values))
+                if len(batch) == _BATCH:
+                    self._keep(batch)
+        self._keep(batch)
+
+    def _keep(self, batch: list[Any]) -> None:
+        if self._spill:
+            pickle.dump(batch, self._spill)
+            self._batches += 1
+        batch.clear()
+
+    def _times(self, row: dmon.Row) -> tuple[float | None, float | None]:
+        """The row's Unix time, and its time on any scale."""
+        if row.time_s is None:
+            return None, None
+        if (date := row.date) is None:
+            self._day += row.time_s < self._before_s - _DAY_S / 2  # past midnight
+            self._before_s = row.time_s
+            if not self._start:
+                return None, self._day * _DAY_S + row.time_s
+            date = self._start.date() + datetime.timedelta(self._day)
+        if (date, row.time_s) != self._moment:
+            self._moment = date, row.time_s
+            local = datetime.datetime.combine(date, datetime.time())
+            local += datetime.timedelta(seconds=row.time_s)
+            once, again = local.timestamp(), local.replace(fold=1).timestamp()
+            # dmon writes local time, in which an hour comes twice when summer time ends.
+            self._unix_time = again if once < self._unix_time - 60 and once < again else once
+        return self._unix_time, self._unix_time
+
+    def figures(self) -> list[Report]:
+        return [self._gpus[n].figures(n, self._interval_s) for n in sorted(self._gpus)]
+
+    def table(self, source: str, simulated: bool) -> Table:
+        timed = all(has_time for has_time, _ in self._kinds)
+        stamp = ["time"] if self.dated or self._start else ["time_of_day"] * timed
+        ours = {name: _OURS.get(name, name) for name in self._names}
+        # A column of the file's can't take the place of one of ours.
+        ours |= {name: f"dmon_{name}" for name in ours if name in (*_LEADING, "time_of_day")}
+        columns = dict(_LEADING)
+        if not self._start and (True, False) in self._kinds:
+            columns["time_of_day"] = TEXT
+        for name, column in ours.items():
+            columns[column] = TEXT if name in dmon.TEXT_COLUMNS else REAL
+        for_dmon = [] if "pid" in ours else [*stamp, "nvml_index", *dict.fromkeys(ours.values())]
+        rows = self._rows([source, int(simulated)], list(columns), ours)
+        return Table("processes" if "pid" in ours else "samples", columns, rows, for_dmon)
+
+    def _rows(
+        self, constant: list[Cell], columns: list[str], ours: dict[str, str]
+    ) -> Iterator[Sequence[Cell]]:
+        assert self._spill
+        self._spill.seek(0)
+        at = {name: columns.index(column) for name, column in ours.items()}
+        blank: list[Cell] = [None] * (len(columns) - len(_LEADING))
+        with_clock = "time_of_day" in columns
+        for _ in range(self._batches):
+            for gpu, unix_time, elapsed_s, time_s, values in pickle.load(self._spill):
+                row = [*constant, gpu, unix_time, elapsed_s, *blank]
+                if with_clock and time_s is not None:
+                    row[len(_LEADING)] = time.strftime("%H:%M:%S", time.gmtime(time_s))
+                for name, value in values.items():
+                    row[at[name]] = value
+                yield row

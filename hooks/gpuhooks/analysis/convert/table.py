@@ -1,0 +1,38 @@
+"""Rows on their way out of `export` and `import`, whatever they came from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Union
+
+from gpuhooks.records.rows import safe_cell as safe_cell
+from gpuhooks.system.data import dataclass, field
+
+Cell = Union[str, int, float, None]
+TEXT, INTEGER, REAL = "TEXT", "INTEGER", "REAL"
+
+# Our name for each of dmon's columns that a record has too, in dmon's order.
+FROM_DMON = {
+    "pwr": "power_w", "gtemp": "gpu_temp_c", "mtemp": "mem_temp_c", "sm": "util_pct",
+    "mem": "mem_util_pct", "enc": "enc_pct", "dec": "dec_pct", "jpg": "jpg_pct", "ofa": "ofa_pct",
+    "mclk": "mem_clock_mhz", "pclk": "sm_clock_mhz", "fb": "memory_used_mib",
+    "smutil": "sm_active_pct", "mmaact": "tensor_active_pct", "dram": "dram_active_pct",
+}  # fmt: skip
+
+
+@dataclass
+class Table:
+    name: str  # samples | processes
+    columns: dict[str, str]  # each one's type
+    rows: Iterable[Sequence[Cell]]  # to be read once; None is unknown
+    for_dmon: list[str] = field(default_factory=list)  # the columns that dmon's text is to have
+
+
+@functools.lru_cache(4096)  # most readings repeat
+def number(text: str) -> int | float:
+    """Raise ValueError for anything that SQLite and Parquet can't hold as a number."""
+    value = int(text) if text.isdecimal() else float(text)
+    if not -(2**63) < value < 2**63:  # NaN fails this too
+        raise ValueError(text)
+    return value

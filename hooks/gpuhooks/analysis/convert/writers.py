@@ -1,0 +1,135 @@
+"""Writes a table as CSV, Parquet or SQLite, a few rows at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import IO, TYPE_CHECKING
+
+from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Cell, Table, safe_cell
+from gpuhooks.analysis.extra import needed_for
+from gpuhooks.system import files
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+_PARQUET_TYPES = {TEXT: "VARCHAR", INTEGER: "BIGINT", REAL: "DOUBLE"}
+_DUCKDB = {"threads": "1", "autoinstall_known_extensions": "false", "temp_directory": ""}
+_BUSY_S = 600  # the jobs of an array may all append at once
+# A run's rows on a node replace those that an earlier --append left.
+_KEYS = ("cluster", "job_id", "attempt", "node")
+
+
+def write_csv(table: Table, file: IO[bytes]) -> None:
+    texts = [at for at, kind in enumerate(table.columns.values()) if kind == TEXT]
+
+    def safe(row: Sequence[Cell]) -> Sequence[object]:
+        cells: list[object] = list(row)
+        for at in texts:
+            cells[at] = safe_cell(cells[at])
+        return cells
+
+    _write_rows([list(table.columns)], file)
+    _write_rows(map(safe, table.rows), file)
+
+
+def _write_rows(rows: Iterable[Sequence[object]], file: IO[bytes]) -> None:
+    rows = iter(rows)
+    while batch := list(itertools.islice(rows, 1000)):
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(batch)
+        file.write(text.getvalue().encode())
+
+
+def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
+    """DuckDB takes rows fastest from a file. That goes in `scratch`, since /tmp may be memory."""
+    with needed_for("Parquet"):
+        import duckdb
+
+    with tempfile.TemporaryFile(dir=scratch) as rows, tempfile.TemporaryFile(dir=scratch) as out:
+        _write_rows(itertools.chain([list(table.columns)], table.rows), rows)
+        rows.flush()
+        types = ", ".join(f"'{c}': '{_PARQUET_TYPES[t]}'" for c, t in table.columns.items())
+        source = (
+            f"read_csv('/dev/fd/{rows.fileno()}', columns = {{{types}}}, header = true, "
+            "auto_detect = false, delim = ',', quote = '\"', escape = '\"', buffer_size = 2097152)"
+        )
+        options = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 32768, USE_TMP_FILE false"
+        try:
+            with duckdb.connect(config={**_DUCKDB}) as database:
+                database.execute("SET enable_progress_bar = false")
+                database.execute(f"COPY (FROM {source}) TO '/dev/fd/{out.fileno()}' ({options})")
+        except duckdb.Error as error:
+            raise Failure(f"can't write Parquet: {printable(str(error), 200)}") from None
+        shutil.copyfileobj(out, file)
+
+
+def write_sqlite(table: Table, path: str, name: str, append: bool) -> int:
+    """All rows or none. Return how many earlier rows of the same runs they replace."""
+    import sqlite3
+
+    new = not os.path.lexists(path)
+    try:
+        connection = sqlite3.connect(os.path.abspath(path), _BUSY_S, isolation_level=None)
+        with contextlib.closing(connection) as database:
+            database.execute("BEGIN IMMEDIATE")
+            _make_table(database, table, path, name, append)
+            replaced = _insert(database, table, _quoted(name))
+            database.execute("COMMIT")
+            return replaced
+    except BaseException as error:
+        if new and not append:  # with --append, another may be waiting to write to it
+            files.remove(path)
+        if isinstance(error, sqlite3.Error):
+            raise Failure(f"{printable(path)}: {printable(str(error))}") from None
+        raise
+
+
+def _make_table(database: Connection, table: Table, path: str, name: str, append: bool) -> None:
+    there = {row[1].lower() for row in database.execute(f"PRAGMA table_info({_quoted(name)})")}
+    if there and not append:
+        raise InputError(
+            f"{printable(path)} has a table {printable(name)} already: "
+            "add to it with --append, or name another with --table"
+        )
+    lacking = [f"{_quoted(c)} {kind}" for c, kind in table.columns.items() if c not in there]
+    if not there:
+        database.execute(f"CREATE TABLE {_quoted(name)} ({', '.join(lacking)})")
+    for column in lacking if there else ():
+        database.execute(f"ALTER TABLE {_quoted(name)} ADD COLUMN {column}")
+    if "job_id" in table.columns:
+        index = _quoted(f"{name}_by_job")
+        database.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {_quoted(name)} (job_id, node)")
+
+
+def _insert(database: Connection, table: Table, name: str) -> int:
+    columns = list(table.columns)
+    marks = ", ".join("?" * len(columns))
+    insert = f"INSERT INTO {name} ({', '.join(map(_quoted, columns))}) VALUES ({marks})"
+    if not set(_KEYS) <= set(columns):
+        database.executemany(insert, table.rows)
+        return 0
+    # A job id comes round again, so only rows from the same stretch of time are the same run's.
+    same = " AND ".join(f"{key} IS ?" for key in _KEYS)
+    delete = f"DELETE FROM {name} WHERE {same} AND time BETWEEN ? AND ? AND rowid <= ?"
+    replaced = 0
+    for key, group in itertools.groupby(table.rows, itemgetter(*map(columns.index, _KEYS))):
+        (last,) = database.execute(f"SELECT coalesce(max(rowid), 0) FROM {name}").fetchone()
+        database.executemany(insert, group)
+        span = f"SELECT min(time), max(time) FROM {name} WHERE rowid > ?"
+        start, end = database.execute(span, (last,)).fetchone()
+        replaced += database.execute(delete, (*key, start, end, last)).rowcount
+    return replaced
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,1 @@
+"""One job's report, with its findings, as text, JSON and HTML."""

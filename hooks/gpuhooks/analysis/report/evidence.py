@@ -1,0 +1,27 @@
+"""One thing found on one GPU or node, before like findings are put together."""
+
+from __future__ import annotations
+
+from gpuhooks.system.data import dataclass
+
+
+@dataclass
+class Found:
+    """Those with the same kind and text become one finding, so the text has no measured figure."""
+
+    kind: str
+    text: str
+    seconds: float | None = None
+    joules: float | None = None
+    wasted: bool = False  # its seconds are GPU time that went unused
+    advice: str | None = None  # in place of the kind's
+    facts: dict[str, object] | None = None  # more keys for JSON
+    harmless: bool = False
+
+
+def mib(value: float) -> str:
+    return f"{value / 1024:,.1f} GiB" if value >= 1024 else f"{value:,.0f} MiB"
+
+
+def tenths(part: float) -> str:
+    return f"about {max(1, round(10 * part)) * 10} %"

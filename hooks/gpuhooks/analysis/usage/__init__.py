@@ -1,0 +1,1 @@
+"""The ledger, summed by user or compared by GPU."""

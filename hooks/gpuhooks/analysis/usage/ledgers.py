@@ -1,0 +1,233 @@
+"""Loads a period of the ledgers into DuckDB, each record once."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import functools
+import io
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from gpuhooks.analysis.extra import needed_for
+from gpuhooks.node.filing import shared_ledger
+from gpuhooks.records import ledger
+from gpuhooks.system import files
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import Call, Deadline, TimedOut
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import Layout
+
+Row = dict[str, Any]
+_ANSWER_S = 5.0
+_DAY_S = 86400
+_BATCH_BYTES = 4 * 2**20  # larger ones leave the processor's cache
+_MAX_READERS = 8
+_TURN_S = 0.3
+_DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}\.jsonl")
+_COLUMNS = {
+    "format": "INTEGER", "job_id": "VARCHAR", "attempt": "INTEGER", "node": "VARCHAR",
+    "started_at": "DOUBLE", "duration_s": "DOUBLE", "written_at": "DOUBLE", "simulated": "BOOLEAN",
+}  # fmt: skip
+_KEY = ", ".join(ledger.KEY)
+_DAMAGED = " OR ".join(f"{name} IS NULL" for name in ("format", *ledger.KEY, "written_at"))
+_SUPERSEDED = f"""
+    SELECT rowid FROM records
+    WHERE started_at IN (SELECT started_at FROM records GROUP BY started_at HAVING count(*) > 1)
+    QUALIFY row_number() OVER (PARTITION BY {_KEY} ORDER BY written_at DESC) > 1
+"""
+
+
+@dataclass(frozen=True)
+class Period:
+    """A record belongs to the period in which it ended. Unix times."""
+
+    since: float
+    until: float | None = None
+
+
+def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
+    """Each node's name and folder: in the shared ledger, and on this host, which may be ahead."""
+    found = []
+    if shared:
+        try:
+            nodes = Call(lambda: _shared_nodes(shared)).result(Deadline(_ANSWER_S), shared)
+        except TimedOut as error:
+            raise Failure(f"{error}; repair the mount") from None
+        if any(map(_DAY_FILE.fullmatch, nodes)):
+            raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
+        found += [(node, f"{shared}/{node}") for node in nodes]
+    if root is None:
+        return found
+    with _as_admin():
+        for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
+            folder = ledger.Ledger(Layout(root, node)).folder
+            if not shared or os.access(folder, os.R_OK):
+                found.append((node, folder))
+    return found
+
+
+def _shared_nodes(shared: str) -> list[str]:
+    try:
+        shared_ledger.wait_for_mount(shared)
+        os.statvfs(shared)  # NFS answers stat from its cache when its server is gone
+    except FileNotFoundError:
+        raise Failure(
+            f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
+            "was configured"
+        ) from None
+    shared_ledger.check(shared)
+    with _as_admin():
+        nodes = [name for name in files.names_in(shared) if name != "lost+found"]
+        for node in nodes[:1]:  # so that a user isn't first told to install DuckDB
+            files.names_in(f"{shared}/{node}")
+    return nodes
+
+
+@contextlib.contextmanager
+def _as_admin() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise Failure(
+            f"can't read {error.filename}: the ledger is for root and, once it is shared, the "
+            "config's admin_group; `gpuhooks jobs` lists your own jobs"
+        ) from None
+
+
+class Records:
+    """The table `records`, with the usual columns and those asked for."""
+
+    def __init__(self, command: str, folders: Sequence[str], period: Period) -> None:
+        with needed_for(f"`gpuhooks {command}`"):
+            import duckdb
+
+        # It would otherwise spill into the working folder, and fetch extensions.
+        self._db = duckdb.connect(
+            config={
+                "temp_directory": "",
+                "autoinstall_known_extensions": False,
+                "preserve_insertion_order": False,
+            }
+        )
+        self._error = duckdb.Error
+        self._folders, self._period = folders, period
+        self._abandoned, self._turn = False, threading.Lock()
+        self.damaged_lines = 0
+
+    def load(self, columns: Mapping[str, str], warn: Callable[[str], None]) -> None:
+        columns = {**_COLUMNS, **columns}
+        listed = ", ".join(f'"{name}" {kind}' for name, kind in columns.items())
+        self.query(f"CREATE TABLE records ({listed})")
+        readers = min(len(os.sched_getaffinity(0)), _MAX_READERS)
+        self.query("SET threads = 1")  # on batches this small, its own only add a third
+        calls = [
+            Call(functools.partial(self._insert, self._folders[at::readers], columns))
+            for at in range(readers)
+        ]
+        try:
+            for call in calls:
+                call.join()
+                call.result(Deadline(0))
+        finally:
+            self._abandoned = True
+            for call in calls:  # Python aborts if it exits while a thread is in DuckDB
+                call.done(Deadline(_ANSWER_S))
+        self.query(f"SET threads = {readers}")
+        newest = self.query("SELECT max(format) AS n FROM records")[0]["n"] or 0
+        if newest > ledger.FORMAT:
+            raise Failure(f"the ledger has lines of format {newest}, which need a newer gpuhooks")
+        self.damaged_lines = self.query(f"DELETE FROM records WHERE {_DAMAGED}")[0]["Count"]
+        if self.damaged_lines:
+            warn(f"damaged lines in the ledger, which are left out: {self.damaged_lines}")
+        self.query(f"DELETE FROM records WHERE rowid IN ({_SUPERSEDED})")
+        end, period = "started_at + coalesce(duration_s, 0)", self._period
+        self.query(f"DELETE FROM records WHERE {end} < ? OR {end} >= ?", period.since, period.until)
+
+    def query(self, sql: str, *values: object) -> list[Row]:
+        with self._cursor() as cursor:
+            names = [name for name, *_ in cursor.execute(sql, list(values)).description or ()]
+            return [dict(zip(names, row)) for row in cursor.fetchall()]
+
+    @contextlib.contextmanager
+    def _cursor(self) -> Iterator[Any]:
+        """Each thread needs its own."""
+        try:
+            with self._db.cursor() as cursor:
+                cursor.execute("SET enable_progress_bar = false")
+                yield cursor
+        except self._error as error:
+            raise Failure(f"can't query the ledger: {str(error).splitlines()[0]}") from None
+        except RuntimeError as error:  # how DuckDB passes on Ctrl-C
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__ from None
+            raise
+
+    def _insert(self, folders: Sequence[str], columns: Mapping[str, str]) -> None:
+        """In batches: DuckDB takes 0.4 ms to open a JSON file, and a year can have 100,000."""
+        types = ", ".join(f"'{name}': '{kind}'" for name, kind in columns.items())
+        paths = itertools.takewhile(lambda _: not self._abandoned, self._day_files(folders))
+        with (
+            _as_admin(),
+            open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch,
+            self._cursor() as cursor,
+        ):
+            cursor.begin()  # committing a small batch copies it
+            while self._fill(batch, paths, "gpus" in columns):
+                cursor.execute(
+                    f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
+                    f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
+                )
+            cursor.commit()
+
+    def _fill(self, batch: BinaryIO, paths: Iterator[str], with_gpus: bool) -> int:
+        """Return the batch's size. Readers take turns, one here while another is in DuckDB, or
+        they would pass Python's lock to and fro at every file. On a slow mount they overlap."""
+        has_turn = self._turn.acquire(timeout=_TURN_S)
+        try:
+            size = batch.seek(0)
+            for path in paths:
+                data = _read(path).removeprefix(codecs.BOM_UTF8)
+                data = data if with_gpus else _without_gpus(data)
+                size += batch.write(data if data.endswith(b"\n") else data + b"\n")
+                if size >= _BATCH_BYTES:
+                    break
+            return batch.truncate()
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    def _day_files(self, folders: Sequence[str]) -> Iterator[str]:
+        since, until = self._period.since, self._period.until
+        # A record's later line may give it a later end, and must be seen to replace the first.
+        first = ledger.file_name(max(0, since - 1))
+        last = "9" if until is None or until > time.time() else ledger.file_name(until + _DAY_S)
+        for folder in folders:
+            for name in files.names_in(folder):
+                if first <= name <= last and _DAY_FILE.fullmatch(name):
+                    yield f"{folder}/{name}"
+
+
+def _read(path: str) -> bytes:
+    """With half the system calls of `open`."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(functools.partial(os.read, fd, 2**16), b""))
+    finally:
+        os.close(fd)
+
+
+def _without_gpus(lines: bytes) -> bytes:
+    """They are two thirds of the text, and quicker to cut off than to parse."""
+    kept = []
+    for line in io.BytesIO(lines):
+        head = line.partition(b"[")[0]  # one byte is found several times as fast as the key
+        # A job's name may have that byte, and a rewritten line may have other keys after them.
+        are_last = head.endswith(b',"gpus":') and line.endswith(b"]}\n")
+        kept.append(head + b"0}\n" if are_last else line)
+    return b"".join(kept)

@@ -1,1 +1,0 @@
-"""Claims, the journal and the one reconcile."""

@@ -1,1 +1,0 @@
-"""What the driver says: NVML, MPS control and the simulator."""

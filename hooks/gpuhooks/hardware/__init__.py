@@ -1,0 +1,1 @@
+"""GPUs behind one protocol. Only this package knows a vendor."""

@@ -1,0 +1,91 @@
+"""A GPU and its settings as plain data, for code that never touches the driver."""
+
+from __future__ import annotations
+
+from typing import Optional
+
+from gpuhooks.system.data import dataclass, field
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    uuid: str
+    profile: str  # as mig-parted spells it: 1g.5gb, 1c.3g.20gb, 1g.5gb+me
+    gpu_instance_id: int
+    compute_instance_id: int
+    memory_mib: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One row of `gpuhooks devices --json`. None or an empty list: the driver would not say."""
+
+    nvml_index: int
+    minor: Optional[int]
+    uuid: str
+    device_id: str  # device then vendor: 0x233010DE
+    name: str
+    subsystem_id: Optional[str] = None  # packed like device_id
+    pci_bus_id: Optional[str] = None
+    memory_mib: Optional[int] = None
+    sm_clocks_mhz: list[int] = field(default_factory=list)  # ascending, at the top memory clock
+    mem_clocks_mhz: list[int] = field(default_factory=list)  # ascending
+    power_min_w: Optional[float] = None
+    power_max_w: Optional[float] = None
+    power_default_w: Optional[float] = None
+    mig_enabled: Optional[bool] = None  # None: not capable of MIG
+    mig_devices: list[MigDevice] = field(default_factory=list)
+    simulated: bool = False
+    driver_version: Optional[str] = None
+    vbios_version: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The node's GPUs in NVML's order, and why any that NVML counts could not be read."""
+
+    gpus: list[Gpu]
+    unreadable: dict[int, str] = field(default_factory=dict)  # by NVML index
+
+
+@dataclass(frozen=True)
+class ClockRange:
+    min_mhz: int
+    max_mhz: int
+
+    def __str__(self) -> str:
+        if self.min_mhz == self.max_mhz:
+            return f"{self.max_mhz} MHz"
+        return f"{self.min_mhz}-{self.max_mhz} MHz"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Values ready for one GPU's setters. None leaves a setting alone."""
+
+    clock: Optional[ClockRange] = None
+    mem_clock: Optional[ClockRange] = None
+    power: Optional[float] = None  # watts
+    compute_mode: Optional[str] = None  # default | exclusive
+
+    def given(self) -> dict[str, ClockRange | float | str]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __bool__(self) -> bool:
+        return bool(self.given())
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{name} {value:g} W" if name == "power" else f"{name} {value}"
+            for name, value in self.given().items()
+        )
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Selects the simulator. Claims carry it, so that undoing needs no config."""
+
+    folder: str
+    node: str
+    gpus: str  # such as 4xh100
+    minors: Optional[list[int]] = None

@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs, through NVML, libcuda and the MPS daemon."""

@@ -1,0 +1,196 @@
+"""Stands in for libnvidia-ml.so.1: finds the GPU, injects faults, and returns NVML's codes."""
+
+from __future__ import annotations
+
+import ctypes
+import fnmatch
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.nvidia.nvml import pynvml
+from gpuhooks.hardware.simulator.device import Refused, SimulatedDevice, put_handle
+from gpuhooks.hardware.simulator.node import Fault, Node
+
+_Function = Callable[..., Any]
+
+
+def install(simulation: Simulation) -> None:
+    if isinstance(pynvml.nvmlLib, Library) and pynvml.nvmlLib.node.simulation == simulation:
+        return
+    pynvml.nvmlLib = Library(Node(simulation))
+    pynvml._nvmlGetFunctionPointer_cache.clear()
+
+
+class Library:
+    """A handle is 1 + 8 * (NVML index) + (0 for the GPU, or the number of a MIG device from 1)."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._client: int | None = None
+        self._inits = 0
+        self._reloads = 0
+        self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
+        self._event_sets: dict[int, list[int]] = {}  # the GPU, and how many Xids it has had
+
+    def __getattr__(self, name: str) -> _Function:
+        own = getattr(type(self), "_" + name, None)
+        on_device = getattr(SimulatedDevice, name.removeprefix("nvmlDevice"), None)
+        if not (own or on_device) or any(f.effect == "missing" for f in self._faults(name, None)):
+            raise AttributeError(name)
+
+        def function(*args: Any) -> Any:
+            try:
+                if name == "nvmlErrorString":
+                    return b"Error %d" % args[0]
+                self._check(name)
+                if own:
+                    self._inject(name, None)
+                    own(self, *args)
+                else:
+                    self._on_device(name, on_device, *args)
+            except Refused as refusal:
+                return refusal.code
+            return pynvml.NVML_SUCCESS
+
+        return function
+
+    def _check(self, name: str) -> None:
+        if name == "nvmlInitWithFlags":
+            return
+        if not self._inits:
+            raise Refused(pynvml.NVML_ERROR_UNINITIALIZED)
+        if self._reloads != self.node.faults().reloads:
+            raise Refused(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+    def _faults(self, name: str, index: int | None) -> list[Fault]:
+        faults = self.node.faults().faults
+        return [f for f in faults if f.gpu in (None, index) and fnmatch.fnmatchcase(name, f.call)]
+
+    def _inject(self, name: str, index: int | None) -> bool:
+        """Fail, hang or dawdle as the faults say. False: pretend to succeed, and do nothing."""
+        faults = self._faults(name, index)
+        for fault in faults:
+            if fault.effect == "error":
+                raise Refused(fault.code)
+            time.sleep(fault.seconds)
+            while fault.effect == "hang" and fault in self._faults(name, index):
+                time.sleep(0.02)
+        return all(fault.effect != "ignore" for fault in faults)
+
+    def _device(self, handle: Any) -> SimulatedDevice:
+        return SimulatedDevice(self.node, *divmod(_address(handle) - 1, 8))
+
+    def _on_device(self, name: str, method: Any, handle: Any, *args: Any) -> None:
+        device = self._device(handle)
+        if any(part in name for part in device.model.unsupported):
+            raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        setter = not name.startswith("nvmlDeviceGet")
+        if setter and not self.node.privileged:
+            raise Refused(pynvml.NVML_ERROR_NO_PERMISSION)
+        if self._inject(name, device.index):
+            method(device, *args)
+            if setter:
+                self.node.log_write(device.index, name)
+
+    def _nvmlInitWithFlags(self, flags: int) -> None:
+        if self._client is None:
+            self._client = self.node.attach()
+        self._inits += 1
+        self._reloads = self.node.faults().reloads
+
+    def _nvmlShutdown(self) -> None:
+        self._inits -= 1
+        if not self._inits and self._client is not None:
+            os.close(self._client)
+            self._client = None
+
+    def _nvmlSystemGetDriverVersion(self, text: Any, size: Any) -> None:
+        text.value = b"580.178.04"
+
+    def _nvmlDeviceGetCount_v2(self, count: Any) -> None:
+        count._obj.value = len(self.node.cards)
+
+    def _nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> None:
+        if index.value >= len(self.node.cards):
+            raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        self._inject("nvmlDeviceGetHandleByIndex_v2", index.value)
+        put_handle(handle, 1 + 8 * index.value)
+
+    def _nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> None:
+        for other in range(len(self.node.cards)):  # as nvml.h says: if any GPU is lost
+            for fault in self._faults("nvmlDeviceGetHandleByUUID", other):
+                if fault.code == pynvml.NVML_ERROR_GPU_IS_LOST:
+                    raise Refused(fault.code)
+        if uuid.value.decode() not in self.node.uuids:
+            raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
+        index = self.node.uuids.index(uuid.value.decode())
+        self._inject("nvmlDeviceGetHandleByUUID", index)
+        put_handle(handle, 1 + 8 * index)
+
+    def _nvmlGpmQueryDeviceSupport(self, handle: Any, support: Any) -> None:
+        device = self._device(handle)
+        self._inject("nvmlGpmQueryDeviceSupport", device.index)
+        support._obj.isSupportedDevice = device.model.gpm
+
+    def _nvmlGpmSampleAlloc(self, sample: Any) -> None:
+        address = time.monotonic_ns()
+        while self._gpm_samples.setdefault(address, new := (-1, float(address))) is not new:
+            address += 1
+        put_handle(sample, address)
+
+    def _nvmlGpmSampleFree(self, sample: Any) -> None:
+        del self._gpm_samples[_address(sample)]
+
+    def _nvmlGpmSampleGet(self, handle: Any, sample: Any, mig: int = 0) -> None:
+        device = self._device(handle)
+        self._inject("nvmlGpmSampleGet", device.index)
+        if not device.model.gpm or bool(mig) != bool(device.slices):
+            raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        self._gpm_samples[_address(sample)] = (_address(handle) + mig, time.monotonic())
+
+    def _nvmlGpmMigSampleGet(self, handle: Any, gpu_instance_id: int, sample: Any) -> None:
+        self._nvmlGpmSampleGet(handle, sample, gpu_instance_id)
+
+    def _nvmlEventSetCreate(self, events: Any) -> None:
+        address = time.monotonic_ns()
+        while self._event_sets.setdefault(address, new := list[int]()) is not new:
+            address += 1
+        put_handle(events, address)
+
+    def _nvmlEventSetFree(self, events: Any) -> None:
+        del self._event_sets[_address(events)]
+
+    def _nvmlDeviceRegisterEvents(self, handle: Any, kinds: Any, events: Any) -> None:
+        device = self._device(handle)
+        self._inject("nvmlDeviceRegisterEvents", device.index)
+        self._event_sets[_address(events)] += [device.index, len(device.state.xids or ())]
+
+    def _nvmlEventSetWait_v2(self, events: Any, reference: Any, timeout_ms: Any) -> None:
+        index, told = watched = self._event_sets[_address(events)]
+        if not (new := (self.node.state(index).xids or [])[told:]):
+            raise Refused(pynvml.NVML_ERROR_TIMEOUT)
+        watched[1] += 1
+        event, (xid, mig) = reference._obj, new[0]
+        event.eventType, event.eventData, event.gpuInstanceId = 0x8, xid, mig or 0xFFFFFFFF
+
+    def _nvmlGpmMetricsGet(self, reference: Any) -> None:
+        query = reference._obj
+        handle, first = self._gpm_samples[_address(query.sample1)]
+        if handle < 0:
+            raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        device = self._device(handle)
+        # A replay runs faster than its recording.
+        if self._gpm_samples[_address(query.sample2)][1] - first <= 0.1 and not device.state.pinned:
+            raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        shown = device.shown()
+        for metric in query.metrics[: query.numMetrics]:
+            name = {2: "sm_active", 5: "tensor_active", 10: "dram_bw"}.get(metric.metricId)
+            metric.nvmlReturn = 0 if name else pynvml.NVML_ERROR_NOT_SUPPORTED
+            metric.value = shown[name] if name else 0
+
+
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0

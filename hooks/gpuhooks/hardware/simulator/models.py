@@ -1,0 +1,81 @@
+"""The simulated models. h100 follows a recording; the others only differ in plausible ways."""
+
+from __future__ import annotations
+
+import re
+
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.errors import InputError
+
+MAX_GPUS = 64
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    device_id: int
+    subsystem_id: int
+    memory_mib: int
+    reserved_mib: int
+    sm_clocks: range
+    mem_clocks: tuple[int, ...]  # descending, as NVML lists them
+    power_limits_w: tuple[int, int]  # the default limit is the upper one
+    idle_w: float
+    context_w: float  # more, at the top clock, for having a context
+    matmul_w: float  # more again, at the top clock, were there no power limit
+    unsupported: tuple[str, ...]  # parts of the names of the calls that answer NOT_SUPPORTED
+    gpm: bool = False
+
+
+_BEFORE_AMPERE = ("MemoryLockedClocks", "Mig", "JpgUtil", "OfaUtil")
+MODELS = {
+    "h100": Model(
+        "NVIDIA H100 80GB HBM3", 0x233010DE, 0x16C110DE, 81559, 480,
+        range(345, 1981, 15), (2619, 1593), (200, 700), 80.0, 57.0, 1250.0,
+        unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True,
+    ),
+    "a100": Model(
+        "NVIDIA A100-SXM4-40GB", 0x20B010DE, 0x134F10DE, 40960, 512,
+        range(210, 1411, 15), (1215, 405), (100, 400), 50.0, 25.0, 340.0,
+        unsupported=("FanSpeed",),
+    ),
+    "v100": Model(
+        "Tesla V100-SXM2-16GB", 0x1DB110DE, 0x121210DE, 16384, 240,
+        range(135, 1531, 15), (877,), (150, 300), 40.0, 20.0, 250.0,
+        unsupported=(*_BEFORE_AMPERE, "FanSpeed"),
+    ),
+    # Stands for all small or old cards: application clocks only, and no energy counter.
+    "display": Model(
+        "NVIDIA DGX Display", 0x1FB010DE, 0x12DB10DE, 4096, 180,
+        range(300, 1501, 15), (5001, 810), (35, 50), 8.0, 4.0, 38.0,
+        unsupported=(*_BEFORE_AMPERE, "GpuLockedClocks", "TotalEnergy", "FieldValues", "Ecc"),
+    ),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Card:
+    model: Model
+    mig_profiles: tuple[str, ...] = ()
+
+
+def parse_spec(text: str) -> list[Card]:
+    """Read `4xh100` or `2xa100:1g.5gb+3g.20gb,display` into cards in NVML's order."""
+    cards: list[Card] = []
+    for part in text.lower().split(","):
+        match = re.fullmatch(r"(?:([1-9][0-9]{0,3})x)?(\w+)(?::(.+))?", part.strip())
+        if not match or match[2] not in MODELS:
+            raise InputError(
+                f"can't simulate {part.strip()!r}: write COUNTxMODEL, such as 4xh100, "
+                f"where MODEL is one of {', '.join(MODELS)}"
+            )
+        model = MODELS[match[2]]
+        profiles = tuple(re.split(r"\+(?=\d)", match[3])) if match[3] else ()
+        if profiles and "Mig" in model.unsupported:
+            raise InputError(f"can't simulate {part.strip()!r}: {match[2]} has no MIG")
+        if len(profiles) > 7 or not all(re.match(r"(\dc\.)?\dg\.\d+gb", p) for p in profiles):
+            raise InputError(f"can't simulate {part.strip()!r}: give up to 7 slices like 1g.5gb")
+        cards += [Card(model, profiles)] * int(match[1] or 1)
+    if len(cards) > MAX_GPUS:
+        raise InputError(f"can't simulate more than {MAX_GPUS} GPUs")
+    return cards

@@ -1,0 +1,214 @@
+"""A simulated node's state, in files, so that every process sees the same GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Optional
+
+from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.simulator import physics
+from gpuhooks.hardware.simulator.models import parse_spec
+from gpuhooks.hardware.simulator.physics import Load, State
+from gpuhooks.system import files, schema
+from gpuhooks.system.data import dataclass, field
+
+
+@dataclass
+class Fault:
+    call: str  # a pattern for the C function's name, such as "*Set*"
+    effect: str  # error | hang (until the fault is lifted) | delay | ignore | missing
+    gpu: Optional[int] = None  # NVML index; None for all
+    code: int = 999
+    seconds: float = 0
+
+
+@dataclass
+class Faults:
+    faults: list[Fault] = field(default_factory=list)
+    reloads: int = 0
+
+
+@functools.cache
+def _sha256() -> Any:
+    """hashlib loads OpenSSL, which would count against every simulated hook's time."""
+    for name in ("_sha256", "_sha2"):
+        with contextlib.suppress(ImportError):
+            return __import__(name).sha256
+    return __import__("hashlib").sha256
+
+
+def _has_memory(pid: int) -> bool:
+    """A zombie has none, and has let go of the GPU."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
+        return not file.read().startswith("0 ")
+    return False
+
+
+class Node:
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.folder = simulation.folder
+        self._decoded: tuple[bytes, Faults] | None = None
+        self.cards = parse_spec(simulation.gpus)
+        self.minors = simulation.minors or list(range(len(self.cards)))
+        self.uuids = [self.uuid("GPU", index) for index in range(len(self.cards))]
+        if self._described() != simulation:
+            self._create()
+        # The account that made the node plays root: it alone may change settings.
+        self.privileged = os.stat(self.folder).st_uid == os.geteuid()
+
+    @classmethod
+    def at(cls, folder: str) -> Node:
+        return cls(schema.loads(Simulation, files.read(f"{folder}/node.json", 2**16)))
+
+    def uuid(self, kind: str, *numbers: int) -> str:
+        digits = _sha256()(repr((self.simulation.node, numbers)).encode()).hexdigest()
+        parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
+        return "-".join((kind, *parts))
+
+    def index_of(self, uuid: str) -> int | None:
+        """The NVML index of a GPU, or of a MIG device's parent."""
+        for index, card in enumerate(self.cards):
+            slices = (self.uuid("MIG", index, 1 + n) for n in range(len(card.mig_profiles)))
+            if uuid in (self.uuids[index], *slices):
+                return index
+        return None
+
+    def mig_of(self, uuid: str) -> int | None:
+        """The number of a MIG device on its GPU, from 1."""
+        index = self.index_of(uuid)
+        numbers = () if index is None else range(1, 1 + len(self.cards[index].mig_profiles))
+        return next((n for n in numbers if uuid == self.uuid("MIG", index or 0, n)), None)
+
+    def _described(self) -> Simulation | None:
+        with contextlib.suppress(FileNotFoundError):
+            return schema.loads(Simulation, files.read(f"{self.folder}/node.json", 2**16))
+        return None
+
+    def _create(self) -> None:
+        files.make_folder(self.folder)
+        with self._locked():
+            if self._described() == self.simulation:
+                return
+            os.chmod(files.make_folder(f"{self.folder}/loads"), 0o1777)
+            for index, card in enumerate(self.cards):
+                self._save(f"gpu{index}.json", physics.default_state(card.model, time.monotonic()))
+            self._save("faults.json", Faults())
+            self._save("clients", None)
+            self._save("node.json", self.simulation)
+
+    def _save(self, name: str, value: object) -> None:
+        files.write(f"{self.folder}/{name}", schema.dumps(value), mode=0o644)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        fd = os.open(f"{self.folder}/lock", os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(fd)
+
+    def state(self, index: int) -> State:
+        return State(**json.loads(self._read(f"gpu{index}.json")))
+
+    def _read(self, name: str) -> bytes:
+        """Only the node's maker writes these files, so they need none of the care that loads do."""
+        fd = os.open(f"{self.folder}/{name}", os.O_RDONLY)
+        try:
+            return os.read(fd, 2**16)
+        finally:
+            os.close(fd)
+
+    @contextlib.contextmanager
+    def changing(self, index: int) -> Iterator[State]:
+        """Yield a GPU's state with its energy up to date, and save it afterwards."""
+        with self._locked():
+            state = self._advanced(index)
+            yield state
+            self._save(f"gpu{index}.json", state)
+            for path, load in self._loads(index):
+                if load.end is not None and load.end <= state.energy_at:
+                    files.remove(path)
+
+    def _advanced(self, index: int) -> State:
+        state, loads = self.state(index), [load for _, load in self._loads(index)]
+        physics.advance(self.cards[index].model, state, loads, time.monotonic())
+        return state
+
+    def energy_mj(self, index: int) -> int:
+        if not self.privileged or not any(self._loads(index)):
+            return int(self._advanced(index).energy_mj)
+        with self.changing(index) as state:  # saved, so that a killed load can't take energy back
+            return int(state.energy_mj)
+
+    def running(self, index: int) -> list[Load]:
+        return [load for _, load in self._loads(index) if load.end is None]
+
+    def _loads(self, index: int) -> Iterator[tuple[str, Load]]:
+        for name in files.names_in(f"{self.folder}/loads"):
+            if not name.startswith(f"{index}-"):
+                continue
+            path = f"{self.folder}/loads/{name}"
+            with contextlib.suppress(OSError, ValueError):  # any user can write here
+                load = schema.loads(Load, files.read(path, 4096))
+                if load.end is None and not _has_memory(load.pid):
+                    load.end = load.seen  # killed
+                if load.work in physics.WORK:
+                    yield path, load
+
+    def save_load(self, index: int, load: Load) -> None:
+        load.seen = time.monotonic()
+        self._save(f"loads/{index}-{load.pid}-{load.start}", load)
+
+    def faults(self) -> Faults:
+        text, decoded = self._read("faults.json"), self._decoded
+        if decoded is None or decoded[0] != text:
+            decoded = self._decoded = text, schema.loads(Faults, text)
+        return decoded[1]
+
+    def raise_xid(self, index: int, xid: int, mig: int = 0) -> None:
+        with self.changing(index) as state:
+            state.xids = [*(state.xids or []), [xid, mig]]
+
+    def set_faults(self, *faults: Fault) -> None:
+        self._save("faults.json", Faults(list(faults), self.faults().reloads))
+
+    def reload_driver(self) -> None:
+        """Lose every setting, restart the counters and invalidate all handles."""
+        for index in range(len(self.cards)):
+            self._unload(index)
+        faults = self.faults()
+        self._save("faults.json", Faults(faults.faults, faults.reloads + 1))
+
+    def _unload(self, index: int) -> None:
+        with self.changing(index) as state:
+            fresh = physics.default_state(self.cards[index].model, state.energy_at)
+            vars(state).update(vars(fresh), persistence=state.persistence)
+
+    def attach(self) -> int:
+        """Become a client. GPUs that were left with no client and no persistence were unloaded."""
+        fd = os.open(f"{self.folder}/clients", os.O_RDONLY)
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for index in range(len(self.cards)):
+                if self.privileged and not self.state(index).persistence:
+                    self._unload(index)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return fd
+
+    def log_write(self, index: int, call: str) -> None:
+        with open(f"{self.folder}/writes.log", "a") as log:
+            log.write(f"{index} {call}\n")
+
+    def writes(self) -> list[tuple[int, str]]:
+        """Every setter call that took effect, with its GPU's NVML index."""
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/writes.log") as log:
+            return [(int(index), call) for index, call in map(str.split, log)]
+        return []

@@ -1,0 +1,86 @@
+"""Who is on each of the node's GPUs, asked in a way that a hung driver can't hold up."""
+
+from __future__ import annotations
+
+from gpuhooks.system.child import Child
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.deadline import Deadline, calls_for
+from gpuhooks.system.errors import Failure
+
+_LIBRARY_NOT_FOUND = 12
+_Row = tuple[int, int, str, "int | None", "int | None"]  # the fields of a Use
+_Answer = tuple[list[_Row], list[str], list[str]]
+
+
+@dataclass
+class Use:
+    """One process on one GPU."""
+
+    pid: int
+    nvml_index: int
+    uuid: str
+    memory_mib: int | None
+    util_pct: int | None
+
+
+@dataclass
+class Survey:
+    uses: list[Use] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    uuids: list[str] = field(default_factory=list)  # of the GPUs that answered
+
+
+class Surveyor:
+    def __init__(self, simulator: str | None, seconds: float) -> None:
+        """`simulator` is the folder of a simulated node; None stands for the real driver."""
+        self._simulator, self._seconds = simulator, seconds
+        self._child: Child[_Answer] | None = None
+        self._deadline: Deadline | None = None
+
+    def start(self) -> None:
+        """The child loads the binding and asks, while the caller does something else."""
+        if self._child and not Deadline(0.5).poll(self._child.is_gone):
+            return  # a second one would only get stuck beside it
+        self._deadline = deadline = Deadline(self._seconds)
+        self._child = Child(lambda: _ask(self._simulator, deadline.part(0.9)))
+
+    def finish(self) -> Survey:
+        deadline, self._deadline = self._deadline, None
+        if not (self._child and deadline):
+            return Survey(problems=["the driver is still not answering"])
+        try:
+            uses, problems, uuids = self._child.result(deadline)
+        except Failure as error:
+            return Survey(problems=[str(error)])
+        return Survey([Use(*use) for use in uses], problems, uuids)
+
+
+def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
+    from gpuhooks.hardware.nvidia import nvml, processes
+
+    if simulator:
+        from gpuhooks.hardware.simulator import library, node
+
+        library.install(node.Node.at(simulator).simulation)
+    try:
+        nvml.call("nvmlInit")
+    except nvml.DriverError as error:
+        if error.code == _LIBRARY_NOT_FOUND:  # a node with no GPU
+            return [], [], []
+        raise
+
+    def read(index: int) -> tuple[str, dict[int, tuple[int | None, int | None]]]:
+        device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
+        return device.call("GetUUID"), processes.use(device)
+
+    calls = calls_for(read, range(nvml.call("nvmlDeviceGetCount")))
+    uses, problems, uuids = [], [], []
+    for index, call in calls.items():
+        try:
+            uuid, by_pid = call.result(deadline)
+        except Failure as error:
+            problems.append(f"GPU {index}: {error}")
+        else:
+            uses += [(pid, index, uuid, *use) for pid, use in by_pid.items()]
+            uuids.append(uuid)
+    return uses, problems, uuids

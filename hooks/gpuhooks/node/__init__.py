@@ -1,0 +1,1 @@
+"""All that runs as root on a compute node. To follow a job, begin at lifecycle/prolog.py."""

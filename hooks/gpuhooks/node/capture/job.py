@@ -1,0 +1,152 @@
+"""The sampler's side of one job: its rows and its totals."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import stat
+from collections.abc import Mapping
+
+from gpuhooks.hardware.nvidia.telemetry import Reading
+from gpuhooks.node.capture import tally
+from gpuhooks.node.capture.job_gpu import JobGpu
+from gpuhooks.node.capture.owners import Owners
+from gpuhooks.node.capture.processes import JobProcesses
+from gpuhooks.node.capture.sampled_gpu import SampledGpu
+from gpuhooks.node.control import drop
+from gpuhooks.node.control.claims import Claim, Claims
+from gpuhooks.records import rows, store
+from gpuhooks.records.summary import FORMAT, Summary
+from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals
+from gpuhooks.system import files
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure
+
+_SELDOM_S = 30.0  # between saves, once that is a small part of the job
+
+
+class JobCapture:
+    def __init__(self, claims: Claims, claim: Claim, summary: Summary) -> None:
+        self.claim, self._summary = claim, summary
+        self._claims, self._labelled = claims, False
+        self._drop = f"{claims.layout.drop}/{claim.id}"
+        marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
+        resumed = os.path.exists(marker)
+        self._lock = files.lock(marker, Deadline(0))  # the Epilog waits for it
+        self.totals = totals = store.load_totals(claim.record) or Totals(FORMAT)
+        totals.sampler_restarts += resumed
+        self.tenants = {
+            gpu.uuid: JobGpu(claim, summary, gpu, totals.gpus.setdefault(gpu.uuid, GpuTotals()))
+            for gpu in summary.gpus
+            if gpu.captured
+        }
+        self.interval_s = summary.interval_s
+        self.due = 0.0
+        self._save_at_s = 0.0
+        self._idle_stage = 0
+        self._processes = JobProcesses(claim, totals, self.interval_s)
+        half = claim.site.max_bytes // 2
+        self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
+
+    def sample(
+        self,
+        now: float,
+        unix_time: str,
+        readings: Mapping[str, Reading],
+        boards: Mapping[str, SampledGpu],
+        owners: Owners,
+    ) -> bool:
+        """Record one tick. Return whether the job has a process on this node."""
+        totals = self.totals
+        totals.elapsed_s = elapsed_s = round(max(0, now - self._summary.started_boot_s), 3)
+        stamp = f"{unix_time},{elapsed_s},"
+        ours = {uuid: readings[uuid] for uuid in self.tenants if uuid in readings}
+        self._append(rows.PROCESSES, stamp, self._processes.sample(owners, ours, elapsed_s))
+        cpu_pct = self._processes.busiest_cpu_pct
+        samples = [boards[uuid].sample(self.tenants[uuid], elapsed_s, cpu_pct) for uuid in ours]
+        self._append(rows.SAMPLES, stamp, samples)
+        if pids := owners.of(self.claim):
+            totals.attribution = next(iter(pids.values())).by
+        if elapsed_s >= self._save_at_s or any(t.has_news for t in self.tenants.values()):
+            self.save()
+        return bool(pids)
+
+    def _append(self, name: str, stamp: str, new: list[str]) -> None:
+        if not new:
+            return
+        file = self._files[name]
+        try:
+            file.append(stamp + f"\n{stamp}".join(new) + "\n")
+        except OSError:
+            self.totals.rows_lost += len(new)
+        self.totals.thinned |= file.thinned
+
+    def save(self) -> None:
+        claim, elapsed_s = self.claim, self.totals.elapsed_s
+        pause_s = min(SAVE_EVERY_S, 10 * self.interval_s, elapsed_s / 3)
+        if not claim.site.textfile and not claim.policing.idle_warn_s:
+            pause_s = max(pause_s, min(_SELDOM_S, 30 * self.interval_s, elapsed_s / 20))
+        self._save_at_s = elapsed_s + pause_s - self.interval_s / 2
+        for tenant in self.tenants.values():
+            tally.add_values(tenant.seen, tenant.ticks, self.interval_s)
+            tenant.ticks.clear()
+            tenant.has_news = False
+        with contextlib.suppress(OSError):
+            if not os.path.exists(f"{claim.record}/{store.SUMMARY}"):  # the Prolog had no room
+                store.save(claim.record, self._summary, claim.readers)
+            store.save_totals(claim.record, self.totals, claim.readers)
+
+    def new_idle_stage(self) -> int | None:
+        """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
+        policing = self.claim.policing
+        if not policing.idle_warn_s:
+            return None
+        quiet_s = self.totals.quiet_s([gpu.uuid for gpu in self._summary.gpus])
+        stage = (quiet_s >= policing.idle_warn_s) + (
+            quiet_s >= (policing.idle_cancel_s or math.inf)
+        )
+        if stage == self._idle_stage:
+            return None
+        self._idle_stage = stage
+        self.save()  # the helper goes by this file
+        return stage
+
+    def sweep_drop_folder(self) -> None:
+        if self._drop_is_as_it_was():
+            return
+        drop.collect_marks(self._drop, self.claim)
+        drop.sweep(self._drop)
+        if not self._labelled and (labels := drop.labels(self._drop, self.claim.job.uid)):
+            self._label(labels)
+
+    def _drop_is_as_it_was(self) -> bool:
+        """Usually it is empty, or holds one small file that has been read."""
+        try:
+            with os.scandir(self._drop) as entries:
+                for entry in entries:
+                    if entry.name != "job.json" or not self._labelled:
+                        return False
+                    status = entry.stat(follow_symlinks=False)
+                    if not stat.S_ISREG(status.st_mode) or status.st_size > drop.MAX_FILE_BYTES:
+                        return False
+        except OSError:
+            return False
+        return True
+
+    def _label(self, labels: dict[str, str]) -> None:
+        """Name a running job's record, under the lock of whoever opens or closes it."""
+        claims, claim = self._claims, self.claim
+        self._summary.shards = labels.get("shards")
+        with contextlib.suppress(Failure, OSError), claims.lock_one(claim.id, Deadline(0)):
+            if claims.is_live(claim.id):
+                summary = store.load_summary(claim.record)
+                vars(summary).update(labels)
+                store.save(claim.record, summary, claim.readers)
+                self._labelled = True
+
+    def close(self) -> None:
+        self.save()
+        for file in self._files.values():
+            file.close()
+        os.close(self._lock)

@@ -1,0 +1,1 @@
+"""Claims, journals, each GPU's target and the one reconcile."""

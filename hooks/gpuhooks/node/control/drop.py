@@ -1,0 +1,126 @@
+"""The one folder that a job can write and root reads. Nothing in it is trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import stat
+from collections.abc import Iterator
+
+from gpuhooks.system import files
+from gpuhooks.system.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuhooks.node.control.claims import Claim
+
+MARK_PREFIX = "mark."
+MAX_FILES, MAX_FILE_BYTES = 128, 4096
+_LABELS = ("name", "array_job_id", "array_task_id", "array_task_count", "ended_by", "shards")
+_ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def create(path: str, uid: int) -> None:
+    files.make_folder(path, 0o700)
+    os.chown(path, uid, -1)
+
+
+@contextlib.contextmanager
+def _opened(path: str, dir_fd: int | None = None) -> Iterator[int]:
+    fd = os.open(path, _FOLDER, dir_fd=dir_fd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def labels(path: str, uid: int) -> dict[str, str]:
+    """What only the tasks know: the job's name, its array ids and whether Slurm ended it."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), _opened(path) as fd:
+        found = json.loads(files.read("job.json", MAX_FILE_BYTES, dir_fd=fd, owner=uid))
+        if isinstance(found, dict):
+            texts = {key: found[key] for key in _LABELS if isinstance(found.get(key), str)}
+            if texts.get("ended_by") not in _ENDINGS:
+                texts.pop("ended_by", None)
+            return {key: printable(text, 200) for key, text in texts.items()}
+    return {}
+
+
+def collect_marks(path: str, claim: Claim) -> None:
+    """Move the job's marks into its record. Those that find no room there stay for the next try."""
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        names = [entry.name for entry in _some_entries(fd) if entry.name.startswith(MARK_PREFIX)]
+        if not names or claim.summary is None:
+            return
+        from gpuhooks.records import marks
+
+        found = []
+        for name in names:
+            with contextlib.suppress(OSError):
+                mark = marks.parse(files.read(name, MAX_FILE_BYTES, fd, owner=claim.job.uid))
+                if mark and mark.kind != marks.FULL:
+                    mark.elapsed_s = round(max(0, mark.elapsed_s - claim.summary.started_boot_s), 6)
+                    found.append(mark)
+        if found:
+            found.sort(key=lambda mark: mark.elapsed_s)
+            marks.append(claim.record, found, claim.readers)
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=fd)
+
+
+def sweep(path: str, keep: int = MAX_FILES) -> bool:
+    """Remove all but `keep` small files, with bounded work. Return whether that is achieved."""
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        for _ in range(20):
+            if not _sweep_once(fd, keep):
+                return True
+    return not os.path.lexists(path)
+
+
+def _sweep_once(fd: int, keep: int) -> bool:
+    found_any = False
+    for entry in _some_entries(fd):
+        with contextlib.suppress(FileNotFoundError):
+            status = entry.stat(follow_symlinks=False)
+            if keep and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES:
+                keep -= 1
+                continue
+            found_any = True
+            if stat.S_ISDIR(status.st_mode):
+                _unnest(fd, entry.name)
+            else:
+                os.unlink(entry.name, dir_fd=fd)
+    return found_any
+
+
+def _unnest(fd: int, name: str) -> None:
+    """Take a tree apart from the top: it may be too deep for shutil.rmtree's recursion."""
+    for _ in range(100):
+        moved = []
+        with _opened(name, fd) as inner:
+            for entry in _some_entries(inner):
+                moved.append(os.urandom(8).hex())
+                os.rename(entry.name, moved[-1], src_dir_fd=inner, dst_dir_fd=fd)
+        with contextlib.suppress(OSError):
+            os.rmdir(name, dir_fd=fd)
+        if len(moved) != 1 or not stat.S_ISDIR(os.lstat(moved[0], dir_fd=fd).st_mode):
+            return
+        name = moved[0]
+
+
+def _some_entries(fd: int) -> list[os.DirEntry[str]]:
+    with os.scandir(fd) as entries:
+        return list(itertools.islice(entries, 8 * MAX_FILES))
+
+
+def remove(path: str) -> None:
+    """Take the folder from its user and remove it. What is left goes at the next attempt."""
+    with contextlib.suppress(OSError):
+        os.chown(path, os.geteuid(), -1)
+        os.chmod(path, 0o700)
+        if sweep(path, keep=0):
+            os.rmdir(path)

@@ -1,0 +1,91 @@
+"""For each GPU: what we changed, what was there before, and whether it is dirty."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Optional
+
+from gpuhooks.hardware.device import Settings, Simulation
+from gpuhooks.system import files, schema
+from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.layout import Layout
+
+
+@dataclass
+class Journal:
+    format: int = 1
+    simulation: Optional[Simulation] = None
+    holder: Optional[str] = None  # the claim whose settings are, or are about to be, in force
+    baseline: Settings = field(default_factory=Settings)
+    in_force: Settings = field(default_factory=Settings)
+    before: dict[str, list[float]] = field(default_factory=dict)  # by control
+
+
+class Journals:
+    def __init__(self, layout: Layout) -> None:
+        self._folder = layout.gpus
+
+    def _path(self, uuid: str, kind: str) -> str:
+        return os.path.join(self._folder, f"{uuid}.{kind}")
+
+    def _having(self, kind: str) -> list[str]:
+        names = (name.rpartition(".") for name in files.names_in(self._folder))
+        return [uuid for uuid, _, ending in names if ending == kind]
+
+    def lock(self, uuid: str) -> str:
+        return self._path(uuid, "lock")
+
+    def journalled(self) -> list[str]:
+        return self._having("json")
+
+    def load(self, uuid: str) -> Journal | None:
+        """An empty journal if there is none, and None if it is torn."""
+        try:
+            return schema.loads(Journal, files.read(self._path(uuid, "json"), 2**16))
+        except FileNotFoundError:
+            return Journal()
+        except (OSError, ValueError):
+            return None
+
+    def save(self, uuid: str, journal: Journal) -> None:
+        files.remove_unfinished(self._folder, uuid)
+        if journal.before or journal.holder or journal.baseline:
+            files.write(self._path(uuid, "json"), schema.dumps(journal))
+        else:
+            files.remove(self._path(uuid, "json"))
+
+    def mark_lost(self, uuid: str) -> None:
+        """An earlier journal is gone, so a later one may take our changes for what was there."""
+        os.close(os.open(self._path(uuid, "lost"), os.O_CREAT, 0o600))
+        self.mark_dirty(uuid)
+
+    def is_lost(self, uuid: str) -> bool:
+        return os.path.exists(self._path(uuid, "lost"))
+
+    def replace_lost(self, uuid: str, journal: Journal) -> None:
+        with contextlib.suppress(OSError):
+            self.save(uuid, journal)
+            files.remove(self._path(uuid, "lost"))
+
+    def dirty(self) -> list[str]:
+        return self._having("dirty")
+
+    def mark_dirty(self, uuid: str, stuck: dict[str, str] | None = None) -> None:
+        """An empty mark needs no disk space. `stuck` says what a reconcile could not put back."""
+        with contextlib.suppress(OSError), open(self._path(uuid, "dirty"), "w") as mark:
+            mark.write(json.dumps(stuck) if stuck else "")
+
+    def mark_clean(self, uuid: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(uuid, "dirty"))
+
+    def stuck(self, uuid: str) -> dict[str, str] | None:
+        """None if the GPU is clean, and empty if it is dirty but no reconcile has finished."""
+        try:
+            return dict(json.loads(files.read(self._path(uuid, "dirty"), 2**16)))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError):
+            return {}

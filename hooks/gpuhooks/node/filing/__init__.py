@@ -1,0 +1,1 @@
+"""What follows a closed record: the ledger, the archive and the exporters."""

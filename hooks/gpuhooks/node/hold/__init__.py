@@ -1,0 +1,1 @@
+"""GPU memory that `gpuhooks hold` keeps for a user."""

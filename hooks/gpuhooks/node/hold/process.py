@@ -1,0 +1,32 @@
+"""The process that keeps a hold's memory. It tells the command how that went, in one line."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from gpuhooks.hardware.nvidia.cuda import Cuda
+from gpuhooks.node.hold.holds import Terms
+from gpuhooks.slurm.membership import HOLD_NAME
+from gpuhooks.system.errors import Failure
+
+READY = "ready"
+_LOOK_EVERY_S = 30  # a sleep does not count the time that a workstation is suspended
+
+
+def main(*arguments: str) -> int:
+    terms = Terms.parse(*arguments)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with open("/proc/self/comm", "w") as name:  # before the GPU lists it under another
+        name.write(HOLD_NAME)
+    try:
+        Cuda(terms.simulator, only=terms.uuid).reserve(terms.memory_mib)
+    except (Failure, OSError) as error:
+        print(error)
+        return 1
+    print(READY, flush=True)  # fails, and so ends the hold, if the command has been killed
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    while (left := terms.until - time.time()) > 0:
+        time.sleep(min(left, _LOOK_EVERY_S))
+    return 0

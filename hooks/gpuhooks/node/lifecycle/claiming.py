@@ -1,0 +1,74 @@
+"""Adds a job's claim, evicting those that it replaces and joining those that it shares with."""
+
+from __future__ import annotations
+
+import time
+
+from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
+from gpuhooks.node.control.reconcile import in_force
+from gpuhooks.node.lifecycle import closing
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.mps import daemons
+from gpuhooks.records.summary import Note
+
+_EVICTED = "no Epilog had come when the next job took its GPUs, so its end is not known"
+_MAX_NOTES = 20
+
+
+def take(worker: Worker, claim: Claim) -> set[str] | None:
+    """Return the GPUs that need a reconcile, or None if the job has ended meanwhile."""
+    claims, journals, affected = worker.claims, worker.claims.journals, set()
+    with claims.lock():
+        if not claims.is_live(claim.id):
+            return None
+        evicted = [name for name in claims.live_ids() if _replaces(claims, claim, name)]
+        for name in evicted:
+            worker.log.warning("claim_evicted", claim=name)
+            closing.stamp(claims, name, closing.Ending(why_incomplete=_EVICTED))
+            affected.update(claims.end(name))
+            claim.follows_same_id |= split_id(name)[0] == claim.job.id
+        for hold in claim.holds:
+            lapses = not hold.passive and _join(claims, claim, hold)
+            changed_before = hold.baseline is not None and hold.uuid in journals.journalled()
+            dirty = not claim.job.runner_pid and hold.uuid in journals.dirty()
+            if hold.settings or hold.baseline or lapses or changed_before or dirty:
+                affected.add(hold.uuid)
+        claims.save(claim)
+        for uuid in affected:
+            journals.mark_dirty(uuid)
+    for name in evicted:
+        with worker.trying("stop an MPS daemon"):
+            daemons.stop(claims, name, worker.site, worker.deadline.part(0.3))
+    return affected
+
+
+def _replaces(claims: Claims, claim: Claim, name: str) -> bool:
+    (job_id, born), our_birth = split_id(name), split_id(claim.id)[1]
+    if job_id == claim.job.id:
+        return born < our_birth
+    if claim.job.runner_pid or not (old := claims.load(name)):
+        return False
+    pairs = [(ours, theirs) for theirs in old.holds if (ours := claim.hold(theirs.uuid))]
+    if old.job.runner_pid:  # a `gpuhooks run` gives way to Slurm, unless it only watches
+        return any(not theirs.passive for _, theirs in pairs)
+    # Slurm never gives a GPU out as gres/mps and in another way at once.
+    other_kind = old.job.gres_mps != claim.job.gres_mps
+    return born <= our_birth and any(
+        not ours.shareable or (other_kind and not ours.mig) for ours, _ in pairs
+    )
+
+
+def _join(claims: Claims, claim: Claim, ours: ClaimedGpu) -> bool:
+    """Record the sharing. Return whether it makes other jobs' settings lapse."""
+    sharers = [(other, hold) for other, hold in claims.on(ours.uuid) if other.id != claim.id]
+    if gpu := claim.gpus.get(ours.uuid):
+        gpu.jobs_at_start = len(sharers) + 1
+    if not in_force(sharers) or in_force([*sharers, (claim, ours)]):
+        return False
+    for other, hold in sharers:
+        if other.summary and len(other.summary.notes) < _MAX_NOTES:
+            since_s = claim.summary.started_at - other.summary.started_at if claim.summary else 0
+            when = f"after {since_s:.0f} s, while another job shared {ours.uuid}"
+            other.summary.notes.append(Note(time.time(), "drift", f"{hold.settings} lapsed {when}"))
+            claims.save(other)
+    return True

@@ -1,0 +1,147 @@
+"""Warns a job whose GPUs sit idle, and later cancels it. The sampler starts one for each such job.
+
+Whatever is in doubt spares the job: stale totals, a silent controller, a node not heard from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from gpuhooks.node.control.claims import Claim, Claims
+from gpuhooks.node.filing import archive
+from gpuhooks.node.log import Events
+from gpuhooks.records import store
+from gpuhooks.records.summary import RUNNING, Note, Summary
+from gpuhooks.records.totals import SAVE_EVERY_S, gap_limit_s
+from gpuhooks.slurm import controller, hostlist
+from gpuhooks.system import files
+from gpuhooks.system.deadline import Deadline, TimedOut, boot_time
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import duration
+
+_PAUSE_S = 5.0
+_ASK_EVERY_S = 60.0  # at most, while the controller or another node says no
+_ARCHIVE_LAG_S = 360.0  # a sampler sends its totals every five minutes, and when its job wakes
+_MAX_NOTES = 20
+
+
+def main(root: str, node: str, claim_id: str) -> int:
+    claims = Claims(Layout(root, node))
+    if claim := claims.load(claim_id):
+        lock = f"{claims.layout.claims}/{claim_id}/idle.lock"
+        # One whose stretch has just ended needs a moment to leave.
+        patience = Deadline(2 * min(_PAUSE_S, (claim.policing.idle_warn_s or 0) / 4))
+        with contextlib.suppress(TimedOut, FileNotFoundError), files.locked(lock, patience):
+            _Watch(claims, claim).run()
+    return 0
+
+
+class _Watch:
+    def __init__(self, claims: Claims, claim: Claim) -> None:
+        self._claims, self._claim, self._job = claims, claim, claim.job
+        self._warn_s = claim.policing.idle_warn_s or 0
+        # scancel would end all components of a heterogeneous job, and we see only this one.
+        self._cancel_s = None if claim.job.het_leader else claim.policing.idle_cancel_s
+        self._log = Events(claim.site.log, claim.job.node, "idle").log.bind(job=claim.job.id)
+        self._warned_at_s: int | None = None  # of the job's run time, which suspension stops
+        self._complained = False
+
+    def run(self) -> None:
+        pause_s, ask = min(_PAUSE_S, self._warn_s / 4), Deadline(0)
+        least_s = self._warn_s
+        # Less quiet than before is a new stretch, which gets a warning of its own.
+        while self._claims.is_live(self._claim.id) and (quiet_s := self._quiet_s()) >= least_s:
+            least_s = quiet_s
+            due = self._warned_at_s is None or quiet_s >= (self._cancel_s or 0)
+            if due and not ask.left():
+                ask = Deadline(min(_ASK_EVERY_S, self._warn_s / 4))
+                try:
+                    if self._act(quiet_s):
+                        return
+                except Failure as error:
+                    if not self._complained:
+                        self._log.warning("idle_job_spared", error=str(error))
+                    self._complained = True
+            Deadline(pause_s).poll(lambda: not self._claims.is_live(self._claim.id), every=0.25)
+
+    def _quiet_s(self) -> float:
+        summary, totals = self._claim.summary, store.load_totals(self._claim.record)
+        if not summary or not totals:
+            return 0
+        age_s = boot_time() - summary.started_boot_s - totals.elapsed_s
+        is_fresh = age_s <= SAVE_EVERY_S + gap_limit_s(summary.interval_s)
+        return totals.quiet_s([gpu.uuid for gpu in summary.gpus]) if is_fresh else 0
+
+    def _act(self, quiet_s: float) -> bool:
+        """Return whether there is no more to do."""
+        queued = controller.look_up(self._job)
+        if queued is None or queued.state != "RUNNING" or queued.run_s is None:
+            return queued is None
+        if queued.reason == "Prolog":  # on another node: a warning would have nowhere to go
+            return False
+        if not hostlist.contains(queued.nodes, self._job.node):
+            return True
+        others = set(hostlist.expand(queued.nodes)) - {self._job.node}
+        cancel_s = self._cancel_s if self._claim.site.archive or not others else None
+        if self._warned_at_s is None:
+            self._warn(quiet_s, cancel_s, bool(others))
+            self._warned_at_s = queued.run_s
+            return cancel_s is None
+        if cancel_s is None or queued.run_s - self._warned_at_s < cancel_s - self._warn_s:
+            return False
+        if others - _idle_nodes(self._claim, cancel_s):
+            return False
+        # The controller and the archive can take a while, in which the job may have woken.
+        if self._quiet_s() < cancel_s or not self._claims.is_live(self._claim.id):
+            return False
+        message = f"cancelled, since its GPUs were idle for {duration(quiet_s)}"
+        controller.notify(self._job, f"gpuhooks: job {self._job.id} is {message}")
+        time.sleep(0.5)  # the cancel could overtake the message
+        if self._claims.is_live(self._claim.id):
+            self._note(message)  # first, as the Epilog closes the record
+            controller.cancel(self._job, queued)
+            self._log.warning("idle_job_cancelled", idle_s=round(quiet_s))
+        return True
+
+    def _warn(self, quiet_s: float, cancel_s: float | None, has_others: bool) -> None:
+        message = f"gpuhooks: job {self._job.id}'s GPUs on {self._job.node} have been idle "
+        message += f"for {duration(quiet_s)}"
+        if cancel_s:
+            unless = "any of its GPUs works" if has_others else "they work"
+            message += (
+                f"; it will be cancelled in {duration(cancel_s - self._warn_s)} unless {unless}"
+            )
+        controller.notify(self._job, message)
+        self._note(f"warned that its GPUs had been idle for {duration(self._warn_s)}")
+        self._log.warning("idle_job_warned", idle_s=round(quiet_s))
+
+    def _note(self, message: str) -> None:
+        with contextlib.suppress(Failure, OSError), self._claims.editing(self._claim.id) as claim:
+            notes = claim.summary.notes if claim and claim.summary else []
+            if len(notes) < _MAX_NOTES and all(note.message != message for note in notes):
+                notes.append(Note(time.time(), "idle", message))
+
+
+def _idle_nodes(claim: Claim, for_s: float) -> set[str]:
+    """The job's nodes whose copies in the archive show that their GPUs, too, are idle."""
+    job, found = claim.job, set()
+    if not claim.summary or not claim.site.archive:
+        return set()
+    with contextlib.suppress(OSError), archive.acting_as(claim.summary):
+        for folder in store.records_in(os.path.join(claim.site.archive, str(job.uid), job.id)):
+            with contextlib.suppress(Failure):
+                summary = store.load(folder)
+                if summary.attempt == job.attempt and _is_idle(summary, for_s):
+                    found.add(summary.node)
+    return found
+
+
+def _is_idle(summary: Summary, for_s: float) -> bool:
+    totals = summary.totals
+    if summary.state != RUNNING or not totals:
+        return False
+    is_fresh = time.time() - summary.started_at - totals.elapsed_s <= _ARCHIVE_LAG_S
+    return is_fresh and totals.quiet_s([gpu.uuid for gpu in summary.gpus]) >= for_s

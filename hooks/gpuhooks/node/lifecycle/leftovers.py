@@ -1,0 +1,124 @@
+"""Finds the processes of an ended job that are still on its GPUs, and may kill them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+
+from gpuhooks.hardware.nvidia import processes
+from gpuhooks.node.control.claims import Claim, split_id
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.records import store
+from gpuhooks.records.summary import Note
+from gpuhooks.slurm.membership import MPS_NAME, Snapshot
+from gpuhooks.system import files
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.proc import Stat, is_running, send_signal
+from gpuhooks.system.text import printable
+
+_SIGKILL = 9
+_GRACE_S = 0.3  # for those that are on their way out already
+_MAX_NAMED = 5
+
+_OnGpus = dict[int, dict[str, "int | None"]]  # MiB by PID and UUID
+
+
+@dataclass
+class _Leftover:
+    pid: int
+    stat: Stat
+    memory_mib: dict[str, int | None]
+    fate: str = "left running"
+
+    def runs(self) -> bool:
+        return is_running(self.pid, self.stat.start_ticks)
+
+
+def handle(worker: Worker, claim: Claim, deadline: Deadline) -> None:
+    """For a claim that its own Epilog has just ended. With idle GPUs it only asks the driver."""
+    if not claim.summary or not (on_gpus := _on_gpus(worker, claim, deadline.part(0.5))):
+        return
+    found = _of_job(worker, claim, on_gpus, deadline.part(0.5))
+    Deadline(min(_GRACE_S, deadline.left() / 4)).poll(lambda: not any(p.runs() for p in found))
+    if not (found := [process for process in found if process.runs()]):
+        return
+    if claim.policing.kill_leftovers:
+        _kill(found, deadline)
+    worker.log.warning("leftovers", processes={str(p.pid): p.fate for p in found})
+    if not any(note.kind == "leftover" for note in claim.summary.notes):
+        claim.summary.notes.append(Note(time.time(), "leftover", _evidence(claim, found)))
+        worker.claims.save(claim)
+
+
+def _on_gpus(worker: Worker, claim: Claim, deadline: Deadline) -> _OnGpus:
+    def read(uuid: str) -> dict[int, int | None]:
+        return processes.memory_mib(worker.driver.device(uuid))
+
+    found: _OnGpus = {}
+    for uuid, call in calls_for(read, claim.gpus).items():
+        with contextlib.suppress(Failure):  # a failing GPU is reported by the steps around this
+            for pid, mib in call.result(deadline).items():
+                found.setdefault(pid, {})[uuid] = mib
+    return found
+
+
+def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) -> list[_Leftover]:
+    job, born = claim.job, split_id(claim.id)[1]
+    # A requeue reuses the id, and so the cgroup's name: only the time tells the attempts apart.
+    attempts = map(split_id, worker.claims.live_ids() + worker.claims.ended_ids())
+    next_born = min((at for of, at in attempts if of == job.id and at > born), default=math.inf)
+    snapshot = Snapshot({job.runner_pid: job.id} if job.runner_pid else {})
+
+    @functools.cache
+    def sampled() -> set[str]:
+        """Slurm has lost track of these by now, but the sampler saw them in the job."""
+        with contextlib.suppress(Failure, OSError):  # it lets go after writing its last totals
+            lock = f"{worker.claims.folder(claim.id)}/capture.lock"
+            os.close(files.lock(lock, deadline.part(0.7)))
+        with contextlib.suppress(TimedOut):  # the GPUs are still to be put back
+            if totals := Call(lambda: store.load_totals(claim.record)).result(deadline):
+                return set(totals.processes)
+        return set()
+
+    def is_ours(pid: int, stat: Stat) -> bool:
+        if stat.name == MPS_NAME or not born <= stat.start_ticks < next_born:
+            return False
+        if owner := snapshot.owner(pid):
+            return owner.is_job(job)
+        family = (pid, *snapshot.ancestors(pid))
+        return any(f"{one}.{snapshot.stat(one).start_ticks}" in sampled() for one in family)
+
+    found = []
+    for pid, memory_mib in sorted(on_gpus.items()):
+        with contextlib.suppress(OSError):
+            if is_ours(pid, stat := snapshot.stat(pid)):
+                found.append(_Leftover(pid, stat, memory_mib))
+    return found
+
+
+def _kill(found: list[_Leftover], deadline: Deadline) -> None:
+    for process in found:
+        with contextlib.suppress(PermissionError):
+            send_signal(process.pid, process.stat.start_ticks, _SIGKILL)
+    deadline.poll(lambda: not any(process.runs() for process in found))
+    for process in found:
+        process.fate = "still there after SIGKILL" if process.runs() else "killed"
+
+
+def _evidence(claim: Claim, found: list[_Leftover]) -> str:
+    def described(process: _Leftover) -> str:
+        places = " and ".join(
+            f"{'' if mib is None else f'{mib:,} MiB on '}GPU {claim.gpus[uuid].nvml_index}"
+            for uuid, mib in process.memory_mib.items()
+        )
+        return f"PID {process.pid} ({printable(process.stat.name)}, {places}), {process.fate}"
+
+    named = [described(process) for process in found[:_MAX_NAMED]]
+    named += [f"and {len(found) - _MAX_NAMED} more"] * (len(found) > _MAX_NAMED)
+    count = "1 process was" if len(found) == 1 else f"{len(found)} processes were"
+    return f"{count} still on the job's GPUs after its end: {'; '.join(named)}"

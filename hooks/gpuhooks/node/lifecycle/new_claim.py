@@ -1,0 +1,87 @@
+"""Turns a plan into a claim, with the opening summary of its record."""
+
+from __future__ import annotations
+
+import contextlib
+
+from gpuhooks.hardware.device import Gpu, Settings
+from gpuhooks.node.control.claims import Claim, ClaimedGpu
+from gpuhooks.node.lifecycle.closing import new_summary
+from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.planning import Assessment
+from gpuhooks.node.site import Site
+from gpuhooks.policy.config import Config
+from gpuhooks.policy.plan import GpuPlan, Plan
+from gpuhooks.records import store
+from gpuhooks.records.summary import GpuRecord, Note, Setting
+from gpuhooks.slurm.mapping import Slot
+from gpuhooks.system.data import replace
+
+
+def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Claim:
+    job, plan = hook.job, found.plan
+    claim = Claim(format=1, id=hook.claim_id, job=replace(job, comment="", options={}), site=site)
+    claim.run_in_job, claim.policing = found.in_job, plan.policing
+    summary = new_summary(hook, site)
+    summary.interval_s = plan.interval_s
+    summary.config_path, summary.config_sha256 = config.path, config.sha256
+    summary.notices, summary.refusals = list(plan.notices), list(plan.refusals)
+    summary.notes = [Note(hook.started_at, "fault", doubt) for doubt in found.allocation.doubts]
+
+    for gpu_plan in plan.gpus:
+        gpu_plan = plan.with_mps(gpu_plan)
+        slots = [s for s in found.allocation.slots if s.gpu and s.gpu.uuid == gpu_plan.uuid]
+        claim.holds.append(_hold(hook, plan, gpu_plan, slots))
+        if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings):
+            summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
+    if not config.all_off and (summary.gpus or summary.notes or summary.refusals):
+        claim.summary, claim.record = summary, store.folder_for(site.spool, summary)
+    return claim
+
+
+def _hold(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> ClaimedGpu:
+    # Mode off takes the baseline away too, where observe leaves all as it is.
+    baseline = {"enforce": plan.baseline, "off": Settings()}.get(plan.mode)
+    watches = hook.job.runner_pid is not None and not plan.settings
+    return ClaimedGpu(
+        uuid=plan.uuid,
+        settings=plan.settings,
+        baseline=None if watches else baseline,
+        shareable=any(slot.shareable for slot in slots),
+        passive=(watches and not whole.mps) or bool(whole.refusals),
+        mig=any(slot.mig for slot in slots),
+        nvml_index=slots[0].gpu.nvml_index if slots[0].gpu else None,
+        gpu_instance_ids=sorted({slot.mig.gpu_instance_id for slot in slots if slot.mig}),
+    )
+
+
+def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
+    slices = [slot.mig for slot in slots if slot.mig]
+    record = GpuRecord(
+        uuid=gpu.uuid,
+        name=gpu.name,
+        nvml_index=gpu.nvml_index,
+        minor=gpu.minor,
+        slurm_positions=[slot.position for slot in slots],
+        mig_uuids=[mig.uuid for mig in slices],
+        memory_total_mib=gpu.memory_mib,
+        power_default_w=gpu.power_default_w,
+        captured=plan.captured,
+        withheld=plan.withheld,
+        driver_version=gpu.driver_version,
+        vbios_version=gpu.vbios_version,
+        mode=plan.mode,
+        rule=plan.rule,
+        baseline=str(plan.baseline) or None,
+    )
+    if slices:
+        record.mig_share = len(slices) / len(gpu.mig_devices)
+        with contextlib.suppress(ZeroDivisionError):
+            # Compute instances of one GPU instance all show its memory, so weigh, don't add up.
+            whole = sum(mig.memory_mib or 0 for mig in gpu.mig_devices)
+            ours = sum(mig.memory_mib or 0 for mig in slices)
+            record.mig_share = ours / max(whole, gpu.memory_mib or 0) or record.mig_share
+    for name, asked in plan.asked.items():
+        restore = "pending" if name in plan.settings.given() else None
+        record.settings[name] = Setting(asked.text, asked.source, restore=restore)
+    return record

@@ -1,0 +1,111 @@
+"""The Prolog: leave a pending verdict, have a child do the work, and see the verdict settled."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import time
+
+from gpuhooks.node.control import drop, verdict
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Verdict
+from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.policy.request import parse_request
+from gpuhooks.system import files, watchdog
+from gpuhooks.system.deadline import Call, Deadline
+from gpuhooks.system.errors import Failure
+
+_NO_STATE = "gpuhooks can't keep its state: {}"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_LAST_CHANCE_S = 0.2  # of the second by which a hook may pass its deadline
+
+
+def main(root: str, launcher_pid: str, config_path: str = "") -> int:
+    hook = Hook.from_launcher(root, launcher_pid, config_path)
+    hook.print(run(hook))
+    return 0
+
+
+def run(hook: Hook) -> watchdog.Result:
+    claims, seconds = Claims(hook.layout), watchdog.remembered_deadline(hook.layout)
+    started = hook.started or time.monotonic()
+    pending = Verdict(
+        format=1,
+        state=PENDING,
+        required=parse_request(hook.job.comment, hook.job.options).required,
+        wait_until=time.monotonic() + seconds,
+        drop=f"{hook.layout.drop}/{hook.claim_id}",
+    )
+    try:
+        claims.begin(hook.claim_id)
+        if not hook.job.runner_pid:
+            files.make_folder(hook.layout.named_by_slurmd)
+        verdict.write(hook.layout, hook.job, hook.claim_id, pending)
+        drop.create(pending.drop, hook.job.uid)
+    except OSError as error:
+        # With no journal nothing may be changed, and with no verdict no task can be stopped.
+        why = _NO_STATE.format(error)
+        if pending.required and _may_enforce(hook, Deadline(seconds, started)):
+            cancel_in_background(hook, why, claimed=claims.is_live(hook.claim_id))
+        else:
+            verdict.withdraw(hook.layout, hook.job, hook.claim_id)
+        return watchdog.Result(said=[why])
+
+    def work(link: watchdog.Link) -> None:
+        from gpuhooks.node.lifecycle.start import start_job
+
+        try:
+            start_job(hook, link, pending)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            link.say(why := _NO_STATE.format(error))
+            _settle_unfinished(hook, claims, why, link.deadline)
+
+    result = watchdog.supervise(work, seconds, started)
+    if not result.done:
+        why = "the Prolog could not finish its work on the GPUs"
+        _settle_unfinished(hook, claims, why, Deadline(seconds, started))
+    return result
+
+
+def _may_enforce(hook: Hook, patience: Deadline) -> bool:
+    """True also if there is no telling, as with a half-upgraded package."""
+
+    def ask() -> bool:
+        from gpuhooks.policy.loader import load
+
+        if hook.given:
+            return hook.given[0].may_enforce_for(hook.job)
+        loaded = load(hook.layout, hook.job.slurm_conf, hook.config_path, patience.part(0.5))
+        return loaded.config.may_enforce_for(hook.job)
+
+    with contextlib.suppress(Exception):
+        return Call(ask).result(Deadline(max(patience.left(), _LAST_CHANCE_S)))
+    return True
+
+
+def _settle_unfinished(hook: Hook, claims: Claims, why: str, patience: Deadline) -> None:
+    # The verdict may date from before the config was read.
+    left = verdict.read(hook.layout, hook.job, hook.claim_id)
+    enforced = left and left.required and _may_enforce(hook, patience)
+    with contextlib.suppress(Failure, OSError), claims.lock(0.3):
+        left = verdict.read(hook.layout, hook.job, hook.claim_id)
+        if left is None or left.state != PENDING:
+            return
+        if left.required and enforced:
+            left.state, left.refusals = REFUSED, [f"the request is refused: {why}"]
+            cancel_in_background(hook, left.refusals[0])
+        else:
+            left.state, left.node_notices = READY, [why]
+            verdict.withdraw(hook.layout, hook.job, hook.claim_id)  # the next may find no room
+        verdict.write(hook.layout, hook.job, hook.claim_id, left)
+
+
+def cancel_in_background(hook: Hook, reason: str, claimed: bool = True) -> None:
+    from gpuhooks.system import spawn
+
+    job = hook.job
+    if job.runner_pid is None:
+        arguments = (hook.claim_id, job.het_leader or "", job.slurm_conf, reason[:2000])
+        spawn.detached("cancel", hook.layout, *arguments, *([] if claimed else ["unclaimed"]))

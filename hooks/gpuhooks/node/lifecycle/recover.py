@@ -1,0 +1,145 @@
+"""Repair: drop dead claims, reconcile every GPU we have a say on, and restart the sampler."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+from gpuhooks.hardware.device import Settings
+from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
+from gpuhooks.node.control.reconcile import why_not_restored
+from gpuhooks.node.lifecycle import closing, last_steps, mps_repair
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.site import Site, site_for
+from gpuhooks.policy import loader
+from gpuhooks.policy.baseline import baseline_for
+from gpuhooks.policy.config import Config
+from gpuhooks.slurm import controller
+from gpuhooks.slurm.job import Job
+from gpuhooks.system import watchdog
+from gpuhooks.system.data import replace
+from gpuhooks.system.deadline import Call, Deadline
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.proc import is_running
+
+# With the default deadline, this stays within the minute that a HealthCheckProgram has.
+_CONTROLLER_S = 25.0
+
+
+def main(root: str, node: str) -> int:
+    """As the sampler calls it: the claims say all that is needed."""
+    run(Layout(root, node), None, None)
+    return 0
+
+
+def run(layout: Layout, slurm_conf: str | None, config_path: str | None) -> watchdog.Result:
+    layout.create()
+    seconds = watchdog.remembered_deadline(layout) + _CONTROLLER_S
+    work = functools.partial(_recover, layout, slurm_conf, config_path)
+    return watchdog.supervise(work, seconds, time.monotonic())
+
+
+def _recover(
+    layout: Layout, slurm_conf: str | None, config_path: str | None, link: watchdog.Link
+) -> None:
+    claims, config = Claims(layout), Config()
+    if slurm_conf:
+        loaded = loader.load(layout, slurm_conf, config_path, Deadline(5))
+        config = loaded.config
+        if loaded.problem:
+            link.say(loaded.problem)
+    with Worker(layout, _site(claims, config), link, "recover", None) as worker:
+        _repair(worker, config, slurm_conf)
+
+
+def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
+    claims, link = worker.claims, worker.link
+    with worker.trying("look after the MPS daemons"):
+        mps_repair.run(worker)
+    dead = _dead_claims(worker, slurm_conf)
+    link.extend(worker.site.deadline_s)
+
+    if dead:
+        why = "no Epilog came: the job was found gone, and its energy is counted until then"
+        closing.end_claims(worker, dead, closing.Ending(why_incomplete=why))
+        link.say(
+            f"dropped the claims of jobs that are gone: {', '.join(split_id(d)[0] for d in dead)}"
+        )
+    known = {hold.uuid: hold for name in claims.ended_ids() for hold in _holds(claims, name)}
+    with worker.trying("find the GPUs' baselines"):
+        known.update(_baselines(worker, config, known))
+    was_dirty = claims.journals.dirty()
+    uuids = {*known, *was_dirty, *claims.journals.journalled()} - _held_by_torn_claims(claims)
+    outcomes = worker.reconcile(uuids, worker.deadline.part(0.7), known)
+    for uuid, outcome in outcomes.items():
+        if trouble := why_not_restored(outcome):
+            link.say(f"{uuid} is still dirty: {trouble}")
+            link.failed()
+        elif uuid in was_dirty:
+            link.say(f"{uuid} is clean again")
+    last_steps.wind_up(worker, prompt=False)
+
+
+def _holds(claims: Claims, name: str) -> list[ClaimedGpu]:
+    claim = claims.load(name)
+    return [hold for hold in claim.holds if hold.journal] if claim else []
+
+
+def _site(claims: Claims, config: Config) -> Site:
+    """With no config, go by what the claims and the journals remember of it."""
+    site = site_for(config, claims.layout)
+    if config.path:
+        return site
+    for name in claims.live_ids() + claims.ended_ids():
+        if claim := claims.load(name):
+            return claim.site
+    journals = map(claims.journals.load, claims.journals.journalled())
+    return replace(site, simulation=next((j.simulation for j in journals if j), None))
+
+
+def _dead_claims(worker: Worker, slurm_conf: str | None) -> list[str]:
+    """Listed before the controller is asked, so that its answer is never older than a claim."""
+    dead, questions = [], {}
+    for name in worker.claims.live_ids():
+        (job_id, born), claim = split_id(name), worker.claims.load(name)
+        if claim and claim.job.runner_pid:
+            dead += [] if is_running(claim.job.runner_pid, born) else [name]
+        elif claim or (slurm_conf and job_id.isdecimal()):
+            stub = Job(job_id, worker.layout.node, 0, 0, "", slurm_conf=slurm_conf or "")
+            questions[name] = Call(
+                functools.partial(controller.has_left, claim.job if claim else stub)
+            )
+    patience = Deadline(_CONTROLLER_S)
+    for name, question in questions.items():
+        try:
+            dead += [name] if question.result(patience, "the controller") else []
+        except Failure as error:
+            worker.link.say(f"job {split_id(name)[0]} is taken to be alive: {error}")
+    return dead
+
+
+def _baselines(
+    worker: Worker, config: Config, known: dict[str, ClaimedGpu]
+) -> dict[str, ClaimedGpu]:
+    claims = worker.claims
+    if config.all_off:
+        wanted = dict.fromkeys(claims.journals.journalled(), Settings())
+    elif config.baseline or (config.path and claims.journals.journalled()):
+        gpus = worker.driver.inventory(worker.deadline.part(0.6)).gpus
+        baselines = {gpu.uuid: baseline_for(config, gpu, worker.layout.node) for gpu in gpus}
+        wanted = {uuid: baseline for uuid, baseline in baselines.items() if baseline is not None}
+    else:
+        return {}
+    return {
+        uuid: replace(known.get(uuid, ClaimedGpu(uuid)), baseline=baseline)
+        for uuid, baseline in wanted.items()
+        if not claims.on(uuid)
+    }
+
+
+def _held_by_torn_claims(claims: Claims) -> set[str]:
+    """Unknown means alive: such a job keeps its settings until its Epilog."""
+    torn = {name for name in claims.live_ids() if claims.load(name) is None}
+    journals = {uuid: claims.journals.load(uuid) for uuid in claims.journals.journalled()}
+    return {uuid for uuid, journal in journals.items() if journal and journal.holder in torn}

@@ -1,0 +1,160 @@
+"""The Prolog's work: claim the job's GPUs, apply the plan, settle the verdict, start capture."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuhooks.node.control import public, verdict
+from gpuhooks.node.control.claims import Claim
+from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
+from gpuhooks.node.lifecycle import claiming, last_steps, new_claim
+from gpuhooks.node.lifecycle.applying import Application
+from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.planning import Assessment, assess
+from gpuhooks.node.lifecycle.prolog import cancel_in_background
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.site import site_for
+from gpuhooks.policy import loader
+from gpuhooks.policy.loader import Loaded
+from gpuhooks.policy.request import parse_request
+from gpuhooks.records import store
+from gpuhooks.records.summary import Note
+from gpuhooks.system import watchdog
+from gpuhooks.system.data import replace
+from gpuhooks.system.deadline import Deadline, boot_time
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
+
+_HAND_OVER_S = 5.0
+
+
+def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
+    if hook.given:
+        loaded, site = Loaded(hook.given[0]), hook.given[1]
+    else:
+        patience = link.deadline.part(0.3)
+        loaded = loader.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
+        site = site_for(loaded.config, hook.layout)
+        watchdog.remember_deadline(hook.layout, site.deadline_s)
+    link.set_deadline(site.deadline_s)
+    with Worker(hook.layout, site, link, "prolog", hook.job.id) as worker:
+        worker.log.info("job_starting", uid=hook.job.uid, slurm_gpus=hook.job.gpus)
+        out = replace(pending, wait_until=link.deadline.at)
+        try:
+            _start(hook, worker, loaded, out)
+        except Failure as error:
+            if not hook.job.runner_pid:
+                raise
+            link.say(str(error))  # `gpuhooks run` stops here, and leaves no record
+            link.set_status(error.exit_code)
+            return
+        last_steps.wind_up(worker, prompt=not hook.job.runner_pid, refused=bool(out.refusals))
+    _hand_over(worker, hook.claim_id)
+
+
+def _hand_over(worker: Worker, claim_id: str) -> None:
+    """Stay the GPUs' client until the sampler is: without persistence mode they would unload."""
+    if (claim := worker.claims.load(claim_id)) and claim.sampled:
+        first_totals = os.path.join(claim.record, store.TOTALS)
+        Deadline(_HAND_OVER_S).poll(
+            lambda: not worker.claims.is_live(claim_id) or os.path.exists(first_totals), every=0.02
+        )
+
+
+def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
+    config, claims = loaded.config, worker.claims
+    if loaded.problem:
+        worker.log.error("config_unusable", error=loaded.problem)
+        out.node_notices.append(printable(loaded.problem))
+    out.summary = config.summary
+    if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
+        out.required |= not parse_request(hook.job.comment, hook.job.options).optional
+    out.required = out.required and config.may_enforce_for(hook.job)
+    _publish(hook, worker, out)
+
+    to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()
+    found = assess(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
+    claim = new_claim.new_claim(hook, worker.site, found, config)
+    if claim.summary:
+        for uuid, counter in worker.counters(claim.gpus, worker.deadline.part(0.4)).items():
+            claim.gpus[uuid].energy_start_mj = counter
+        claim.summary.started_boot_s = boot_time()
+    if (affected := claiming.take(worker, claim)) is None:
+        worker.log.warning("job_ended_during_prolog")
+        return
+
+    done = Application(worker, found.plan, claim)
+    done.run(affected)
+    out.refusals = done.refusals
+    out.node_notices += done.notices
+    if worker.link.retry:
+        done.faults.append("the Prolog's worker died, and its work was repeated")
+    _save(worker, claim, out, done.faults)
+    worker.reconcile(done.to_undo, worker.deadline.part(0.5))
+
+    _settle(out, found, claim, done.exports)
+    if hook.layout.root != "/" and not hook.job.runner_pid:
+        out.exports["GPUHOOKS_ROOT"] = hook.layout.root  # `gpuhooks mark` must find the verdict
+    said = out.refusals or out.notices or out.node_notices
+    out.quiet = not (said or out.hidden or (out.allocated and out.exports))
+    if out.refusals:
+        cancel_in_background(hook, "; ".join(out.refusals))
+    _publish(hook, worker, out)
+    worker.log.info(
+        "job_refused" if out.refusals else "job_started",
+        gpus=out.allocated,
+        refusals=out.refusals,
+        notices=out.notices + out.node_notices,
+    )
+    with worker.trying("open the job's record"):
+        _open_record(worker, claim.id)
+
+
+def _publish(hook: Hook, worker: Worker, out: Verdict) -> None:
+    """Write the verdict, unless the job has ended or the watchdog has given its own."""
+    with worker.claims.lock():
+        current = verdict.read(hook.layout, hook.job, hook.claim_id)
+        if worker.claims.is_live(hook.claim_id) and (not current or current.state == PENDING):
+            verdict.write(hook.layout, hook.job, hook.claim_id, out)
+
+
+def _save(worker: Worker, claim: Claim, out: Verdict, faults: list[str]) -> None:
+    with worker.claims.editing(claim.id) as live:
+        if live is None:
+            return
+        for old, new in zip(live.holds, claim.holds):
+            if old.settings != new.settings:
+                worker.claims.journals.mark_dirty(new.uuid)
+        live.holds, live.started = claim.holds, True
+        if live.summary:  # its notes may be another Prolog's by now
+            live.summary.gpus = list(claim.gpus.values())
+            live.summary.refusals = out.refusals
+            live.summary.notices += out.node_notices
+            live.summary.notes += [Note(time.time(), "fault", fault) for fault in faults]
+        public.write(worker.layout, live)
+
+
+def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, str]) -> None:
+    hidden = {gpu.uuid for gpu in found.plan.gpus if not gpu.shown}
+    slots = {slot.uuid: slot.gpu for slot in found.allocation.slots if slot.uuid and slot.gpu}
+    out.state = REFUSED if out.refusals else READY
+    out.notices = found.common_notices
+    out.node_notices += [notice for notice in found.plan.notices if notice not in out.notices]
+    out.numbering = [Numbered(slot.uuid, slot.file) for slot in found.allocation.numbering]
+    out.allocated = list(slots)
+    out.hidden = [uuid for uuid, gpu in slots.items() if gpu.uuid in hidden]
+    out.locks_clocks = any(hold.settings.clock or hold.settings.mem_clock for hold in claim.holds)
+    out.record, out.exports = claim.record or None, exports
+    if claim.site.simulation:
+        out.exports["GPUHOOKS_SIMULATOR"] = claim.site.simulation.folder
+
+
+def _open_record(worker: Worker, claim_id: str) -> None:
+    # Under the claim's own lock, so that this can't overwrite what its Epilog has closed.
+    with worker.claims.lock_one(claim_id, worker.deadline):
+        claim = worker.claims.load(claim_id)
+        if claim and claim.summary and worker.claims.is_live(claim_id):
+            store.Index(worker.layout.open_records).add(claim_id, claim.record)
+            store.save(claim.record, claim.summary, claim.readers)
+            worker.events.copy_to_record(claim.job.id, claim.record, claim.readers)

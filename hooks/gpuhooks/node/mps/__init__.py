@@ -1,0 +1,1 @@
+"""The MPS daemons that the live claims call for."""

@@ -1,0 +1,1 @@
+"""What a researcher runs: `run`, marks, provenance and sweeps."""

@@ -1,0 +1,1 @@
+"""The hooks around one command, without Slurm."""

@@ -1,0 +1,1 @@
+"""Files, locks, deadlines, /proc, spawning and text. Nothing here knows of GPUs or jobs."""

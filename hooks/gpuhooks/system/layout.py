@@ -1,0 +1,77 @@
+"""Where one node's state lives. The launchers repeat `claims` and `verdicts` in shell."""
+
+from __future__ import annotations
+
+# os is imported where it is needed, since the TaskProlog does without.
+
+# The link through which each folder of code was reached, where an upgrade moves such a link.
+LINKS: dict[str, str] = {}
+REFUSAL_TOLD = "told-refusal"  # in a job's drop folder: a task has printed why the job is stopped
+
+
+class Layout:
+    """These paths don't come from the config, so no edit of it can hide a running job's state."""
+
+    def __init__(self, root: str, node: str) -> None:
+        self.root = root
+        self.node = node
+        top = root.rstrip("/")
+        self.default_spool = f"{top}/var/spool/gpuhooks"
+        self.default_log = f"{top}/var/log/gpuhooks"
+
+        # Cleared by a reboot, like the GPUs' settings.
+        self.run = f"{top}/run/gpuhooks/{node}"
+        self.verdicts = f"{self.run}/verdicts"
+        self.drop = f"{self.run}/drop"
+        self.mps = f"{self.run}/mps"
+        self.simulator = f"{self.run}/simulator"
+        self.named_by_slurmd = f"{self.run}/named-by-slurmd"
+        # A user who could open a lock file could hold it, so all locks are in here.
+        self.private = f"{self.run}/private"
+        self.claims = f"{self.private}/claims"
+        self.ended = f"{self.private}/ended"
+        self.gpus = f"{self.private}/gpus"
+        self.events = f"{self.private}/events"
+
+        # Kept over a reboot.
+        self.lib = f"{top}/var/lib/gpuhooks/{node}"
+        self.last_good_config = f"{self.lib}/last-good-config.json"
+        self.open_records = f"{self.lib}/open"
+        self.outbox = f"{self.lib}/outbox"
+
+    def lock(self, name: str) -> str:
+        return f"{self.private}/{name}.lock"
+
+    def create(self) -> None:
+        import os
+
+        umask = os.umask(0o022)  # tasks must reach their verdicts, whoever comes first after boot
+        try:
+            os.makedirs(self.private, 0o700, exist_ok=True)
+            for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
+                os.makedirs(folder, 0o755, exist_ok=True)
+            os.makedirs(self.events, exist_ok=True)
+        finally:
+            os.umask(umask)
+
+
+def slurmds_node(root: str) -> str | None:
+    """The name under which Prologs have run here since boot, if there is just one."""
+    import os
+
+    try:
+        names = os.listdir(os.path.join(root, "run/gpuhooks"))
+    except OSError:
+        return None
+    names = [name for name in names if os.path.exists(Layout(root, name).named_by_slurmd)]
+    return names[0] if len(names) == 1 else None
+
+
+def user_records() -> str:
+    """Where `gpuhooks run` keeps an ordinary user's records, and all simulated ones."""
+    import os
+
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    return os.path.join(state, "gpuhooks")

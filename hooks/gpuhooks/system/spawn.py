@@ -1,0 +1,68 @@
+"""Starts our Python, isolated from the environment, in the hooks or in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+
+import gpuhooks
+from gpuhooks.system import systemd
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import LINKS, Layout
+
+_NEEDED = ("pynvml", "psutil", "yaml", "structlog", "typing_extensions")
+
+
+@functools.cache
+def python_command(python: str = sys.executable) -> list[str]:
+    """-IS leaves out PYTHON* variables, the working folder and site-packages, so ours are named."""
+    folders = [os.path.dirname(gpuhooks.__path__[0])]
+    for name in _NEEDED:
+        if (spec := importlib.util.find_spec(name)) and spec.origin:
+            package = spec.submodule_search_locations is not None
+            folders.append(
+                os.path.dirname(os.path.dirname(spec.origin) if package else spec.origin)
+            )
+    paths = list(dict.fromkeys(os.path.abspath(LINKS.get(path, path)) for path in folders))
+    code = f"import sys; sys.path += {paths!r}; from gpuhooks.entry.main import main; main()"
+    return [python, "-IS", "-c", code]
+
+
+def detached(role: str, layout: Layout, *arguments: str) -> subprocess.Popen[bytes]:
+    """Slurm waits for a hook's output to close and then kills its process group: leave both."""
+    return subprocess.Popen(
+        [*python_command(), role, layout.root, layout.node, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+
+
+def service(role: str, layout: Layout, deadline: Deadline) -> None:
+    """Start a long-lived helper outside slurmd's cgroup where systemd runs, else detached."""
+    if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
+        passed = [name for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
+        if systemd.start(role, layout, passed, deadline):
+            return
+        command = [
+            "systemd-run",
+            "--quiet",
+            "--collect",
+            # The one before may still be on its way out, so the name is never the same.
+            f"--unit=gpuhooks-{role}-{layout.node}-{os.urandom(4).hex()}",
+            f"--description=gpuhooks {role}",
+            "--property=KillMode=process",
+            *(f"--setenv={name}={os.environ[name]}" for name in passed),
+            *python_command(),
+            *(role, layout.root, layout.node),
+        ]
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(command, capture_output=True, timeout=deadline.left(), check=True)
+            return
+    detached(role, layout)

@@ -1,0 +1,200 @@
+"""gpuhooks usage and gpuhooks node"""
+
+import csv
+import io
+import json
+import re
+import sys
+import time
+
+import pytest
+
+from gpuhooks.cli.main import main
+from gpuhooks.node.filing import shared_ledger
+from gpuhooks.records import ledger
+from gpuhooks.records.summary import INCOMPLETE, Applied, Setting
+from gpuhooks.system.layout import Layout
+from support.ledgers import gpu_of, summary_of
+from support.paths import CHECKOUT, DATA
+
+FORMAT_1 = DATA / "ledger-1"
+NAME = '=SUM(1)\udcff"\x1b[2J'
+DAY = 86400
+
+
+@pytest.fixture
+def close(tmp_path):
+    def close(job, gpus, days_ago=0.1, node="n1", **fields):
+        summary = summary_of(job, gpus, time.time() - days_ago * DAY, node=node, **fields)
+        ledger.add(layout := Layout(str(tmp_path / "root"), node), summary)
+        shared_ledger.send(layout, str(tmp_path / "ledger"), None)
+        return summary
+
+    return close
+
+
+@pytest.fixture
+def cli(tmp_path, capsys):
+    (config := tmp_path / "gpuhooks.yaml").write_text(
+        f"version: 1\npaths: {{ledger: {tmp_path}/ledger}}\n"
+        "usage: {price_per_kwh: 0.25, currency: EUR, co2_g_per_kwh: 200}\n"
+    )
+
+    def cli(line, status=0, configured=True):
+        assert main([*line.split(), *["--config", str(config)] * configured]) == status
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in line and out else out + err
+
+    return cli
+
+
+@pytest.fixture
+def month(close):
+    for node in ("n1", "n2"):
+        close(1, [gpu_of(node, 0), gpu_of(node, 1, wasted=0.25)], node=node)
+    close(2, [gpu_of("n1", 0, wasted=1, watts=100)], 3, user="u2", account="maths", name=NAME)
+    close(3, [gpu_of("n1", 2, wasted=0.5, watts=50, mig_share=0.25)], 5, user="u2")
+    close(4, [gpu_of("n2", 0, measured=0, watts=None)], 9, "n2", user="u3", state=INCOMPLETE)
+    close(5, [gpu_of("n1", 0)], 31)
+
+
+def picked(result, *names):
+    return [tuple(row[name] for name in names) for row in result["rows"]]
+
+
+def test_shares_are_weighted_and_unmeasured_is_not_wasted(month, cli):
+    result = cli("usage --since 30d --by user --sort wasted --json")
+    assert picked(result, "user", "jobs", "gpu_hours", "wasted_gpu_hours", "energy_kwh") == [
+        ("u2", 2, 1.25, 1.125, 0.15),
+        ("u1", 1, 4, 0.5, 2),
+        ("u3", 1, 1, None, None),
+    ]
+    assert result["total"] == pytest.approx({
+        "jobs": 4, "gpu_hours": 6.25, "measured_gpu_hours": 5.25, "wasted_gpu_hours": 1.625,
+        "wasted_pct": 100 * 1.625 / 5.25, "energy_kwh": 2.15, "unmetered_gpu_hours": 1,
+        "cost": 0.5375, "co2_kg": 0.43, "incomplete_records": 1, "simulated": False,
+    })  # fmt: skip
+    lines = cli("usage -n 2").splitlines()
+    assert " ".join(lines[1].split()) == "User Jobs GPU-hours Wasted Wasted % kWh Cost EUR CO2 kg"
+    assert lines[4].split() == ["Total", "4", "6.25", "1.62", "31", "2.15", "0.537", "0.430"]
+    assert "first 2 rows" in lines[5]
+    assert "16 % of the GPU-hours were not measured" in lines[6]
+
+
+def test_groups_filters_and_periods(month, cli):
+    def hours(options, key):
+        return picked(cli(f"usage --json {options}"), key, "gpu_hours")
+
+    assert hours("--by node", "node") == [("n1", 3.25), ("n2", 3)]
+    assert hours("--by account --sort name", "account") == [("maths", 1), ("physics", 5.25)]
+    assert hours("--by partition --node n[2-9]", "partition") == [("gpu", 3)]
+    assert hours("--by job --user u2,u3 --account physics", "job_id") == [("4", 1), ("3", 0.25)]
+    assert hours("--by job --since 40d --until 8d --sort name", "job_id") == [("4", 1), ("5", 1)]
+    assert "no such job" in cli("usage --user u1';--")
+
+
+def test_a_jobs_name_stays_text_and_cannot_hide_its_line(month, cli):
+    (row,) = csv.DictReader(io.StringIO(cli("usage --by job --account maths --csv")))
+    assert row["name"] == '\\x3dSUM(1)\\xff"\\x1b[2J'
+    assert (row["job_id"], row["gpu_hours"], row["simulated"]) == ("2", "1.0", "false")
+
+
+def test_with_no_config_it_reads_this_host_and_knows_no_price(month, cli):
+    total = cli("usage --json", configured=False)["total"]
+    assert (total["gpu_hours"], total["cost"], total["co2_kg"]) == (6.25, None, None)
+    assert "Only this host's jobs" in cli("usage", configured=False)
+
+
+def test_a_records_last_line_counts_and_damage_costs_no_other(close, cli, tmp_path):
+    summary = close(1, [gpu_of("n1", 0)], 1.5, state=INCOMPLETE)
+    summary.duration_s += DAY
+    ledger.add(Layout(str(tmp_path / "root"), "n1"), summary)
+    close(1, [gpu_of("n1", 0)], 1.4, attempt=1)
+    for path in list(tmp_path.glob("ledger/n1/*")):
+        text = path.read_bytes().replace(b"\n", b"\r\n")
+        path.write_bytes(b"\xef\xbb\xbf" + text)
+    path.write_bytes(b'{"format":1,"job_id":"9\n\0\xff\n\n' + text + b'{"format":1,"gpus":[{')
+    result = cli("usage --json")
+    assert (result["total"]["gpu_hours"], result["damaged_lines"]) == (26, 3)
+    assert cli("usage --until 1d --json")["total"]["gpu_hours"] == 1
+
+    lines = [json.loads(line) for line in text.splitlines()]
+    path.write_text("".join(json.dumps(x, sort_keys=True, separators=",:") + "\n" for x in lines))
+    assert cli(f"usage --json --ledger {tmp_path}/ledger")["total"]["gpu_hours"] == 26
+
+    path.write_text('{"format":2}\n')
+    assert "need a newer gpuhooks" in cli("usage", 1)
+
+
+def test_a_line_is_read_whole_whatever_its_name_and_the_order_of_its_keys(close, cli, tmp_path):
+    names = ["plain", "run[3]", ',"gpus":[', "last"]
+    at_noon = time.time() % DAY / DAY + 0.5  # so that they share a file
+    for job, name in enumerate(names):
+        close(job, [gpu_of("n1", 0)], at_noon, name=name)
+    (path,) = tmp_path.glob("ledger/n1/*")
+    first, rest = path.read_text().split("\n", 1)
+    path.write_text(f"{json.dumps(json.loads(first), sort_keys=True, separators=',:')}\n{rest}")
+    result = cli(f"usage --by job --sort name --json --ledger {tmp_path}/ledger")
+    assert [(row["name"], row["gpu_hours"]) for row in result["rows"]] == [(n, 1) for n in names]
+
+
+def test_mistakes_get_one_line(cli, close, monkeypatch):
+    assert "there is no ledger at" in cli("usage", 1)
+    close(1, [gpu_of("n1", 0)], 40)
+    for line, status, said in (
+        ("usage --since 30", 2, "give an age such as 30d"),
+        ("usage --since 2026-13-01", 2, "give an age such as 30d"),
+        ("usage --since 1d --until 2d", 2, "is not after"),
+        ("usage --by users", 2, "choose from user, account"),
+        ("usage --node n[1-", 2, "n[1-"),
+        ("usage -n -1", 2, "can't be negative"),
+        ("node n9", 1, "has no node n9"),
+        ("node n1", 1, "try an earlier --since"),
+    ):
+        (message,) = cli(line, status).splitlines()
+        assert said in message
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    for line in ("usage", "node n1"):
+        assert "needs duckdb: install the slurm-gpu-hooks-analysis RPM" in cli(line, 1)
+
+
+def test_a_bad_gpu_stands_out_and_one_locked_low_does_not(close, cli):
+    locked = {"clock": Setting("705", "option", Applied(705, 705))}
+    for node, mhz in (("n1", 1980), ("n2", 1965), ("n3", 1950)):
+        close(1, [gpu_of(node, 0, mhz=mhz), gpu_of(node, 1, mhz=1410, name="A100")], node=node)
+    close(2, [gpu_of("n1", 0, mhz=705, settings=locked)])
+    close(3, [gpu_of("n4", 0, mhz=300)], node="n4", simulated=True)
+    trouble = {"throttled": {"heat": 1800, "power cap": 360}, "errors": ["GPU is lost"]}
+    bad = gpu_of("n17", 0, mhz=1572, celsius=85, seen=trouble)
+    close(4, [bad, gpu_of("n17", 1, mhz=705, settings=locked)], node="n17")
+
+    first, second = cli("node n17 --json", 1)["gpus"]
+    assert (first["loaded_clock_mhz"], first["peers"]["loaded_clock_mhz"]) == (1572, 1965)
+    assert (first["throttled_pct"], first["power_capped_pct"], first["peers"]["gpus"]) == (
+        50,
+        10,
+        3,
+    )
+    assert [found["kind"] for found in first["findings"]] == ["slow", "hot", "throttled", "fault"]
+    assert (second["peers"]["loaded_clock_mhz"], second["findings"]) == (705, [])
+    page = cli("node n17", 1)
+    assert "GPU 0: its clock under load is 20 % below its peers'" in page
+    assert "last in job 4: GPU is lost" in page
+    assert cli("node --node n2").splitlines()[-1] == "No findings"
+    assert cli("node n4 --json")["gpus"][0]["peers"]["loaded_clock_mhz"] is None
+
+
+def test_format_1_opens(cli):
+    where = f"--ledger {FORMAT_1} --since 2026-02-01 --json"
+    figures = picked(cli(f"usage --by job {where}"), "job_id", "gpu_hours", "wasted_pct", "cost")
+    assert figures == [("4242", 2, 25, 0.25), ("4243", 1, None, None)]
+    (gpu, _) = cli(f"node n1 {where}", 1)["gpus"]
+    assert (gpu["loaded_clock_mhz"], gpu["faults"], gpu["failed_restores"]) == (1320, 1, 1)
+
+
+def test_the_manuals_commands_run(close, cli):
+    close(1, [gpu_of("n17", 0)], node="n17")
+    text = (CHECKOUT / "docs/usage.md").read_text()
+    commands = re.findall(r"(?m)^gpuhooks ([^#\n]*)", text)
+    assert len(commands) == 4
+    assert all(map(cli, commands))

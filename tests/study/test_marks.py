@@ -1,0 +1,159 @@
+"""gpuhooks mark: from the job, through its drop folder, to energy for each phase."""
+
+import bisect
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gpuhooks.analysis.report import phases
+from gpuhooks.records import marks
+from support.paths import DATA
+from support.site import until
+from support.study import FIXTURES, START, cli, cli_json, write_marks, write_node
+
+TWO_NODES = {"nodelist": "n[1-2]", "node_count": 2}
+
+
+def busy(first, last, length=101):
+    return [300 if first <= second <= last else 100 for second in range(length)]
+
+
+def test_a_phase_marked_on_one_node_has_the_energy_of_all():
+    shutil.copy(FIXTURES / marks.FILE, write_node(7, busy(20, 60), **TWO_NODES))
+    write_node(7, busy(15, 55), late_s=5, node="n2", **TWO_NODES)
+    report = cli_json("report", 7)
+    (solve,) = report["phases"]
+    assert (solve["started_at"], solve["duration_s"]) == (START + 20, 40)
+    assert (solve["energy_j"], solve["power_mean_w"]) == (2 * 300 * 40, 600)
+    assert (solve["energy_estimate"], solve["energy_partial"]) == (False, False)
+    assert solve["metrics"]["steps"]["per_joule"] == 0.02
+    gflops = report["metrics"]["gflops"]
+    assert gflops["per_joule"] == pytest.approx(9120 / report["energy_j"])
+    assert gflops["per_watt"] == pytest.approx(9120 / (report["energy_j"] / 105))
+    page = cli("report", 7).stdout
+    assert "solve      1     40.0  24,000    600   1,005" in page
+    assert "Provenance: /home/user/provenance-7" in page
+
+
+def test_a_missing_node_leaves_work_per_joule_unknown():
+    shutil.copy(FIXTURES / marks.FILE, write_node(7, busy(20, 60), **TWO_NODES))
+    report = cli_json("report", 7)
+    assert report["phases"][0]["energy_partial"]
+    assert report["phases"][0]["metrics"]["steps"]["per_joule"] is None
+    assert report["metrics"]["gflops"]["per_joule"] is None
+
+
+def test_the_counter_corrects_the_power_samples():
+    folder = write_node(7, [100] * 61, counters=[0] * 30 + [3 * 10**6] * 30 + [9 * 10**6])
+    write_marks(folder, (25, "start", "a"), (35, "stop", "a"))
+    assert cli_json("report", 7)["phases"][0]["energy_j"] == 500 + 1000
+
+
+def test_phases_of_a_real_h100_agree_with_its_counter():
+    """Of the recording, the record keeps a row a second and the counter every thirty."""
+    with open(DATA / "h100/trace.csv") as file:
+        trace = list(csv.DictReader(file))
+    times = [float(row["unix_time"]) - float(trace[0]["unix_time"]) for row in trace]
+    kept = [trace[bisect.bisect_left(times, second)] for second in range(int(times[-1]) + 1)]
+    counters = [int(row["energy_mj"]) - int(trace[0]["energy_mj"]) for row in kept]
+    folder = write_node(7, [int(row["power_mw"]) / 1000 for row in kept], counters=counters)
+    counted = {}
+    for name in ("hold", "matmul", "membw", "one_thread", "burst"):
+        first, *_, last = (at for at, row in enumerate(trace) if row["phase"] == name)
+        write_marks(folder, (times[first], "start", name), (times[last], "stop", name))
+        counted[name] = (int(trace[last]["energy_mj"]) - int(trace[first]["energy_mj"])) / 1000
+    found = {phase["name"]: phase["energy_j"] for phase in cli_json("report", 7)["phases"]}
+    assert found == pytest.approx(counted, rel=0.06)
+
+
+def test_repeated_overlapping_and_unpaired_marks():
+    write_marks(
+        write_node(7, [100] * 101),
+        *[(0, "start", "step"), (10, "stop", "step"), (20, "start", "step"), (25, "stop", "step")],
+        *[(1, "start", "all"), (2, "start", "all"), (8, "stop", "all"), (9, "stop", "all")],
+        *[(5.2, "start", "blink"), (5.4, "stop", "blink"), (7, "stop", "x"), (90, "start", "open")],
+    )
+    report = cli_json("report", 7)
+    found = {p["name"]: (p["energy_j"], p["energy_estimate"]) for p in report["phases"]}
+    assert found == {
+        "step": (1500, False), "all": (800, False), "blink": (20, True), "open": (1000, False),
+    }  # fmt: skip
+    assert report["mark_problems"] == [
+        "x was stopped without a start",
+        "open was not stopped, and counts to the end",
+    ]
+
+
+def test_a_large_job_gets_an_estimate_unless_all_rows_are_asked_for():
+    for node in ("n1", "n2"):
+        seen = {"samples": phases.MAX_ROWS}
+        folder = write_node(7, busy(200, 600, 1001), node=node, seen=seen, **TWO_NODES)
+    write_marks(folder, (200, "start", "solve"), (600, "stop", "solve"))
+    (rough,), (exact,) = (cli_json("report", 7, *more)["phases"] for more in ([], ["--exact"]))
+    assert (exact["energy_j"], exact["energy_estimate"]) == (240_000, False)
+    assert (rough["energy_j"], rough["energy_estimate"]) == (pytest.approx(240_000, rel=0.02), True)
+    assert "~ an estimate" in cli("report", 7).stdout
+
+
+def test_marks_under_run_and_a_fixed_amount_of_work(node):
+    script = "$0 mark start solve; $0 simulate load --amount 0.3; $0 mark stop solve --metric n=6"
+    options = ("--simulate=a100", "--gpu-clock=705", "--gpu-sample=0.1", "--json")
+    done = node.cli("run", *options, "sh", "-ec", script, node.installation.gpuhooks)
+    report = json.loads(done.stdout)
+    (solve,) = report["phases"]
+    assert 0.6 < solve["duration_s"] < report["duration_s"]  # at half of the top clock
+    assert 0 < solve["energy_j"] < report["energy_j"]
+    assert report["metrics"]["n"]["per_joule"] == pytest.approx(6 / report["energy_j"])
+
+
+def test_only_sound_marks_are_collected_and_only_so_many(node, tmp_path):
+    node.prolog(7)
+    (drop,) = Path(node.layout().drop).iterdir()
+    node.cli("mark", "start", "<b>é</b>", env={"SLURM_JOB_ID": "7"})
+    stored = node.records(7)[0] / marks.FILE
+    until(stored.exists, "the sampler to collect the mark")
+
+    sound = {"format": 1, "kind": "start", "elapsed_s": 1, "name": "other"}
+    (tmp_path / "elsewhere").write_text(json.dumps(sound))
+    (drop / "mark.link").symlink_to(tmp_path / "elsewhere")
+    os.mkfifo(drop / "mark.fifo")
+    wrong = [{"name": "\x1b[2J"}, {"kind": "full", "name": None}, {"metrics": {"x": 1e308}}]
+    for number, change in enumerate([*wrong, {"elapsed_s": "soon"}, {"pad": "x" * 5000}]):
+        (drop / f"mark.{number}").write_text(json.dumps(sound | change))
+    until(lambda: not list(drop.glob("mark.*")), "the sampler to clear the folder")
+    assert len(stored.read_text().splitlines()) == 1
+
+    with stored.open("a") as file:
+        file.write(" " * (marks.MAX_BYTES - stored.stat().st_size - 2) + "\n")
+    for name in ("last", "lost"):
+        node.cli("mark", "--metric", f"{name}=1", env={"SLURM_JOB_ID": "7"})
+    node.epilog(7)
+    report = node.report(7)
+    assert ([p["name"] for p in report["phases"]], [*report["metrics"]]) == (["<b>é</b>"], ["last"])
+    assert "too many marks" in report["mark_problems"][0]
+    node.assert_at_rest()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "say what to mark"),
+        (["start"], "name the phase"),
+        (["start", "a\nb"], "is not a name"),
+        (["--metric", "gflops"], "such as gflops=9120"),
+        (["--metric", "gflops=nan"], "such as gflops=9120"),
+        (["start", "solve"], "this is no job"),
+    ],
+)
+def test_mistakes(argv, message, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert message in cli("mark", *argv, status=2).stderr
+
+
+def test_a_job_with_no_record_goes_on(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert "not kept: job 7 has no record" in cli("mark", "start", "solve").stderr
