@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuhooks.hardware.nvidia.driver import Driver
+from gpuhooks.hardware.backend import Backend
 from gpuhooks.policy.config import parse_config
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
@@ -132,7 +132,7 @@ def check(case, root, config, gpu):
 
 
 def main():
-    driver, results = Driver(None), {}
+    driver, results = Backend(None), {}
     gpu = driver.inventory(Deadline(30)).gpus[0]
     device = driver.device(gpu.uuid)
     # A new root has no journal, so there is nothing for a hook to put back either.

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 
-import gpuhooks.entry.sampler  # noqa: F401  # for all that a real sampler loads
+import gpuhooks.node.capture.helpers  # noqa: F401  # for all that a real sampler loads
 from gpuhooks.hardware.nvidia.nvml import pynvml
 from gpuhooks.node.capture.sampler import Sampler
 from gpuhooks.system.deadline import boot_time

@@ -1,5 +1,6 @@
 import fcntl
 import os
+import sys
 
 import pytest
 
@@ -60,6 +61,20 @@ def private_state(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def reported_crashes(monkeypatch):
+    """A bug that our code reports and survives, as in a thread, fails the test all the same."""
+    reported = []
+
+    def report(*info):
+        reported.append(info[1])
+        sys.__excepthook__(*info)
+
+    monkeypatch.setattr(sys, "excepthook", report)
+    yield reported
+    assert reported == []
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process, and return what it printed."""
@@ -95,3 +110,4 @@ def lab(shared_lab):
     """Two nodes under a real Slurm, with the hooks and simulated GPUs."""
     with shared_lab.for_one_test():
         yield shared_lab
+    shared_lab.assert_no_crash()

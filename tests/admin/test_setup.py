@@ -116,6 +116,8 @@ def test_odd_paths_work_and_no_broken_installation_fails_a_hook(odd_node):
     assert node.uuid(0) in node.task_prolog(7)
     node.cli("doctor")
 
+    node.crashes_are_expected = True
+
     def all_pass():
         node.task_prolog(7), node.task_epilog(7), node.prolog(8, "1"), node.epilog(7)
         assert node.changed() == {0: {"power": 300}}

@@ -1,6 +1,7 @@
 """What each hook imports before it returns, which is most of what it costs."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -43,14 +44,17 @@ def imports(node):
 
 def test_the_prolog_and_the_epilog_leave_dear_modules_until_they_have_returned(node, imports):
     assert "yaml" in imports(node.prolog, 6, "3")[0]  # the first reads the config
-    for hook, most in ((node.prolog, 150), (node.epilog, 125)):
+    code = f"import sys; sys.path.append({str(node.installation.lib)!r}); import pynvml"
+    argv = [node.installation.python, "-IS", "-c", f"{code}; print(*sys.modules)"]
+    of_pynvml = set(subprocess.check_output(argv, text=True).split())  # which no hook can avoid
+    for hook, most in ((node.prolog, 100), (node.epilog, 75)):
         before, after = imports(
             hook, 7, "0,1", **{"comment": REQUEST} if hook == node.prolog else {}
         )
-        assert before & DEAR == set()
+        assert before & DEAR <= of_pynvml
         assert "pynvml" in before
-        assert len(before) <= most
-        assert "structlog" in after
+        assert len(before - of_pynvml) <= most
+        assert "gpuhooks.node.filing.request" in after - before
 
 
 def test_an_edit_of_the_config_is_read_by_the_next_prolog(node):

@@ -9,9 +9,9 @@ import pytest
 
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.hardware.device import Simulation
-from gpuhooks.hardware.nvidia.driver import Driver
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.physics import Load
+from gpuhooks.hardware.vendors import open_backend
 from support.replay import H100, Replay, phases, trace
 
 CALLS = json.loads((H100 / "calls.json").read_text())
@@ -49,7 +49,7 @@ VARYING = {"PowerUsage", "Temperature", "ClockInfo(sm)", "ProcessUtilization(las
 def h100(tmp_path):
     simulation = Simulation(str(tmp_path / "simulator"), "n1", "h100")
     sim = Node(simulation)
-    return sim, Driver(simulation).device(sim.uuids[0])
+    return sim, open_backend(simulation).device(sim.uuids[0])
 
 
 def in_the_shape_of(recorded, answer):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.records import store
+from gpuhooks.node.control.index import Index
 from gpuhooks.system.deadline import boot_time
 from support.paths import DATA
 
@@ -24,7 +24,7 @@ def upgraded(node):
     for path in [*Path(at.run).rglob("*.json"), *Path(at.verdicts).iterdir()]:
         text = path.read_text().replace("@ROOT@", str(node.folder))
         path.write_text(re.sub(r'(?<="started_boot_s":)[0-9.]+', str(boot_time() - 1), text))
-    store.Index(at.open_records).add("4243.1", str(node.records(4243)[0]))
+    Index(at.open_records).add("4243.1", str(node.records(4243)[0]))
     with node.sim().changing(node.index(0)) as state:
         state.gpu_lock, state.power_limit_mw = [1320, 1320], 300_000
         state.pinned = {"energy_mj": "400000"}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpuhooks.hardware.device import Gpu, Inventory, MigDevice
-from gpuhooks.slurm.device_files import mig_files
+from gpuhooks.hardware.device_files import mig_files
 from gpuhooks.slurm.job import Job
 from gpuhooks.slurm.mapping import node_slots, resolve
 from gpuhooks.system.errors import Failure

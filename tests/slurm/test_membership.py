@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from gpuhooks.slurm.job import Job
-from gpuhooks.slurm.membership import owner_in_cgroups, owner_of
+from gpuhooks.slurm.membership import Snapshot, owner_in_cgroups
 from gpuhooks.system.proc import is_running, read_stat
 
 SLUID = "s5K1KKYAYG5D00"
@@ -77,9 +77,9 @@ def test_a_process_is_known_whatever_its_name_and_only_while_it_runs():
         child.stdout.readline()
         stat = read_stat(child.pid)
         assert (stat.name, stat.parent, stat.zombie) == (") Z 1 (\n", os.getpid(), False)
-        assert owner_of(child.pid, {os.getpid(): "run-1"}).job == "run-1"
+        assert Snapshot({os.getpid(): "run-1"}).owner(child.pid).job == "run-1"
         assert is_running(child.pid, stat.start_ticks)
         assert not is_running(child.pid, stat.start_ticks - 1)
 
     assert not is_running(child.pid, stat.start_ticks)
-    assert owner_of(child.pid, {os.getpid(): "run-1"}) is None
+    assert Snapshot({os.getpid(): "run-1"}).owner(child.pid) is None

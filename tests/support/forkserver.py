@@ -97,7 +97,14 @@ def _arm(request, killed_at):
 def _serve():
     sys.modules["rich"] = None
     ours = [f"node.lifecycle.{name}" for name in ("prolog", "start", "epilog", "end", "recover")]
-    ours += ["entry.sampler", "system.spawn", "hardware.simulator.library", "records.rows"]
+    ours += [
+        "entry.hooks",
+        "node.capture.sampler",
+        "node.filing.step",
+        "hardware.nvidia.backend",
+        "hardware.simulator.library",
+        "records.rows",
+    ]
     theirs = ("structlog", "yaml", "csv", "gzip", "shutil", "difflib", "hashlib", "base64")
     for name in (*(f"gpuhooks.{name}" for name in ours), *theirs):
         importlib.import_module(name)

@@ -20,8 +20,10 @@ class SimulatedNode(Site):
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self.end_processes()
+        if not failure:
+            self.assert_no_crash()
 
     def set_gres(self, count=4, extra_lines="", extra_gres="", extra_conf=""):
         (devices := self.folder / "dev").mkdir(exist_ok=True)

@@ -39,6 +39,7 @@ class Replay:
         self.site = Site(f"{folder}/spool", f"{folder}/log", simulation=self.sim.simulation, **site)
         self.claims, self.helpers, self.pids = Claims(self.layout), [], {}
         self.now, self._shells, self._shown = 1000.0, [], {}
+        self.summaries = {}
         self.layout.create()
         self.restart_sampler()
 
@@ -90,10 +91,12 @@ class Replay:
         """Return the claim. The PIDs of the job's processes are in `pids`, by its id."""
         shell, self.pids[job_id] = self._spawn(processes, command)
         job = Job(str(job_id), "n1", os.getuid(), os.getgid(), "someone", runner_pid=shell)
-        claim = Claim(1, f"{job_id}.{read_stat(shell).start_ticks}", job, self.site, started=True)
+        claim = Claim(
+            Claim.FORMAT, f"{job_id}.{read_stat(shell).start_ticks}", job, self.site, started=True
+        )
         policing = fields.pop("policing", None)
         claim.policing = policing or claim.policing
-        claim.summary = summary = Summary(
+        self.summaries[claim.id] = summary = Summary(
             FORMAT, job.id, 0, "n1", job.uid, job.gid, job.user, time.time(), self.now, **fields
         )
         for index in gpus:
@@ -107,9 +110,10 @@ class Replay:
             sevenths = sum(int(card.mig_profiles[number - 1][0]) for number in migs)
             gpu.mig_share = sevenths / 8 or None
             summary.gpus.append(gpu)
-            claim.holds.append(ClaimedGpu(uuid, shareable=True))
+            claim.gpus.append(ClaimedGpu(uuid, shareable=True, recorded=True))
         claim.record = store.folder_for(self.site.spool, summary)
         self.claims.begin(claim.id)
+        self.claims.drafts.save(claim.id, summary)
         self.claims.save(claim)
         drop.create(f"{self.layout.drop}/{claim.id}", job.uid)
         store.save(claim.record, summary, claim.readers)
@@ -121,7 +125,7 @@ class Replay:
         with self.claims.lock():
             self.claims.end(claim.id)
         self._poke()
-        summary = claim.summary
+        summary = self.summaries[claim.id]
         summary.state, summary.duration_s = COMPLETE, self.now - summary.started_boot_s
         for gpu in summary.gpus:
             gpu.energy_end_mj = self.counter_mj(gpu.nvml_index)

@@ -61,6 +61,8 @@ def said(report, kind):
 class Site:
     """The folder holds slurm.conf, gpuhooks.yaml, the launchers in hooks/, and run/ and var/."""
 
+    crashes_are_expected = False
+
     def __init__(self, folder, installation, **config):
         self.folder, self.installation = folder, installation
         self.config_path = folder / "gpuhooks.yaml"
@@ -191,6 +193,16 @@ class Site:
         paths = [p for f in (*folders, at.open_records, at.outbox) for p in Path(f).glob("*")]
         kept = (".lock", ".json") if "baseline" in self.config else (".lock",)
         return [path for path in paths if path.suffix not in kept]
+
+    def crashes(self):
+        """The tracebacks that any node of this folder has logged or counted."""
+        counted = [json.loads(p.read_text()) for p in self.folder.glob("run/*/*/*/crashes.json")]
+        lines = [x for p in self.folder.glob("var/log/*/*.log") for x in p.read_text().splitlines()]
+        logged = [line for line in lines if '"exception": "Traceback' in line]
+        return logged or [crash for each in counted for crash in each["latest"]]
+
+    def assert_no_crash(self):
+        assert self.crashes_are_expected or self.crashes() == []
 
     def assert_at_rest(self, *nodes):
         until(lambda: not self.processes(), "our processes to end")

@@ -53,7 +53,7 @@ _TASK_PROLOG = """\
     # Once a task has passed on the job's name, the others mostly need nothing.
     if [ "$#$inherited$SLURM_GPU_FREQ$SLURMD_TRES_FREQ" = 1 ] && read -r verdict <"$1"; then
         claim=${{1##*/}}
-        case $verdict in *',"quiet":true'[,}}]*)
+        case $verdict in '{{"format":1,'*',"quiet":true'[,}}]*)
             [ ! -e "$state/drop/${{claim#*.}}/job.json" ] || return 0
         esac
     fi
@@ -64,6 +64,10 @@ _TASK_PROLOG = """\
     [ -z "$inherited" ] || echo unset CUDA_MPS_PIPE_DIRECTORY
     for file; do
         read -r verdict <"$file" || continue
+        case $verdict in '{{"format":1,'*) ;; '{{"format":'*)
+            echo "print gpuhooks: $file has a format that needs a newer gpuhooks, so it is ignored"
+            continue
+        esac
         case ${{verdict#*'"state":'}} in '"refused"'* | '"pending","required":true'*)
             echo "print gpuhooks: the job's request is refused: see gpuhooks report"
             return {stop}

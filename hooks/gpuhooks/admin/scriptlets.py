@@ -15,16 +15,17 @@ import psutil
 import gpuhooks
 from gpuhooks.admin import launchers
 from gpuhooks.hardware.device import Settings
-from gpuhooks.node.capture import wake
+from gpuhooks.node.capture import service
+from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import ClaimedGpu, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
 from gpuhooks.node.filing.exporters.publish import textfile_path
+from gpuhooks.node.filing.sink import ARCHIVE, queued
 from gpuhooks.node.lifecycle import closing, last_steps
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.site import site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
-from gpuhooks.records import store
 from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
 from gpuhooks.system import files, systemd, watchdog
 from gpuhooks.system.deadline import Deadline
@@ -69,11 +70,11 @@ def erase(root: str, nodes: list[Layout]) -> None:
         os.replace(f"{link}.new", link)
     _wait_for_hooks(root, nodes)
     restored = [_supervise(layout, _put_back) for layout in nodes]
-    _wait_for_hooks(root, nodes)  # the archiver
+    _wait_for_hooks(root, nodes)  # the filing step
     _end(list(_ours(root)))
     for layout in nodes:
         _remove_textfile(layout)
-        if waiting := len(store.Index(layout.outbox).entries()):
+        if waiting := len(queued(layout, ARCHIVE)):
             _say(f"{waiting} records did not reach the archive, and stay in the node's spool")
     if not all(restored):
         _say("not all is put back: reboot the node. Its state and its log are left in place")
@@ -136,7 +137,7 @@ def _end(processes: list[Process]) -> None:
 
 def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
     def in_child(link: watchdog.Link) -> None:
-        site = site_for(loader.last_good(layout) or Config(), layout)
+        site = site_for(loader.last_good(layout) or Config(), layout, for_hook=True)
         with Worker(layout, site, link, "package", None) as worker:
             work(worker)
 
@@ -153,14 +154,15 @@ def _restart_sampler(worker: Worker) -> None:
     old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
     # It has the hooks' paths, and we have only rpm's. Anyone's process can have its arguments, so
     # only the PID that it left in the private folder is believed.
-    with contextlib.suppress(OSError, ValueError, psutil.Error):
-        pid = int(files.read(f"{worker.layout.private}/sampler.pid", 20))
-        if pid in dict(old):
+    if (pid := service.announced_pid(worker.layout)) in dict(old):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             env = psutil.Process(pid).environ()
             os.environ.update({key: env[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in env})
     _end(old)
+    if old:
+        service.expect_successor(worker.claims)
     with worker.trying("start the sampler"):
-        worker.keep_sampler(worker.deadline)
+        service.ensure(worker.claims, worker.log, worker.deadline)
 
 
 def _put_back(worker: Worker) -> None:
@@ -176,11 +178,11 @@ def _put_back(worker: Worker) -> None:
         if trouble := why_not_restored(outcome):
             worker.link.say(f"could not put back {uuid}: {trouble}")
             worker.link.failed()
-    last_steps.wind_up(worker, prompt=False)
+    last_steps.run(worker, after_return=False)
 
 
 def _remove_textfile(layout: Layout) -> None:
-    """Only once the archiver has gone, since it writes the file as it ends."""
+    """Only once the filing step has ended, since it writes the file as it ends."""
     if (config := loader.last_good(layout)) and config.paths.textfile:
         with contextlib.suppress(OSError):
             files.remove(textfile_path(config.paths.textfile, layout.node))
@@ -191,6 +193,7 @@ def _remove_state(layout: Layout) -> None:
     for folder in (layout.run, layout.open_records, layout.outbox):
         shutil.rmtree(folder, ignore_errors=True)
     files.remove(layout.last_good_config)
+    files.remove(layout.last_admin_gid)
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")

@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout, user_records
 
@@ -39,20 +40,22 @@ def layout(args: argparse.Namespace) -> Layout:
     return Layout(args.root, args.node)
 
 
-def config_path(args: argparse.Namespace) -> str | None:
-    from gpuhooks.policy.loader import find_config
-    from gpuhooks.slurm.conf import find_slurm_conf
-
+def named_config(args: argparse.Namespace) -> str | None:
     if args.config and not os.path.exists(args.config):
         raise InputError(f"{args.config}: no such file")
-    return os.path.abspath(args.config) if args.config else find_config(find_slurm_conf(os.environ))
+    return os.path.abspath(args.config) if args.config else None
 
 
-def load_config(args: argparse.Namespace) -> Config:
-    from gpuhooks.policy.config import Config, parse_config
+def slurm_conf() -> str:
+    from gpuhooks.slurm.conf import find_slurm_conf
 
-    path = config_path(args)
-    return parse_config(path) if path else Config()
+    return os.path.abspath(find_slurm_conf(os.environ))
+
+
+def config(args: argparse.Namespace, purpose: Purpose) -> Config:
+    from gpuhooks.policy.loader import load_for_command
+
+    return load_for_command(layout(args), slurm_conf(), named_config(args), purpose, warn)
 
 
 def add_simulate_option(parser: argparse._ActionsContainer) -> None:
@@ -65,22 +68,22 @@ def read_inventory(args: argparse.Namespace) -> Inventory:
     import tempfile
 
     from gpuhooks.hardware.device import Simulation
-    from gpuhooks.hardware.nvidia.driver import Driver
+    from gpuhooks.hardware.vendors import open_backend
     from gpuhooks.system.deadline import Deadline
 
-    config = load_config(args)
+    site = config(args, Purpose.READING)
     # Listing changes nothing, so a throwaway simulator serves users who can't write the node's.
     with tempfile.TemporaryDirectory(prefix="gpuhooks-") as folder:
         if args.simulate:
             simulation = Simulation(folder, args.node, args.simulate)
-        elif config.simulate:
+        elif site.simulate:
             if os.path.exists(f"{layout(args).simulator}/node.json") and os.geteuid() == 0:
                 folder = layout(args).simulator
-            simulation = Simulation(folder, args.node, config.simulate.gpus, config.simulate.minors)
+            simulation = Simulation(folder, args.node, site.simulate.gpus, site.simulate.minors)
         else:
             simulation = None
         try:
-            return Driver(simulation).inventory(Deadline(max(config.deadline_s, 10)))
+            return open_backend(simulation).inventory(Deadline(max(site.deadline_s, 10)))
         except InputError:
             raise
         except Failure as error:
@@ -106,23 +109,10 @@ def warn(message: str) -> None:
     print(f"gpuhooks: {message}", file=sys.stderr)
 
 
-def config_or_default(args: argparse.Namespace) -> Config:
-    """For commands that must work on a node whose config is broken."""
-    from gpuhooks.policy.config import Config, parse_config
-    from gpuhooks.policy.loader import last_good
-
-    path = config_path(args)
-    try:
-        return parse_config(path) if path else Config()
-    except InputError as error:
-        warn(str(error))
-        return last_good(layout(args)) or Config()
-
-
 def search(args: argparse.Namespace) -> Search:
     from gpuhooks.analysis.report.search import Search
 
-    paths = config_or_default(args).paths
+    paths = config(args, Purpose.CARRYING_ON).paths
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
     return Search([root for root in roots if root], warn, paths.archive)
 

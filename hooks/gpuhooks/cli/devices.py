@@ -10,6 +10,7 @@ from gpuhooks.cli import common
 from gpuhooks.hardware.device import Gpu
 from gpuhooks.policy import migparted
 from gpuhooks.policy.filters import ALL, Filter
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.values import quoted, suggestion
 from gpuhooks.system import schema
 from gpuhooks.system.errors import InputError
@@ -78,7 +79,7 @@ def _mig_config(args: argparse.Namespace) -> migparted.MigConfig | None:
 def _site_filter(args: argparse.Namespace) -> Filter:
     if args.filter is None:
         return ALL
-    filters = common.load_config(args).filters
+    filters = common.config(args, Purpose.READING).filters
     if args.filter.lower() not in filters:
         hint = suggestion(args.filter, filters)
         raise InputError(f"no filter is named {quoted(args.filter)}: {hint}")

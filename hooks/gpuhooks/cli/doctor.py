@@ -9,7 +9,7 @@ import sys
 from gpuhooks.admin.doctor import node, setters
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN
 from gpuhooks.cli import common
-from gpuhooks.slurm.conf import find_slurm_conf
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import paint, printable
 
@@ -33,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.test_settings is None:
-        slurm_conf = os.path.abspath(find_slurm_conf(os.environ))
-        config = common.config_path(args) if args.config else None
+        slurm_conf = common.slurm_conf()
+        config = common.named_config(args)
         results = node.check_node(common.layout(args), slurm_conf, config)
     else:
         os.umask(0o022)  # this may make the node's state folders, which tasks must enter
-        layout, config_in_use = common.need_node_owner(args), common.load_config(args)
+        layout, config_in_use = common.need_node_owner(args), common.config(args, Purpose.DECIDING)
         results = setters.prove(layout, config_in_use, args.test_settings, lambda q: _ask(args, q))
     if args.json:
         common.print_json(results)

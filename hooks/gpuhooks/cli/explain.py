@@ -18,6 +18,7 @@ from gpuhooks.policy.config import Config
 from gpuhooks.policy.document import file_label, read_file
 from gpuhooks.policy.plan import GpuPlan, Plan
 from gpuhooks.policy.planner import make_plan
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.request import parse_request
 from gpuhooks.policy.values import quoted
 from gpuhooks.slurm.job import Job
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = common.load_config(args)
+    config = common.config(args, Purpose.DECIDING)
     gpus = _choose(_node_gpus(args), args.gpus)
     job = _job(args)
     plan = make_plan(

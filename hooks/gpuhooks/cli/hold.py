@@ -17,11 +17,12 @@ from collections.abc import Iterator
 
 from gpuhooks.admin.ps.live import user_name
 from gpuhooks.cli import common
-from gpuhooks.hardware.nvidia.cuda import MIB, Cuda
+from gpuhooks.hardware.vendors import open_reserver, simulation_in, start_simulator
 from gpuhooks.node.control import public
 from gpuhooks.node.hold import holds
 from gpuhooks.node.hold.holds import Holder, Terms
 from gpuhooks.node.hold.process import READY
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.values import parse_duration, parse_size, quoted
 from gpuhooks.system import spawn
 from gpuhooks.system.child import Child
@@ -36,6 +37,7 @@ gpuhooks hold --gpu 3 --memory 30G --for 2h
 gpuhooks hold --list
 gpuhooks hold --release && python train.py"""
 
+MIB = 2**20
 _PATIENCE_S = 60  # without persistence mode, the driver takes seconds to wake each GPU
 _LONGEST_S = 365 * 86400
 _AGAIN = "first run `gpuhooks hold --release`"
@@ -74,14 +76,13 @@ def run(args: argparse.Namespace) -> int:
 def _simulator(args: argparse.Namespace) -> str | None:
     if inherited := os.environ.get("GPUHOOKS_SIMULATOR"):
         return inherited
-    if not (simulate := common.config_or_default(args).simulate):
+    if not (simulate := common.config(args, Purpose.CARRYING_ON).simulate):
         return None
     from gpuhooks.hardware.device import Simulation
-    from gpuhooks.hardware.simulator.node import Node
 
     folder = common.layout(args).simulator
-    if not os.path.exists(f"{folder}/node.json"):
-        Node(Simulation(folder, args.node, simulate.gpus, simulate.minors))
+    if not simulation_in(folder):
+        start_simulator(Simulation(folder, args.node, simulate.gpus, simulate.minors))
     return folder
 
 
@@ -169,7 +170,7 @@ def _own_turn(simulator: str | None) -> Iterator[None]:
 
 
 def _find_gpu(gpu: str, mib: int, simulator: str | None) -> tuple[int, str]:
-    gpus = Child(lambda: Cuda(simulator).gpus()).result(Deadline(_PATIENCE_S))
+    gpus = Child(lambda: open_reserver(simulator).gpus()).result(Deadline(_PATIENCE_S))
     for index, (uuid, name, total_mib) in enumerate(gpus):
         if _names(gpu, index, uuid):
             if mib > total_mib:

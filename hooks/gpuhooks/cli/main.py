@@ -6,9 +6,17 @@ import io
 import os
 import sys
 
-from gpuhooks.system.errors import Failure
-from gpuhooks.system.layout import slurmds_node
+from gpuhooks.system.errors import EXPECTED, Failure, report_crash
+from gpuhooks.system.layout import Layout, slurmds_node
 from gpuhooks.system.text import printable
+
+TYPE_CHECKING = False  # importing typing would cost every command some milliseconds
+if TYPE_CHECKING:
+    from argparse import Namespace
+    from collections.abc import Callable
+    from types import TracebackType
+
+    ExceptHook = Callable[[type[BaseException], BaseException, "TracebackType | None"], object]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -43,7 +51,31 @@ def _run(argv: list[str]) -> int:
         return int(done.code or 0)
     # Under another name than slurmd's, a command would take running jobs' GPUs for unclaimed.
     args.node = args.node or slurmds_node(args.root) or _host_name()
-    return int(args.run(args))
+    before = sys.excepthook
+    sys.excepthook = lambda _, error, __: _log_crash(args, argv[0], error, before)
+    try:
+        return int(args.run(args))
+    except EXPECTED:
+        raise
+    except Exception as error:
+        raise report_crash(error) from None
+    finally:
+        sys.excepthook = before
+
+
+def _log_crash(args: Namespace, command: str, error: BaseException, show: ExceptHook) -> None:
+    """The caller sees the traceback. If the node's log is the caller's own, that gets it too."""
+    show(type(error), error, error.__traceback__)
+    from gpuhooks.node.logs import structured
+    from gpuhooks.policy.loader import last_good
+
+    layout = Layout(args.root, args.node)
+    if os.path.isdir(layout.private) and os.stat(layout.private).st_uid == os.geteuid():
+        config = last_good(layout)
+        log = structured.logger(
+            layout, (config and config.paths.log) or layout.default_log, command
+        )
+        log.error("crashed", error=repr(error), exc_info=error)
 
 
 def _host_name() -> str:

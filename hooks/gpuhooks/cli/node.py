@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gpuhooks.analysis.usage import peers
 from gpuhooks.analysis.usage.ledgers import Records, Row
 from gpuhooks.cli import common, period
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import paint, printable, table
 
@@ -32,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    node, when, config = args.name or args.node, period.given(args), common.load_config(args)
+    node, when, config = (
+        args.name or args.node,
+        period.given(args),
+        common.config(args, Purpose.READING),
+    )
     folders = period.node_folders(args, config)
     records, scope = Records("node", [f for _, f in folders], when), period.scope(args, config)
     if node not in (name for name, _ in folders):

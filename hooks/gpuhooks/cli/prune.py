@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
-import time
-from typing import Any
+from dataclasses import replace
 
 from gpuhooks.cli import common
-from gpuhooks.node.filing import retention
-from gpuhooks.policy import loader
-from gpuhooks.policy.config import Config, parse_config
+from gpuhooks.node.filing.retention import Pruned, prune
+from gpuhooks.node.logs import structured
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.values import parse_duration, parse_size
-from gpuhooks.records import arrays, store
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.layout import user_records
 
@@ -32,66 +29,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = common.config_path(args)
-    # The config names the folder that root removes from.
-    config = parse_config(path, loader.read_trusted) if path else Config()
-    max_age_s, max_bytes = config.retention.max_age_s, config.retention.max_bytes
+    config = common.config(args, Purpose.REMOVING)
+    limits = config.retention
     if args.max_age is not None:
-        max_age_s = parse_duration(_with_unit(args.max_age, "90d"))
+        limits = replace(limits, max_age_s=parse_duration(_with_unit(args.max_age, "90d")))
     if args.max_size is not None:
-        max_bytes = parse_size(_with_unit(args.max_size, "10GiB"))
-    if args.mine:
-        layout, spool, still_open = common.layout(args), user_records(), set()
-    else:
-        layout = common.need_node_owner(args)
-        spool = config.paths.spool or layout.default_spool
-        still_open = set(store.Index(layout.open_records).entries().values())
-    has_archive = config.paths.archive is not None and not args.mine
-
-    records = retention.stored_in(spool, still_open)
-    size = sum(record.size for record in records)
-    removed, kept = [], []
-    for record in records:
-        if record.running or (record.ended_at > time.time() - max_age_s and size <= max_bytes):
-            continue
-        if has_archive and not record.archived and not args.unarchived:
-            kept.append(record)
-            continue
-        if not args.dry_run:
-            retention.remove(record)
-        removed.append(record)
-        size -= record.size
-    if not args.dry_run:
-        for owners in {os.path.dirname(os.path.dirname(record.folder)) for record in removed}:
-            arrays.drop_stale(owners)
-        if kept:
-            _queue(store.Index(layout.outbox), kept)
-
-    result = {
-        "spool": spool,
-        "dry_run": args.dry_run,
-        "records": len(records),
-        "removed": len(removed),
-        "removed_bytes": sum(record.size for record in removed),
-        "removed_unarchived": sum(not record.archived for record in removed),
-        "kept_unarchived": len(kept),
-    }
+        limits = replace(limits, max_bytes=parse_size(_with_unit(args.max_size, "10GiB")))
+    node = None if args.mine else common.need_node_owner(args)
+    spool = (config.paths.spool or node.default_spool) if node else user_records()
+    keep = bool(node and config.paths.archive and not args.unarchived)
+    pruned = prune(spool, limits, node, keep_unarchived=keep, dry_run=args.dry_run)
+    if node and pruned.removed and not args.dry_run:
+        log = structured.logger(node, config.paths.log or node.default_log, "prune")
+        log.info("records_pruned", records=pruned.removed, unarchived=pruned.removed_unarchived)
     if args.json:
-        common.print_json(result)
+        common.print_json(pruned)
     else:
-        _print(result)
-    return int(bool(kept))
+        _print(pruned)
+    return int(bool(pruned.kept_unarchived))
 
 
-def _print(result: dict[str, Any]) -> None:
-    verb, mib = "Would remove" if result["dry_run"] else "Removed", result["removed_bytes"] / 2**20
-    count = f"{result['removed']} of {result['records']}"
-    print(f"{verb} {count} records in {result['spool']}, {mib:.1f} MiB")
-    if only_copies := result["removed_unarchived"]:
-        print(f"{only_copies} of them had no copy in an archive")
-    if kept := result["kept_unarchived"]:
+def _print(pruned: Pruned) -> None:
+    verb, mib = "Would remove" if pruned.dry_run else "Removed", pruned.removed_bytes / 2**20
+    print(f"{verb} {pruned.removed} of {pruned.records} records in {pruned.spool}, {mib:.1f} MiB")
+    if pruned.removed_unarchived:
+        print(f"{pruned.removed_unarchived} of them had no copy in an archive")
+    if kept := pruned.kept_unarchived:
         print(f"Kept {kept} that are due but not yet archived; --unarchived would remove them")
-        if not result["dry_run"]:
+        if not pruned.dry_run:
             print("The next hook or `gpuhooks recover` will try to archive them")
 
 
@@ -99,11 +64,3 @@ def _with_unit(text: str, example: str) -> str:
     if text[-1:].isdigit() and text != "0":  # 90 days read as seconds would prune everything
         raise InputError(f"{text!r} needs a unit, as in {example}")
     return text
-
-
-def _queue(outbox: store.Index, records: list[retention.Stored]) -> None:
-    """Records from before the archive was configured have never been in the outbox."""
-    queued = set(outbox.entries().values())
-    for record in records:
-        if record.folder not in queued:
-            outbox.add(".".join(record.folder.split("/")[-2:]), record.folder)

@@ -16,6 +16,7 @@ from gpuhooks.admin.ps import forms, live
 from gpuhooks.cli import common
 from gpuhooks.hardware.survey import Survey, Surveyor
 from gpuhooks.node.control import public
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import printable, terminal_width
@@ -208,15 +209,15 @@ def _simulators(
                 found.add(simulator)
     if not on_node:  # only now is the config worth its cost
         was_simulated = os.path.exists(f"{node.simulator}/node.json")
-        simulated = was_simulated and common.config_or_default(args).simulate
+        simulated = was_simulated and common.config(args, Purpose.CARRYING_ON).simulate
         found.add(node.simulator if simulated else None)
     return found
 
 
 def _is_admin(args: argparse.Namespace) -> bool:
-    from gpuhooks.policy.loader import admin_gid
+    from gpuhooks.node.site import admin_gid
 
-    path = common.config_path(args)
-    if not (path and os.path.exists(path) and os.stat(path).st_uid == 0):  # only the site's counts
-        return False
-    return admin_gid(common.config_or_default(args)) in (os.getegid(), *os.getgroups())
+    config = common.config(args, Purpose.CARRYING_ON)
+    if not (config.path and os.path.exists(config.path) and os.stat(config.path).st_uid == 0):
+        return False  # only the site's config counts
+    return admin_gid(config) in (os.getegid(), *os.getgroups())

@@ -7,7 +7,6 @@ import os
 
 from gpuhooks.cli import common
 from gpuhooks.node.lifecycle import recover
-from gpuhooks.slurm.conf import find_slurm_conf
 from gpuhooks.system.text import printable
 
 HELP = "drop dead claims, put GPUs back and restart the sampler; safe at any time"
@@ -23,8 +22,8 @@ def run(args: argparse.Namespace) -> int:
     layout = common.need_node_owner(args)
     os.umask(0o022)
     os.environ.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")  # a HealthCheckProgram has none
-    config = common.config_path(args) if args.config else None
-    result = recover.run(layout, os.path.abspath(find_slurm_conf(os.environ)), config)
+    config = common.named_config(args)
+    result = recover.run(layout, common.slurm_conf(), config)
     repaired = result.done and not result.failed
     if args.json:
         common.print_json({"node": layout.node, "ok": repaired, "messages": result.said})

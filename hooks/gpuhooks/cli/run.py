@@ -17,12 +17,13 @@ from gpuhooks.analysis.report.job import Run, build_report
 from gpuhooks.cli import common
 from gpuhooks.entry import task_prolog
 from gpuhooks.hardware.device import Simulation
-from gpuhooks.hardware.simulator.models import parse_spec
-from gpuhooks.node.capture import wake
+from gpuhooks.hardware.vendors import count_simulated
+from gpuhooks.node.control import wake
 from gpuhooks.node.lifecycle import epilog, prolog
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.site import Site, site_for
-from gpuhooks.policy.config import Config, parse_config, permissive
+from gpuhooks.policy.config import Config, permissive
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records import store
 from gpuhooks.slurm.job import Job, split_wait_status
@@ -84,8 +85,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _config(args: argparse.Namespace) -> Config:
     # A site's rules are about its real GPUs, so only a config named by hand is simulated.
-    path = None if args.simulate and not args.config else common.config_path(args)
-    return parse_config(path) if path else permissive()
+    if args.simulate and not args.config:
+        return permissive()
+    config = common.config(args, Purpose.DECIDING)
+    return config if config.path else permissive()
 
 
 @contextlib.contextmanager
@@ -105,7 +108,7 @@ def _state(args: argparse.Namespace, config: Config) -> Iterator[tuple[Layout, S
         site = replace(site, ledger=None, textfile=None, dcgm_mapping=None)
         site.log = layout.default_log
         if args.simulate:
-            parse_spec(args.simulate)
+            count_simulated(args.simulate)
             site.simulation = Simulation(layout.simulator, args.node, args.simulate)
         yield layout, site
     finally:
@@ -138,7 +141,7 @@ def _start(hook: Hook, argv: list[str]) -> dict[str, str]:
     """Run the Prolog and do the TaskProlog's part. Return the command's environment."""
     result = prolog.run(hook)
     if result.status:
-        hint = "; to try without one, add --simulate 4xh100" * ("no usable" in result.said[-1])
+        hint = "; to try without one, add --simulate 4xh100" * (result.status == prolog.NO_DRIVER)
         raise (InputError if result.status == 2 else Failure)(result.said[-1] + hint)
     hook.print(result)
     verdicts = task_prolog.read_verdicts(hook.layout, hook.job.id)

@@ -9,7 +9,7 @@ import sys
 from gpuhooks.admin import launchers
 from gpuhooks.admin.doctor.access import closed_to_users
 from gpuhooks.cli import common
-from gpuhooks.policy.loader import check_trusted
+from gpuhooks.policy.trust import check_trusted
 from gpuhooks.system import files, systemd
 from gpuhooks.system.errors import InputError
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             "lines in /usr/share/gpuhooks/slurm.conf, or name another folder"
         )
     _need_program(args.python)
-    config = common.config_path(args) if args.config else None
+    config = common.named_config(args)
     texts = {}
     for name in launchers.SLURM_KEYS:
         path = os.path.join(args.folder, name)

@@ -7,10 +7,10 @@ import os
 import time
 
 from gpuhooks.cli import common
-from gpuhooks.hardware.nvidia.driver import Driver
 from gpuhooks.hardware.simulator import mps_client
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.physics import WORK, Load, readings
+from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import table
@@ -96,7 +96,7 @@ def _end(node: Node, index: int, load: Load) -> None:
 
 
 def _show(node: Node, args: argparse.Namespace) -> None:
-    driver, rows = Driver(node.simulation), []
+    driver, rows = open_backend(node.simulation), []
     for gpu in driver.inventory(Deadline(10)).gpus:
         device = driver.device(gpu.uuid)
         mem_mhz, sm_mhz = device.clocks()

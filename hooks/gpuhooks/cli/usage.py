@@ -12,6 +12,7 @@ from gpuhooks.analysis.usage import sums
 from gpuhooks.analysis.usage.ledgers import Records, Row
 from gpuhooks.cli import common, period
 from gpuhooks.policy.config import Usage
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable, table
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    by, when, config = _groups(args.by), period.given(args), common.load_config(args)
+    by, when, config = _groups(args.by), period.given(args), common.config(args, Purpose.READING)
     if (args.n or 0) < 0:
         raise InputError("-n can't be negative; 0 gives all rows")
     named = {name: getattr(args, name) for name in _FILTERS}

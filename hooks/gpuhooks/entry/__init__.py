@@ -1,1 +1,1 @@
-"""What Slurm and the launchers start: the hooks and their background helpers."""
+"""What Slurm and systemd start. It reads the arguments, and hands over to node/."""

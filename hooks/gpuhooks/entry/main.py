@@ -6,10 +6,13 @@ import sys
 
 # The launchers treat every other status as success, so that no crash can drain a node.
 STOP = 75
-_HOOKS = ("prolog", "epilog", "task_prolog", "task_epilog")
-_ROLES = (*_HOOKS, "sampler", "cancel", "ship", "recover", "idle", "hold")
-_MODULES = {r: f"node.lifecycle.{r}" for r in ("prolog", "epilog", "cancel", "recover", "idle")}
-_MODULES |= {"ship": "node.filing.step", "hold": "node.hold.process"}
+# The module in this folder whose function of the role's name carries it out.
+_ROLES = {
+    **dict.fromkeys(("prolog", "epilog"), "hooks"),
+    "task_prolog": "task_prolog",
+    "task_epilog": "task_epilog",
+    **dict.fromkeys(("sampler", "filing", "cancel", "idle", "recover", "hold"), "helpers"),
+}
 
 
 def _keep_to_this_release() -> None:
@@ -41,8 +44,21 @@ def main() -> None:
         gc.disable()
     # structlog imports rich where it finds it, which takes longer than all the rest.
     sys.modules["rich"] = None  # type: ignore[assignment]
-    status = __import__(
-        f"gpuhooks.{_MODULES.get(role) or 'entry.' + role}", fromlist=["main"]
-    ).main(*arguments)
-    sys.stdout.flush()
+    sys.excepthook = lambda _, error, __: _log_crash(role, arguments, error)
+    try:
+        module = __import__(f"gpuhooks.entry.{_ROLES[role]}", fromlist=[role])
+        status = getattr(module, role)(*arguments)
+    except Exception as error:
+        status = 1
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        sys.stdout.flush()
     posix._exit(status)  # don't wait for a thread that is stuck in the driver
+
+
+def _log_crash(role: str, arguments: list[str], error: BaseException) -> None:
+    """This serves until the process has opened its own log."""
+    sys.__excepthook__(type(error), error, error.__traceback__)
+    from gpuhooks.entry import crash
+
+    crash.report(role, arguments, error)

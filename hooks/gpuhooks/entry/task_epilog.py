@@ -25,7 +25,7 @@ _STATES = {
 }
 
 
-def main(root: str, node: str) -> int:
+def task_epilog(root: str, node: str) -> int:
     job_id = os.environ.get("SLURM_JOB_ID", "")
     for verdict in read_verdicts(Layout(root, node), job_id):
         with contextlib.suppress(OSError, ValueError, TypeError):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     Env = Mapping[str, str]
     Verdict = dict[str, Any]
 
+_FORMAT = 1
 _MAX_LINE = 2**16
 _TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
 
@@ -32,7 +33,7 @@ class _Plain:
     parse_float, parse_int, parse_constant = float, int, float
 
 
-def main(root: str, node: str) -> int:
+def task_prolog(root: str, node: str) -> int:
     env = {
         name.decode(errors="surrogateescape"): value.decode(errors="surrogateescape")
         for name, value in posix.environ.items()
@@ -56,16 +57,30 @@ def read_verdicts(layout: Layout, job_id: str) -> list[Verdict]:
             if name.startswith(f"{job_id}."):
                 try:
                     with open(f"{layout.verdicts}/{name}", "rb") as file:
-                        verdicts.append(scan(file.read().decode(), 0)[0])
+                        found = scan(file.read().decode(), 0)[0]
                 # Without the json module loaded, the scanner's own errors are SystemError.
                 except (OSError, ValueError, StopIteration, SystemError):
                     continue
+                if type(found) is dict and type(found.get("format")) is int:
+                    is_newer = found["format"] > _FORMAT
+                    verdicts.append(_refusing(layout, name, found["format"]) if is_newer else found)
         # A worker carries on when its Prolog is killed, and will settle in a moment.
         if not any(
             v["state"] == "pending" and time.monotonic() < v["wait_until"] for v in verdicts
         ):
             return verdicts
         time.sleep(0.05)
+
+
+def _refusing(layout: Layout, name: str, number: int) -> Verdict:
+    """Stands in for a verdict that we can't read. It changes nothing for the task, and says so."""
+    why = f"{layout.verdicts}/{name} has format {number}, which needs a newer gpuhooks"
+    return {
+        "state": "ready", "drop": f"{layout.drop}/{name.partition('.')[2]}", "record": None,
+        "node_notices": [f"{why}, so it is ignored"], "notices": [], "refusals": [],
+        "numbering": [], "allocated": [], "hidden": [], "exports": {}, "locks_clocks": False,
+        "summary": "never",
+    }  # fmt: skip
 
 
 def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], int]:

@@ -38,6 +38,7 @@ class Gpu:
     simulated: bool = False
     driver_version: Optional[str] = None
     vbios_version: Optional[str] = None
+    vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
+from gpuhooks.hardware import vendors
+from gpuhooks.hardware.backend import ProcessUse
+from gpuhooks.hardware.errors import NotInstalled
 from gpuhooks.system.child import Child
-from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline, calls_for
 from gpuhooks.system.errors import Failure
 
-_LIBRARY_NOT_FOUND = 12
 _Row = tuple[int, int, str, "int | None", "int | None"]  # the fields of a Use
 _Answer = tuple[list[_Row], list[str], list[str]]
 
@@ -56,24 +59,20 @@ class Surveyor:
 
 
 def _ask(simulator: str | None, deadline: Deadline) -> _Answer:
-    from gpuhooks.hardware.nvidia import nvml, processes
-
-    if simulator:
-        from gpuhooks.hardware.simulator import library, node
-
-        library.install(node.Node.at(simulator).simulation)
+    simulation = vendors.simulation_in(simulator) if simulator else None
+    if simulator and not simulation:
+        raise Failure(f"the simulated GPUs in {simulator} are gone")
+    backend = vendors.open_backend(simulation)
     try:
-        nvml.call("nvmlInit")
-    except nvml.DriverError as error:
-        if error.code == _LIBRARY_NOT_FOUND:  # a node with no GPU
-            return [], [], []
-        raise
+        count = backend.count()
+    except NotInstalled:  # a node with no GPU
+        return [], [], []
 
-    def read(index: int) -> tuple[str, dict[int, tuple[int | None, int | None]]]:
-        device = nvml.Device(nvml.call("nvmlDeviceGetHandleByIndex", index))
-        return device.call("GetUUID"), processes.use(device)
+    def read(index: int) -> tuple[str, ProcessUse]:
+        uuid, device = backend.device_at(index)
+        return uuid, device.process_use()
 
-    calls = calls_for(read, range(nvml.call("nvmlDeviceGetCount")))
+    calls = calls_for(read, range(count))
     uses, problems, uuids = [], [], []
     for index, call in calls.items():
         try:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import TYPE_CHECKING, Optional
 
 from gpuhooks.hardware.device import Simulation
+from gpuhooks.system import files
 from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.layout import Layout
 
 if TYPE_CHECKING:
@@ -14,8 +18,6 @@ if TYPE_CHECKING:
 
 @dataclass
 class Site:
-    """The config's say on a job, fixed at its start."""
-
     spool: str
     log: str
     archive: Optional[str] = None
@@ -31,21 +33,27 @@ class Site:
     ledger: Optional[str] = None
     textfile: Optional[str] = None
     dcgm_mapping: Optional[str] = None
+    admins_unknown: bool = False  # there is no config to be had, or its group's gid is not
 
-    def ship_arguments(self) -> list[str]:
-        gid = "" if self.admin_gid is None else str(self.admin_gid)
-        return [self.log, self.archive or "", gid, self.ledger or "", self.textfile or ""]
+    @property
+    def exports(self) -> bool:
+        return bool(self.textfile or self.dcgm_mapping)
+
+    def readers(self, uid: int) -> files.Readers:
+        return files.Readers(uid, self.admin_gid, self.admins_unknown)
 
 
-def site_for(config: Config, layout: Layout) -> Site:
-    from gpuhooks.policy.loader import admin_gid
-
+def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
     simulate, capture = config.simulate, config.capture
+    gid = admin_gid(config)
+    if for_hook and config.admin_group:
+        gid = _remembered_gid(layout, config.admin_group, gid)
     return Site(
         spool=config.paths.spool or layout.default_spool,
         log=config.paths.log or layout.default_log,
         archive=config.paths.archive,
-        admin_gid=admin_gid(config),
+        admin_gid=gid,
+        admins_unknown=gid is None and (config.admin_group is not None or config.path is None),
         simulation=(
             Simulation(layout.simulator, layout.node, simulate.gpus, simulate.minors)
             if simulate
@@ -62,3 +70,37 @@ def site_for(config: Config, layout: Layout) -> Site:
         textfile=config.paths.textfile,
         dcgm_mapping=config.paths.dcgm_mapping,
     )
+
+
+def admin_gid(config: Config) -> int | None:
+    """None also if the directory service is slow, or is down and so knows no such group."""
+    if (name := config.admin_group) is None:
+        return None
+    if name.isdecimal():
+        return int(name)
+
+    def look_up() -> int | None:
+        import grp
+
+        try:
+            return grp.getgrnam(name).gr_gid
+        except KeyError:
+            return None
+
+    try:
+        return Call(look_up).result(Deadline(config.deadline_s / 10))
+    except TimedOut:
+        return None
+
+
+def _remembered_gid(layout: Layout, group: str, found: int | None) -> int | None:
+    """Keep the gid that was found. If none was, return the last one that this group had."""
+    last = None
+    with contextlib.suppress(OSError):  # there has been no look-up yet
+        gid, _, name = os.fsdecode(files.read(layout.last_admin_gid, 2**12)).partition(" ")
+        last = int(gid) if name == group and gid.isdecimal() else None
+    if found not in (None, last):
+        with contextlib.suppress(OSError):  # on a full disk, the next Prolog tries again
+            files.make_folder(layout.lib, 0o700)
+            files.write(layout.last_admin_gid, f"{found} {group}")
+    return last if found is None else found

@@ -6,14 +6,15 @@ It is in the node's private folder, which only the account that runs the hooks c
 from __future__ import annotations
 
 import _pickle
-import contextlib
 import os
 import sys
+import zlib
 from collections.abc import Callable
 
 from gpuhooks import policy
 from gpuhooks.policy.config import Config
 from gpuhooks.system import files
+from gpuhooks.system.errors import InputError
 from gpuhooks.system.layout import Layout
 
 Sources = dict[str, bytes]  # the config and the files that it names
@@ -30,15 +31,24 @@ def _code() -> list[object]:
 
 def load(layout: Layout, path: str, read: Callable[[str], bytes]) -> Config | None:
     """None unless every file, read again through `read`, is as it was."""
-    with contextlib.suppress(Exception):  # a torn pickle can raise anything
-        saved = files.read(f"{layout.private}/config", 2**26, owner=os.geteuid())
+    try:
+        digest, _, saved = files.read(_path(layout), 2**26, owner=os.geteuid()).partition(b" ")
+        if digest != b"%d" % zlib.crc32(saved):  # a torn pickle could raise anything
+            return None
         key, sources, pickled = _pickle.loads(saved)
-        if key == [path, *_code()] and all(read(name) == data for name, data in sources.items()):
-            config: Config = _pickle.loads(pickled)
-            return config
-    return None
+        if key != [path, *_code()] or any(read(name) != data for name, data in sources.items()):
+            return None
+    except (OSError, InputError):  # there is no copy, or a file is gone: parsing will say which
+        return None
+    config: Config = _pickle.loads(pickled)
+    return config
 
 
 def save(layout: Layout, path: str, sources: Sources, config: Config) -> None:
-    with contextlib.suppress(OSError), files.replacing(f"{layout.private}/config") as fd:
-        os.write(fd, _pickle.dumps(([path, *_code()], sources, _pickle.dumps(config))))
+    saved = _pickle.dumps(([path, *_code()], sources, _pickle.dumps(config)))
+    with files.replacing(_path(layout)) as fd:
+        os.write(fd, b"%d %b" % (zlib.crc32(saved), saved))
+
+
+def _path(layout: Layout) -> str:
+    return f"{layout.private}/config"

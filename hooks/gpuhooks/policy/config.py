@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuhooks.hardware.vendors import count_simulated
 from gpuhooks.policy import migparted, values
 from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file
 from gpuhooks.policy.filters import ALL, Filter, named_filter, parse_filter, parse_size_with_unit
@@ -249,12 +250,10 @@ def _parse_idle(node: Node, filters: Mapping[str, Filter]) -> Idle:
 def _parse_simulate(node: Node) -> Simulate | None:
     if node.value is None:
         return None
-    from gpuhooks.hardware.simulator.models import parse_spec
-
     fields = {"gpus": node}
     if isinstance(node.value, dict):
         fields = node.fields("gpus", "minors", required=["gpus"])
-    count = len(fields["gpus"].parse(parse_spec))
+    count = fields["gpus"].parse(count_simulated)
     if "minors" not in fields:
         return Simulate(fields["gpus"].text())
     minors = [item.integer() for item in fields["minors"].items()]

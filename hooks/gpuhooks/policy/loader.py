@@ -1,33 +1,48 @@
-"""The config as the hooks load it: only from trusted files, else the last good one."""
+"""The one way to the config: the file if it is trusted and sound, else the last good one."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import grp
 import json
 import os
-import stat
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from gpuhooks.policy import cache
 from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.system import files
+from gpuhooks.policy.purpose import Purpose
+from gpuhooks.policy.trust import MAX_BYTES, Untrusted, read_trusted
+from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout
 
 _NAME = "gpuhooks.yaml"
-_MAX_BYTES = 2**20
-_MAX_LINKS = 40
 _LEAST_PATIENCE_S = 1.0
+_COMMANDS_PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True)
 class Loaded:
-    config: Config
-    problem: str | None = None  # why the file was not used, and what is used in its place
+    config: Config  # what the hooks go by
+    error: Failure | None = None  # why that is not the file
+
+    @property
+    def problem(self) -> str | None:
+        if self.error is None:
+            return None
+        if self.config.path:
+            return f"{self.error}; keeping to the last good config"
+        return f"{self.error}; with no earlier good config, only observing"
+
+
+@dataclass
+class _LastGood:
+    FORMAT = 1
+
+    format: int
+    path: str
+    files: dict[str, str]  # the config and the files that it names, in base64
 
 
 def find_config(slurm_conf: str) -> str | None:
@@ -37,103 +52,97 @@ def find_config(slurm_conf: str) -> str | None:
     return None
 
 
-def check_trusted(path: str) -> None:
-    """Raise InputError if anyone but root, or our own account, could change what is at `path`."""
-    for step, status, is_last in _steps_to(path):
-        # In a sticky folder, such as /tmp, others can't replace our entries.
-        sticky = not is_last and status.st_mode & stat.S_ISVTX
-        writable = status.st_mode & 0o022 and not sticky and not stat.S_ISLNK(status.st_mode)
-        if status.st_uid not in (0, os.geteuid()):
-            raise InputError(f"{path} is not trusted: {step} belongs to uid {status.st_uid}")
-        if writable:
-            raise InputError(f"{path} is not trusted: its group or others can write {step}")
+def load(
+    layout: Layout, slurm_conf: str, named: str | None, hooks_patience: Deadline | None = None
+) -> Loaded:
+    """Load the `named` file, or else the one beside slurm.conf, which may be on a hung mount.
 
-
-def _steps_to(path: str) -> Iterator[tuple[str, os.stat_result, bool]]:
-    """Every folder and link that the kernel passes, also between one link and the next."""
-    here, links = "/", 0
-    ahead = _names(path if os.path.isabs(path) else f"{os.getcwd()}/{path}")
-    while ahead:
-        step = os.path.normpath(os.path.join(here, ahead.pop(0)))
-        status = os.lstat(step)
-        yield step, status, not ahead
-        if not stat.S_ISLNK(status.st_mode):
-            here = step
-        elif (links := links + 1) > _MAX_LINKS:
-            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-        else:
-            ahead[:0] = _names(target := os.readlink(step))
-            here = "/" if os.path.isabs(target) else here
-
-
-def _names(path: str) -> list[str]:
-    return [name for name in path.split("/") if name not in ("", ".")]
-
-
-def read_trusted(path: str) -> bytes:
-    try:
-        check_trusted(path)
-        return files.read(os.path.realpath(path), _MAX_BYTES)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
-def load(layout: Layout, slurm_conf: str, named: str | None, patience: Deadline) -> Loaded:
-    """Load the `named` file, or else the one beside slurm.conf, which may be on a hung mount."""
+    Only a hook, which gives its patience, uses the cache and keeps the last good config.
+    """
     # On a crowded node the hook's time may be nearly gone, and the file may grant more.
-    patience = Deadline(max(patience.left(), _LEAST_PATIENCE_S))
+    left_s = hooks_patience.left() if hooks_patience else _COMMANDS_PATIENCE_S
+
+    def read() -> Config:
+        path = named or find_config(slurm_conf)
+        if path is None or not os.path.lexists(path):
+            return Config()
+        return _read_and_keep(layout, path) if hooks_patience else parse_config(path, read_trusted)
+
     try:
-        return Call(lambda: _load(layout, named or find_config(slurm_conf))).result(
-            patience, f"the file system that holds {named or _NAME}"
-        )
+        what = f"the file system that holds {named or _NAME}"
+        return Loaded(Call(read).result(Deadline(max(left_s, _LEAST_PATIENCE_S)), what))
     except Failure as error:
-        if earlier := last_good(layout):
-            return Loaded(earlier, f"{error}; keeping to the last good config")
-        return Loaded(Config(), f"{error}; with no earlier good config, only observing")
+        return Loaded(last_good(layout) or Config(), error)
 
 
-def admin_gid(config: Config) -> int | None:
-    """None also if the group is unknown, or its directory service is slow: records stay closed."""
-    if (name := config.admin_group) is None:
-        return None
-    if name.isdecimal():
-        return int(name)
-    with contextlib.suppress(KeyError, Failure):
-        return Call(lambda: grp.getgrnam(name).gr_gid).result(Deadline(config.deadline_s / 10))
-    return None
+def load_for_command(
+    layout: Layout,
+    slurm_conf: str,
+    named: str | None,
+    purpose: Purpose,
+    warn: Callable[[str], None],
+) -> Config:
+    """What the hooks go by. Where a command can't know that, it warns or stops."""
+    loaded = load(layout, slurm_conf, named)
+    if loaded.error is None:
+        return loaded.config
+    if isinstance(loaded.error, Untrusted) and purpose is not Purpose.REMOVING:
+        sites = find_config(slurm_conf)
+        path = named or sites or ""
+        if loaded.config.path == path:
+            warn(str(loaded.problem))
+            return loaded.config
+        unused = Untrusted(f"{loaded.error}; the hooks do not use such a file")
+        is_draft = sites is None or not os.path.samefile(path, sites)
+        if purpose is Purpose.DECIDING and not is_draft:
+            raise unused
+        try:
+            as_written = parse_config(path)
+        except InputError as error:
+            loaded = Loaded(loaded.config, error)
+        else:
+            warn(str(unused))
+            return as_written
+    if loaded.error and purpose is not Purpose.CARRYING_ON:
+        raise loaded.error
+    warn(str(loaded.error))
+    return loaded.config
 
 
-def _load(layout: Layout, path: str | None) -> Loaded:
-    if path is None or not os.path.lexists(path):
-        return Loaded(Config())
+def _read_and_keep(layout: Layout, path: str) -> Config:
     if cached := cache.load(layout, path, read_trusted):
-        return Loaded(cached)
+        return cached
     import base64
 
     sources: cache.Sources = {}
     config = parse_config(path, lambda name: sources.setdefault(name, read_trusted(name)))
     texts = {name: base64.b64encode(data).decode() for name, data in sources.items()}
-    if _remember(layout, json.dumps({"format": 1, "path": path, "files": texts})):
+    with contextlib.suppress(OSError):  # on a full disk, the next hook tries again
+        _keep(layout, json.dumps(vars(_LastGood(_LastGood.FORMAT, path, texts))))
         cache.save(layout, path, sources, config)
-    return Loaded(config)
+    return config
 
 
-def _remember(layout: Layout, text: str) -> bool:
-    with contextlib.suppress(OSError):
+def _keep(layout: Layout, text: str) -> None:
+    with contextlib.suppress(OSError):  # there is none yet, or a longer one
         if files.read(layout.last_good_config, len(text)) == text.encode():
-            return True
-    with contextlib.suppress(OSError):
-        files.make_folder(layout.lib, 0o700)
-        files.write(layout.last_good_config, text)
-        return True
-    return False
+            return
+    files.make_folder(layout.lib, 0o700)
+    files.write(layout.last_good_config, text)
 
 
 def last_good(layout: Layout) -> Config | None:
+    """None if there is none, if it is torn, or if it is not this account's to read."""
     import base64
+    import binascii
+
+    def read(name: str) -> bytes:
+        if name not in saved.files:
+            raise InputError(f"{name} was not kept")
+        return base64.b64decode(saved.files[name])
 
     try:
-        saved = json.loads(files.read(layout.last_good_config, 64 * _MAX_BYTES))
-        return parse_config(saved["path"], lambda name: base64.b64decode(saved["files"][name]))
-    except (OSError, ValueError, KeyError, TypeError, InputError):
+        saved = schema.read(_LastGood, layout.last_good_config, 64 * MAX_BYTES)
+        return parse_config(saved.path, read)
+    except (FileNotFoundError, schema.Unreadable, binascii.Error, InputError):
         return None

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pwd
+import stat
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -16,16 +18,13 @@ from typing import Any
 from gpuhooks.records import energy, faults
 from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat
-from gpuhooks.system import files
-from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import printable
 
 Entry = dict[str, Any]
 FORMAT = 1
 KEY = ("job_id", "attempt", "node", "started_at")
 MAX_FILE_BYTES = 2**30
-_LOCK_PATIENCE_S = 10
+_WRITABLE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def shared_folder(archive: str | None, named: str | None) -> str | None:
@@ -36,46 +35,38 @@ def file_name(ended_at: float) -> str:
     return time.strftime("%Y-%m-%d.jsonl", time.gmtime(ended_at))
 
 
-class Ledger:
-    def __init__(self, layout: Layout) -> None:
-        self.folder = f"{layout.lib}/ledger"
-        self.unsent = f"{self.folder}/unsent"  # an empty file for each day that has news
-        self.sent_to = f"{self.folder}/sent-to"  # the shared folder's inode, a space, its path
-
-    def lock(self) -> contextlib.AbstractContextManager[None]:
-        return files.locked(self.folder, Deadline(_LOCK_PATIENCE_S), folder=True)
-
-    def mark_unsent(self, name: str) -> None:
-        os.close(os.open(f"{self.unsent}/{name}", os.O_WRONLY | os.O_CREAT, 0o600))
-
-    def destination(self) -> str:
-        with contextlib.suppress(OSError):
-            return files.read(self.sent_to, 2**13).decode(errors="replace")
-        return ""
+def check(folder: str) -> None:
+    """Raise OSError if a user may have made the shared folder, or can write in it."""
+    folder = os.path.abspath(folder)
+    owner = os.lstat(folder).st_uid
+    if os.stat(os.path.dirname(folder)).st_mode & _WRITABLE and not _is_roots(owner):
+        raise PermissionError(
+            f"{folder} belongs to uid {owner}, who could forge the ledger: move it away, "
+            "or set paths.ledger"
+        )
+    if os.stat(f"{folder}/").st_mode & _WRITABLE:
+        raise PermissionError(
+            f"{folder} can be written by users, who could forge the ledger: give it a folder of "
+            "its own, with mode 755"
+        )
 
 
-def add(layout: Layout, summary: Summary) -> None:
-    """Enter a closed record, unless the ledger has it as it is now."""
-    ledger, entry = Ledger(layout), entry_for(summary)
-    name = file_name(summary.started_at + (summary.duration_s or 0))
-    for folder in (layout.lib, ledger.folder, ledger.unsent):
-        files.make_folder(folder, 0o700)
-    with ledger.lock(), DayFile(f"{ledger.folder}/{name}", 0o600) as day:
-        if earlier := _latest(day.lines, entry):
-            entry = _revised(earlier, entry, lost_totals=summary.totals is None)
-            if entry == earlier:
-                return
-        entry["written_at"] = round(max(time.time(), entry["written_at"] + 0.001), 3)
-        ledger.mark_unsent(name)
-        day.append([json.dumps(entry, allow_nan=False, separators=(",", ":")).encode()])
+def _is_roots(uid: int) -> bool:
+    """A server that squashes root gives its files to nobody."""
+    if uid in (0, os.geteuid(), 65534, 2**32 - 2):
+        return True
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name in ("nobody", "nfsnobody")
+    return False
 
 
-def waiting(layout: Layout, archive: str | None, named: str | None) -> bool:
-    """Whether the shared ledger lacks something. This looks at the node's own disk alone."""
-    ledger, shared = Ledger(layout), shared_folder(archive, named)
-    if not shared or not os.path.isdir(ledger.unsent):
-        return False
-    return bool(files.names_in(ledger.unsent)) or ledger.destination().partition(" ")[2] != shared
+def wait_for_mount(shared: str) -> None:
+    """If the mount is hung, hang here.
+
+    A hung mkdir or look-up keeps its folder locked. Whatever else on the node looks there can then
+    not even be killed.
+    """
+    os.statvfs(os.path.dirname(os.path.abspath(shared)))
 
 
 def entry_for(summary: Summary) -> Entry:
@@ -159,52 +150,3 @@ def parse(line: bytes) -> Entry | None:
         if isinstance(entry := json.loads(line), dict):
             return entry
     return None
-
-
-def _latest(lines: list[bytes], entry: Entry) -> Entry | None:
-    start = json.dumps(entry["started_at"]).encode()
-    for found in filter(None, (parse(line) for line in reversed(lines) if start in line)):
-        if all(found.get(name) == entry[name] for name in KEY) and "written_at" in found:
-            return found
-    return None
-
-
-def _revised(earlier: Entry, entry: Entry, lost_totals: bool) -> Entry:
-    """A restore that once failed stays so. The totals are lost if the record was pruned."""
-    both = [*earlier.get("gpus", []), *entry["gpus"]]
-    failed = {gpu["uuid"]: {"restore_failed": True} for gpu in both if "restore_failed" in gpu}
-    if lost_totals and earlier.get("incomplete") == entry.get("incomplete"):
-        entry = earlier
-    gpus = [gpu | failed.get(gpu["uuid"], {}) for gpu in entry.get("gpus", [])]
-    return entry | {"gpus": gpus, "written_at": earlier["written_at"]}
-
-
-class DayFile:
-    """For a file's only writer. It clears away a last line that a crash or a full disk tore."""
-
-    def __init__(self, path: str, mode: int) -> None:
-        self._path, self._mode = path, mode
-
-    def __enter__(self) -> DayFile:
-        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-        self._file = open(os.open(self._path, flags, self._mode), "r+b", buffering=0)
-        try:
-            *self.lines, tail = self._file.readall().split(b"\n")
-            if tail and parse(tail):
-                self._file.write(b"\n")
-                self.lines.append(tail)
-            elif tail:
-                self._file.truncate(self._file.tell() - len(tail))
-        except OSError:
-            self._file.close()
-            raise
-        return self
-
-    def append(self, lines: list[bytes]) -> None:
-        data = b"".join(line + b"\n" for line in lines)
-        while data:
-            data = data[self._file.write(data) :]
-
-    def __exit__(self, *_: object) -> None:
-        with self._file:  # also with nothing added: the writer before may have died unsynced
-            os.fsync(self._file.fileno())

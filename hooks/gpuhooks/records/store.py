@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import time
 from collections.abc import Iterator
 
 from gpuhooks.records import arrays, energy
-from gpuhooks.records.summary import FORMAT, RUNNING, Summary
+from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.records.totals import Totals
 from gpuhooks.system import files, schema
-from gpuhooks.system.errors import Failure
 
 SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
 ARCHIVED = "archived"  # an empty file: the archive has a verified copy
-TO_COMPRESS = ".compress"  # ends the outbox name of a record that is meant for no archive
 _MAX_JSON_BYTES = 64 * 2**20
 
 
@@ -31,7 +28,7 @@ def save(folder: str, summary: Summary, readers: files.Readers) -> None:
     if not os.path.isdir(folder):
         owners = os.path.dirname(os.path.dirname(folder))
         files.make_folder(os.path.dirname(owners))
-        files.grant(files.make_folder(owners, 0o700), readers)
+        files.grant(files.make_folder(owners, 0o700), readers.of_folder(owners))
         files.make_folder(folder)
     # A busy disk can take seconds over a sync, which a job's start must not wait for.
     closed = summary.state != RUNNING
@@ -44,22 +41,19 @@ def save_totals(folder: str, totals: Totals, readers: files.Readers) -> None:
 
 
 def load_totals(folder: str) -> Totals | None:
-    with contextlib.suppress(OSError, ValueError):
-        return schema.loads(Totals, files.read(os.path.join(folder, TOTALS), _MAX_JSON_BYTES))
-    return None
+    """None before the sampler's first save, and if the file is torn."""
+    try:
+        return schema.read(Totals, os.path.join(folder, TOTALS), _MAX_JSON_BYTES)
+    except (FileNotFoundError, schema.Unreadable):
+        return None
 
 
 def load_summary(folder: str) -> Summary:
     path = os.path.join(folder, SUMMARY)
     try:
-        summary = schema.loads(Summary, files.read(path, _MAX_JSON_BYTES))
-    except OSError as error:
-        raise Failure(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise Failure(f"{path} is damaged: {error}") from None
-    if summary.format > FORMAT:
-        raise Failure(f"{path} has format {summary.format}, which needs a newer gpuhooks")
-    return summary
+        return schema.read(Summary, path, _MAX_JSON_BYTES)
+    except FileNotFoundError as error:
+        raise schema.unreadable(path, error) from None
 
 
 def load(folder: str) -> Summary:
@@ -91,25 +85,3 @@ def _listable(folder: str) -> list[str]:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG):
             raise
         return []
-
-
-class Index:
-    """Links to the records that still need something done, so that nobody scans the spool."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    def add(self, name: str, record: str) -> None:
-        files.make_folder(os.path.dirname(self._folder), 0o700)
-        with contextlib.suppress(FileExistsError):
-            os.symlink(record, os.path.join(files.make_folder(self._folder), name))
-
-    def remove(self, name: str) -> None:
-        files.remove(os.path.join(self._folder, name))
-
-    def entries(self) -> dict[str, str]:
-        found = {}
-        for name in files.names_in(self._folder):
-            with contextlib.suppress(OSError):
-                found[name] = os.readlink(os.path.join(self._folder, name))
-        return found

@@ -24,9 +24,24 @@ class Setting:
     requested: str
     source: str  # option | comment | profile | default
     applied: Optional[Applied] = None
-    method: Optional[str] = None  # the NVML control that was used
+    method: Optional[str] = None  # the driver's control that was used
     error: Optional[str] = None
     restore: Optional[str] = None  # pending | done | failed; None if nothing was set
+
+
+@dataclass
+class InForce:
+    """Our settings on a GPU, from one moment until the next entry. None: we had not set it."""
+
+    at_s: float  # since the Prolog
+    source: str  # the highest of `sources`, or `default` if there is none
+    clock_mhz: Optional[int] = None  # the top of its range
+    clock_min_mhz: Optional[int] = None
+    mem_clock_mhz: Optional[int] = None
+    mem_clock_min_mhz: Optional[int] = None
+    power_w: Optional[float] = None
+    compute_mode: Optional[str] = None
+    sources: dict[str, str] = field(default_factory=dict)  # by setting: job | baseline
 
 
 @dataclass
@@ -66,6 +81,8 @@ class GpuRecord:
     mode: Optional[str] = None
     rule: Optional[int] = None  # position in the config's rules, from 1
     baseline: Optional[str] = None
+    timeline: list[InForce] = field(default_factory=list)  # empty in a record of version 0.1
+    vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
 
 
 @dataclass
@@ -77,6 +94,8 @@ class Note:
 
 @dataclass
 class Summary:
+    FORMAT = FORMAT
+
     format: int
     job_id: str
     attempt: int

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from gpuhooks.hardware.device import Gpu, Inventory
-from gpuhooks.slurm.device_files import gpu_minor, is_mig_cap, mig_files
+from gpuhooks.hardware.device_files import gpu_minor, is_mig_cap, mig_files
 from gpuhooks.slurm.gres import Device
 from gpuhooks.system.data import replace
 from gpuhooks.system.errors import Failure

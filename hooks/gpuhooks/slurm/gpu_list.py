@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gpuhooks.hardware.device import Inventory
+from gpuhooks.hardware.device_files import is_foreign
 from gpuhooks.slurm import autodetect
-from gpuhooks.slurm.device_files import is_foreign
 from gpuhooks.slurm.gres import Device, NodeGres, select
 from gpuhooks.system.errors import Failure, InputError
 

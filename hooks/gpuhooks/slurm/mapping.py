@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuhooks.hardware.device import Gpu, Inventory, MigDevice
+from gpuhooks.hardware.device_files import gpu_minor, is_foreign, is_mig_cap, mig_files
 from gpuhooks.slurm import gpu_list
 from gpuhooks.slurm.conf import read_slurm_conf
-from gpuhooks.slurm.device_files import gpu_minor, is_foreign, is_mig_cap, mig_files
 from gpuhooks.slurm.gres import Device, NodeGres, read_gres
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass, replace

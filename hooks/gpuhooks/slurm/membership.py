@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass
-from gpuhooks.system.proc import Stat, all_pids, read_stat, read_text
+from gpuhooks.system.proc import GONE, Stat, all_pids, read_stat, read_text
 
 _SLUID = r"s[0-9A-Z]{13}"
 _STEP = r"(?:/step_(?P<step>[^/]+)|/|$)"
@@ -79,7 +79,7 @@ class Snapshot:
 
     def owner(self, pid: int) -> Owner | None:
         by_cgroup = None
-        with contextlib.suppress(OSError):  # an ancestor has ended, or hidepid hides it
+        with contextlib.suppress(*GONE):  # an ancestor has ended, or hidepid hides it
             stat = self.stat(pid)
             if _is_stepd(pid, stat):
                 return None
@@ -104,7 +104,7 @@ class Snapshot:
         """Among the processes read so far: a slurmstepd has the id in its title."""
         found = {}
         for pid, stat in self._stats.items():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 if _is_stepd(pid, stat) and (titled := self._stepd(pid)):
                     placed = owner_in_cgroups(read_text(pid, "cgroup"))
                     if placed and titled.job.isdecimal() and not placed.job.isdecimal():
@@ -117,14 +117,10 @@ class Snapshot:
         return self._stepds[pid]
 
 
-def owner_of(pid: int, runners: Mapping[int, str]) -> Owner | None:
-    return Snapshot(runners).owner(pid)
-
-
 def has_stepd(job: Job) -> bool:
     """Whether a step of the job is running on this node."""
     for pid in all_pids():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*GONE):
             owner = _owner_of_stepd(pid) if _is_stepd(pid, read_stat(pid)) else None
             if owner and owner.is_job(job):
                 return True
@@ -142,9 +138,9 @@ def _owner_of_stepd(pid: int) -> Owner | None:
         return None
     # The title has no node name, but the step's socket is called SPOOL/NODE_JOB.STEP.
     sockets = set()
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*GONE):
         for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 sockets.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
     pattern = rf" (\d+) /.*/([^/]+)_{title['job']}\.[\d.]+$"
     named = re.findall(pattern, read_text(pid, "net/unix"), re.MULTILINE)

@@ -6,11 +6,13 @@ import contextlib
 import marshal
 import os
 import select
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from gpuhooks.system.deadline import Deadline, TimedOut
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import EXPECTED, Failure
 
 T = TypeVar("T")
 _SIGKILL = 9
@@ -41,9 +43,11 @@ class Child(Generic[T]):
                 if self._pid:
                     os.kill(self._pid, _SIGKILL)
         try:
-            error, value = marshal.loads(data)
+            error, value, crashes = marshal.loads(data)
         except (EOFError, ValueError):
             raise Failure("the driver's library crashed") from None
+        if crashes:
+            raise RuntimeError(f"the child that asks the driver crashed:\n{crashes[0]}")
         if error:
             raise Failure(error)
         result: T = value
@@ -65,11 +69,17 @@ def _serve(work: Callable[[], Any], pipe: int) -> NoReturn:
         for fd in {0, 1, 2} - {pipe}:
             os.dup2(nothing, fd)
         answer: tuple[str | None, Any]
+        crashes: list[str] = []
+        # The threads of `work` report their bugs here.
+        sys.excepthook = lambda *info: crashes.append("".join(traceback.format_exception(*info)))
         try:
             answer = None, work()
-        except Exception as error:
-            answer = str(error) if isinstance(error, Failure) else repr(error), None
+        except EXPECTED as error:
+            answer = str(error), None
+        except Exception:
+            answer = None, None
+            crashes.append(traceback.format_exc())
         with open(pipe, "wb") as out:
-            out.write(marshal.dumps(answer))
+            out.write(marshal.dumps((*answer, crashes)))
     finally:
         os._exit(0)

@@ -1,7 +1,8 @@
 """The part of `dataclasses` that the hooks use, without its cost at start-up.
 
 The standard module imports `inspect` and compiles several methods for each class, which in a Prolog
-takes longer than loading pynvml. Its functions accept these classes too. Fields are not inherited.
+takes longer than loading pynvml. So this is for what a hook loads before it returns, and nothing
+else. The standard module's functions accept these classes too. What this one can't do, it refuses.
 """
 
 from __future__ import annotations
@@ -20,18 +21,13 @@ else:
 
     def replace(instance, /, **changes):
         kind = type(instance)
-        names = vars(kind).get("__match_args__") or kind.__dataclass_fields__
+        names = getattr(kind, "__match_args__", None) or kind.__dataclass_fields__
         return kind(**{**{name: getattr(instance, name) for name in names}, **changes})
 
     def dataclass(kind=None, /, *, frozen=False):
         if kind is None:
             return lambda kind: dataclass(kind, frozen=frozen)
-        fields = {}
-        for name in kind.__annotations__:
-            given = vars(kind).get(name, _UNSET)
-            fields[name] = given if isinstance(given, field) else field(default=given)
-            if isinstance(given, field):
-                delattr(kind, name)
+        fields = _fields_of(kind)
         compared = [name for name, found in fields.items() if found.compare]
 
         def key(self):
@@ -52,6 +48,25 @@ else:
         kind.__match_args__ = tuple(fields)
         kind.__dataclass_fields__ = _StandardFields(fields)
         return kind
+
+    def _fields_of(kind):
+        if any("__dataclass_fields__" in vars(base) for base in kind.__mro__[1:]):
+            raise TypeError(f"{kind.__name__} inherits fields, which needs the standard dataclass")
+        for name in ("__init__", "__eq__", "__hash__", "__setattr__", "__slots__"):
+            if name in vars(kind):
+                raise TypeError(f"{kind.__name__} has {name}, which needs the standard dataclass")
+        fields = {}
+        for name, annotation in kind.__annotations__.items():
+            words = str(annotation).partition("[")[0].rpartition(".")[2]
+            if words in ("ClassVar", "InitVar", "KW_ONLY"):
+                raise TypeError(f"{kind.__name__}.{name} needs the standard dataclass: {words}")
+            given = vars(kind).get(name, _UNSET)
+            fields[name] = given if isinstance(given, field) else field(default=given)
+            if type(fields[name].default).__hash__ is None:  # every instance would share it
+                raise ValueError(f"mutable default for {kind.__name__}.{name}: use default_factory")
+            if isinstance(given, field):
+                delattr(kind, name)
+        return fields
 
     def _initialiser(kind, fields):
         names = tuple(fields)

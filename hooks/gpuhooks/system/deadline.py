@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import EXPECTED, Failure, report_crash
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -23,9 +22,11 @@ def boot_time() -> float:
 
 
 def boot_id() -> str | None:
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return None
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except (FileNotFoundError, PermissionError):  # as in some sandboxes
+        return None
 
 
 class TimedOut(Failure):
@@ -63,8 +64,10 @@ class Call(Generic[T]):
     def _run(self, work: Callable[[], T]) -> None:
         try:
             self._value = work()
-        except Exception as error:
+        except EXPECTED as error:
             self._error = error
+        except Exception as error:  # reported at once, since nobody may ever ask for the result
+            self._error = report_crash(error)
 
     def done(self, deadline: Deadline | None = None) -> bool:
         self._thread.join(deadline.left() if deadline else 0)

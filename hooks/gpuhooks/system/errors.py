@@ -1,4 +1,6 @@
-"""Errors that a command reports in one line, with their exit codes."""
+"""Errors that we expect, and report in one line. Any other is a bug, and gets a traceback."""
+
+import sys
 
 
 class Failure(Exception):
@@ -11,3 +13,16 @@ class InputError(Failure):
     """A file, option or value is wrong. The message names it and says why."""
 
     exit_code = 2
+
+
+class Crashed(Failure):
+    """A bug kept some work from being done. Its traceback has been reported."""
+
+
+EXPECTED = (Failure, OSError)
+
+
+def report_crash(error: BaseException) -> Crashed:
+    """Hand a bug to `sys.excepthook`, which each of our processes points at its log."""
+    sys.excepthook(type(error), error, error.__traceback__)
+    return Crashed(f"internal error: {error!r}")

@@ -16,6 +16,8 @@ from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Deadline, TimedOut
 
 _ACL = "system.posix_acl_access"
+_ACL_GROUP = 0x08
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,19 @@ class Readers:
 
     uid: int
     admin_gid: Optional[int] = None
+    admins_unknown: bool = False  # we could not learn whether there is such a group, or its gid
+
+    def of_folder(self, folder: int | str) -> Readers:
+        """If the admins are unknown, a folder keeps those that it has."""
+        if not self.admins_unknown:
+            return self
+        try:
+            entries = struct.iter_unpack("<HHI", os.getxattr(folder, _ACL)[4:])
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+                raise
+            return self
+        return Readers(self.uid, next((gid for tag, _, gid in entries if tag == _ACL_GROUP), None))
 
 
 def make_folder(path: str, mode: int = 0o755) -> str:
@@ -76,7 +91,7 @@ def write(
 
 def remove_unfinished(folder: str, name: str = "") -> None:
     """Clear away what killed writers left. The caller must be the only writer of `name`."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError):
         for entry in os.listdir(folder):
             if entry.startswith("." + name):
                 remove(os.path.join(folder, entry))
@@ -98,6 +113,14 @@ def open_to_append(path: str, readers: Readers | None = None, mode: int = 0o600)
         os.close(fd)
         raise
     return fd
+
+
+def append(path: str, text: str, readers: Readers | None = None) -> None:
+    fd = open_to_append(path, readers)
+    try:
+        os.write(fd, text.encode())
+    finally:
+        os.close(fd)
 
 
 def read(path: str, limit: int, dir_fd: int | None = None, owner: int | None = None) -> bytes:
@@ -174,7 +197,7 @@ def set_acl(target: int | str, readers: Readers, bits: int, also: Iterable[int] 
     users = [(0x02, bits, uid) for uid in sorted({readers.uid, *also})]
     entries = [(0x01, bits | 0o2, nobody), *users, (0x04, 0, nobody)]
     if readers.admin_gid is not None:
-        entries.append((0x08, bits, readers.admin_gid))
+        entries.append((_ACL_GROUP, bits, readers.admin_gid))
     entries += [(0x10, bits, nobody), (0x20, 0, nobody)]  # the mask, and others
     value = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
     os.setxattr(target, _ACL, value)

@@ -7,6 +7,7 @@ from __future__ import annotations
 # The link through which each folder of code was reached, where an upgrade moves such a link.
 LINKS: dict[str, str] = {}
 REFUSAL_TOLD = "told-refusal"  # in a job's drop folder: a task has printed why the job is stopped
+TASK_CRASH = "crash"  # there too: the traceback of a task hook, which can't write the node's log
 
 
 class Layout:
@@ -32,15 +33,26 @@ class Layout:
         self.ended = f"{self.private}/ended"
         self.gpus = f"{self.private}/gpus"
         self.events = f"{self.private}/events"
+        self.crashes = f"{self.private}/crashes.json"
+        self.sampler_pid = f"{self.private}/sampler.pid"  # a running sampler holds its lock
+        self.sampler_fifo = f"{self.private}/sampler.fifo"
 
         # Kept over a reboot.
         self.lib = f"{top}/var/lib/gpuhooks/{node}"
         self.last_good_config = f"{self.lib}/last-good-config.json"
+        self.last_admin_gid = f"{self.lib}/admin-gid"
         self.open_records = f"{self.lib}/open"
+        self.ledger = f"{self.lib}/ledger"
         self.outbox = f"{self.lib}/outbox"
 
     def lock(self, name: str) -> str:
         return f"{self.private}/{name}.lock"
+
+    def claim_folder(self, claim_id: str) -> str:
+        import os
+
+        live = f"{self.claims}/{claim_id}"
+        return live if os.path.isdir(live) else f"{self.ended}/{claim_id}"
 
     def create(self) -> None:
         import os
@@ -51,8 +63,20 @@ class Layout:
             for folder in (self.claims, self.ended, self.gpus, self.verdicts, self.drop):
                 os.makedirs(folder, 0o755, exist_ok=True)
             os.makedirs(self.events, exist_ok=True)
+            if not os.path.exists(self.sampler_fifo):
+                self._create_samplers_files()
         finally:
             os.umask(umask)
+
+    def _create_samplers_files(self) -> None:
+        """They are made ahead, so that a sampler can start when /run has no inode left."""
+        import contextlib
+        import os
+
+        for path in (self.sampler_pid, self.lock("sampler-start")):
+            os.close(os.open(path, os.O_CREAT, 0o600))
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(self.sampler_fifo, 0o600)
 
 
 def slurmds_node(root: str) -> str | None:

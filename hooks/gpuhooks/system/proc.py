@@ -6,6 +6,9 @@ import os
 
 from gpuhooks.system.data import dataclass
 
+# The process has ended, or `hidepid` keeps it from us.
+GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
+
 
 @dataclass(frozen=True)
 class Stat:

@@ -10,8 +10,19 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, Union
 
+from gpuhooks.system import files
+from gpuhooks.system.errors import Failure
+
 T = TypeVar("T")
 _Decoder = Callable[[Any, str], Any]  # of a value, and the name to complain under
+
+
+class NewerFormat(ValueError):
+    """The `format` key is above the `FORMAT` of the class that it was to be read as."""
+
+
+class Unreadable(Failure):
+    """A stored file that is there, but can't be used. The message names it and says why."""
 
 
 def dumps(value: object) -> str:
@@ -24,6 +35,22 @@ def loads(kind: type[T], text: str | bytes) -> T:
         return decode(kind, json.loads(text))
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def read(kind: type[T], path: str, limit: int) -> T:
+    """Raise FileNotFoundError if there is no such file, and Unreadable for any other trouble."""
+    try:
+        return loads(kind, files.read(path, limit))
+    except FileNotFoundError:
+        raise
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str, error: OSError | ValueError) -> Unreadable:
+    if isinstance(error, OSError):
+        return Unreadable(f"{path}: {error.strerror}")
+    return Unreadable(f"{path} {'' if isinstance(error, NewerFormat) else 'is damaged: '}{error}")
 
 
 def decode(kind: type[T], data: object) -> T:
@@ -69,10 +96,13 @@ def _scalar(kind: type) -> _Decoder:
 
 def _instance(kind: type) -> _Decoder:
     fields: dict[str, _Decoder] = {}
+    newest = getattr(kind, "FORMAT", None)
 
     def instance(data: Any, where: str) -> Any:
         if type(data) is not dict:
             raise _wrong(where)
+        if newest and type(found := data.get("format")) is int and found > newest:
+            raise NewerFormat(f"has format {found}, which needs a newer gpuhooks")
         if not fields:  # only now, as a hook meets few of the classes that a claim can hold
             hints = kind.__annotations__.items()
             fields.update({key: _annotated(kind.__module__, text) for key, text in hints})

@@ -14,7 +14,7 @@ from gpuhooks.system import systemd
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import LINKS, Layout
 
-_NEEDED = ("pynvml", "psutil", "yaml", "structlog", "typing_extensions")
+_NEEDED = ("pynvml", "psutil", "yaml", "structlog", "typing_extensions")  # on a node
 
 
 @functools.cache
@@ -32,13 +32,15 @@ def python_command(python: str = sys.executable) -> list[str]:
     return [python, "-IS", "-c", code]
 
 
-def detached(role: str, layout: Layout, *arguments: str) -> subprocess.Popen[bytes]:
+def detached(
+    role: str, layout: Layout, *arguments: str, piped: bool = False
+) -> subprocess.Popen[bytes]:
     """Slurm waits for a hook's output to close and then kills its process group: leave both."""
     return subprocess.Popen(
         [*python_command(), role, layout.root, layout.node, *arguments],
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stdout=subprocess.PIPE if piped else subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
         cwd="/",
         start_new_session=True,
     )

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Crashed, report_crash
 from gpuhooks.system.layout import Layout
 
 _DEFAULT_DEADLINE_S = 10.0
@@ -39,7 +40,7 @@ class Link:
         self.retry = retry
 
     def _send(self, **message: object) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(BrokenPipeError):
             os.write(self._fd, json.dumps(message).encode() + b"\n")
 
     def set_deadline(self, seconds: float) -> None:
@@ -129,9 +130,11 @@ def _be_child(work: Callable[[Link], None], link: Link) -> NoReturn:
         os.umask(0o022)
         work(link)
         link.done()
-    except BaseException:
+    except Exception as error:
         import traceback
 
         link.say(traceback.format_exc())
+        if not isinstance(error, Crashed):
+            report_crash(error)
     finally:
         os._exit(0)

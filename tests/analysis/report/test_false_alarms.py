@@ -87,7 +87,7 @@ def test_a_job_is_not_cancelled_before_the_controller_has_taken_its_warning(
     replay.show()
     claim = replay.start(7, policing=Policing(idle_warn_s=0.2, idle_cancel_s=1))
     replay.run(3)
-    idle.main(replay.layout.root, "n1", claim.id)
+    idle.run(replay.layout, claim.id)
     warning, notice, cancel = calls.read_text().splitlines()
     assert ("will be cancelled" in warning, "is cancelled" in notice) == (True, True)
     assert cancel == "scancel 7"

@@ -10,8 +10,7 @@ import time
 import pytest
 
 from gpuhooks.cli.main import main
-from gpuhooks.node.filing import shared_ledger
-from gpuhooks.records import ledger
+from gpuhooks.node.filing import ledger, shared_ledger
 from gpuhooks.records.summary import INCOMPLETE, Applied, Setting
 from gpuhooks.system.layout import Layout
 from support.ledgers import gpu_of, summary_of

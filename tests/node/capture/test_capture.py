@@ -10,7 +10,7 @@ import threading
 import pynvml
 import pytest
 
-from gpuhooks.hardware.nvidia.telemetry import Reading
+from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import tally
 from gpuhooks.records import rows, store
 from gpuhooks.records.summary import GpuRecord
@@ -230,7 +230,7 @@ def test_a_process_that_comes_to_a_gpu_is_listed_at_once_and_a_sleeper_read_seld
 
 
 def test_the_sampler_loads_no_heavy_library():
-    code = "import sys, gpuhooks.entry.sampler; print(*sys.modules)"
+    code = "from gpuhooks.node.capture import helpers, sampler; print(*sys.modules)"
     *python, start = python_command()
     loaded = subprocess.check_output(
         [*python, f"{start.partition('; from')[0]}; {code}"], text=True

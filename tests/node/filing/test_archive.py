@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from gpuhooks.node.filing import archive as archiving
+from gpuhooks.node.site import Site
 from support import mounts
 from support.records import write_record
 from support.site import as_user, until
@@ -107,7 +108,7 @@ def test_a_running_job_can_be_followed_from_the_archive(node, archive):
 
 def test_a_record_that_is_still_being_closed_is_not_taken_for_archived(tmp_path):
     record = write_record(tmp_path / "spool", 7)
-    archiving.copy_running(str(record), str(tmp_path), None)
+    archiving.copy_running(str(record), Site("", "", archive=str(tmp_path)))
     assert os.listdir(record) == ["summary.json"]
     assert os.listdir(tmp_path) == ["spool"]
 
@@ -200,7 +201,7 @@ def test_a_hung_archive_holds_one_archiver_and_nothing_else(node, archive):
         assert json.loads(done.stdout)["complete"]
         assert "did not answer in time; its records are left out" in done.stderr
         assert "fix: repair the mount" in doctor.communicate(timeout=120)[0]
-        assert len(node.processes("ship")) == 1
+        assert len(node.processes("filing")) == 1
         assert len(os.listdir(node.layout().outbox)) == 2
     settle(node)
     node.cli("recover")

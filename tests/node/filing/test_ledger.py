@@ -11,8 +11,8 @@ import pytest
 
 from gpuhooks.cli.main import main
 from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.node.filing import shared_ledger
-from gpuhooks.records import ledger, store
+from gpuhooks.node.control.index import Index
+from gpuhooks.node.filing import ledger, shared_ledger
 from gpuhooks.records.summary import Setting
 from gpuhooks.system.layout import Layout
 from support import mounts
@@ -151,7 +151,7 @@ def test_jobs_reach_the_admins_alone_once_each_and_outlive_prune(node, capsys):
     node.cli("recover")
     node.assert_at_rest()
     # As after a crash between the ledger's line and the end of the filing.
-    store.Index(node.layout().open_records).add("7.1", str(node.records(7)[0]))
+    Index(node.layout().open_records).add("7.1", str(node.records(7)[0]))
     node.cli("recover")
     node.cli("run", "true")  # only watches
     node.assert_at_rest()

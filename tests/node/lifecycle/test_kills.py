@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from gpuhooks.analysis.report.job import Run, build_report
-from gpuhooks.node.capture import wake
+from gpuhooks.node.control import wake
 from gpuhooks.records import store
 from support.forkserver import AFTER_RETURN, ForkServer
 from support.site import said, until

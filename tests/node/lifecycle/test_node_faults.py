@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.node.log import Events
+from gpuhooks.node.logs import structured
+from gpuhooks.system.layout import Layout
 from support.installation import Installation
 from support.mounts import hung, tmpfs
 from support.paths import CHECKOUT
@@ -436,6 +437,8 @@ def test_a_vanished_config_strands_nothing_and_leaves_observing(node):
     "patterns",
     [
         ["**/claim.json"],
+        ["**/draft.json"],
+        ["**/claim.json", "**/draft.json"],
         ["**/gpus/*.json"],
         ["**/verdicts/7.*", "**/public.*", "**/totals.json", "**/deadline"],
     ],
@@ -462,7 +465,7 @@ def test_a_torn_state_file(node, patterns, torn):
 def test_with_all_state_torn_the_gpu_goes_to_the_drivers_defaults(node):
     node.prolog(7, "0", REQUEST)
     node.end_processes()
-    for pattern in ("**/claim.json", "**/gpus/*.json", "**/summary.json"):
+    for pattern in ("**/claim.json", "**/draft.json", "**/gpus/*.json", "**/summary.json"):
         (path,) = node.folder.glob(pattern)
         path.write_text("")
     node.epilog(7)
@@ -506,7 +509,7 @@ def test_the_package_replaced_in_mid_job(node):
 )
 def test_a_prolog_that_cannot_work_stops_only_a_job_that_may_be_enforced(node, mode, rules, stops):
     node.configure(mode=mode, rules=rules, filters={"v100": [{"name": "*V100*"}]})
-    lib = node.installation.lib
+    lib, node.crashes_are_expected = node.installation.lib, True
     half = shutil.ignore_patterns("applying.*")
     shutil.copytree(lib, node.folder / "half", ignore=half)
     prolog = node.hooks / "prolog"
@@ -552,7 +555,8 @@ def test_writers_of_one_log_end_a_torn_line_and_no_other(tmp_path):
     (log := tmp_path / "n1.log").write_text('{"torn')
 
     def write(number):
-        Events(str(tmp_path), "n1", "prolog").log.info("long", number=number, text="x" * 50000)
+        log = structured.logger(Layout(str(tmp_path), "n1"), str(tmp_path), "filing")
+        log.info("long", number=number, text="x" * 50000)
 
     write(0)
     with ThreadPoolExecutor(4) as pool:

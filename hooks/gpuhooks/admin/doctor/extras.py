@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.launchers import our_launchers
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, OK, WARN, Result
-from gpuhooks.hardware.nvidia.mps import CONTROL
-from gpuhooks.node.filing import shared_ledger
+from gpuhooks.hardware.mps import CONTROL
 from gpuhooks.node.filing.exporters.publish import textfile_path
 from gpuhooks.policy.config import Config
 from gpuhooks.records import ledger
@@ -60,7 +59,7 @@ def _check_ledger(folder: str, archive: str | None, named: bool) -> Iterator[Res
         if named and (fault := _unwritable("ledger", nearest)):
             return fault
         if os.path.lexists(folder):
-            shared_ledger.check(folder)
+            ledger.check(folder)
         return Result(OK, "ledger", folder)
 
     try:

@@ -13,11 +13,11 @@ from gpuhooks.admin.doctor.access import closed_to_users, hidden_from_caller
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
 from gpuhooks.admin.doctor.slurm import slurm_release
 from gpuhooks.admin.launchers import SLURM_KEYS, Written, settings_of
-from gpuhooks.policy.loader import check_trusted
+from gpuhooks.policy.trust import check_trusted
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.system.errors import InputError
 
-_IMPORTS = "gpuhooks.node.lifecycle.start, gpuhooks.node.lifecycle.end, gpuhooks.entry.sampler"
+_IMPORTS = "gpuhooks.node.lifecycle.start, gpuhooks.node.lifecycle.end, gpuhooks.node.filing.step"
 
 
 def _lines_in_use(conf: SlurmConf, key: str) -> list[str]:

@@ -11,14 +11,15 @@ from gpuhooks.admin.doctor import extras, launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
-from gpuhooks.admin.doctor.sampler import comes_up
 from gpuhooks.hardware.device import Inventory
-from gpuhooks.hardware.nvidia.driver import Driver
+from gpuhooks.hardware.vendors import open_backend
+from gpuhooks.node.capture.service import comes_up
 from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.filing.sink import ARCHIVE, queued
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy import loader
-from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.records import store
+from gpuhooks.policy.config import Config
+from gpuhooks.policy.trust import Untrusted, check_trusted
 from gpuhooks.slurm import mapping
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.system import files
@@ -39,7 +40,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     except InputError as error:
         conf = None
         results.append(Result(FAIL, "slurm.conf", str(error), "set SLURM_CONF to its path"))
-    config = _check_config(config_path or loader.find_config(slurm_conf), layout, results)
+    config = _check_config(layout, slurm_conf, config_path, results)
     site = site_for(config, layout)
     if config.admin_group and site.admin_gid is None:
         message = f"there is no group {config.admin_group}, so only root can read all records"
@@ -65,9 +66,11 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     return results
 
 
-def _check_config(path: str | None, layout: Layout, results: list[Result]) -> Config:
+def _check_config(
+    layout: Layout, slurm_conf: str, named: str | None, results: list[Result]
+) -> Config:
     """Return the config that the hooks go by."""
-    if path is None:
+    if (path := named or loader.find_config(slurm_conf)) is None:
         fix = "to allow settings, put a gpuhooks.yaml beside slurm.conf"
         results.append(Result(WARN, "config", "there is none, so the hooks only observe", fix))
         return Config()
@@ -80,13 +83,13 @@ def _check_config(path: str | None, layout: Layout, results: list[Result]) -> Co
         message = f"{path} is missing, so the hooks only observe"
         results.append(Result(FAIL, "config", message, "put it back"))
         return Config()
-    try:
-        config = parse_config(path, loader.read_trusted)
-    except InputError as error:
-        fix = MAKE_TRUSTED if "is not trusted" in str(error) else "correct that line"
+    loaded = loader.load(layout, slurm_conf, named)
+    config = loaded.config
+    if loaded.error:
+        fix = MAKE_TRUSTED if isinstance(loaded.error, Untrusted) else "correct that line"
         fix += "; until then the hooks keep to the last good config"
-        results.append(Result(FAIL, "config", str(error), fix))
-        return loader.last_good(layout) or Config()
+        results.append(Result(FAIL, "config", str(loaded.error), fix))
+        return config
     results.append(Result(OK, "config", f"{path}, mode {config.mode}"))
     if config.matches_qos:
         message = "a rule matches on qos, which Slurm passes to hooks only from 26.05"
@@ -130,7 +133,7 @@ def _inventory(site: Site) -> Inventory:
         # Looking would create the node's simulator, and a check must leave nothing behind.
         if simulation and not os.path.exists(simulation.folder):
             simulation = replace(simulation, folder=spare)
-        return Driver(simulation).inventory(Deadline(site.deadline_s))
+        return open_backend(simulation).inventory(Deadline(site.deadline_s))
 
 
 def _check_mapping(slurm_conf: str, node: str, inventory: Inventory) -> Iterator[Result]:
@@ -154,7 +157,7 @@ def _check_folder(name: str, folder: str) -> Result:
     nearest = nearest_existing(folder)
     try:
         if not (nearest != os.path.normpath(folder) and os.stat(nearest).st_mode & stat.S_ISVTX):
-            loader.check_trusted(nearest)
+            check_trusted(nearest)
     except InputError as error:
         return Result(FAIL, name, str(error), MAKE_TRUSTED)
     if not os.path.isdir(nearest):
@@ -178,6 +181,6 @@ def _check_state(layout: Layout) -> Iterator[Result]:
         yield Result(FAIL, "state", f"{uuid} is dirty", fix)
     if any(claim.sampled for claim in claims.live()) and not comes_up(layout):
         yield Result(FAIL, "state", "jobs are running, but the sampler is not", fix)
-    if waiting := len(store.Index(layout.outbox).entries()):
+    if waiting := len(queued(layout, ARCHIVE)):
         fix = "look for archive_failed in the node's log, then run `gpuhooks recover`"
         yield Result(WARN, "archive", f"{waiting} records are not archived yet", fix)

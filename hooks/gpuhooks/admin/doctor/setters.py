@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 from collections.abc import Callable
 
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.hardware.backend import Backend, Device
 from gpuhooks.hardware.device import ClockRange, Gpu, Settings
-from gpuhooks.hardware.nvidia.driver import Driver
-from gpuhooks.hardware.nvidia.nvml import Device, optional
+from gpuhooks.hardware.errors import NotFound, NotSupported, Rejected
+from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, claim_id
-from gpuhooks.node.control.controls import CONTROLS
 from gpuhooks.node.control.reconcile import Outcome, reconcile
-from gpuhooks.node.log import Events
+from gpuhooks.node.logs import structured
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm.job import Job
@@ -28,7 +28,7 @@ _SETTLE_S = 1.0
 
 def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None]) -> list[Result]:
     site = site_for(config, layout)
-    driver = Driver(site.simulation)
+    driver = open_backend(site.simulation)
     gpus = driver.inventory(Deadline(site.deadline_s)).gpus
     gpu = next((gpu for gpu in gpus if name in (str(gpu.nvml_index), gpu.uuid)), None)
     if gpu is None:
@@ -55,21 +55,21 @@ def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
     limits = (gpu.power_min_w, gpu.power_default_w)
     if watts := next((w for w in limits if w and w != device.power_limit_w()), None):
         trials["power"] = Settings(power=watts)
-    mode = "default" if device.get("ComputeMode") else "exclusive"
+    mode = "default" if device.compute_mode() == "exclusive" else "exclusive"
     return {**trials, "compute_mode": Settings(compute_mode=mode)}
 
 
 class _Trial:
-    def __init__(self, layout: Layout, site: Site, driver: Driver, gpu: Gpu) -> None:
+    def __init__(self, layout: Layout, site: Site, driver: Backend, gpu: Gpu) -> None:
         self._claims, self._driver, self._uuid = Claims(layout), driver, gpu.uuid
         self._device = driver.device(gpu.uuid)
         pid = os.getpid()
         job = Job(f"run-0-{pid}", layout.node, os.getuid(), os.getgid(), "doctor", runner_pid=pid)
-        self._claim = Claim(1, claim_id(job.id, read_stat(pid).start_ticks), job, site)
-        self._log = Events(site.log, layout.node, "doctor").log.bind(job=job.id)
+        self._claim = Claim(Claim.FORMAT, claim_id(job.id, read_stat(pid).start_ticks), job, site)
+        self._log = structured.logger(layout, site.log, "doctor").bind(job=job.id)
 
     def need_idle(self) -> None:
-        users = self._device.get("ComputeRunningProcesses_v3")
+        users = self._device.processes(computing=True)
         if users is None:
             raise Failure("the driver can't list that GPU's processes, so it may be in use")
         if users or self._claims.on(self._uuid):
@@ -93,8 +93,8 @@ class _Trial:
             return Result(FAIL, setting, f"it was not put back: {why}", "run `gpuhooks recover`")
         fix = f"leave {setting} out of `allow` for this model"
         if setting in outcome.failed:
-            level = WARN if "Not Supported" in outcome.failed[setting] else FAIL
-            return Result(level, setting, outcome.failed[setting], fix)
+            level = WARN if isinstance(outcome.failed[setting], NotSupported) else FAIL
+            return Result(level, setting, str(outcome.failed[setting]), fix)
         control = outcome.applied[setting][1]
         if not witnessed:
             message = f"{control} accepted {settings}, but the idle GPU does not show it"
@@ -109,7 +109,7 @@ class _Trial:
         with self._claims.lock():
             if self._claims.on(self._uuid):
                 raise Failure("a job has taken that GPU; drain the node first")
-            self._claims.save(replace(self._claim, holds=[ClaimedGpu(self._uuid, settings)]))
+            self._claims.save(replace(self._claim, gpus=[ClaimedGpu(self._uuid, settings)]))
 
     def _reconcile(self) -> Outcome:
         deadline = Deadline(self._claim.site.deadline_s)
@@ -123,6 +123,10 @@ class _Trial:
             lambda: (self._device.clocks()[which] == wanted.max_mhz) == shown, every=0.05
         )
 
-    def _readable(self) -> list[object]:
-        reads = [control.read for control in CONTROLS.values() if control.read]
-        return [optional(functools.partial(read, self._device)) for read in reads]
+    def _readable(self) -> dict[str, object]:
+        values: dict[str, object] = {}
+        for name, control in self._device.controls().items():
+            if control.read:
+                with contextlib.suppress(Rejected, NotFound):  # this GPU has no such control
+                    values[name] = control.read()
+        return values

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from gpuhooks.analysis.extra import needed_for
-from gpuhooks.node.filing import shared_ledger
 from gpuhooks.records import ledger
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass
@@ -66,7 +65,7 @@ def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
         return found
     with _as_admin():
         for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
-            folder = ledger.Ledger(Layout(root, node)).folder
+            folder = Layout(root, node).ledger
             if not shared or os.access(folder, os.R_OK):
                 found.append((node, folder))
     return found
@@ -74,14 +73,14 @@ def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
 
 def _shared_nodes(shared: str) -> list[str]:
     try:
-        shared_ledger.wait_for_mount(shared)
+        ledger.wait_for_mount(shared)
         os.statvfs(shared)  # NFS answers stat from its cache when its server is gone
     except FileNotFoundError:
         raise Failure(
             f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
             "was configured"
         ) from None
-    shared_ledger.check(shared)
+    ledger.check(shared)
     with _as_admin():
         nodes = [name for name in files.names_in(shared) if name != "lost+found"]
         for node in nodes[:1]:  # so that a user isn't first told to install DuckDB

@@ -23,7 +23,6 @@ class Cuda:
     """For a process of its own: it changes the environment, and can't be used after a fork."""
 
     def __init__(self, simulator: str | None, only: str | None = None) -> None:
-        """`simulator` is the folder of a simulated node. `only` is the UUID of the GPU to open."""
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as NVML and nvidia-smi number them
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.pop("CUDA_MPS_PIPE_DIRECTORY", None)
@@ -33,7 +32,6 @@ class Cuda:
         self._call("cuInit", 0)
 
     def gpus(self) -> list[tuple[str, str, int]]:
-        """The UUID, name and MiB of each."""
         count = ctypes.c_int()
         self._call("cuDeviceGetCount", ctypes.byref(count))
         found = []
@@ -50,7 +48,6 @@ class Cuda:
         return found
 
     def reserve(self, mib: int) -> None:
-        """On the first GPU, for as long as this process lives."""
         context, address = ctypes.c_void_p(), ctypes.c_uint64()
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         try:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import math
 
-from gpuhooks.hardware.nvidia.nvml import Device, DriverError, call, optional, pynvml
+from gpuhooks.hardware.errors import DriverError, NotFound, Rejected
+from gpuhooks.hardware.nvidia.nvml import Handle, call, optional, pynvml
 
 METRICS = {"sm_active_pct": 2, "tensor_active_pct": 5, "dram_active_pct": 10}
 _MIN_APART_S = 0.15  # NVML wants more than 100 ms
 
 
-def is_supported(device: Device) -> bool:
+def is_supported(device: Handle) -> bool:
     support = optional(lambda: call("nvmlGpmQueryDeviceSupport", device.handle))
     return bool(support and support.isSupportedDevice)
 
 
 class Gpm:
-    def __init__(self, device: Device, gpu_instance_id: int | None = None) -> None:
+    def __init__(self, device: Handle, gpu_instance_id: int | None = None) -> None:
         self._take: tuple[str, object] | tuple[str, object, int] = (
             ("nvmlGpmSampleGet", device.handle)
             if gpu_instance_id is None
@@ -45,10 +46,8 @@ class Gpm:
             if before is None:
                 return
             call("nvmlGpmMetricsGet", self._query)
-        except DriverError as error:
-            if error.rejected or error.code == pynvml.NVML_ERROR_NOT_FOUND:
-                return
-            raise
+        except (Rejected, NotFound):
+            return
         for column, metric in self._metrics:
             if metric.nvmlReturn == 0 and math.isfinite(metric.value):  # an H100 does answer NaN
                 values[column] = round(metric.value, 1)

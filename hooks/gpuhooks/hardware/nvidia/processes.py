@@ -3,59 +3,53 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from gpuhooks.hardware.nvidia.nvml import (
-    FUNCTION_NOT_FOUND,
-    MIB,
-    NOT_FOUND,
-    Device,
-    DriverError,
-    optional,
-)
+from gpuhooks.hardware.errors import DriverError, NotFound
+from gpuhooks.hardware.nvidia.nvml import Handle, mib
 
+if TYPE_CHECKING:
+    from gpuhooks.hardware.backend import ProcessUse
+    from gpuhooks.hardware.readings import Memory
+
+KINDS = ("Compute", "Graphics", "MPSCompute")
 # The driver samples one process every 200 ms, so a short window often misses one.
 _UTIL_WINDOW_S = 3
 
 
-def memory_mib(
-    device: Device, kinds: tuple[str, ...] = ("Compute", "Graphics", "MPSCompute")
-) -> dict[int, int | None]:
-    """By PID. An MPS client is in two lists, and counts once."""
-    found: dict[int, int | None] = {}
+def memory_mib(get: Callable[[str], Any], kinds: tuple[str, ...] = KINDS) -> Memory | None:
+    """`get` is that of a handle. None if no list is to be had. An MPS client is in two."""
+    found: Memory | None = None
     for kind in kinds:
-        for process in optional(lambda kind=kind: _running(device, kind)) or ():  # type: ignore[misc]
-            used = process.usedGpuMemory
-            found.setdefault(process.pid, None if used is None else used // MIB)
+        listed = get(f"{kind}RunningProcesses_v3")
+        if listed is None and (listed := get(f"{kind}RunningProcesses_v2")) is None:
+            continue
+        found = found or {}
+        for process in listed:
+            found.setdefault(process.pid, mib(process.usedGpuMemory))
     return found
 
 
-def _running(device: Device, kind: str) -> Any:
-    try:
-        return device.call(f"Get{kind}RunningProcesses_v3")
-    except DriverError as error:
-        if error.code != FUNCTION_NOT_FOUND:
-            raise
-    return device.call(f"Get{kind}RunningProcesses_v2")
-
-
-def use(device: Device) -> dict[int, tuple[int | None, int | None]]:
-    """By PID, the MiB held and the estimated utilisation of the last few seconds."""
-    memory = memory_mib(device)
-    if sliced := (device.get("MigMode") or [0])[0]:  # only root gets the list of the whole GPU
-        for slot in range(device.get("MaxMigDeviceCount") or 0):
-            if handle := device.get("MigDeviceHandleByIndex", slot):
-                memory.update(memory_mib(Device(handle)))
-    busy = _utilization(device) if memory and not sliced else None
+def use(gpu: Handle) -> ProcessUse:
+    memory = memory_mib(gpu.get) or {}
+    slices = gpu.mig_handles()
+    for part in slices or ():  # only root gets the list of the whole GPU
+        memory.update(memory_mib(part.get) or {})
+    busy = _utilization(gpu) if memory and slices is None else None
     if busy is None:
-        return {pid: (mib, None) for pid, mib in memory.items()}
-    clients = memory_mib(device, ("MPSCompute",))  # their work is all put down to the server
-    return {pid: (mib, None if pid in clients else busy.get(pid, 0)) for pid, mib in memory.items()}
+        return {pid: (used, None) for pid, used in memory.items()}
+    clients = memory_mib(gpu.get, ("MPSCompute",)) or {}  # their work is put down to the server
+    return {
+        pid: (used, None if pid in clients else busy.get(pid, 0)) for pid, used in memory.items()
+    }
 
 
-def _utilization(device: Device) -> dict[int, int] | None:
+def _utilization(gpu: Handle) -> dict[int, int] | None:
     try:
-        samples = device.call("GetProcessUtilization", int((time.time() - _UTIL_WINDOW_S) * 1e6))
-    except DriverError as error:
-        return {} if error.code == NOT_FOUND else None  # the first: every process was idle
+        samples = gpu.call("GetProcessUtilization", int((time.time() - _UTIL_WINDOW_S) * 1e6))
+    except NotFound:  # every process was idle
+        return {}
+    except DriverError:
+        return None
     return {sample.pid: sample.smUtil for sample in samples if sample.smUtil <= 100}

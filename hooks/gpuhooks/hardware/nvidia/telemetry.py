@@ -4,43 +4,21 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuhooks.hardware.nvidia import gpm
-from gpuhooks.hardware.nvidia.nvml import MIB, NOT_FOUND, Device, DriverError, optional, pynvml
-
-Values = dict[str, "float | None"]  # by column of samples.csv
-Memory = dict[int, "int | None"]  # MiB, by PID
+from gpuhooks.hardware.errors import Disconnected, DriverError, NotFound, NotSupported, Rejected
+from gpuhooks.hardware.nvidia import gpm, nvml, processes
+from gpuhooks.hardware.nvidia.nvml import Handle, optional, pynvml
+from gpuhooks.hardware.readings import Memory, Reading, forget_impossible
 
 _MEMORY_TEMPERATURE_FIELD = (82,)
-_SM, _MEMORY = 1, 2
 _ENGINES = {
-    "enc_pct": "GetEncoderUtilization",
-    "dec_pct": "GetDecoderUtilization",
-    "jpg_pct": "GetJpgUtilization",
-    "ofa_pct": "GetOfaUtilization",
+    "enc_pct": "EncoderUtilization",
+    "dec_pct": "DecoderUtilization",
+    "jpg_pct": "JpgUtilization",
+    "ofa_pct": "OfaUtilization",
 }
-_LISTS = [f"Get{kind}RunningProcesses" for kind in ("Compute", "Graphics", "MPSCompute")]
-
-
-class Reading:
-    """Of a GPU, or of one MIG device. With no `values` it is no sample, and only brings news."""
-
-    # The same object until the list is read again. None: there is no list to be had.
-    process_memory_mib: Memory | None = None
-    # The dear calls (milliseconds, where the rest take microseconds) are not made every tick.
-    energy_mj: int | None = None
-    power_limit_w: float | None = None
-    process_util_pct: dict[int, float] | None = None  # since the last such reading
-    is_cut = False  # the counter and the processes' utilisation were asked for together
-    slices: Sequence[tuple[Slice, Reading]] = ()
-    xids: Sequence[tuple[int, int | None]] = ()
-    ecc_errors = 0
-    errors: tuple[str, ...] = ()
-
-    def __init__(self, values: Values) -> None:
-        self.values = values
 
 
 def _nothing() -> None:
@@ -50,7 +28,7 @@ def _nothing() -> None:
 class _Source:
     """What a GPU and a MIG device have in common."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Handle) -> None:
         self.device = device
         self.gpm: gpm.Gpm | None = None
         self._bound: dict[tuple[Any, ...], Callable[[], Any]] = {}
@@ -64,38 +42,30 @@ class _Source:
             # Bound once, since the layers between here and the binding cost as much as it does.
             return (self._bound.get(call) or self._bind(call))()
         except pynvml.NVMLError as cause:
-            error = DriverError(f"nvmlDevice{call[0]}: {cause}", cause.value)
-        if error.unsupported:
+            error = nvml.error_for(f"nvmlDeviceGet{call[0]}", cause)
+        if isinstance(error, NotSupported):
             self._bound[call] = _nothing
-        elif not error.rejected and error.code != NOT_FOUND:
+        elif not isinstance(error, (Rejected, NotFound)):
             raise error
         return None
 
     def _bind(self, call: tuple[Any, ...]) -> Callable[[], Any]:
-        function = getattr(pynvml, f"nvmlDevice{call[0]}", None)
+        function = getattr(pynvml, f"nvmlDeviceGet{call[0]}", None)
         bound = function and functools.partial(function, self.device.handle, *call[1:])
         return self._bound.setdefault(call, bound or _nothing)
 
     def _memory(self, reading: Reading) -> None:
         self._used = None
         # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
-        memory = self._get("GetMemoryInfo", pynvml.nvmlMemory_v2) or self._get("GetMemoryInfo")
+        memory = self._get("MemoryInfo", pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
         if memory:
             self._used = memory.used
-            reading.values["memory_used_mib"] = memory.used // MIB
+            reading.values["memory_used_mib"] = nvml.mib(memory.used)
 
     def _list_processes(self, reading: Reading) -> None:
         """The lists cost more than all of dmon's columns, and change only when the memory does."""
         if self._used is None or self._used != self._listed_at_used:
-            found: Memory | None = None
-            for name in _LISTS:
-                listed = self._get(f"{name}_v3")
-                if listed is None and (listed := self._get(f"{name}_v2")) is None:
-                    continue
-                found = found or {}
-                for process in listed:  # an MPS client is in two lists
-                    used = process.usedGpuMemory
-                    found.setdefault(process.pid, None if used is None else used // MIB)
+            found = processes.memory_mib(self._get)
             self._listed_at_used = self._used
             self._processes = self._processes if found == self._processes else found
         reading.process_memory_mib = self._processes
@@ -104,12 +74,12 @@ class _Source:
 class Slice(_Source):
     """A MIG device."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Handle) -> None:
         super().__init__(device)
         self.uuid: str = device.call("GetUUID")
         self.gpu_instance_id: int = device.call("GetGpuInstanceId")
-        memory = self._get("GetMemoryInfo")
-        self.memory_total_mib: int | None = memory.total // MIB if memory else None
+        memory = self._get("MemoryInfo")
+        self.memory_total_mib: int | None = nvml.mib(memory.total) if memory else None
 
     def read(self, now: float) -> Reading:
         reading = Reading({})
@@ -117,11 +87,12 @@ class Slice(_Source):
         self._list_processes(reading)
         if self.gpm:
             self.gpm.read(now, reading.values)
+        forget_impossible(reading.values)
         return reading
 
 
-class Telemetry(_Source):
-    def __init__(self, device: Device) -> None:
+class NvidiaTelemetry(_Source):
+    def __init__(self, device: Handle) -> None:
         super().__init__(device)
         self._may_use_gpm, self._probed = True, False
         self._slices: list[Slice] = []
@@ -133,11 +104,13 @@ class Telemetry(_Source):
         )  # fmt: skip
 
     def read(self, now: float, *, relist: bool = True) -> Reading:
-        """Raise DriverError if nothing could be read. One failing call loses only its values."""
+        if not self.device.session.is_open:
+            raise Disconnected("the driver was reloaded")
         reading, self._now = Reading({}), now
         for source in (self, *self._slices) if relist else ():
             source._listed_at_used = None
         _fill(reading, self._parts)
+        forget_impossible(reading.values)
         if reading.errors and all(value is None for value in reading.values.values()):
             raise DriverError(reading.errors[0])
         return reading
@@ -150,32 +123,32 @@ class Telemetry(_Source):
 
     def close(self) -> None:
         for source in (self, *self._slices):
-            if source.gpm:
+            if source.gpm and self.device.session.is_open:
                 source.gpm.free()
         self.gpm, self._slices, self._probed = None, [], False
 
     def _power(self, reading: Reading) -> None:
-        milliwatts = self._get("GetPowerUsage")
+        milliwatts = self._get("PowerUsage")
         reading.values["power_w"] = None if milliwatts is None else round(milliwatts / 1000, 1)
 
     def _utilization(self, reading: Reading) -> None:
-        if rates := self._get("GetUtilizationRates"):
+        if rates := self._get("UtilizationRates"):
             reading.values["util_pct"], reading.values["mem_util_pct"] = rates.gpu, rates.memory
 
     def _clocks(self, reading: Reading) -> None:
-        reading.values["mem_clock_mhz"] = self._get("GetClockInfo", _MEMORY)
-        reading.values["sm_clock_mhz"] = self._get("GetClockInfo", _SM)
-        reasons = self._get("GetCurrentClocksEventReasons")
+        reading.values["mem_clock_mhz"] = self._get("ClockInfo", nvml.MEMORY_CLOCK)
+        reading.values["sm_clock_mhz"] = self._get("ClockInfo", nvml.SM_CLOCK)
+        reasons = self._get("CurrentClocksEventReasons")
         if reasons is None:
-            reasons = self._get("GetCurrentClocksThrottleReasons")
-        reading.values["event_reasons"] = reasons
+            reasons = self._get("CurrentClocksThrottleReasons")
+        reading.values["event_reasons"] = reasons  # the column has NVML's own bits
 
     def _temperatures(self, reading: Reading) -> None:
-        celsius = self._get("GetTemperature", 0)
+        celsius = self._get("Temperature", 0)
         if celsius is None:
-            celsius = self._get("GetTemperatureV", 0)
+            celsius = self._get("TemperatureV", 0)
         reading.values["gpu_temp_c"] = celsius
-        fields = self._get("GetFieldValues", _MEMORY_TEMPERATURE_FIELD)
+        fields = self._get("FieldValues", _MEMORY_TEMPERATURE_FIELD)
         if fields and (field := fields[0]).nvmlReturn == 0:
             reading.values["mem_temp_c"] = field.value.uiVal or None  # 0: there is no sensor
 
@@ -193,11 +166,8 @@ class Telemetry(_Source):
             reading.slices = [(part, part.read(self._now)) for part in self._slices]
 
     def _probe(self) -> None:
-        device, slices = self.device, []
-        if (device.get("MigMode") or [0])[0]:
-            slots = range(device.get("MaxMigDeviceCount") or 0)
-            handles = (device.get("MigDeviceHandleByIndex", slot) for slot in slots)
-            slices = [Slice(Device(handle)) for handle in handles if handle]
+        device = self.device
+        slices = [Slice(handle) for handle in device.mig_handles() or ()]
         if self._may_use_gpm and gpm.is_supported(device):
             self.gpm = None if slices else optional(lambda: gpm.Gpm(device))
             for part in slices:
@@ -205,7 +175,6 @@ class Telemetry(_Source):
         self._slices, self._probed = slices, True
 
     def find_slices(self, uuids: Iterable[str]) -> None:
-        """Slices can be made while jobs run on others."""
         if self._probed and set(uuids) - {part.uuid for part in self._slices}:
             self.close()
 
@@ -215,9 +184,8 @@ class Telemetry(_Source):
             self.close()
 
     def _counters(self, reading: Reading) -> None:
-        reading.energy_mj = self._get("GetTotalEnergyConsumption")
-        milliwatts = self._get("GetPowerManagementLimit")
-        reading.power_limit_w = None if milliwatts is None else milliwatts / 1000
+        reading.energy_mj = nvml.counter(self._get("TotalEnergyConsumption"))
+        reading.power_limit_w = nvml.thousandths(self._get("PowerManagementLimit"))
 
     def _process_util(self, reading: Reading) -> None:
         if not self._has_process_util:
@@ -226,12 +194,10 @@ class Telemetry(_Source):
         since = min(self._util_since_us, time.time_ns() // 1000)
         try:
             samples = self.device.call("GetProcessUtilization", since)
-        except DriverError as error:
-            self._has_process_util = not error.unsupported
-            if error.rejected:
-                return
-            if error.code != NOT_FOUND:  # routine: every process was idle
-                raise
+        except Rejected as error:
+            self._has_process_util = not isinstance(error, NotSupported)
+            return
+        except NotFound:  # routine: every process was idle
             samples = []
         self._util_since_us = max((s.timeStamp for s in samples), default=time.time_ns() // 1000)
         reading.process_util_pct = {s.pid: s.smUtil for s in samples if s.pid and s.smUtil <= 100}

@@ -30,7 +30,7 @@ class Library:
     def __init__(self, node: Node) -> None:
         self.node = node
         self._client: int | None = None
-        self._inits = 0
+        self.open_inits = 0
         self._reloads = 0
         self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
         self._event_sets: dict[int, list[int]] = {}  # the GPU, and how many Xids it has had
@@ -60,9 +60,9 @@ class Library:
     def _check(self, name: str) -> None:
         if name == "nvmlInitWithFlags":
             return
-        if not self._inits:
+        if not self.open_inits:
             raise Refused(pynvml.NVML_ERROR_UNINITIALIZED)
-        if self._reloads != self.node.faults().reloads:
+        if name != "nvmlShutdown" and self._reloads != self.node.faults().reloads:
             raise Refused(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
     def _faults(self, name: str, index: int | None) -> list[Fault]:
@@ -96,14 +96,14 @@ class Library:
                 self.node.log_write(device.index, name)
 
     def _nvmlInitWithFlags(self, flags: int) -> None:
-        if self._client is None:
-            self._client = self.node.attach()
-        self._inits += 1
-        self._reloads = self.node.faults().reloads
+        """As in NVML, an init within another is only counted, and does not reconnect."""
+        if not self.open_inits:
+            self._client, self._reloads = self.node.attach(), self.node.faults().reloads
+        self.open_inits += 1
 
     def _nvmlShutdown(self) -> None:
-        self._inits -= 1
-        if not self._inits and self._client is not None:
+        self.open_inits -= 1
+        if not self.open_inits and self._client is not None:
             os.close(self._client)
             self._client = None
 

@@ -9,10 +9,10 @@ import re
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.records.totals import ForeignProcess, GpuTotals
 from gpuhooks.slurm.membership import HOLD_NAME
-from gpuhooks.system.proc import read_stat, read_status
+from gpuhooks.system.proc import GONE, read_stat, read_status
 from gpuhooks.system.text import printable
 
-_MAX_STRANGERS = 8
+_MAX_NAMED = 8
 # The first that matches a part of the cgroup's path says where the process runs.
 _PLACES = (
     (r"/(docker|libpod|crio|cri-containerd|containerd)[-/]([0-9a-f]{12})", "{} container {}"),
@@ -27,14 +27,14 @@ def identify(pid: int, owners: Owners) -> ForeignProcess | None:
     stat = read_stat(pid)
     if stat.zombie:
         return None
-    stranger = ForeignProcess(pid, stat.start_ticks, read_status(pid)[0], printable(stat.name))
-    stranger.is_hold = stat.name == HOLD_NAME
+    process = ForeignProcess(pid, stat.start_ticks, read_status(pid)[0], printable(stat.name))
+    process.is_hold = stat.name == HOLD_NAME
     if owner := owners.owner(pid):
-        stranger.place = f"job {owner.job}"
+        process.place = f"job {owner.job}"
     else:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", "rb") as file:
-            stranger.place = place_in(os.fsdecode(file.read()))
-    return stranger
+        with contextlib.suppress(*GONE), open(f"/proc/{pid}/cgroup", "rb") as file:
+            process.place = place_in(os.fsdecode(file.read()))
+    return process
 
 
 def place_in(cgroups: str) -> str | None:
@@ -55,11 +55,11 @@ def add(
     """Count one more sample with `found` on the GPU. Of many, those that stay longest are kept."""
     same = (s for s in seen.strangers if (s.pid, s.start_ticks) == (found.pid, found.start_ticks))
     if (kept := next(same, None)) is None:
-        if len(seen.strangers) >= _MAX_STRANGERS:
+        if len(seen.strangers) >= _MAX_NAMED:
             gone = [s for s in seen.strangers if s.last_s < seen.last_s - step_s - 0.01]
             if not gone:
                 return
-            seen.strangers.remove(min(gone, key=lambda stranger: stranger.seconds))
+            seen.strangers.remove(min(gone, key=lambda process: process.seconds))
         seen.strangers.append(kept := ForeignProcess(**{**vars(found), "first_s": seen.last_s}))
     kept.samples += 1
     kept.seconds += step_s

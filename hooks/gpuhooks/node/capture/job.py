@@ -6,10 +6,10 @@ import contextlib
 import math
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from gpuhooks.hardware.nvidia.telemetry import Reading
-from gpuhooks.node.capture import tally
+from gpuhooks.hardware.readings import Reading
+from gpuhooks.node.capture import resume, tally
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
@@ -25,22 +25,25 @@ from gpuhooks.system.errors import Failure
 
 _SELDOM_S = 30.0  # between saves, once that is a small part of the job
 
+Complain = Callable[[Claim, str, Exception], None]  # logs what could not be done for a job
+
 
 class JobCapture:
-    def __init__(self, claims: Claims, claim: Claim, summary: Summary) -> None:
-        self.claim, self._summary = claim, summary
-        self._claims, self._labelled = claims, False
+    def __init__(self, claims: Claims, claim: Claim, summary: Summary, complain: Complain) -> None:
+        self.claim, self.summary = claim, summary
+        self._claims, self._complain, self._labelled = claims, complain, False
         self._drop = f"{claims.layout.drop}/{claim.id}"
         marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
-        resumed = os.path.exists(marker)
+        follows_a_crash = os.path.exists(marker)
         self._lock = files.lock(marker, Deadline(0))  # the Epilog waits for it
         self.totals = totals = store.load_totals(claim.record) or Totals(FORMAT)
-        totals.sampler_restarts += resumed
-        self.tenants = {
+        totals.sampler_restarts += follows_a_crash
+        self.job_gpus = {
             gpu.uuid: JobGpu(claim, summary, gpu, totals.gpus.setdefault(gpu.uuid, GpuTotals()))
             for gpu in summary.gpus
             if gpu.captured
         }
+        resume.catch_up(claim.record, totals, self.job_gpus)
         self.interval_s = summary.interval_s
         self.due = 0.0
         self._save_at_s = 0.0
@@ -54,21 +57,21 @@ class JobCapture:
         now: float,
         unix_time: str,
         readings: Mapping[str, Reading],
-        boards: Mapping[str, SampledGpu],
+        sampled: Mapping[str, SampledGpu],
         owners: Owners,
     ) -> bool:
         """Record one tick. Return whether the job has a process on this node."""
         totals = self.totals
-        totals.elapsed_s = elapsed_s = round(max(0, now - self._summary.started_boot_s), 3)
+        totals.elapsed_s = elapsed_s = round(max(0, now - self.summary.started_boot_s), 3)
         stamp = f"{unix_time},{elapsed_s},"
-        ours = {uuid: readings[uuid] for uuid in self.tenants if uuid in readings}
+        ours = {uuid: readings[uuid] for uuid in self.job_gpus if uuid in readings}
         self._append(rows.PROCESSES, stamp, self._processes.sample(owners, ours, elapsed_s))
         cpu_pct = self._processes.busiest_cpu_pct
-        samples = [boards[uuid].sample(self.tenants[uuid], elapsed_s, cpu_pct) for uuid in ours]
+        samples = [sampled[uuid].sample(self.job_gpus[uuid], elapsed_s, cpu_pct) for uuid in ours]
         self._append(rows.SAMPLES, stamp, samples)
         if pids := owners.of(self.claim):
             totals.attribution = next(iter(pids.values())).by
-        if elapsed_s >= self._save_at_s or any(t.has_news for t in self.tenants.values()):
+        if elapsed_s >= self._save_at_s or any(j.needs_save for j in self.job_gpus.values()):
             self.save()
         return bool(pids)
 
@@ -78,8 +81,9 @@ class JobCapture:
         file = self._files[name]
         try:
             file.append(stamp + f"\n{stamp}".join(new) + "\n")
-        except OSError:
+        except OSError as error:
             self.totals.rows_lost += len(new)
+            self._complain(self.claim, "write its rows", error)
         self.totals.thinned |= file.thinned
 
     def save(self) -> None:
@@ -88,21 +92,30 @@ class JobCapture:
         if not claim.site.textfile and not claim.policing.idle_warn_s:
             pause_s = max(pause_s, min(_SELDOM_S, 30 * self.interval_s, elapsed_s / 20))
         self._save_at_s = elapsed_s + pause_s - self.interval_s / 2
-        for tenant in self.tenants.values():
-            tally.add_values(tenant.seen, tenant.ticks, self.interval_s)
-            tenant.ticks.clear()
-            tenant.has_news = False
-        with contextlib.suppress(OSError):
+        for job_gpu in self.job_gpus.values():
+            tally.add_values(job_gpu.seen, job_gpu.ticks, self.interval_s)
+            job_gpu.ticks.clear()
+            job_gpu.needs_save = False
+        try:
             if not os.path.exists(f"{claim.record}/{store.SUMMARY}"):  # the Prolog had no room
-                store.save(claim.record, self._summary, claim.readers)
+                store.save(claim.record, self.summary, claim.readers)
             store.save_totals(claim.record, self.totals, claim.readers)
+        except OSError as error:
+            self._complain(claim, "save its totals", error)
+
+    def follow_timelines(self) -> None:
+        """A reconcile may have changed what is in force, which drift is judged against."""
+        if draft := self._claims.drafts.load(self.claim.id):
+            timelines = {gpu.uuid: gpu.timeline for gpu in draft.gpus}
+            for gpu in self.summary.gpus:
+                gpu.timeline = timelines.get(gpu.uuid, gpu.timeline)
 
     def new_idle_stage(self) -> int | None:
         """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
         policing = self.claim.policing
         if not policing.idle_warn_s:
             return None
-        quiet_s = self.totals.quiet_s([gpu.uuid for gpu in self._summary.gpus])
+        quiet_s = self.totals.quiet_s([gpu.uuid for gpu in self.summary.gpus])
         stage = (quiet_s >= policing.idle_warn_s) + (
             quiet_s >= (policing.idle_cancel_s or math.inf)
         )
@@ -115,7 +128,7 @@ class JobCapture:
     def sweep_drop_folder(self) -> None:
         if self._drop_is_as_it_was():
             return
-        drop.collect_marks(self._drop, self.claim)
+        drop.collect_marks(self._drop, self.claim, self.summary.started_boot_s)
         drop.sweep(self._drop)
         if not self._labelled and (labels := drop.labels(self._drop, self.claim.job.uid)):
             self._label(labels)
@@ -137,7 +150,8 @@ class JobCapture:
     def _label(self, labels: dict[str, str]) -> None:
         """Name a running job's record, under the lock of whoever opens or closes it."""
         claims, claim = self._claims, self.claim
-        self._summary.shards = labels.get("shards")
+        self.summary.shards = labels.get("shards")
+        # If the lock is taken or the spool is full, the next second brings another try.
         with contextlib.suppress(Failure, OSError), claims.lock_one(claim.id, Deadline(0)):
             if claims.is_live(claim.id):
                 summary = store.load_summary(claim.record)

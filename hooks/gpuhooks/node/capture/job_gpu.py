@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuhooks.hardware.nvidia.telemetry import Values
+from gpuhooks.hardware.readings import Values
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals
@@ -13,14 +13,15 @@ _MAX_SHARDS = 1024
 class JobGpu:
     def __init__(self, claim: Claim, summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> None:
         self.claim, self.summary, self.gpu, self.seen = claim, summary, gpu, seen
-        hold = claim.hold(gpu.uuid)
-        self.passive = hold is None or hold.passive  # it watches the whole GPU, and shares nothing
+        claimed = claim.gpu(gpu.uuid)
+        # A passive job watches the whole GPU, and shares nothing.
+        self.passive = claimed is None or claimed.passive
         self.pids: list[int] = []  # its processes on this GPU
         self.memory_mib: int | None = None  # theirs
         self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
-        self.has_news = False  # that the lines at the end of the job's output must not miss
-        self.memory_told_mib = 0.0  # up to here, a peak is no news
+        self.needs_save = False  # A new fault or memory peak: the TaskEpilog must see it.
+        self.memory_saved_mib = 0.0  # A peak up to here needs no save.
 
     @property
     def grant(self) -> float:

@@ -10,7 +10,7 @@ from gpuhooks.node.capture.reader import Every
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.slurm.membership import Owner, Snapshot
 from gpuhooks.system.deadline import boot_time
-from gpuhooks.system.proc import all_pids
+from gpuhooks.system.proc import GONE, all_pids, read_stat
 
 _SETTLES_S = 5.0  # a new process may yet be moved into a job, as by pam_slurm_adopt
 _FEW = 32  # new numbers, which it is cheaper to try than to list /proc
@@ -31,7 +31,7 @@ class Owners:
         self._listing = Every(30)
         self._last_pid = 0
         self._loadavg: int | None = None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # as in some sandboxes
             self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
 
     def refresh(self, now: float, runners: Mapping[int, str], on_gpus: set[int]) -> None:
@@ -81,11 +81,19 @@ class Owners:
             not is_outsider
             or parent in self._runners
             or parent in self._stepds
+            or (parent in self._unsettled and self._has_become_stepd(parent))
             or _STEPD.encode() in status
         ):
             return True
         self._known[pid], self._unsettled[pid] = None, now + _SETTLES_S
         return False
+
+    def _has_become_stepd(self, pid: int) -> bool:
+        """A slurmstepd has slurmd's name until it calls exec, so it may pass for an outsider."""
+        try:
+            return read_stat(pid).name == _STEPD
+        except GONE:
+            return False
 
     def _read_last_pid(self) -> int:
         """0 where the kernel is a sandbox that does not say."""

@@ -6,12 +6,12 @@ import contextlib
 import os
 from collections.abc import Mapping
 
-from gpuhooks.hardware.nvidia.telemetry import Reading
+from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.rows import cell
 from gpuhooks.records.totals import ProcessTotals, Totals
-from gpuhooks.system.proc import read_argv, read_status
+from gpuhooks.system.proc import GONE, read_argv, read_status
 from gpuhooks.system.text import printable
 
 _MAX_COMMAND_LINE = 1000
@@ -118,7 +118,7 @@ class JobProcesses:
         process.name = printable(os.fsdecode(name.partition(b"(")[2]))
         process.user = job.user if uid == job.uid else "root" if uid == 0 else str(uid)
         if self._claim.site.command_lines:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 words = " ".join(read_argv(process.pid))
                 process.command_line = printable(words, _MAX_COMMAND_LINE)
         followed.name = name

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from gpuhooks.hardware.nvidia.driver import Driver
-from gpuhooks.hardware.nvidia.health import Health
-from gpuhooks.hardware.nvidia.telemetry import Reading, Telemetry
+from gpuhooks.hardware.backend import Backend, Health, Telemetry
+from gpuhooks.hardware.readings import Reading
 from gpuhooks.system.errors import Failure
 
 _COUNTERS = 60  # ticks. After a failed read, as at a reload, they are read at once
@@ -29,8 +28,8 @@ class Every:
 
 
 class Reader:
-    def __init__(self, driver: Driver, uuid: str) -> None:
-        self._driver, self._uuid = driver, uuid
+    def __init__(self, backend: Backend, uuid: str) -> None:
+        self._backend, self._uuid = backend, uuid
         self._open: tuple[Telemetry, Health] | None = None
         self._counters, self._lists, self._faults = Every(_COUNTERS), Every(30), Every(5)
         self._pids: Collection[int] = ()
@@ -52,7 +51,7 @@ class Reader:
             reading = Reading({})
             reading.errors, reading.xids = (str(error),), health.new_xids()
             self.close()
-            self._driver.forget(self._uuid)
+            self._backend.forget(self._uuid)
             return reading
         before, self._pids = self._pids, reading.process_memory_mib or ()
         changed = self._pids is not before and set(self._pids) != set(before)
@@ -89,11 +88,11 @@ class Reader:
     def _opened(self) -> tuple[Telemetry, Health]:
         if self._open is None:
             try:
-                device = self._driver.device(self._uuid)
+                device = self._backend.device(self._uuid)
             except Failure:
-                self._driver.forget(self._uuid)
+                self._backend.forget(self._uuid)
                 raise
-            self._open = Telemetry(device), Health(device)
+            self._open = device.telemetry(), device.health()
         return self._open
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gpuhooks.hardware.nvidia.telemetry import Reading
+from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.records.totals import Share
 
@@ -19,7 +19,7 @@ class Use:
 
     def __init__(self) -> None:
         self.measured: dict[JobGpu, float] = {}
-        self.strangers = 0.0
+        self.foreign = 0.0
         self.unsplit = 0.0  # an MPS server's, or all where the driver names nobody
         self.present: set[JobGpu] = set()  # those who could have done that
 
@@ -55,16 +55,16 @@ class Meter:
         if counter_mj is not None and before is not None and counter_mj >= before:
             joules = joules if stands_still else (counter_mj - before) / 1000
         parts = self._parts(use)
-        grants = _fractions({tenant: tenant.grant for tenant in self.members})
+        grants = _fractions({job_gpu: job_gpu.grant for job_gpu in self.members})
         own = sum(by_use + by_grant for by_use, by_grant in parts[0].values())
-        for tenant in self.members:
-            share = tenant.seen.share = tenant.seen.share or Share()
-            by_use, by_grant = parts[0].get(tenant, (0, 0))
+        for job_gpu in self.members:
+            share = job_gpu.seen.share = job_gpu.seen.share or Share()
+            by_use, by_grant = parts[0].get(job_gpu, (0, 0))
             share.by_use_j += joules * by_use
             share.by_grant_j += joules * by_grant
-            share.unattributed_j += joules * parts[1] * grants[tenant]
-            share.idle_j += joules * max(0, 1 - own - parts[1]) * grants[tenant]
-            share.until_j = _drawn_j(tenant, counter_mj)
+            share.unattributed_j += joules * parts[1] * grants[job_gpu]
+            share.idle_j += joules * max(0, 1 - own - parts[1]) * grants[job_gpu]
+            share.until_j = _drawn_j(job_gpu, counter_mj)
         self._counter_mj = counter_mj
         self._begin()
 
@@ -73,10 +73,10 @@ class Meter:
         members = self.members
         if not self._knows_work and not use.measured and members[0].gpu.mig_share is not None:
             slices = _slices(members)
-            rest = 1 - sum(slices.values()) if use.strangers else 0
-            return {tenant: (0, part) for tenant, part in slices.items()}, rest
-        measured = {tenant: use.measured.get(tenant, 0) for tenant in members}
-        total = sum(measured.values()) + use.strangers + use.unsplit
+            rest = 1 - sum(slices.values()) if use.foreign else 0
+            return {job_gpu: (0, part) for job_gpu, part in slices.items()}, rest
+        measured = {job_gpu: use.measured.get(job_gpu, 0) for job_gpu in members}
+        total = sum(measured.values()) + use.foreign + use.unsplit
         if not self._integrated_j:  # too short for a sample
             active = 1.0 if total else 0.0
         elif self._active_j or (self._knows_work and not total):
@@ -84,72 +84,74 @@ class Meter:
         else:  # the work fell between the samples
             active = self._above_floor_j / self._integrated_j
         unsplit, total = (use.unsplit, total) if total else (1, 1)
-        grants = _fractions({tenant: tenant.grant for tenant in members if tenant in use.present})
+        grants = _fractions(
+            {job_gpu: job_gpu.grant for job_gpu in members if job_gpu in use.present}
+        )
         parts = {
-            tenant: (active * part / total, active * unsplit / total * grants.get(tenant, 0))
-            for tenant, part in measured.items()
+            job_gpu: (active * part / total, active * unsplit / total * grants.get(job_gpu, 0))
+            for job_gpu, part in measured.items()
         }
-        return parts, active * (use.strangers + (0 if grants else unsplit)) / total
+        return parts, active * (use.foreign + (0 if grants else unsplit)) / total
 
-    def regroup(self, tenants: Sequence[JobGpu], reading: Reading | None) -> None:
+    def regroup(self, job_gpus: Sequence[JobGpu], reading: Reading | None) -> None:
         """The jobs on the GPU are now these. If it was shared, a cut has just been made."""
-        counter_mj = self._counter_mj if self.members else _cut_for(tenants, reading)
-        for tenant in tenants:
-            if tenant not in self.members and (is_shared(tenants) or was_shared(tenant)):
-                self._admit(tenant, counter_mj)
+        counter_mj = self._counter_mj if self.members else _cut_for(job_gpus, reading)
+        for job_gpu in job_gpus:
+            if job_gpu not in self.members and (is_shared(job_gpus) or was_shared(job_gpu)):
+                self._admit(job_gpu, counter_mj)
         # The last to leave also has the moment until its Epilog reads the counter.
-        staying = list(tenants) or self.members[-1:]
-        grants = _fractions({tenant: tenant.grant for tenant in staying})
+        staying = list(job_gpus) or self.members[-1:]
+        grants = _fractions({job_gpu: job_gpu.grant for job_gpu in staying})
         is_sliced = bool(staying) and staying[0].gpu.mig_share is not None
         own = _slices(staying) if is_sliced else grants
-        for tenant in {*self.members, *tenants}:
-            if share := tenant.seen.share:
-                share.next_own = own.get(tenant, 0)
-                share.next_idle = max(0, 1 - sum(own.values())) * grants.get(tenant, 0)
-                share.is_open = tenant in tenants and len(tenants) > 1
+        for job_gpu in {*self.members, *job_gpus}:
+            if share := job_gpu.seen.share:
+                share.next_own = own.get(job_gpu, 0)
+                share.next_idle = max(0, 1 - sum(own.values())) * grants.get(job_gpu, 0)
+                share.is_open = job_gpu in job_gpus and len(job_gpus) > 1
         if not self.members:
             self._counter_mj = counter_mj
             self._begin()
-        self.members = list(tenants) if is_shared(tenants) else []
+        self.members = list(job_gpus) if is_shared(job_gpus) else []
 
-    def _admit(self, tenant: JobGpu, counter_mj: int | None) -> None:
+    def _admit(self, job_gpu: JobGpu, counter_mj: int | None) -> None:
         """Bring a job up to the cut. What came before is its own if it had the GPU to itself."""
-        gpu, drawn_j = tenant.gpu, _drawn_j(tenant, counter_mj)
-        if (share := tenant.seen.share) is None:
-            share = tenant.seen.share = Share()
+        gpu, drawn_j = job_gpu.gpu, _drawn_j(job_gpu, counter_mj)
+        if (share := job_gpu.seen.share) is None:
+            share = job_gpu.seen.share = Share()
             if gpu.jobs_at_start == 1 and not self.members:
                 share.next_own = gpu.mig_share or 1
                 share.next_idle = 1 - share.next_own
         share.catch_up(drawn_j)
 
 
-def is_shared(tenants: Sequence[JobGpu]) -> bool:
-    return len(tenants) > 1 or any(tenant.gpu.mig_share is not None for tenant in tenants)
+def is_shared(job_gpus: Sequence[JobGpu]) -> bool:
+    return len(job_gpus) > 1 or any(job_gpu.gpu.mig_share is not None for job_gpu in job_gpus)
 
 
-def was_shared(tenant: JobGpu) -> bool:
+def was_shared(job_gpu: JobGpu) -> bool:
     """Whether a job that the sampler meets has a neighbour behind it, whom it never saw go."""
-    share = tenant.seen.share
-    return share.is_open if share else tenant.gpu.jobs_at_start > 1
+    share = job_gpu.seen.share
+    return share.is_open if share else job_gpu.gpu.jobs_at_start > 1
 
 
-def _cut_for(tenants: Sequence[JobGpu], reading: Reading | None) -> int | None:
+def _cut_for(job_gpus: Sequence[JobGpu], reading: Reading | None) -> int | None:
     """Without a new reading of the counter, the last that a Prolog or a cut has made will do."""
     if reading and reading.energy_mj is not None:
         return reading.energy_mj
     return max(
         (
-            tenant.gpu.energy_start_mj + round(1000 * (tenant.seen.share or Share()).until_j)
-            for tenant in tenants
-            if tenant.gpu.energy_start_mj is not None
+            job_gpu.gpu.energy_start_mj + round(1000 * (job_gpu.seen.share or Share()).until_j)
+            for job_gpu in job_gpus
+            if job_gpu.gpu.energy_start_mj is not None
         ),
         default=None,
     )
 
 
-def _drawn_j(tenant: JobGpu, counter_mj: int | None) -> float:
+def _drawn_j(job_gpu: JobGpu, counter_mj: int | None) -> float:
     """By the whole GPU since this job began. A cut can be from just before that."""
-    start_mj, seen = tenant.gpu.energy_start_mj, tenant.seen
+    start_mj, seen = job_gpu.gpu.energy_start_mj, job_gpu.seen
     if counter_mj is None or start_mj is None or seen.counter_resets:
         return seen.integrated_j
     return (counter_mj - start_mj) / 1000
@@ -157,10 +159,10 @@ def _drawn_j(tenant: JobGpu, counter_mj: int | None) -> float:
 
 def _fractions(weights: Mapping[JobGpu, float]) -> dict[JobGpu, float]:
     total = sum(weights.values())
-    return {tenant: weight / total for tenant, weight in weights.items()}
+    return {job_gpu: weight / total for job_gpu, weight in weights.items()}
 
 
-def _slices(tenants: Sequence[JobGpu]) -> dict[JobGpu, float]:
+def _slices(job_gpus: Sequence[JobGpu]) -> dict[JobGpu, float]:
     """Each job's part of a sliced GPU. Shards of one slice would come to more than the whole."""
-    parts = {tenant: tenant.gpu.mig_share or 0 for tenant in tenants}
+    parts = {job_gpu: job_gpu.gpu.mig_share or 0 for job_gpu in job_gpus}
     return _fractions(parts) if sum(parts.values()) > 1 else parts

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuhooks.hardware.nvidia.telemetry import Reading, Values
-from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import HOLDING_MIB, POWER_CAP, GpuTotals, Series, Stat, gap_limit_s
+from gpuhooks.hardware.readings import Reading, Reason, Values
+from gpuhooks.node.control.target import JOB
+from gpuhooks.records.summary import GpuRecord, InForce
+from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Series, Stat, gap_limit_s
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
@@ -16,8 +17,6 @@ _DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
 _WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
 VIDEO_ENGINES = ("enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
 _ENGINES = ("mem_util_pct", *VIDEO_ENGINES)
-_SLOWDOWNS = {POWER_CAP: 0x4, "heat": 0x20 | 0x40, "hardware slowdown": 0x8 | 0x80}
-_IDLE = 0x1
 _CLOCK_TOLERANCE_MHZ = 15
 _MAX_ERRORS = 5
 _LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
@@ -52,7 +51,7 @@ def add_reading(
 ) -> float:
     """Add all but what `add_values` does. Return the seconds that it stands for.
 
-    `cpu_pct` is that of the job's busiest process, and `others_mib` what strangers hold.
+    `cpu_pct` is that of the job's busiest process, and `others_mib` what foreign processes hold.
     """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
     if step_s > gap_limit_s(interval_s):
@@ -88,10 +87,11 @@ def add_reading(
         util = values.get("util_pct")
         if util is not None and max(util, values.get("sm_active_pct") or 0) < _UNDERFED_PCT:
             totals.cpu_bound.add(step_s, joules)
-    if reasons := int(values.get("event_reasons") or 0):
-        _count(totals.throttled, [cause for cause, bits in _SLOWDOWNS.items() if reasons & bits])
-    if gpu.settings and not share:  # while it is shared, the settings have lapsed on purpose
-        _count(totals.drifted, _drifted(gpu, reading, reasons))
+    if reasons := reading.reasons:
+        _count(totals.throttled, [why.value for why in reasons if why is not Reason.IDLE])
+    # A sharer's settings lapse a moment before the timeline says so.
+    if gpu.timeline and not share:
+        _count(totals.drifted, _drifted(gpu.timeline[-1], reading))
     return step_s
 
 
@@ -140,20 +140,19 @@ def _count(counts: dict[str, int], names: list[str]) -> None:
         counts[name] = counts.get(name, 0) + 1
 
 
-def _drifted(gpu: GpuRecord, reading: Reading, reasons: int) -> list[str]:
-    """A lock can't be read back, so the clock itself is the witness."""
-    excused = reasons & (_IDLE | sum(_SLOWDOWNS.values()))
+def _drifted(in_force: InForce, reading: Reading) -> list[str]:
+    """The job's own settings that the GPU does not show. A lock's only witness is the clock."""
     drifted = []
-    for name, setting in gpu.settings.items():
-        if (applied := setting.applied) is None:
+    for name, column, lowest, highest in (
+        ("clock", "sm_clock_mhz", in_force.clock_min_mhz, in_force.clock_mhz),
+        ("mem_clock", "mem_clock_mhz", in_force.mem_clock_min_mhz, in_force.mem_clock_mhz),
+    ):
+        if lowest is None or highest is None or (mhz := reading.values.get(column)) is None:
             continue
-        mhz = reading.values.get("sm_clock_mhz" if name == "clock" else "mem_clock_mhz")
-        if applied.watts is not None and reading.power_limit_w is not None:
-            off = abs(reading.power_limit_w - applied.watts) > 0.5
-        elif applied.min_mhz is not None and applied.max_mhz is not None and mhz is not None:
-            low = mhz < applied.min_mhz - _CLOCK_TOLERANCE_MHZ and not excused
-            off = low or mhz > applied.max_mhz + _CLOCK_TOLERANCE_MHZ
-        else:
-            continue
-        drifted += [name] if off else []
-    return drifted
+        too_low = mhz < lowest - _CLOCK_TOLERANCE_MHZ and not reading.reasons
+        if too_low or mhz > highest + _CLOCK_TOLERANCE_MHZ:
+            drifted.append(name)
+    limit_w, wanted_w = reading.power_limit_w, in_force.power_w
+    if limit_w is not None and wanted_w is not None and abs(limit_w - wanted_w) > 0.5:
+        drifted.append("power")
+    return [name for name in drifted if in_force.sources.get(name) == JOB]

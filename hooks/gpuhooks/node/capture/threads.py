@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Mapping
 
-from gpuhooks.hardware.nvidia.driver import Driver
-from gpuhooks.hardware.nvidia.telemetry import Reading
+from gpuhooks.hardware.backend import Backend
+from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.reader import Reader
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import Failure, report_crash
 
 _STUCK_S = 5.0
 _Work = Callable[[Reader], Reading]
@@ -28,7 +28,7 @@ class _Thread:
         self.reader = reader
         self.started_at: float | None = None  # None: it has no work, and no result waiting
         self._work: _Work | None = None
-        self._result: Reading | Exception = Reading({})
+        self._result: Reading = Reading({})
         # Bare locks as signals, since a queue or an event takes several times the CPU.
         self._asked, self._answered = threading.Lock(), threading.Lock()
         self._asked.acquire()
@@ -42,7 +42,7 @@ class _Thread:
             except Failure as error:
                 self._result = _failed(str(error))
             except Exception as error:
-                self._result = error
+                self._result = _failed(str(report_crash(error)))
             self._answered.release()
         self.reader.close()
 
@@ -55,19 +55,17 @@ class _Thread:
         if not self._answered.acquire(timeout=wait_s):
             return None
         self.started_at = None
-        if isinstance(self._result, Exception):
-            raise self._result
         return self._result
 
 
-class Gpus:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+class ReaderThreads:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._threads: dict[str, _Thread] = {}
 
     def reader(self, uuid: str) -> Reader:
         if uuid not in self._threads:
-            self._threads[uuid] = _Thread(Reader(self._driver, uuid))
+            self._threads[uuid] = _Thread(Reader(self._backend, uuid))
         return self._threads[uuid].reader
 
     def read(self, uuids: Collection[str], now: float, patience: Deadline) -> dict[str, Reading]:

@@ -1,4 +1,4 @@
-"""Claims: which job holds which GPUs, with all that is needed to undo its settings.
+"""Claims: which job has which GPUs, with all that is needed to undo its settings.
 
 A claim is a folder. The Prolog makes it first and fills it later; ending it is one rename, so
 that a Prolog which wakes up after its job has ended finds nowhere to write.
@@ -7,23 +7,28 @@ that a Prolog which wakes up after its job has ended finds nowhere to write.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import time
 from collections.abc import Iterator
 from typing import Optional
 
 from gpuhooks.hardware.device import Settings
-from gpuhooks.node.control import verdict
+from gpuhooks.node.control import format_1, verdict
+from gpuhooks.node.control.drafts import CLAIM, Drafts, read_state
 from gpuhooks.node.control.journal import Journal, Journals
 from gpuhooks.node.site import Site
 from gpuhooks.policy.plan import Policing
-from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.summary import Note, Summary
 from gpuhooks.slurm.job import Job
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
-from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.layout import Layout
 
+FORMAT = 2
 _LOCK_PATIENCE_S = 30
+_MAX_NOTES = 20
 
 
 @dataclass
@@ -32,7 +37,8 @@ class ClaimedGpu:
     settings: Settings = field(default_factory=Settings)
     baseline: Optional[Settings] = None  # None: this job does not enforce one
     shareable: bool = False
-    passive: bool = False  # only watches: it is not counted among the GPU's claims
+    passive: bool = False  # the job only watches: it is not counted among the GPU's claims
+    recorded: bool = False  # the job's record has this GPU
     journal: Optional[Journal] = None  # a spare, should the GPU's own be torn
     mig: bool = False  # the job has slices of it
     nvml_index: Optional[int] = None
@@ -41,33 +47,33 @@ class ClaimedGpu:
 
 @dataclass
 class Claim:
+    FORMAT = FORMAT
+
     format: int
     id: str
     job: Job
     site: Site
-    holds: list[ClaimedGpu] = field(default_factory=list)
-    summary: Optional[Summary] = None  # None: this job leaves no record
-    record: str = ""
+    gpus: list[ClaimedGpu] = field(default_factory=list)
+    record: str = ""  # its folder in the spool; empty if this job leaves no record
     started: bool = False  # the Prolog has done its part, and the sampler may begin
-    counted: bool = False  # the energy counters were read at its end
     run_in_job: bool = False  # under PrologFlags=RunInJob the Epilog's exit code is always 0
     follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
     policing: Policing = field(default_factory=Policing)
 
     @property
     def readers(self) -> files.Readers:
-        return files.Readers(self.job.uid, self.site.admin_gid)
+        return self.site.readers(self.job.uid)
+
+    @property
+    def recorded_gpus(self) -> dict[str, ClaimedGpu]:
+        return {gpu.uuid: gpu for gpu in self.gpus if gpu.recorded}
 
     @property
     def sampled(self) -> bool:
-        return self.started and bool(self.gpus)
+        return self.started and bool(self.recorded_gpus)
 
-    @property
-    def gpus(self) -> dict[str, GpuRecord]:
-        return {gpu.uuid: gpu for gpu in self.summary.gpus} if self.summary else {}
-
-    def hold(self, uuid: str) -> ClaimedGpu | None:
-        return next((hold for hold in self.holds if hold.uuid == uuid), None)
+    def gpu(self, uuid: str) -> ClaimedGpu | None:
+        return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
 
 
 def claim_id(job_id: str, born: int) -> str:
@@ -80,16 +86,22 @@ def split_id(claim: str) -> tuple[str, int]:
     return job_id, int(born) if born.isdecimal() else 0
 
 
-def _decode(text: bytes) -> Claim | None:
-    with contextlib.suppress(ValueError):
-        return schema.loads(Claim, text)
-    return None
+def _decode(text: bytes) -> Claim:
+    return schema.decode(Claim, format_1.claim_in(json.loads(text)))
+
+
+def _decode_if_whole(text: bytes) -> Claim | None:
+    try:
+        return _decode(text)
+    except ValueError:
+        return None
 
 
 class Claims:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.journals = Journals(layout)
+        self.drafts = Drafts(layout)
         self._given_up: set[str] = set()  # ended, though the disk would not have it
         self._decoded: dict[bytes, Claim | None] = {}
 
@@ -100,6 +112,15 @@ class Claims:
     def lock_one(self, claim: str, patience: Deadline) -> contextlib.AbstractContextManager[None]:
         """Held by whoever opens or closes the claim's record."""
         return files.locked(self.folder(claim), patience, folder=True)
+
+    def capture_lock(self, claim: str) -> str:
+        """The sampler holds this file's lock until it has saved the job's last totals."""
+        return f"{self.folder(claim)}/capture.lock"
+
+    def wait_for_sampler(self, claim: str, patience: Deadline) -> None:
+        """If it is slow, or /run has no room for its lock, the totals saved so far will do."""
+        with contextlib.suppress(TimedOut, OSError):
+            os.close(files.lock(self.capture_lock(claim), patience))
 
     def begin(self, claim: str) -> None:
         self.layout.create()
@@ -115,55 +136,68 @@ class Claims:
         return claim not in self._given_up and os.path.isdir(f"{self.layout.claims}/{claim}")
 
     def folder(self, claim: str) -> str:
-        live = os.path.join(self.layout.claims, claim)
-        return live if os.path.isdir(live) else os.path.join(self.layout.ended, claim)
-
-    def _read(self, claim: str) -> bytes:
-        for parent in (self.layout.claims, self.layout.ended):
-            with contextlib.suppress(OSError):
-                return files.read(f"{parent}/{claim}/claim.json", 2**24)
-        return b""
+        return self.layout.claim_folder(claim)
 
     def load(self, claim: str) -> Claim | None:
-        """None if it is torn, or its Prolog has not filled it."""
-        return _decode(self._read(claim))
+        """None if its Prolog has not filled it, or if it has a `problem`."""
+        return _decode_if_whole(read_state(self.layout, claim, CLAIM))
+
+    def problem(self, claim: str) -> str | None:
+        """Why a claim's file is refused, if there is one and it is."""
+        path = f"{self.folder(claim)}/{CLAIM}"
+        try:
+            _decode(files.read(path, 2**24))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            return str(schema.unreadable(path, error))
+        return None
 
     def live(self) -> list[Claim]:
         """Each reconcile asks twice, so a claim is decoded again only if its file has changed."""
-        texts = [self._read(name) for name in self.live_ids()]
+        texts = [read_state(self.layout, name, CLAIM) for name in self.live_ids()]
         known = self._decoded
-        self._decoded = known = {text: known.get(text) or _decode(text) for text in texts}
+        self._decoded = known = {text: known.get(text) or _decode_if_whole(text) for text in texts}
         return [claim for text in texts if (claim := known[text])]
 
     def on(self, uuid: str) -> list[tuple[Claim, ClaimedGpu]]:
-        pairs = ((claim, claim.hold(uuid)) for claim in self.live())
-        return [(claim, hold) for claim, hold in pairs if hold and not hold.passive]
+        pairs = ((claim, claim.gpu(uuid)) for claim in self.live())
+        return [(claim, gpu) for claim, gpu in pairs if gpu and not gpu.passive]
 
     def save(self, claim: Claim) -> None:
-        files.write(os.path.join(self.folder(claim.id), "claim.json"), schema.dumps(claim))
+        if claim.format < FORMAT and (draft := self.drafts.load(claim.id)):
+            self.drafts.save(claim.id, draft)  # until now it was inside the claim
+        claim.format = FORMAT
+        files.write(f"{self.folder(claim.id)}/{CLAIM}", schema.dumps(claim))
 
     @contextlib.contextmanager
-    def editing(self, claim_id: str) -> Iterator[Claim | None]:
-        """Yield a live claim under the lock and save it. Yield None if it has ended."""
-        with self.lock():
-            claim = self.load(claim_id) if self.is_live(claim_id) else None
-            yield claim
-            if claim:
-                self.save(claim)
+    def editing_draft(self, claim_id: str) -> Iterator[Summary | None]:
+        """With the lock held: yield a live job's draft, if it has one, and then save it."""
+        draft = self.drafts.load(claim_id) if self.is_live(claim_id) else None
+        yield draft
+        if draft:
+            self.drafts.save(claim_id, draft)
+
+    def note(self, claim_id: str, kind: str, message: str) -> None:
+        """With the lock held: add a finding to a live job's record, unless it has that one."""
+        with self.editing_draft(claim_id) as draft:
+            notes = draft.notes if draft else []
+            if len(notes) < _MAX_NOTES and all(note.message != message for note in notes):
+                notes.append(Note(time.time(), kind, message))
 
     def affected_by(self, claim_id: str) -> list[str]:
         """The GPUs whose settings depend on this claim, even if it is torn."""
         claim = self.load(claim_id)
-        holds = claim.holds if claim else []
-        found = {hold.uuid for hold in holds if hold.settings or hold.baseline}
+        gpus = claim.gpus if claim else []
+        found = {gpu.uuid for gpu in gpus if gpu.settings or gpu.baseline}
         for uuid in self.journals.journalled():
             journal = self.journals.load(uuid)
-            held = claim is None or claim.hold(uuid)
-            if (journal.holder == claim_id) if journal else held:
+            may_be_its = claim is None or claim.gpu(uuid)
+            if (journal.holder == claim_id) if journal else may_be_its:
                 found.add(uuid)
-        for hold in holds:  # a sharer's request lapses when this one comes, and returns after
-            if not hold.passive and any(other.settings for _, other in self.on(hold.uuid)):
-                found.add(hold.uuid)
+        for gpu in gpus:  # a sharer's request lapses when this one comes, and returns after
+            if not gpu.passive and any(other.settings for _, other in self.on(gpu.uuid)):
+                found.add(gpu.uuid)
         return sorted(found)
 
     def end(self, claim_id: str) -> list[str]:
@@ -181,7 +215,8 @@ class Claims:
 
     def forget(self, claim_id: str) -> None:
         folder = os.path.join(self.layout.ended, claim_id)
-        with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
+        with contextlib.suppress(OSError):  # whatever is left, the next hook tries again
+            # The claim goes first, so that none is left to close a record without its draft.
+            for name in sorted(os.listdir(folder), key=lambda name: name != CLAIM):
                 files.remove(f"{folder}/{name}")
             os.rmdir(folder)

@@ -1,4 +1,7 @@
-"""The one folder that a job can write and root reads. Nothing in it is trusted."""
+"""The one folder that a job can write and root reads. Nothing in it is trusted.
+
+The job can make any call on it fail, at any moment. So an OSError here is routine, and is ignored.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import stat
 from collections.abc import Iterator
 
 from gpuhooks.system import files
+from gpuhooks.system.layout import TASK_CRASH
 from gpuhooks.system.text import printable
 
 TYPE_CHECKING = False
@@ -49,11 +53,18 @@ def labels(path: str, uid: int) -> dict[str, str]:
     return {}
 
 
-def collect_marks(path: str, claim: Claim) -> None:
+def task_crash(path: str, uid: int) -> str | None:
+    """What a task hook that met a bug has left. It is the job's own word, like all else here."""
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        return printable(os.fsdecode(files.read(TASK_CRASH, MAX_FILE_BYTES, fd, owner=uid)), 4096)
+    return None
+
+
+def collect_marks(path: str, claim: Claim, started_boot_s: float) -> None:
     """Move the job's marks into its record. Those that find no room there stay for the next try."""
     with contextlib.suppress(OSError), _opened(path) as fd:
         names = [entry.name for entry in _some_entries(fd) if entry.name.startswith(MARK_PREFIX)]
-        if not names or claim.summary is None:
+        if not names:
             return
         from gpuhooks.records import marks
 
@@ -62,7 +73,7 @@ def collect_marks(path: str, claim: Claim) -> None:
             with contextlib.suppress(OSError):
                 mark = marks.parse(files.read(name, MAX_FILE_BYTES, fd, owner=claim.job.uid))
                 if mark and mark.kind != marks.FULL:
-                    mark.elapsed_s = round(max(0, mark.elapsed_s - claim.summary.started_boot_s), 6)
+                    mark.elapsed_s = round(max(0, mark.elapsed_s - started_boot_s), 6)
                     found.append(mark)
         if found:
             found.sort(key=lambda mark: mark.elapsed_s)

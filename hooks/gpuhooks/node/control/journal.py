@@ -15,12 +15,15 @@ from gpuhooks.system.layout import Layout
 
 @dataclass
 class Journal:
+    FORMAT = 1
+
     format: int = 1
     simulation: Optional[Simulation] = None
     holder: Optional[str] = None  # the claim whose settings are, or are about to be, in force
     baseline: Settings = field(default_factory=Settings)
     in_force: Settings = field(default_factory=Settings)
     before: dict[str, list[float]] = field(default_factory=dict)  # by control
+    sources: dict[str, str] = field(default_factory=dict)  # of each setting in force
 
 
 class Journals:
@@ -41,13 +44,24 @@ class Journals:
         return self._having("json")
 
     def load(self, uuid: str) -> Journal | None:
-        """An empty journal if there is none, and None if it is torn."""
+        """An empty journal if there is none, and None if it has a `problem`."""
         try:
-            return schema.loads(Journal, files.read(self._path(uuid, "json"), 2**16))
+            return self._read(uuid)
+        except schema.Unreadable:
+            return None
+
+    def problem(self, uuid: str) -> str | None:
+        try:
+            self._read(uuid)
+        except schema.Unreadable as error:
+            return str(error)
+        return None
+
+    def _read(self, uuid: str) -> Journal:
+        try:
+            return schema.read(Journal, self._path(uuid, "json"), 2**16)
         except FileNotFoundError:
             return Journal()
-        except (OSError, ValueError):
-            return None
 
     def save(self, uuid: str, journal: Journal) -> None:
         files.remove_unfinished(self._folder, uuid)
@@ -65,7 +79,7 @@ class Journals:
         return os.path.exists(self._path(uuid, "lost"))
 
     def replace_lost(self, uuid: str, journal: Journal) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the mark then stays, for the next reconcile
             self.save(uuid, journal)
             files.remove(self._path(uuid, "lost"))
 
@@ -78,14 +92,15 @@ class Journals:
             mark.write(json.dumps(stuck) if stuck else "")
 
     def mark_clean(self, uuid: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a mark that stays only costs another reconcile
             os.unlink(self._path(uuid, "dirty"))
 
     def stuck(self, uuid: str) -> dict[str, str] | None:
         """None if the GPU is clean, and empty if it is dirty but no reconcile has finished."""
         try:
-            return dict(json.loads(files.read(self._path(uuid, "dirty"), 2**16)))
+            found = json.loads(files.read(self._path(uuid, "dirty"), 2**16))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError):
             return {}
+        return found if isinstance(found, dict) else {}

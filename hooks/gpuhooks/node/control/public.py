@@ -19,6 +19,8 @@ _PREFIX = "public."
 
 @dataclass
 class PublicClaim:
+    FORMAT = 1
+
     format: int
     uid: int
     claimed: list[str] = field(default_factory=list)  # UUIDs, but not of GPUs that it only watches
@@ -33,8 +35,12 @@ def write(layout: Layout, claim: Claim) -> None:
     public = PublicClaim(
         format=1,
         uid=claim.job.uid,
-        claimed=[hold.uuid for hold in claim.holds if not hold.passive],
-        nvml_indices={uuid: gpu.nvml_index for uuid, gpu in claim.gpus.items()},
+        claimed=[gpu.uuid for gpu in claim.gpus if not gpu.passive],
+        nvml_indices={
+            uuid: gpu.nvml_index
+            for uuid, gpu in claim.recorded_gpus.items()
+            if gpu.nvml_index is not None
+        },
         sluid=claim.job.sluid,
         runner_pid=claim.job.runner_pid,
         simulated=claim.site.simulation is not None,
@@ -46,13 +52,17 @@ def write(layout: Layout, claim: Claim) -> None:
 def read(layout: Layout) -> dict[str, PublicClaim]:
     """By job id."""
     found = {}
-    with contextlib.suppress(PermissionError):
-        for name in files.names_in(layout.verdicts):
-            if name.startswith(_PREFIX):
-                with contextlib.suppress(OSError, ValueError):
-                    text = files.read(f"{layout.verdicts}/{name}", 2**16)
-                    claim, (_, job_id, born) = schema.loads(PublicClaim, text), name.split(".")
-                    # A killed `gpuhooks run` leaves its claim behind, and its PID to another.
-                    if claim.runner_pid is None or is_running(claim.runner_pid, int(born)):
-                        found[job_id] = claim
+    try:
+        names = [name for name in files.names_in(layout.verdicts) if name.startswith(_PREFIX)]
+    except PermissionError:  # the state is another user's own
+        return {}
+    for name in names:
+        try:
+            claim = schema.read(PublicClaim, f"{layout.verdicts}/{name}", 2**16)
+        except (FileNotFoundError, schema.Unreadable):
+            continue
+        job_id, _, born = name.removeprefix(_PREFIX).rpartition(".")
+        # A killed `gpuhooks run` leaves its claim behind, and its PID to another.
+        if claim.runner_pid is None or is_running(claim.runner_pid, int(born)):
+            found[job_id] = claim
     return found

@@ -1,40 +1,32 @@
-"""The one reconcile: make a GPU's settings what its live claims say."""
+"""The one reconcile: it makes a GPU's settings its target, and journals what was there before."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Union
+from collections.abc import Mapping
 
-from gpuhooks.hardware.device import ClockRange, Settings
-from gpuhooks.hardware.nvidia.driver import Driver
-from gpuhooks.hardware.nvidia.nvml import NOT_SUPPORTED, Device, DriverError
-from gpuhooks.node.control import controls
-from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
-from gpuhooks.node.control.controls import CONTROLS, Value
-from gpuhooks.node.control.journal import Journal
-from gpuhooks.node.log import Log
+from gpuhooks.hardware.backend import Backend, Control, ControlValue, Device, SettingValue
+from gpuhooks.hardware.device import Settings
+from gpuhooks.hardware.errors import DriverError, NotInDriver, NotSupported, Rejected
+from gpuhooks.node.control import timeline, wake
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.journal import Journal, Journals
+from gpuhooks.node.control.target import JOB, Target, target_for
+from gpuhooks.node.logs import Log
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import Deadline
 
-SettingValue = Union[ClockRange, float, str]
 EVERYTHING = "all"  # in `stuck`: the GPU could not be reached at all
 NO_ANSWER = "the driver did not answer in time"
 _ORDER = ("mem_clock", "clock", "power", "compute_mode")  # valid SM clocks depend on the first
-
-
-@dataclass(frozen=True)
-class Target:
-    holder: str | None
-    settings: Settings
-    baseline: Settings | None  # None: the one in the journal
 
 
 @dataclass
 class Outcome:
     holder: str | None = None
     applied: dict[str, tuple[SettingValue, str]] = field(default_factory=dict)  # value, control
-    failed: dict[str, str] = field(default_factory=dict)  # the holder's settings, and why
+    failed: dict[str, Exception] = field(default_factory=dict)  # the holder's settings, and why
     stuck: dict[str, str] = field(default_factory=dict)  # what could not be put back, and why
     journal: Journal | None = None
 
@@ -48,7 +40,7 @@ def why_not_restored(outcome: Outcome | None) -> str | None:
 
 def reconcile(
     claims: Claims,
-    driver: Driver,
+    backend: Backend,
     uuid: str,
     log: Log,
     patience: Deadline,
@@ -64,101 +56,89 @@ def reconcile(
     with files.locked(claims.journals.lock(uuid), patience):
         while True:
             with claims.lock():
-                target = _target(claims, uuid, baseline)
+                target = target_for(claims.on(uuid), baseline)
                 claims.journals.mark_dirty(uuid)
-            outcome = _carry_out(claims, driver, uuid, log, target, spare)
+            outcome = _carry_out(claims, backend, uuid, log, target, spare)
             # A driver call may take any time, so the claims may be different by now.
             with claims.lock():
-                if _target(claims, uuid, baseline) != target:
+                if target_for(claims.on(uuid), baseline) != target:
                     continue
+                unsaved = _add_to_timelines(claims, uuid, outcome)
                 if outcome.stuck:
                     claims.journals.mark_dirty(uuid, outcome.stuck)
                 else:
                     claims.journals.mark_clean(uuid)
+            if unsaved:
+                log.warning("timeline_unsaved", error=str(unsaved))
             if outcome.stuck:
                 log.error("gpu_not_restored", stuck=outcome.stuck)
             return outcome
 
 
-def in_force(held: list[tuple[Claim, ClaimedGpu]]) -> bool:
-    """Whether a GPU with these claims has their settings, and not its baseline."""
-    # Jobs with gres/mps have one setting, their daemon's compute mode, which holds if all want it.
-    together = len(held) == 1 or {claim.job.gres_mps for claim, _ in held} == {True}
-    return together and all(hold.settings for _, hold in held)
-
-
-def _target(claims: Claims, uuid: str, baseline: Settings | None) -> Target:
-    held = claims.on(uuid)
-    baseline = next((hold.baseline for _, hold in held if hold.baseline is not None), baseline)
-    if in_force(held):
-        return Target(held[0][0].id, held[0][1].settings, baseline)
-    return Target(None, Settings(), baseline)
+def _add_to_timelines(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
+    try:
+        if outcome.journal and timeline.tell_jobs(claims, uuid, outcome.journal):
+            wake.poke(claims.layout)  # the sampler judges drift by the timeline
+    except OSError as error:
+        return error
+    return None
 
 
 def _carry_out(
-    claims: Claims, driver: Driver, uuid: str, log: Log, target: Target, spare: Journal | None
+    claims: Claims, backend: Backend, uuid: str, log: Log, target: Target, spare: Journal | None
 ) -> Outcome:
+    journals = claims.journals
     try:
-        device = driver.device(uuid)
-        journal = claims.journals.load(uuid)
-        if journal is None:
-            spare = next((hold.journal for _, hold in claims.on(uuid) if hold.journal), spare)
-            log.warning("journal_torn", using="the claim's copy" if spare else "driver defaults")
-            journal = spare or _assume_everything_changed(device, Journal())
-        if claims.journals.is_lost(uuid):
+        device = backend.device(uuid)
+        if (journal := journals.load(uuid)) is None:
+            spare = next((gpu.journal for _, gpu in claims.on(uuid) if gpu.journal), spare)
+            using = "the claim's copy" if spare else "driver defaults"
+            log.warning("journal_torn", using=using, error=journals.problem(uuid))
+            journal = spare or _assume_everything_changed(device.controls(), Journal())
+        if journals.is_lost(uuid):
             log.warning("journal_torn", using="driver defaults")
-            claims.journals.replace_lost(uuid, _assume_everything_changed(device, journal))
+            journals.replace_lost(uuid, _assume_everything_changed(device.controls(), journal))
     except DriverError as error:
-        driver.forget(uuid)
-        failed = dict.fromkeys(target.settings.given(), str(error))
+        backend.forget(uuid)
+        failed: dict[str, Exception] = dict.fromkeys(target.job.given(), error)
         return Outcome(target.holder, failed=failed, stuck={EVERYTHING: str(error)})
-    journal.simulation = driver.simulation
-    return _Pass(claims, uuid, device, journal, log).run(target)
+    journal.simulation = backend.simulation
+    return _Pass(journals, uuid, device, journal, log).run(target)
 
 
-def _assume_everything_changed(device: Device, journal: Journal) -> Journal:
-    for name, control in CONTROLS.items():
-        if name != controls.PERSISTENCE or name not in journal.before:  # it has no default
-            with contextlib.suppress(DriverError):
-                journal.before[name] = control.default(device)
+def _assume_everything_changed(controls: Mapping[str, Control], journal: Journal) -> Journal:
+    for name, control in controls.items():
+        with contextlib.suppress(DriverError):  # this GPU has no such control
+            if control.default:
+                journal.before[name] = control.default()
+            elif control.read and name not in journal.before:
+                journal.before[name] = control.read()
     return journal
 
 
 class _Pass:
-    """Apply what is wanted, then undo every journalled control that nothing wanted uses."""
+    """Applies what is wanted, then undoes every journalled control that nothing wanted uses."""
 
     def __init__(
-        self, claims: Claims, uuid: str, device: Device, journal: Journal, log: Log
+        self, journals: Journals, uuid: str, device: Device, journal: Journal, log: Log
     ) -> None:
-        self._journals, self._uuid, self._journal = claims.journals, uuid, journal
-        self._device, self._log = device, log
-        self._in_use: dict[str, Value] = {}
+        self._journals, self._uuid, self._journal = journals, uuid, journal
+        self._device, self._controls, self._log = device, device.controls(), log
+        self._in_use: dict[str, ControlValue] = {}
 
     def run(self, target: Target) -> Outcome:
-        journal, outcome = self._journal, Outcome(target.holder)
+        journal, outcome = self._journal, Outcome(target.holder, journal=self._journal)
         if target.baseline is not None:
             journal.baseline = target.baseline
         journal.holder = target.holder or journal.holder
-        journal.in_force = Settings()
-        for name in _ORDER:
-            if (value := getattr(target.settings, name)) is not None:
-                try:
-                    outcome.applied[name] = self._apply(name, value)
-                    continue
-                except (DriverError, OSError) as error:
-                    outcome.failed[name] = str(error)
-                    self._log.warning("setting_failed", setting=name, error=str(error))
-            if (value := getattr(journal.baseline, name)) is not None:
-                try:
-                    self._apply(name, value)
-                except (DriverError, OSError) as error:
-                    self._log.warning("baseline_failed", setting=name, error=str(error))
-                    # Trying again can't help a baseline that this GPU or account can't have.
-                    if not (isinstance(error, DriverError) and error.rejected):
-                        outcome.stuck[name] = str(error)
+        journal.in_force, journal.sources = Settings(), {}
+        for setting in _ORDER:
+            for source, value in target.choices(setting, journal.baseline):
+                if self._apply(setting, source, value, outcome):
+                    break
         if not journal.in_force:
             self._in_use.clear()
-        for name, control in CONTROLS.items():
+        for name, control in self._controls.items():
             if name in journal.before and name not in self._in_use:
                 try:
                     self._undo(name)
@@ -168,79 +148,64 @@ class _Pass:
             journal.holder = target.holder
         with contextlib.suppress(OSError):  # an entry that outlives its change is harmless
             self._journals.save(self._uuid, journal)
-        outcome.journal = journal
         return outcome
 
-    def _apply(self, name: str, value: SettingValue) -> tuple[SettingValue, str]:
-        if controls.PERSISTENCE not in self._in_use:
-            try:
-                self._put(controls.PERSISTENCE, [1])
-            except DriverError as error:
-                if not error.unsupported:
-                    raise
-        if isinstance(value, ClockRange):
-            value, control = self._apply_clock(name, value)
-        elif isinstance(value, str):
-            self._put(control := controls.COMPUTE_MODE, [controls.COMPUTE_MODES[value]])
-        else:
-            self._put(control := controls.POWER_LIMIT, [round(value, 3)])
-        self._journal.in_force = replace(self._journal.in_force, **{name: value})  # type: ignore[arg-type]
-        return value, control
-
-    def _apply_clock(self, name: str, clocks: ClockRange) -> tuple[ClockRange, str]:
-        lock = controls.GPU_LOCK if name == "clock" else controls.MEMORY_LOCK
+    def _apply(self, setting: str, source: str, value: SettingValue, outcome: Outcome) -> bool:
         try:
-            self._put(lock, [clocks.min_mhz, clocks.max_mhz])
-            return clocks, lock
-        except DriverError as error:
-            if not error.unsupported:
-                raise
-        # Application clocks come as a pair, and take no range.
-        control = controls.APPLICATION_CLOCKS
-        pair = self._in_use.get(control) or self._journal.before.get(control)
-        mem_mhz, sm_mhz = map(int, pair or self._device.application_clocks())
-        if name == "clock":
-            sm_mhz = clocks.max_mhz
-        else:
-            mem_mhz = clocks.max_mhz
-            supported = self._device.sm_clocks(mem_mhz) or [sm_mhz]
-            sm_mhz = min(supported, key=lambda mhz: abs(mhz - sm_mhz))
-        self._put(control, [mem_mhz, sm_mhz])
-        return ClockRange(clocks.max_mhz, clocks.max_mhz), control
+            value, control = self._device.apply(setting, value, self)
+        except (DriverError, OSError) as error:
+            event = "setting_failed" if source == JOB else f"{source}_failed"
+            self._log.warning(event, setting=setting, error=str(error))
+            if source == JOB:
+                outcome.failed[setting] = error
+            elif not isinstance(error, Rejected):  # no second try helps what this GPU can't have
+                outcome.stuck[setting] = str(error)
+            return False
+        journal = self._journal
+        journal.in_force = replace(journal.in_force, **{setting: value})  # type: ignore[arg-type]
+        journal.sources[setting] = source
+        if source == JOB:
+            outcome.applied[setting] = value, control
+        return True
 
-    def _put(self, name: str, value: Value) -> None:
-        read, before = CONTROLS[name].read, self._journal.before
-        current = read(self._device) if read else []
+    def in_use(self, control: str) -> ControlValue | None:
+        return self._in_use.get(control)
+
+    def before(self, control: str) -> ControlValue | None:
+        return self._journal.before.get(control)
+
+    def put(self, control: str, value: ControlValue) -> None:
+        read, before = self._controls[control].read, self._journal.before
+        current = read() if read else []
         if current != value:
-            first = name not in before
+            first = control not in before
             try:
                 if first:
-                    before[name] = current
+                    before[control] = current
                     self._journals.save(self._uuid, self._journal)
-                self._write(name, value)
-            except (DriverError, OSError) as error:
-                if first and (isinstance(error, OSError) or error.rejected):
-                    del before[name]
+                self._write(control, value)
+            except (Rejected, OSError):
+                if first:  # nothing was changed, so there is nothing to undo
+                    del before[control]
                 raise
-        self._in_use[name] = value
+        self._in_use[control] = value
 
     def _undo(self, name: str) -> None:
-        read, value = CONTROLS[name].read, self._journal.before[name]
+        read, value = self._controls[name].read, self._journal.before[name]
         try:
-            if read is None or read(self._device) != value:
+            if read is None or read() != value:
                 self._write(name, value)
-        except DriverError as error:
+        except NotSupported as error:
             # A lock is journalled before the driver says whether this GPU has locks at all.
-            if read or error.code != NOT_SUPPORTED:
+            if read or isinstance(error, NotInDriver):
                 raise
         del self._journal.before[name]
 
-    def _write(self, name: str, value: Value) -> None:
-        control = CONTROLS[name]
-        control.write(self._device, value)
+    def _write(self, name: str, value: ControlValue) -> None:
+        control = self._controls[name]
+        control.write(value)
         self._log.info("gpu_changed", control=name, value=value or "reset")
-        # Turning persistence off can invalidate the handle.
-        if control.read and (name, value) != (controls.PERSISTENCE, [0]):
-            found = control.read(self._device)
+        if control.read and value != control.unreadable_after:
+            found = control.read()
             if found != value:
                 raise DriverError(f"the driver accepted {name} {value}, yet it reads {found}")

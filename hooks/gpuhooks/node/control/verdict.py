@@ -24,6 +24,8 @@ class Numbered:
 
 @dataclass
 class Verdict:
+    FORMAT = 1
+
     format: int
     state: str
     required: bool  # a task must not start while this is pending
@@ -57,21 +59,22 @@ def write(layout: Layout, job: Job, claim_id: str, verdict: Verdict) -> None:
 
 
 def read(layout: Layout, job: Job, claim_id: str) -> Verdict | None:
-    with contextlib.suppress(OSError, ValueError):
-        return schema.loads(Verdict, files.read(_path(layout, job.id, claim_id), 2**20))
-    return None
+    try:
+        return schema.read(Verdict, _path(layout, job.id, claim_id), 2**20)
+    except (FileNotFoundError, schema.Unreadable):
+        return None
 
 
 def withdraw(layout: Layout, job: Job, claim_id: str) -> None:
     """Let the tasks start as if there were no hooks. This needs no disk space."""
     for job_id in _job_ids(job):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # /run is read-only, so none was written
             files.remove(_path(layout, job_id, claim_id))
 
 
 def remove(layout: Layout, claim_id: str) -> None:
     """With all else that is named after the claim there."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # whatever is left, the next hook tries again
         for name in os.listdir(layout.verdicts):
             if f".{claim_id}." in name + ".":
                 files.remove(os.path.join(layout.verdicts, name))

@@ -1,4 +1,4 @@
-"""Copies a record to the shared archive, as the job's user: root may be squashed there."""
+"""The sink that copies a record to the archive, as the job's user: root may be squashed there."""
 
 from __future__ import annotations
 
@@ -10,34 +10,63 @@ import shutil
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from gpuhooks.records import arrays, marks, store
+from gpuhooks.node.control.index import Index
+from gpuhooks.node.filing.sink import ARCHIVE, RecordSink
+from gpuhooks.node.site import Site
+from gpuhooks.records import arrays, marks, rows, store
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system import files
 from gpuhooks.system.data import replace
+from gpuhooks.system.errors import Failure
 
 
-def copy_closed(folder: str, archive: str, admin_gid: int | None) -> None:
+class ArchiveSink(RecordSink):
+    suffix, purpose, failure_event, lane = ARCHIVE, "archive records", "archive_failed", "archive"
+    _copied_running = False
+
+    def wants(self, folder: str, summary: Summary, site: Site) -> bool:
+        return bool(site.archive) and not os.path.exists(f"{folder}/{store.ARCHIVED}")
+
+    def is_due(self) -> bool:
+        """With no archive, its entries wait: the config that names it may be away for a moment."""
+        running = self.request.copy_running and not self._copied_running
+        return bool(self.site.archive) and (running or super().is_due())
+
+    def take(self, folder: str) -> None:
+        rows.compress(folder, self.site.readers(store.load_summary(folder).uid))
+        copy_closed(folder, self.site)
+
+    def deliver(self) -> None:
+        try:
+            super().deliver()
+        finally:
+            self._copied_running = True
+            for folder in Index(self.layout.open_records).entries().values():
+                # This is only a preview. The closed record meets the same error, and logs it.
+                with contextlib.suppress(Failure, OSError):
+                    copy_running(folder, self.site)
+
+
+def copy_closed(folder: str, site: Site) -> None:
     """Copy and verify a whole record, and mark it as archived. Raise OSError on failure."""
     copied, mark = None, os.path.join(folder, store.ARCHIVED)
     # A restore that succeeds late rewrites the summary, perhaps while we copy it.
     while (summary := store.load_summary(folder)) != copied:
         files.remove(mark)
         names = [n for n in files.names_in(folder) if n not in (store.SUMMARY, store.ARCHIVED)]
-        _copy(folder, names, summary, archive, admin_gid)
+        _copy(folder, names, summary, site)
         files.write(mark, "")
         copied = summary
 
 
-def copy_running(folder: str, archive: str, admin_gid: int | None) -> None:
+def copy_running(folder: str, site: Site) -> None:
     """Copy a running job's totals. A record that its Epilog is closing comes by the outbox."""
     if (summary := store.load_summary(folder)).state == RUNNING:
-        _copy(folder, [store.TOTALS, marks.FILE], summary, archive, admin_gid)
+        _copy(folder, [store.TOTALS, marks.FILE], summary, site)
 
 
-def _copy(
-    folder: str, names: list[str], summary: Summary, archive: str, admin_gid: int | None
-) -> None:
-    parts = folder.split("/")[-3:]
+def _copy(folder: str, names: list[str], summary: Summary, site: Site) -> None:
+    archive, parts = site.archive or "", folder.split("/")[-3:]
     if (owner := os.stat(os.path.join(folder, store.SUMMARY)).st_uid) != os.geteuid():
         # A spool without ACLs gives the file to its user, who may have changed the ids in it.
         try:
@@ -53,7 +82,7 @@ def _copy(
         }
         stack.enter_context(acting_as(summary))
         try:
-            target = stack.enter_context(_target(archive, parts, admin_gid))
+            target = stack.enter_context(_target(archive, parts, site.readers(os.geteuid())))
             for name, source in sources.items():
                 _copy_file(source, target, name)
             arrays.add(os.path.join(archive, parts[0]), summary)
@@ -85,7 +114,7 @@ def acting_as(summary: Summary) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _target(archive: str, parts: list[str], admin_gid: int | None) -> Iterator[int]:
+def _target(archive: str, parts: list[str], readers: files.Readers) -> Iterator[int]:
     os.statvfs(archive)  # hang here, and not in a mkdir, which would keep the archive locked
     fd = os.open(archive, os.O_PATH | os.O_DIRECTORY)
     try:
@@ -98,7 +127,7 @@ def _target(archive: str, parts: list[str], admin_gid: int | None) -> Iterator[i
             fd = inner
             _need_own(os.fstat(fd), part)  # its owner could have swapped it meanwhile
             if not depth:
-                _close_to_others(fd, admin_gid)
+                _close_to_others(fd, readers.of_folder(fd))
         yield fd
     finally:
         os.close(fd)
@@ -109,11 +138,11 @@ def _need_own(status: os.stat_result, name: str) -> None:
         raise PermissionError(f"{name} belongs to uid {status.st_uid}")
 
 
-def _close_to_others(fd: int, admin_gid: int | None) -> None:
+def _close_to_others(fd: int, readers: files.Readers) -> None:
     """The user's top folder guards all within it, and may have been made by hand."""
-    if admin_gid is not None:
+    if readers.admin_gid is not None:
         with contextlib.suppress(OSError):  # not every shared file system has POSIX ACLs
-            files.set_acl(fd, files.Readers(os.geteuid(), admin_gid), 0o5)
+            files.set_acl(fd, readers, 0o5)
             return
     if os.fstat(fd).st_mode & 0o077:
         os.fchmod(fd, 0o700)

@@ -4,40 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import stat
 
-from gpuhooks.records.ledger import MAX_FILE_BYTES, DayFile, Ledger, parse
+from gpuhooks.node.filing import backoff
+from gpuhooks.node.filing.ledger import DayFile, Ledger, waiting
+from gpuhooks.node.filing.sink import Sink
+from gpuhooks.records.ledger import MAX_FILE_BYTES, check, parse, shared_folder, wait_for_mount
 from gpuhooks.system import files
 from gpuhooks.system.layout import Layout
 
-_WRITABLE = stat.S_IWGRP | stat.S_IWOTH
 
+class SharedLedgerSink(Sink):
+    """Its queue is the list of days in the node's own ledger that have news."""
 
-def check(folder: str) -> None:
-    """Raise OSError if a user may have made the folder, as anyone can in the archive, or can
-    write in it."""
-    folder = os.path.abspath(folder)
-    owner = os.lstat(folder).st_uid
-    if os.stat(os.path.dirname(folder)).st_mode & _WRITABLE and not _is_roots(owner):
-        raise PermissionError(
-            f"{folder} belongs to uid {owner}, who could forge the ledger: move it away, "
-            "or set paths.ledger"
-        )
-    if os.stat(f"{folder}/").st_mode & _WRITABLE:
-        raise PermissionError(
-            f"{folder} can be written by users, who could forge the ledger: give it a folder of "
-            "its own, with mode 755"
-        )
+    purpose, failure_event = "send the ledger", "ledger_failed"
+    _failed = False
 
+    @property
+    def lane(self) -> str:
+        """Inside the archive it hangs when that does, and needs no process of its own."""
+        return "ledger" if self.site.ledger else "archive"
 
-def _is_roots(uid: int) -> bool:
-    """A server that squashes root gives its files to nobody."""
-    if uid in (0, os.geteuid(), 65534, 2**32 - 2):
-        return True
-    with contextlib.suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name in ("nobody", "nfsnobody")
-    return False
+    def _marks(self) -> list[str]:
+        unsent = Ledger(self.layout).unsent
+        return [f"{unsent}/{name}" for name in files.names_in(unsent)]
+
+    def is_due(self) -> bool:
+        if self._failed or not waiting(self.layout, self.site.archive, self.site.ledger):
+            return False
+        marks = self._marks()
+        return self.request.retry_all or not marks or any(map(backoff.is_over, marks))
+
+    def deliver(self) -> None:
+        self._failed = True
+        for mark in self._marks():
+            backoff.note_try(mark)
+        if shared := shared_folder(self.site.archive, self.site.ledger):
+            send(self.layout, shared, self.site.admin_gid)
+        self._failed = False
 
 
 def send(layout: Layout, shared: str, admin_gid: int | None) -> None:
@@ -70,12 +74,6 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def wait_for_mount(shared: str) -> None:
-    """Hang here if anywhere. A hung mkdir or look-up keeps its folder locked, and whatever
-    else on the node looks there can then not even be killed."""
-    os.statvfs(os.path.dirname(os.path.abspath(shared)))
-
-
 def _own_folder(shared: str, node: str, admin_gid: int | None) -> str:
     """It is the node's folder that keeps users out: the one above may hold other things."""
     wait_for_mount(shared)
@@ -87,6 +85,6 @@ def _own_folder(shared: str, node: str, admin_gid: int | None) -> str:
     with contextlib.suppress(FileExistsError):
         os.mkdir(target, 0o750 if os.stat(shared).st_mode & stat.S_ISGID else 0o700)
     if admin_gid is not None:
-        with contextlib.suppress(OSError):  # not every shared file system has POSIX ACLs
+        with contextlib.suppress(OSError):  # a shared file system may lack POSIX ACLs
             files.set_acl(target, files.Readers(os.geteuid(), admin_gid), 0o5)
     return target

@@ -1,82 +1,130 @@
-"""The archiver: compresses closed records and copies them and the ledger out, far from any hook."""
+"""The filing step: one background process that hands each closed record to every sink."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
-from gpuhooks.node.filing import archive, shared_ledger
-from gpuhooks.node.log import Events
-from gpuhooks.records import ledger, rows, store
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.index import Index
+from gpuhooks.node.filing.archive import ArchiveSink
+from gpuhooks.node.filing.compression import CompressionSink
+from gpuhooks.node.filing.exporters.publish import ExportersSink
+from gpuhooks.node.filing.ledger import LedgerSink
+from gpuhooks.node.filing.request import ROLE, Request
+from gpuhooks.node.filing.shared_ledger import SharedLedgerSink
+from gpuhooks.node.filing.sink import Sink, Undelivered
+from gpuhooks.node.logs import crashes, structured
+from gpuhooks.records import rows, store
+from gpuhooks.records.summary import RUNNING
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, TimedOut
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import EXPECTED, report_crash
 from gpuhooks.system.layout import Layout
 
-
-def main(
-    root: str,
-    node: str,
-    log: str,
-    archive_root: str,
-    admin_gid: str,
-    ledger_root: str = "",
-    textfile: str = "",
-) -> int:
-    layout, gid = Layout(root, node), int(admin_gid) if admin_gid else None
-    outbox, tried = store.Index(layout.outbox), set[str]()
-    shared = ledger.shared_folder(archive_root, ledger_root)
-    errors: list[str] = []
-    ledger_error = None
-    os.nice(10)
-
-    def ledger_due() -> bool:
-        return not ledger_error and ledger.waiting(layout, archive_root, ledger_root)
-
-    # One at a time: a hung mount then holds one process, not one for each job.
-    with contextlib.suppress(TimedOut):
-        while True:
-            with files.locked(layout.lock("ship"), Deadline(0)):
-                try:
-                    if shared and ledger_due():
-                        shared_ledger.send(layout, shared, gid)
-                except (Failure, OSError) as error:
-                    ledger_error = str(error)
-                for name, folder in outbox.entries().items():
-                    tried.add(name)
-                    try:
-                        _ship(folder, archive_root, gid)
-                        if archive_root or _needs_no_archive(name, folder):
-                            outbox.remove(name)
-                    except (Failure, OSError) as error:
-                        errors.append(str(error))
-                for folder in store.Index(layout.open_records).entries().values():
-                    if archive_root:
-                        with contextlib.suppress(Failure, OSError):
-                            archive.copy_running(folder, archive_root, gid)
-            # A record may have come while we held the lock, and its own archiver has left.
-            if tried.issuperset(outbox.entries()) and not ledger_due():
-                break
-    if errors:
-        Events(log, node, "ship").log.error("archive_failed", records=len(errors), error=errors[0])
-    if ledger_error:
-        Events(log, node, "ship").log.error("ledger_failed", error=ledger_error)
-    if textfile:  # which says that records wait, and on an idle node would go on saying so
-        from gpuhooks.node.filing.exporters.publish import publish
-        from gpuhooks.node.site import Site
-
-        with contextlib.suppress(Failure, OSError):  # the hooks meet the same error, and log it
-            publish(layout, Site("", log, archive_root, ledger=ledger_root, textfile=textfile))
-    return 0
+SINKS = (LedgerSink, CompressionSink, SharedLedgerSink, ArchiveSink)
+_SMALL_BYTES = 2**20  # of rows, which take no time to compress
 
 
-def _needs_no_archive(name: str, folder: str) -> bool:
-    """Any other entry waits: the config that names the archive may be away for a moment."""
-    return name.endswith(store.TO_COMPRESS) or not os.path.isdir(folder)
+class Filing:
+    def __init__(self, layout: Layout, request: Request) -> None:
+        self._layout, self._request, self._claims = layout, request, Claims(layout)
+        self._sinks = [kind(layout, request) for kind in SINKS]
+        self._log = structured.logger(layout, request.site.log, ROLE)
 
+    def run(self) -> None:
+        """Return once the node's own disks have all. The lanes' processes go on from there."""
+        crashes.send_to(self._log)
+        for claim_id, folder in Index(self._layout.open_records).entries().items():
+            if claim_id in self._request.closed or not self._claims.is_live(claim_id):
+                with self._trying("file a record", job=claim_id.rpartition(".")[0]):
+                    self._take_in(claim_id, folder)
+        lanes: dict[str, list[Sink]] = {}
+        for sink in self._sinks:
+            if sink.lane:
+                lanes.setdefault(sink.lane, []).append(sink)
+            else:
+                self._deliver(sink)
+        for lane, sinks in lanes.items():
+            with self._trying(f"start the filing's {lane} lane"):
+                self._start_lane(lane, sinks)
+        # Last, since the metrics say what still waits, and their folder may hang too.
+        self._deliver(ExportersSink(self._layout, self._request))
 
-def _ship(folder: str, archive_root: str, admin_gid: int | None) -> None:
-    if os.path.isdir(folder):
-        rows.compress(folder, files.Readers(store.load_summary(folder).uid, admin_gid))
-        if archive_root:
-            archive.copy_closed(folder, archive_root, admin_gid)
+    def _take_in(self, claim_id: str, folder: str) -> None:
+        """Move a record from the open ones to the sinks' queues, if it is closed."""
+        layout, site = self._layout, self._request.closed.get(claim_id, self._request.site)
+        with contextlib.ExitStack() as locks:
+            patience = Deadline(site.deadline_s / 2)
+            try:
+                locks.enter_context(files.locked(layout.lock("open-records"), patience))
+                with contextlib.suppress(FileNotFoundError):  # usually the claim is gone by now
+                    locks.enter_context(self._claims.lock_one(claim_id, Deadline(0)))
+            except TimedOut:
+                return  # whoever is closing it will start a filing afterwards
+            if not os.path.lexists(f"{layout.open_records}/{claim_id}"):
+                return
+            if (summary := store.load_summary(folder)).state == RUNNING:
+                return
+            with self._trying("compress a record", job=summary.job_id):
+                files.remove_unfinished(folder)
+                if rows.plain_bytes(folder) <= _SMALL_BYTES:
+                    rows.compress(folder, site.readers(summary.uid))
+            for sink in self._sinks:
+                sink.offer(claim_id, folder, summary, site)
+            Index(layout.open_records).remove(claim_id)
+
+    def _deliver(self, sink: Sink) -> None:
+        with self._trying(sink.purpose, sink.failure_event):
+            if sink.is_due():
+                sink.deliver()
+
+    def _start_lane(self, lane: str, sinks: Sequence[Sink]) -> None:
+        if (lock := self._lock_if_due(lane, sinks)) is None:
+            return
+        try:
+            if os.fork() == 0:
+                self._be_lane(lane, sinks, lock)
+        finally:
+            os.close(lock)
+
+    def _lock_if_due(self, lane: str, sinks: Sequence[Sink]) -> int | None:
+        """A lane has one process at a time, so a hung mount holds one and not one for each job."""
+        if not any(sink.is_due() for sink in sinks):
+            return None
+        try:
+            return files.lock(self._layout.lock(f"lane-{lane}"), Deadline(0))
+        except TimedOut:
+            return None
+
+    def _be_lane(self, lane: str, sinks: Sequence[Sink], lock: int | None) -> NoReturn:
+        try:
+            nothing = os.open(os.devnull, os.O_WRONLY)
+            for stream in (1, 2):  # whoever started the filing waits for its output to close
+                os.dup2(nothing, stream)
+            os.nice(10)
+            while lock is not None:
+                for sink in sinks:
+                    self._deliver(sink)
+                os.close(lock)
+                # A record may have come meanwhile, whose own filing found the lane taken.
+                lock = self._lock_if_due(lane, sinks)
+            self._deliver(ExportersSink(self._layout, Request(self._request.site)))
+        except Exception as error:
+            report_crash(error)
+        finally:
+            os._exit(0)
+
+    @contextlib.contextmanager
+    def _trying(self, what: str, event: str = "step_failed", **context: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log = self._log.bind(step=what, error=str(error), **context)
+            if isinstance(error, Undelivered):
+                log = log.bind(records=error.records)
+            log.error(event, exc_info=not isinstance(error, EXPECTED))
+            with contextlib.suppress(BrokenPipeError):
+                os.write(1, os.fsencode(f"could not {what}: {error}\n"))

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 
-from gpuhooks.hardware.nvidia.cuda import Cuda
+from gpuhooks.hardware.vendors import open_reserver
 from gpuhooks.node.hold.holds import Terms
 from gpuhooks.slurm.membership import HOLD_NAME
 from gpuhooks.system.errors import Failure
@@ -21,7 +21,7 @@ def main(*arguments: str) -> int:
     with open("/proc/self/comm", "w") as name:  # before the GPU lists it under another
         name.write(HOLD_NAME)
     try:
-        Cuda(terms.simulator, only=terms.uuid).reserve(terms.memory_mib)
+        open_reserver(terms.simulator, only=terms.uuid).reserve(terms.memory_mib)
     except (Failure, OSError) as error:
         print(error)
         return 1

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-
+from gpuhooks.hardware.backend import SettingValue
 from gpuhooks.hardware.device import ClockRange
-from gpuhooks.hardware.nvidia.mps import PIPES
+from gpuhooks.hardware.errors import NotPermitted
+from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
-from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, SettingValue, why_not_restored
+from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, why_not_restored
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.policy.plan import Asked, Plan
 from gpuhooks.policy.planner import GRES_MPS
 from gpuhooks.policy.request import request_name
-from gpuhooks.records.summary import Applied
+from gpuhooks.records.summary import Applied, GpuRecord
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.errors import Failure
 
@@ -34,6 +34,7 @@ class Application:
     worker: Worker
     plan: Plan
     claim: Claim
+    recorded: dict[str, GpuRecord]  # the draft's GPUs, by UUID
     refusals: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -44,29 +45,33 @@ class Application:
         self.refusals += self.plan.refusals
         self._clear_mps()
         outcomes = self.worker.reconcile(affected, self.worker.deadline.part(0.7))
-        for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
-            if hold.uuid in outcomes:
-                self._take_in(hold, outcomes[hold.uuid], self.plan.with_mps(gpu_plan).asked)
+        for gpu_plan, claimed in zip(self.plan.gpus, self.claim.gpus):
+            if claimed.uuid in outcomes:
+                self._take_in(claimed, outcomes[claimed.uuid], self.plan.with_mps(gpu_plan).asked)
         if (daemon := self.plan.mps or self.plan.gres_mps) and not self.refusals:
             self._start_mps(daemon)
-        for hold in self.claim.holds if self.refusals else []:
-            self._withdraw(hold, *hold.settings.given())
+        if self.refusals:
+            for claimed in self.claim.gpus:
+                self._withdraw(claimed, *claimed.settings.given())
         self.refusals = list(dict.fromkeys(self.refusals))
         self.notices = list(dict.fromkeys(self.notices))
 
-    def _take_in(self, hold: ClaimedGpu, outcome: Outcome | None, asked: dict[str, Asked]) -> None:
+    def _take_in(
+        self, claimed: ClaimedGpu, outcome: Outcome | None, asked: dict[str, Asked]
+    ) -> None:
         # Jobs with gres/mps hold their compute mode together, in the name of one of them.
         if outcome and outcome.holder and (outcome.holder == self.claim.id or self.plan.gres_mps):
             failed = outcome.failed
         else:
-            why = "another job shares the GPU" if outcome else NO_ANSWER
-            failed = dict.fromkeys(hold.settings.given(), why)
+            why = Failure("another job shares the GPU" if outcome else NO_ANSWER)
+            failed = dict.fromkeys(claimed.settings.given(), why)
         if trouble := why_not_restored(outcome):
-            self.faults.append(f"{hold.uuid} may not be at its baseline: {trouble}")
-            self.notices += [] if failed else self.faults[-1:]
-        hold.journal = outcome.journal if outcome else None
-        for name, wanted in hold.settings.given().items():
-            gpu = self.claim.gpus[hold.uuid]
+            self.faults.append(f"{claimed.uuid} may not be at its baseline: {trouble}")
+            if not failed:  # else the job is told of that instead
+                self.notices.append(self.faults[-1])
+        claimed.journal = outcome.journal if outcome else None
+        for name, wanted in claimed.settings.given().items():
+            gpu = self.recorded[claimed.uuid]
             setting = gpu.settings[name]
             if outcome and name not in failed:
                 value, setting.method = outcome.applied[name]
@@ -74,15 +79,14 @@ class Application:
                 if value != wanted:
                     self.notices.append(f"{gpu.name} takes no range: {wanted} becomes {value}")
             else:
-                setting.error = failed[name]
+                setting.error = str(failed[name])
                 self._unmet(f"{request_name(name)}={asked[name].text}", failed[name], asked[name])
-                hold.settings = replace(hold.settings, **{name: None})
+                claimed.settings = replace(claimed.settings, **{name: None})
         if outcome is None and failed:
-            self.to_undo.add(hold.uuid)
+            self.to_undo.add(claimed.uuid)
 
-    def _unmet(self, what: str, why: str, asked: Asked) -> None:
-        if "Insufficient Permissions" in why:
-            why = "only root can change a GPU's settings"
+    def _unmet(self, what: str, cause: Exception, asked: Asked) -> None:
+        why = "only root can change a GPU's settings" if isinstance(cause, NotPermitted) else cause
         if asked.required:
             self.refusals.append(f"{what} is refused: {why}")
         else:
@@ -91,13 +95,13 @@ class Application:
     def _clear_mps(self) -> None:
         """A job that ended badly may have left a daemon, whose server is still on the GPU."""
         worker = self.worker
-        uuids = [hold.uuid for hold in self.claim.holds]
+        uuids = [claimed.uuid for claimed in self.claim.gpus]
         uuids += [uuid for slices in self.plan.slices.values() for uuid in slices]
         try:
             daemons.clear(worker.claims, uuids, worker.site, worker.deadline.part(0.4))
         except (Failure, OSError) as error:
             self.faults.append(f"an earlier job's MPS daemon could not be stopped: {error}")
-            self.notices += self.faults[-1:]
+            self.notices.append(self.faults[-1])
 
     def _start_mps(self, asked: Asked) -> None:
         worker, shared = self.worker, self.claim.job.gres_mps
@@ -110,8 +114,8 @@ class Application:
                 for served in ([[uuid] for uuid in uuids] if shared else [uuids])
             ]
         except (Failure, OSError) as error:
-            self._unmet(GRES_MPS if shared else "gpu-mps", str(error), asked)
-            with contextlib.suppress(Failure, OSError):  # those of its other GPUs
+            self._unmet(GRES_MPS if shared else "gpu-mps", error, asked)
+            with worker.trying("stop the MPS daemons of the job's other GPUs"):
                 daemons.stop(worker.claims, self.claim.id, worker.site, worker.deadline.part(0.3))
             self._withdraw_exclusive()
             return
@@ -127,15 +131,15 @@ class Application:
 
     def _withdraw_exclusive(self) -> None:
         """Unless one server has the GPU, the mode would lock the job's processes out."""
-        for gpu_plan, hold in zip(self.plan.gpus, self.claim.holds):
-            if hold.settings.compute_mode and not gpu_plan.settings.compute_mode:
-                self._withdraw(hold, "compute_mode")
+        for gpu_plan, claimed in zip(self.plan.gpus, self.claim.gpus):
+            if claimed.settings.compute_mode and not gpu_plan.settings.compute_mode:
+                self._withdraw(claimed, "compute_mode")
 
-    def _withdraw(self, hold: ClaimedGpu, *names: str) -> None:
+    def _withdraw(self, claimed: ClaimedGpu, *names: str) -> None:
         for name in names:
-            hold.settings = replace(hold.settings, **{name: None})
-            self.claim.gpus[hold.uuid].settings[name].applied = None
-            self.to_undo.add(hold.uuid)
+            claimed.settings = replace(claimed.settings, **{name: None})
+            self.recorded[claimed.uuid].settings[name].applied = None
+            self.to_undo.add(claimed.uuid)
 
 
 def _applied(value: SettingValue) -> Applied:

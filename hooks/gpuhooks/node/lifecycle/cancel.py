@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 
-from gpuhooks.node.control.claims import Claims, split_id
+from gpuhooks.node.control.claims import Claims
 from gpuhooks.slurm import controller
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.deadline import Deadline
@@ -18,20 +18,17 @@ _GRACE_S = 1.5
 _GIVE_UP_S = 900.0
 
 
-def main(
-    root: str, node: str, claim: str, het_leader: str, slurm_conf: str, reason: str, *flags: str
-) -> int:
-    layout = Layout(root, node)
-    claims = Claims(layout)
-    job = Job(split_id(claim)[0], node, 0, 0, "", het_leader=het_leader, slurm_conf=slurm_conf)
+def run(layout: Layout, claim: str, job: Job, reason: str, *, claimed: bool) -> None:
+    """Without `claimed`, the Prolog had no room for a claim, so none tells of the job's end."""
+    claims, node = Claims(layout), layout.node
 
     def ended() -> bool:
-        return "unclaimed" not in flags and not claims.is_live(claim)
+        return claimed and not claims.is_live(claim)
 
     give_up, pause_s, was_starting = Deadline(_GIVE_UP_S), _GRACE_S, True
     while not Deadline(pause_s).poll(ended, every=0.05) and give_up.left():
         pause_s = min(pause_s * 1.5, 30)
-        with contextlib.suppress(Failure):
+        with contextlib.suppress(Failure):  # the controller is silent: ask again after a pause
             queued = controller.look_up(job)
             if queued is None or queued.state not in ("RUNNING", "CONFIGURING", "SUSPENDED"):
                 break
@@ -47,4 +44,3 @@ def main(
             if not ended():
                 controller.cancel(job, queued)
             break
-    return 0

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import time
-
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
-from gpuhooks.node.control.reconcile import in_force
+from gpuhooks.node.control.target import has_job_settings
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
-from gpuhooks.records.summary import Note
+from gpuhooks.records.summary import Summary
 
 _EVICTED = "no Epilog had come when the next job took its GPUs, so its end is not known"
-_MAX_NOTES = 20
 
 
-def take(worker: Worker, claim: Claim) -> set[str] | None:
+def add(worker: Worker, claim: Claim, draft: Summary | None) -> set[str] | None:
     """Return the GPUs that need a reconcile, or None if the job has ended meanwhile."""
     claims, journals, affected = worker.claims, worker.claims.journals, set()
     with claims.lock():
@@ -27,12 +24,14 @@ def take(worker: Worker, claim: Claim) -> set[str] | None:
             closing.stamp(claims, name, closing.Ending(why_incomplete=_EVICTED))
             affected.update(claims.end(name))
             claim.follows_same_id |= split_id(name)[0] == claim.job.id
-        for hold in claim.holds:
-            lapses = not hold.passive and _join(claims, claim, hold)
-            changed_before = hold.baseline is not None and hold.uuid in journals.journalled()
-            dirty = not claim.job.runner_pid and hold.uuid in journals.dirty()
-            if hold.settings or hold.baseline or lapses or changed_before or dirty:
-                affected.add(hold.uuid)
+        for gpu in claim.gpus:
+            lapses = not gpu.passive and _join(claims, claim, draft, gpu)
+            changed_before = gpu.baseline is not None and gpu.uuid in journals.journalled()
+            dirty = not claim.job.runner_pid and gpu.uuid in journals.dirty()
+            if gpu.settings or gpu.baseline or lapses or changed_before or dirty:
+                affected.add(gpu.uuid)
+        if draft:
+            claims.drafts.save(claim.id, draft)
         claims.save(claim)
         for uuid in affected:
             journals.mark_dirty(uuid)
@@ -48,7 +47,7 @@ def _replaces(claims: Claims, claim: Claim, name: str) -> bool:
         return born < our_birth
     if claim.job.runner_pid or not (old := claims.load(name)):
         return False
-    pairs = [(ours, theirs) for theirs in old.holds if (ours := claim.hold(theirs.uuid))]
+    pairs = [(ours, theirs) for theirs in old.gpus if (ours := claim.gpu(theirs.uuid))]
     if old.job.runner_pid:  # a `gpuhooks run` gives way to Slurm, unless it only watches
         return any(not theirs.passive for _, theirs in pairs)
     # Slurm never gives a GPU out as gres/mps and in another way at once.
@@ -58,17 +57,16 @@ def _replaces(claims: Claims, claim: Claim, name: str) -> bool:
     )
 
 
-def _join(claims: Claims, claim: Claim, ours: ClaimedGpu) -> bool:
+def _join(claims: Claims, claim: Claim, draft: Summary | None, ours: ClaimedGpu) -> bool:
     """Record the sharing. Return whether it makes other jobs' settings lapse."""
-    sharers = [(other, hold) for other, hold in claims.on(ours.uuid) if other.id != claim.id]
-    if gpu := claim.gpus.get(ours.uuid):
-        gpu.jobs_at_start = len(sharers) + 1
-    if not in_force(sharers) or in_force([*sharers, (claim, ours)]):
+    sharers = [(other, gpu) for other, gpu in claims.on(ours.uuid) if other.id != claim.id]
+    if recorded := draft and next((gpu for gpu in draft.gpus if gpu.uuid == ours.uuid), None):
+        recorded.jobs_at_start = len(sharers) + 1
+    if not has_job_settings(sharers) or has_job_settings([*sharers, (claim, ours)]):
         return False
-    for other, hold in sharers:
-        if other.summary and len(other.summary.notes) < _MAX_NOTES:
-            since_s = claim.summary.started_at - other.summary.started_at if claim.summary else 0
+    for other, gpu in sharers:
+        if theirs := claims.drafts.load(other.id):
+            since_s = draft.started_at - theirs.started_at if draft else 0
             when = f"after {since_s:.0f} s, while another job shared {ours.uuid}"
-            other.summary.notes.append(Note(time.time(), "drift", f"{hold.settings} lapsed {when}"))
-            claims.save(other)
+            claims.note(other.id, "drift", f"{gpu.settings} lapsed {when}")
     return True

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from gpuhooks.node.capture import wake
-from gpuhooks.node.control import drop
+from gpuhooks.node.control import drop, wake
 from gpuhooks.node.control.claims import Claim, Claims
+from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.node.lifecycle import leftovers
 from gpuhooks.node.lifecycle.hook import Hook
@@ -19,10 +18,10 @@ from gpuhooks.node.site import Site
 from gpuhooks.records import energy, store
 from gpuhooks.records.summary import COMPLETE, FORMAT, INCOMPLETE, RUNNING, Note, Summary
 from gpuhooks.slurm import hostlist
-from gpuhooks.system import files
+from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_id, boot_time
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,10 @@ class Ending:
     exit_code: int | None = None
     exit_signal: int | None = None
     why_incomplete: str | None = None
+
+    @property
+    def by_own_epilog(self) -> bool:
+        return self.why_incomplete is None
 
 
 def new_summary(hook: Hook, site: Site) -> Summary:
@@ -52,21 +55,20 @@ def new_summary(hook: Hook, site: Site) -> Summary:
         mps_pct=job.mps_pct,
         simulated=site.simulation is not None,
     )
-    with contextlib.suppress(Failure):
+    with contextlib.suppress(InputError):  # not a host list, so we know only of this node
         summary.node_count = hostlist.count(job.nodelist or job.node)
     return summary
 
 
 def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
-    """Note in the claim how its job ended, unless that is known already."""
-    claim = claims.load(claim_id)
-    if claim and claim.summary and claim.summary.state == RUNNING:
+    """With the claims lock held: note in the draft how the job ended, unless it says already."""
+    claim, draft = claims.load(claim_id), claims.drafts.load(claim_id)
+    if claim and draft and draft.state == RUNNING:
         if not claim.started:
-            claim.summary.notes.append(Note(time.time(), "fault", "the Prolog did not finish"))
-        ending = replace(ending, exit_code=None) if claim.run_in_job else ending
-        stamp_summary(claim.summary, ending)
-        with contextlib.suppress(OSError):
-            claims.save(claim)
+            draft.notes.append(Note(time.time(), "fault", "the Prolog did not finish"))
+        stamp_summary(draft, replace(ending, exit_code=None) if claim.run_in_job else ending)
+        with contextlib.suppress(OSError):  # /run is read-only: it is stamped again in memory
+            claims.drafts.save(claim_id, draft)
 
 
 def stamp_summary(summary: Summary, ending: Ending) -> None:
@@ -88,12 +90,15 @@ def end_claims(
     """
     claims, deadline = worker.claims, worker.deadline
     with contextlib.ExitStack() as stack:
-        for claim_id in claim_ids:  # keeps other hooks from closing the record half done
-            with contextlib.suppress(TimedOut, OSError):
+        for claim_id in claim_ids:
+            # The lock keeps other hooks from closing the record half done. GPUs don't wait for it.
+            with contextlib.suppress(TimedOut, FileNotFoundError):
                 stack.enter_context(claims.lock_one(claim_id, deadline.part(0.2)))
-        # Before the sampler lets go of them.
-        held = (claim.gpus for claim_id in claim_ids if (claim := claims.load(claim_id)))
-        worker.attach({uuid for uuids in held for uuid in uuids}, deadline.part(0.15))
+        # We become the GPUs' client before the sampler lets go of them.
+        found = (claim for claim_id in claim_ids if (claim := claims.load(claim_id)))
+        worker.attach(
+            {uuid for claim in found for uuid in claim.recorded_gpus}, deadline.part(0.15)
+        )
         with claims.lock():
             affected = set()
             for claim_id in claim_ids:
@@ -102,64 +107,64 @@ def end_claims(
         wake.poke(worker.layout)
 
         ended = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
-        holds = {hold.uuid: hold for claim in ended for hold in claim.holds if not hold.passive}
-        affected.update(uuid for uuid in claims.journals.dirty() if uuid in holds)
-        for claim in ended:
+        drafts = {claim.id: claims.drafts.load(claim.id) for claim in ended}
+        recorded = [(claim, draft) for claim in ended if (draft := drafts[claim.id])]
+        gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
+        affected.update(uuid for uuid in claims.journals.dirty() if uuid in gpus)
+        for claim, draft in recorded:
             with worker.trying("read the energy counters"):
-                _count(worker, claim, ending)
-        for claim in () if ending.why_incomplete else ended:  # only for the job's own Epilog
-            with worker.trying("look for leftover processes"):
-                leftovers.handle(worker, claim, deadline.part(0.2))
+                _count_energy(worker, claim, draft, ending)
+        if ending.by_own_epilog:
+            for claim, draft in recorded:
+                with worker.trying("look for leftover processes"):
+                    leftovers.handle(worker, claim, draft, deadline.part(0.2))
         for claim_id in claim_ids:
             with worker.trying("stop the MPS daemon"):
                 daemons.stop(claims, claim_id, worker.site, deadline.part(0.4))
-        outcomes = worker.reconcile(affected, deadline.part(0.75), holds)
+        outcomes = worker.reconcile(affected, deadline.part(0.75), gpus)
         unrestored = [uuid for uuid, outcome in outcomes.items() if why_not_restored(outcome)]
         if unrestored and on_unrestored:
             on_unrestored(unrestored)
         worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
         for claim in ended:
             with worker.trying("close the job's record"):
-                close(worker, claim, outcomes)
+                close(worker, claim, drafts[claim.id], outcomes)
 
 
-def _count(worker: Worker, claim: Claim, ending: Ending) -> None:
-    summary = claim.summary
-    if summary is None or claim.counted:
+def _count_energy(worker: Worker, claim: Claim, draft: Summary, ending: Ending) -> None:
+    if draft.duration_s is not None:  # an earlier worker has done this
         return
-    if summary.state == RUNNING:  # the claim could not be written to
-        stamp_summary(summary, ending)
+    if draft.state == RUNNING:  # the draft could not be written to
+        stamp_summary(draft, ending)
     if worker.link.retry:
         message = "the Epilog's worker died, and its work was repeated"
-        summary.notes.append(Note(time.time(), "fault", message))
-    uuids = [gpu.uuid for gpu in summary.gpus if gpu.energy_start_mj is not None]
-    patience = worker.deadline.part(0.4)
-    counters = worker.counters(uuids, patience)
-    summary.duration_s = round(boot_time() - summary.started_boot_s, 3)
-    for gpu in summary.gpus:
+        draft.notes.append(Note(time.time(), "fault", message))
+    uuids = [gpu.uuid for gpu in draft.gpus if gpu.energy_start_mj is not None]
+    counters = worker.counters(uuids, worker.deadline.part(0.4))
+    draft.duration_s = round(boot_time() - draft.started_boot_s, 3)
+    for gpu in draft.gpus:
         gpu.energy_end_mj = counters.get(gpu.uuid)
-    claim.counted = True
-    worker.claims.save(claim)
+    worker.claims.drafts.save(claim.id, draft)
 
 
-def close(worker: Worker, claim: Claim, outcomes: Mapping[str, Outcome | None]) -> None:
+def close(
+    worker: Worker, claim: Claim, draft: Summary | None, outcomes: Mapping[str, Outcome | None]
+) -> None:
     """Write the record. The claim is kept for as long as a GPU of its is not put back."""
-    claims, layout, summary = worker.claims, worker.layout, claim.summary
-    drop_folder = f"{layout.drop}/{claim.id}"
-    if summary is not None:
-        if summary.state == RUNNING:
-            stamp_summary(summary, Ending(why_incomplete="the Epilog did not finish"))
-        vars(summary).update(drop.labels(drop_folder, claim.job.uid))
-        restored = _update_restores(claims, summary, outcomes)
-        with contextlib.suppress(OSError):
-            claims.save(claim)
-        drop.collect_marks(drop_folder, claim)
+    claims, drop_folder = worker.claims, f"{worker.layout.drop}/{claim.id}"
+    if draft is not None:
+        if draft.state == RUNNING:
+            stamp_summary(draft, Ending(why_incomplete="the Epilog did not finish"))
+        vars(draft).update(drop.labels(drop_folder, claim.job.uid))
+        if traceback := drop.task_crash(drop_folder, claim.job.uid):
+            worker.log.warning("task_hook_crashed", job=claim.job.id, said=traceback)
+        restored = _update_restores(claims, draft, outcomes)
+        with contextlib.suppress(OSError):  # the record is written from memory in any case
+            claims.drafts.save(claim.id, draft)
+        drop.collect_marks(drop_folder, claim, draft.started_boot_s)
         drop.remove(drop_folder)
-        # The sampler lets go once it has written the last totals.
-        patience = Deadline(min(3, worker.deadline.left() / 2))
-        with contextlib.suppress(TimedOut, OSError):
-            os.close(files.lock(f"{claims.folder(claim.id)}/capture.lock", patience))
-        write_closed(worker, claim.id, claim.record, summary, claim.site)
+        claims.wait_for_sampler(claim.id, Deadline(min(3, worker.deadline.left() / 2)))
+        write_closed(worker, claim.id, claim.record, draft, claim.site)
         if not restored:
             return
     claims.forget(claim.id)
@@ -183,9 +188,9 @@ def _update_restores(
 
 
 def write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
-    """All that `gpuhooks report` needs. The rest waits in the index for `tidy.file_away`."""
-    readers, earlier = files.Readers(summary.uid, site.admin_gid), None
-    with contextlib.suppress(Failure):
+    """All that `gpuhooks report` needs. The rest is the filing step's."""
+    readers, earlier = site.readers(summary.uid), None
+    with contextlib.suppress(schema.Unreadable):  # the Prolog had no room for one
         earlier = store.load_summary(folder)
     if earlier and (earlier.state, summary.state) == (COMPLETE, INCOMPLETE):
         summary = earlier  # its Epilog came, but could not end the claim
@@ -195,5 +200,5 @@ def write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, s
         store.save(folder, summary, readers)
     worker.events.copy_to_record(summary.job_id, folder, readers)
     files.remove(f"{folder}/{store.TOTALS}")
-    store.Index(worker.layout.open_records).add(claim_id, folder)
+    Index(worker.layout.open_records).add(claim_id, folder)
     worker.closed[claim_id] = site

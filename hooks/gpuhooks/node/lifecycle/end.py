@@ -7,17 +7,18 @@ import time
 from collections.abc import Sequence
 
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
+from gpuhooks.node.control.index import Index
 from gpuhooks.node.lifecycle import closing, last_steps
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.site import Site, site_for
 from gpuhooks.records import store
-from gpuhooks.records.summary import INCOMPLETE, Note
-from gpuhooks.system import watchdog
-from gpuhooks.system.errors import Failure
+from gpuhooks.records.summary import INCOMPLETE, Note, Summary
+from gpuhooks.system import schema, watchdog
+
+DRAIN = 1  # the status of an Epilog that is to fail, so that Slurm drains the node
 
 
-def finish_job(
+def end_job(
     hook: Hook,
     link: watchdog.Link,
     claim_ids: Sequence[str],
@@ -26,51 +27,62 @@ def finish_job(
 ) -> None:
     claims = Claims(hook.layout)
     loaded = {name: claims.load(name) for name in claim_ids}
-    site = next((claim.site for claim in loaded.values() if claim), None) or _site(hook, link)
+    site = next((claim.site for claim in loaded.values() if claim), None)
+    site = site or hook.config_and_site(link.deadline.part(0.3))[1]
     link.set_deadline(site.deadline_s)
     ending = closing.Ending(exit_code, exit_signal)
 
     def give_up(uuids: list[str]) -> None:
         link.say(f"could not put back {', '.join(uuids)}; see `gpuhooks status`")
-        link.set_status(75 * site.drain_unrestored)
+        link.set_status(DRAIN if site.drain_unrestored else 0)
 
     with Worker(hook.layout, site, link, "epilog", hook.job.id) as worker:
         for name, claim in loaded.items():
-            if claim is None and claims.is_live(name) and not hook.job.runner_pid:
+            is_torn = claim is None or (claim.record and claims.drafts.load(name) is None)
+            if is_torn and claims.is_live(name) and not hook.job.runner_pid:
                 with worker.trying("rebuild a claim"):
-                    _rebuild(hook, worker, name, ending)
+                    _rebuild(hook, worker, name, claim, ending)
 
         closing.end_claims(worker, claim_ids, ending, on_unrestored=give_up)
         # Under RunInJob this process dies with the job, as soon as the hook returns.
         in_job = any(claim and claim.run_in_job for claim in loaded.values())
-        last_steps.wind_up(worker, prompt=not (hook.job.runner_pid or in_job))
+        last_steps.run(worker, after_return=not (hook.job.runner_pid or in_job))
 
 
-def _site(hook: Hook, link: watchdog.Link) -> Site:
-    from gpuhooks.policy import loader
-
-    if hook.given:
-        return hook.given[1]
-    patience = link.deadline.part(0.3)
-    loaded = loader.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
-    return site_for(loaded.config, hook.layout)
-
-
-def _rebuild(hook: Hook, worker: Worker, name: str, ending: closing.Ending) -> None:
-    """The journals say which GPUs to put back, and the record, if it was opened, all the rest."""
-    claim = Claim(format=1, id=name, job=hook.job, site=worker.site, started=True)
-    claim.holds = [ClaimedGpu(uuid) for uuid in worker.claims.affected_by(name)]
-    if folder := store.Index(hook.layout.open_records).entries().get(name):
-        with contextlib.suppress(Failure):
-            claim.summary, claim.record = store.load_summary(folder), folder
+def _rebuild(
+    hook: Hook, worker: Worker, name: str, claim: Claim | None, ending: closing.Ending
+) -> None:
+    """The journals say which GPUs to put back, and the draft or the record all the rest."""
+    claims = worker.claims
+    folder = claim.record if claim else Index(hook.layout.open_records).entries().get(name)
+    problem = claims.problem(name)
+    # A Prolog that was killed between its draft and its claim had not begun on the GPUs.
+    was_filled = bool(claim or problem)
+    draft = (claims.drafts.load(name) if was_filled else None) or _opened_record(folder)
     why = "the job's claim was torn, and was rebuilt from its record"
-    if claim.summary is None:
+    if draft is None:
         why = "the job's Prolog did not finish, or its state was lost: nothing was measured"
-        claim.summary = closing.new_summary(hook, worker.site)
-        claim.summary.state = INCOMPLETE
-        claim.summary.exit_code, claim.summary.exit_signal = ending.exit_code, ending.exit_signal
-        claim.record = folder or store.folder_for(worker.site.spool, claim.summary)
-    claim.summary.notes.append(Note(time.time(), "fault", why))
-    worker.log.warning("claim_rebuilt", reason=why)
-    with worker.claims.lock():
-        worker.claims.save(claim)
+        draft = closing.new_summary(hook, worker.site)
+        draft.state = INCOMPLETE
+        draft.exit_code, draft.exit_signal = ending.exit_code, ending.exit_signal
+    if claim is None:
+        recorded = {gpu.uuid: gpu.nvml_index for gpu in draft.gpus}
+        claim = Claim(Claim.FORMAT, name, hook.job, worker.site, started=True)
+        claim.record = folder or store.folder_for(worker.site.spool, draft)
+        claim.gpus = [
+            ClaimedGpu(uuid, recorded=uuid in recorded, nvml_index=recorded.get(uuid))
+            for uuid in sorted({*claims.affected_by(name), *recorded})
+        ]
+    draft.notes.append(Note(time.time(), "fault", why))
+    worker.log.warning("claim_rebuilt", reason=why, error=problem)
+    if problem:
+        worker.link.say(problem)
+    with claims.lock():
+        claims.drafts.save(name, draft)
+        claims.save(claim)
+
+
+def _opened_record(folder: str | None) -> Summary | None:
+    with contextlib.suppress(schema.Unreadable):
+        return store.load_summary(folder) if folder else None
+    return None

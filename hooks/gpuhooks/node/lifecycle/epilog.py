@@ -7,15 +7,7 @@ import time
 from gpuhooks.node.control.claims import Claims, split_id
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.slurm import membership
-from gpuhooks.slurm.job import exit_status
 from gpuhooks.system import watchdog
-
-
-def main(root: str, launcher_pid: str, config_path: str = "") -> int:
-    hook = Hook.from_launcher(root, launcher_pid, config_path)
-    result = run(hook, *exit_status(hook.env))
-    hook.print(result)
-    return result.status
 
 
 def run(hook: Hook, exit_code: int | None, exit_signal: int | None) -> watchdog.Result:
@@ -26,9 +18,9 @@ def run(hook: Hook, exit_code: int | None, exit_signal: int | None) -> watchdog.
         return watchdog.Result(done=True)
 
     def work(link: watchdog.Link) -> None:
-        from gpuhooks.node.lifecycle.end import finish_job
+        from gpuhooks.node.lifecycle.end import end_job
 
-        finish_job(hook, link, ours, exit_code, exit_signal)
+        end_job(hook, link, ours, exit_code, exit_signal)
 
     seconds = watchdog.remembered_deadline(hook.layout)
     return watchdog.supervise(work, seconds, hook.started or time.monotonic())

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuhooks.node.control.claims import claim_id
-from gpuhooks.node.site import Site
+from gpuhooks.node.site import Site, site_for
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass, field
-from gpuhooks.system.deadline import boot_time
+from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
-from gpuhooks.system.proc import read_stat
 from gpuhooks.system.watchdog import Result
 
 if TYPE_CHECKING:
     from gpuhooks.policy.config import Config
+    from gpuhooks.policy.loader import Loaded
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,17 @@ class Hook:
     started_at: float = field(default_factory=time.time)
     started: float | None = None  # on the monotonic clock; None: the hook starts when it is run
 
-    @classmethod
-    def from_launcher(cls, root: str, launcher_pid: str, config_path: str) -> Hook:
-        job = Job.from_env(os.environ)
-        born = read_stat(int(launcher_pid)).start_ticks
-        # Python's own start counts against the deadline. A chained script's time does not.
-        age_s = boot_time() - read_stat(os.getpid()).start_ticks / os.sysconf("SC_CLK_TCK")
-        layout, started = Layout(root, job.node), time.monotonic() - age_s
-        return cls(layout, job, born, os.environ, config_path or None, started=started)
-
     @property
     def claim_id(self) -> str:
         return claim_id(self.job.id, self.born)
+
+    def config_and_site(self, patience: Deadline) -> tuple[Loaded, Site]:
+        from gpuhooks.policy.loader import Loaded, load  # an Epilog mostly does without
+
+        if self.given:
+            return Loaded(self.given[0]), self.given[1]
+        loaded = load(self.layout, self.job.slurm_conf, self.config_path, patience)
+        return loaded, site_for(loaded.config, self.layout, for_hook=True)
 
     def print(self, result: Result) -> None:
         """slurmd logs this if the hook fails, or at debug2."""

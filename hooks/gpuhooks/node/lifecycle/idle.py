@@ -11,9 +11,9 @@ import time
 
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.filing import archive
-from gpuhooks.node.log import Events
+from gpuhooks.node.logs import crashes, structured
 from gpuhooks.records import store
-from gpuhooks.records.summary import RUNNING, Note, Summary
+from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, gap_limit_s
 from gpuhooks.slurm import controller, hostlist
 from gpuhooks.system import files
@@ -25,27 +25,30 @@ from gpuhooks.system.text import duration
 _PAUSE_S = 5.0
 _ASK_EVERY_S = 60.0  # at most, while the controller or another node says no
 _ARCHIVE_LAG_S = 360.0  # a sampler sends its totals every five minutes, and when its job wakes
-_MAX_NOTES = 20
 
 
-def main(root: str, node: str, claim_id: str) -> int:
-    claims = Claims(Layout(root, node))
-    if claim := claims.load(claim_id):
-        lock = f"{claims.layout.claims}/{claim_id}/idle.lock"
-        # One whose stretch has just ended needs a moment to leave.
-        patience = Deadline(2 * min(_PAUSE_S, (claim.policing.idle_warn_s or 0) / 4))
-        with contextlib.suppress(TimedOut, FileNotFoundError), files.locked(lock, patience):
-            _Watch(claims, claim).run()
-    return 0
+def run(layout: Layout, claim_id: str) -> None:
+    claims = Claims(layout)
+    claim, draft = claims.load(claim_id), claims.drafts.load(claim_id)
+    if claim is None or draft is None:
+        return
+    # One whose stretch has just ended needs a moment to leave.
+    patience = Deadline(2 * min(_PAUSE_S, (claim.policing.idle_warn_s or 0) / 4))
+    try:
+        files.lock(f"{layout.claims}/{claim_id}/idle.lock", patience)  # for this process's life
+    except (TimedOut, FileNotFoundError):  # another watches the job, or the job has ended
+        return
+    _Watch(claims, claim, draft).run()
 
 
 class _Watch:
-    def __init__(self, claims: Claims, claim: Claim) -> None:
-        self._claims, self._claim, self._job = claims, claim, claim.job
+    def __init__(self, claims: Claims, claim: Claim, draft: Summary) -> None:
+        self._claims, self._claim, self._job, self._draft = claims, claim, claim.job, draft
         self._warn_s = claim.policing.idle_warn_s or 0
         # scancel would end all components of a heterogeneous job, and we see only this one.
         self._cancel_s = None if claim.job.het_leader else claim.policing.idle_cancel_s
-        self._log = Events(claim.site.log, claim.job.node, "idle").log.bind(job=claim.job.id)
+        self._log = structured.logger(claims.layout, claim.site.log, "idle").bind(job=claim.job.id)
+        crashes.send_to(self._log)
         self._warned_at_s: int | None = None  # of the job's run time, which suspension stops
         self._complained = False
 
@@ -68,8 +71,8 @@ class _Watch:
             Deadline(pause_s).poll(lambda: not self._claims.is_live(self._claim.id), every=0.25)
 
     def _quiet_s(self) -> float:
-        summary, totals = self._claim.summary, store.load_totals(self._claim.record)
-        if not summary or not totals:
+        summary, totals = self._draft, store.load_totals(self._claim.record)
+        if not totals:
             return 0
         age_s = boot_time() - summary.started_boot_s - totals.elapsed_s
         is_fresh = age_s <= SAVE_EVERY_S + gap_limit_s(summary.interval_s)
@@ -92,7 +95,7 @@ class _Watch:
             return cancel_s is None
         if cancel_s is None or queued.run_s - self._warned_at_s < cancel_s - self._warn_s:
             return False
-        if others - _idle_nodes(self._claim, cancel_s):
+        if others - _idle_nodes(self._claim, self._draft, cancel_s):
             return False
         # The controller and the archive can take a while, in which the job may have woken.
         if self._quiet_s() < cancel_s or not self._claims.is_live(self._claim.id):
@@ -119,18 +122,20 @@ class _Watch:
         self._log.warning("idle_job_warned", idle_s=round(quiet_s))
 
     def _note(self, message: str) -> None:
-        with contextlib.suppress(Failure, OSError), self._claims.editing(self._claim.id) as claim:
-            notes = claim.summary.notes if claim and claim.summary else []
-            if len(notes) < _MAX_NOTES and all(note.message != message for note in notes):
-                notes.append(Note(time.time(), "idle", message))
+        try:
+            with self._claims.lock():
+                self._claims.note(self._claim.id, "idle", message)
+        except (TimedOut, OSError) as error:
+            self._log.warning("step_failed", step="add a note to the record", error=str(error))
 
 
-def _idle_nodes(claim: Claim, for_s: float) -> set[str]:
+def _idle_nodes(claim: Claim, draft: Summary, for_s: float) -> set[str]:
     """The job's nodes whose copies in the archive show that their GPUs, too, are idle."""
     job, found = claim.job, set()
-    if not claim.summary or not claim.site.archive:
+    if not claim.site.archive:
         return set()
-    with contextlib.suppress(OSError), archive.acting_as(claim.summary):
+    # A node whose copy can't be read is not known to be idle.
+    with contextlib.suppress(OSError), archive.acting_as(draft):
         for folder in store.records_in(os.path.join(claim.site.archive, str(job.uid), job.id)):
             with contextlib.suppress(Failure):
                 summary = store.load(folder)

@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import time
 
-from gpuhooks.hardware.nvidia import processes
 from gpuhooks.node.control.claims import Claim, split_id
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records import store
-from gpuhooks.records.summary import Note
+from gpuhooks.records.summary import Note, Summary
 from gpuhooks.slurm.membership import MPS_NAME, Snapshot
-from gpuhooks.system import files
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for
 from gpuhooks.system.errors import Failure
-from gpuhooks.system.proc import Stat, is_running, send_signal
+from gpuhooks.system.proc import GONE, Stat, is_running, send_signal
 from gpuhooks.system.text import printable
 
 _SIGKILL = 9
@@ -39,9 +36,9 @@ class _Leftover:
         return is_running(self.pid, self.stat.start_ticks)
 
 
-def handle(worker: Worker, claim: Claim, deadline: Deadline) -> None:
+def handle(worker: Worker, claim: Claim, draft: Summary, deadline: Deadline) -> None:
     """For a claim that its own Epilog has just ended. With idle GPUs it only asks the driver."""
-    if not claim.summary or not (on_gpus := _on_gpus(worker, claim, deadline.part(0.5))):
+    if not (on_gpus := _on_gpus(worker, claim, deadline.part(0.5))):
         return
     found = _of_job(worker, claim, on_gpus, deadline.part(0.5))
     Deadline(min(_GRACE_S, deadline.left() / 4)).poll(lambda: not any(p.runs() for p in found))
@@ -50,17 +47,17 @@ def handle(worker: Worker, claim: Claim, deadline: Deadline) -> None:
     if claim.policing.kill_leftovers:
         _kill(found, deadline)
     worker.log.warning("leftovers", processes={str(p.pid): p.fate for p in found})
-    if not any(note.kind == "leftover" for note in claim.summary.notes):
-        claim.summary.notes.append(Note(time.time(), "leftover", _evidence(claim, found)))
-        worker.claims.save(claim)
+    if not any(note.kind == "leftover" for note in draft.notes):
+        draft.notes.append(Note(time.time(), "leftover", _evidence(claim, found)))
+        worker.claims.drafts.save(claim.id, draft)
 
 
 def _on_gpus(worker: Worker, claim: Claim, deadline: Deadline) -> _OnGpus:
     def read(uuid: str) -> dict[int, int | None]:
-        return processes.memory_mib(worker.driver.device(uuid))
+        return worker.backend.device(uuid).processes() or {}
 
     found: _OnGpus = {}
-    for uuid, call in calls_for(read, claim.gpus).items():
+    for uuid, call in calls_for(read, claim.recorded_gpus).items():
         with contextlib.suppress(Failure):  # a failing GPU is reported by the steps around this
             for pid, mib in call.result(deadline).items():
                 found.setdefault(pid, {})[uuid] = mib
@@ -77,9 +74,7 @@ def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) 
     @functools.cache
     def sampled() -> set[str]:
         """Slurm has lost track of these by now, but the sampler saw them in the job."""
-        with contextlib.suppress(Failure, OSError):  # it lets go after writing its last totals
-            lock = f"{worker.claims.folder(claim.id)}/capture.lock"
-            os.close(files.lock(lock, deadline.part(0.7)))
+        worker.claims.wait_for_sampler(claim.id, deadline.part(0.7))
         with contextlib.suppress(TimedOut):  # the GPUs are still to be put back
             if totals := Call(lambda: store.load_totals(claim.record)).result(deadline):
                 return set(totals.processes)
@@ -95,7 +90,7 @@ def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) 
 
     found = []
     for pid, memory_mib in sorted(on_gpus.items()):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*GONE):
             if is_ours(pid, stat := snapshot.stat(pid)):
                 found.append(_Leftover(pid, stat, memory_mib))
     return found
@@ -113,7 +108,7 @@ def _kill(found: list[_Leftover], deadline: Deadline) -> None:
 def _evidence(claim: Claim, found: list[_Leftover]) -> str:
     def described(process: _Leftover) -> str:
         places = " and ".join(
-            f"{'' if mib is None else f'{mib:,} MiB on '}GPU {claim.gpus[uuid].nvml_index}"
+            f"{'' if mib is None else f'{mib:,} MiB on '}GPU {claim.recorded_gpus[uuid].nvml_index}"
             for uuid, mib in process.memory_mib.items()
         )
         return f"PID {process.pid} ({printable(process.stat.name)}, {places}), {process.fate}"

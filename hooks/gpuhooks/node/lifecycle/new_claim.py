@@ -1,8 +1,6 @@
-"""Turns a plan into a claim, with the opening summary of its record."""
+"""Turns a plan into a claim, and the first draft of its record."""
 
 from __future__ import annotations
-
-import contextlib
 
 from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
@@ -13,14 +11,17 @@ from gpuhooks.node.site import Site
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.plan import GpuPlan, Plan
 from gpuhooks.records import store
-from gpuhooks.records.summary import GpuRecord, Note, Setting
+from gpuhooks.records.summary import GpuRecord, Note, Setting, Summary
 from gpuhooks.slurm.mapping import Slot
 from gpuhooks.system.data import replace
 
 
-def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Claim:
+def claim_and_draft(
+    hook: Hook, site: Site, found: Assessment, config: Config
+) -> tuple[Claim, Summary | None]:
+    """There is no draft if the job is to leave no record."""
     job, plan = hook.job, found.plan
-    claim = Claim(format=1, id=hook.claim_id, job=replace(job, comment="", options={}), site=site)
+    claim = Claim(Claim.FORMAT, hook.claim_id, replace(job, comment="", options={}), site)
     claim.run_in_job, claim.policing = found.in_job, plan.policing
     summary = new_summary(hook, site)
     summary.interval_s = plan.interval_s
@@ -31,15 +32,17 @@ def new_claim(hook: Hook, site: Site, found: Assessment, config: Config) -> Clai
     for gpu_plan in plan.gpus:
         gpu_plan = plan.with_mps(gpu_plan)
         slots = [s for s in found.allocation.slots if s.gpu and s.gpu.uuid == gpu_plan.uuid]
-        claim.holds.append(_hold(hook, plan, gpu_plan, slots))
-        if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings):
+        claim.gpus.append(claimed := _claimed(hook, plan, gpu_plan, slots))
+        if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings) and not config.all_off:
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
-    if not config.all_off and (summary.gpus or summary.notes or summary.refusals):
-        claim.summary, claim.record = summary, store.folder_for(site.spool, summary)
-    return claim
+            claimed.recorded = True
+    if config.all_off or not (summary.gpus or summary.notes or summary.refusals):
+        return claim, None
+    claim.record = store.folder_for(site.spool, summary)
+    return claim, summary
 
 
-def _hold(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> ClaimedGpu:
+def _claimed(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> ClaimedGpu:
     # Mode off takes the baseline away too, where observe leaves all as it is.
     baseline = {"enforce": plan.baseline, "off": Settings()}.get(plan.mode)
     watches = hook.job.runner_pid is not None and not plan.settings
@@ -73,14 +76,13 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         mode=plan.mode,
         rule=plan.rule,
         baseline=str(plan.baseline) or None,
+        vendor=gpu.vendor,
     )
     if slices:
-        record.mig_share = len(slices) / len(gpu.mig_devices)
-        with contextlib.suppress(ZeroDivisionError):
-            # Compute instances of one GPU instance all show its memory, so weigh, don't add up.
-            whole = sum(mig.memory_mib or 0 for mig in gpu.mig_devices)
-            ours = sum(mig.memory_mib or 0 for mig in slices)
-            record.mig_share = ours / max(whole, gpu.memory_mib or 0) or record.mig_share
+        # Compute instances of one GPU instance all show its memory, so weigh, don't add up.
+        whole = max(sum(mig.memory_mib or 0 for mig in gpu.mig_devices), gpu.memory_mib or 0)
+        ours = sum(mig.memory_mib or 0 for mig in slices)
+        record.mig_share = ours / whole if ours else len(slices) / len(gpu.mig_devices)
     for name, asked in plan.asked.items():
         restore = "pending" if name in plan.settings.given() else None
         record.settings[name] = Setting(asked.text, asked.source, restore=restore)

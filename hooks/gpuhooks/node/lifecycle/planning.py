@@ -36,7 +36,7 @@ def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> A
     if nothing_to_do:
         allocation = Allocation([], [], ["gpuhooks is in off mode"])
     elif job.runner_pid:
-        allocation = _visible_gpus(job, worker.driver.inventory(worker.deadline))
+        allocation = _visible_gpus(job, worker)
     else:
         allocation, in_job = _slurms_gpus(hook, worker)
     doubts = list(allocation.doubts)
@@ -75,7 +75,7 @@ def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> A
 def _slurms_gpus(hook: Hook, worker: Worker) -> tuple[Allocation, bool]:
     no_driver = None
     try:
-        inventory = worker.driver.inventory(worker.deadline)
+        inventory = worker.backend.inventory(worker.deadline)
     except Failure as error:
         inventory, no_driver = Inventory([]), str(error)
     for index, why in inventory.unreadable.items():
@@ -110,11 +110,13 @@ def _whole_unless_mps(allocation: Allocation, job: Job, conf: SlurmConf) -> Allo
     return replace(allocation, slots=slots)
 
 
-def _visible_gpus(job: Job, inventory: Inventory) -> Allocation:
-    """For `gpuhooks run`: the GPUs named by NVML index or by the start of a UUID, else all."""
+def _visible_gpus(job: Job, worker: Worker) -> Allocation:
+    """For `gpuhooks run`: the GPUs named by index or by the start of a UUID, else all."""
+    inventory = worker.backend.inventory(worker.deadline)
     slots = [Slot(gpu.nvml_index, gpu, gpu.uuid) for gpu in inventory.gpus]
     if not slots:
-        raise Failure("; ".join(["the NVIDIA driver shows no GPU", *inventory.unreadable.values()]))
+        none = f"the {worker.backend.vendor_name} driver shows no GPU"
+        raise Failure("; ".join([none, *inventory.unreadable.values()]))
     if not job.cuda_visible_devices:
         return Allocation(slots, slots, [])
     slices = [

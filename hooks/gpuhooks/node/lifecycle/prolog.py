@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import time
 
 from gpuhooks.node.control import drop, verdict
@@ -12,25 +11,19 @@ from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Verdict
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.policy.request import parse_request
 from gpuhooks.system import files, watchdog
-from gpuhooks.system.deadline import Call, Deadline
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.deadline import Call, Deadline, TimedOut
+from gpuhooks.system.errors import EXPECTED
 
+NO_DRIVER = 3  # a result's status under `gpuhooks run`, beside the exit codes of errors
 _NO_STATE = "gpuhooks can't keep its state: {}"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _LAST_CHANCE_S = 0.2  # of the second by which a hook may pass its deadline
-
-
-def main(root: str, launcher_pid: str, config_path: str = "") -> int:
-    hook = Hook.from_launcher(root, launcher_pid, config_path)
-    hook.print(run(hook))
-    return 0
 
 
 def run(hook: Hook) -> watchdog.Result:
     claims, seconds = Claims(hook.layout), watchdog.remembered_deadline(hook.layout)
     started = hook.started or time.monotonic()
     pending = Verdict(
-        format=1,
+        format=Verdict.FORMAT,
         state=PENDING,
         required=parse_request(hook.job.comment, hook.job.options).required,
         wait_until=time.monotonic() + seconds,
@@ -52,12 +45,12 @@ def run(hook: Hook) -> watchdog.Result:
         return watchdog.Result(said=[why])
 
     def work(link: watchdog.Link) -> None:
-        from gpuhooks.node.lifecycle.start import start_job
+        from gpuhooks.node.lifecycle.start import start_job  # here, so that it too has a deadline
 
         try:
             start_job(hook, link, pending)
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in files.NO_ROOM:
                 raise
             link.say(why := _NO_STATE.format(error))
             _settle_unfinished(hook, claims, why, link.deadline)
@@ -73,23 +66,21 @@ def _may_enforce(hook: Hook, patience: Deadline) -> bool:
     """True also if there is no telling, as with a half-upgraded package."""
 
     def ask() -> bool:
-        from gpuhooks.policy.loader import load
-
-        if hook.given:
-            return hook.given[0].may_enforce_for(hook.job)
-        loaded = load(hook.layout, hook.job.slurm_conf, hook.config_path, patience.part(0.5))
+        loaded, _ = hook.config_and_site(patience.part(0.5))
         return loaded.config.may_enforce_for(hook.job)
 
-    with contextlib.suppress(Exception):
+    try:
         return Call(ask).result(Deadline(max(patience.left(), _LAST_CHANCE_S)))
-    return True
+    except EXPECTED:
+        return True
 
 
 def _settle_unfinished(hook: Hook, claims: Claims, why: str, patience: Deadline) -> None:
     # The verdict may date from before the config was read.
     left = verdict.read(hook.layout, hook.job, hook.claim_id)
     enforced = left and left.required and _may_enforce(hook, patience)
-    with contextlib.suppress(Failure, OSError), claims.lock(0.3):
+    # If this fails, the verdict stays pending, which the tasks take as a refusal if they must.
+    with contextlib.suppress(TimedOut, OSError), claims.lock(0.3):
         left = verdict.read(hook.layout, hook.job, hook.claim_id)
         if left is None or left.state != PENDING:
             return
@@ -108,4 +99,4 @@ def cancel_in_background(hook: Hook, reason: str, claimed: bool = True) -> None:
     job = hook.job
     if job.runner_pid is None:
         arguments = (hook.claim_id, job.het_leader or "", job.slurm_conf, reason[:2000])
-        spawn.detached("cancel", hook.layout, *arguments, *([] if claimed else ["unclaimed"]))
+        spawn.detached("cancel", hook.layout, *arguments, "claimed" if claimed else "unclaimed")

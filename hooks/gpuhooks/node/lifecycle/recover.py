@@ -8,8 +8,9 @@ import time
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
-from gpuhooks.node.lifecycle import closing, last_steps, mps_repair
+from gpuhooks.node.lifecycle import closing, last_steps
 from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.baseline import baseline_for
@@ -27,13 +28,8 @@ from gpuhooks.system.proc import is_running
 _CONTROLLER_S = 25.0
 
 
-def main(root: str, node: str) -> int:
-    """As the sampler calls it: the claims say all that is needed."""
-    run(Layout(root, node), None, None)
-    return 0
-
-
 def run(layout: Layout, slurm_conf: str | None, config_path: str | None) -> watchdog.Result:
+    """The sampler names no slurm.conf: the claims then say all that is needed."""
     layout.create()
     seconds = watchdog.remembered_deadline(layout) + _CONTROLLER_S
     work = functools.partial(_recover, layout, slurm_conf, config_path)
@@ -56,7 +52,7 @@ def _recover(
 def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
     claims, link = worker.claims, worker.link
     with worker.trying("look after the MPS daemons"):
-        mps_repair.run(worker)
+        _repair_mps(worker)
     dead = _dead_claims(worker, slurm_conf)
     link.extend(worker.site.deadline_s)
 
@@ -66,7 +62,7 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
         link.say(
             f"dropped the claims of jobs that are gone: {', '.join(split_id(d)[0] for d in dead)}"
         )
-    known = {hold.uuid: hold for name in claims.ended_ids() for hold in _holds(claims, name)}
+    known = {gpu.uuid: gpu for name in claims.ended_ids() for gpu in _changed_by(claims, name)}
     with worker.trying("find the GPUs' baselines"):
         known.update(_baselines(worker, config, known))
     was_dirty = claims.journals.dirty()
@@ -78,17 +74,27 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
             link.failed()
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")
-    last_steps.wind_up(worker, prompt=False)
+    last_steps.run(worker, after_return=False)
 
 
-def _holds(claims: Claims, name: str) -> list[ClaimedGpu]:
+def _repair_mps(worker: Worker) -> None:
+    """This leaves dirty the GPUs whose compute mode has to change, for the reconcile after it."""
+    claims, site = worker.claims, worker.site
+    for daemon in daemons.daemons(claims, site):
+        with worker.trying(f"repair the MPS daemon {daemon.name}"):
+            if done := daemons.repair(claims, daemon, site, worker.deadline.part(0.4)):
+                worker.log.warning("mps_repaired", daemon=daemon.name, what=done)
+                worker.link.say(f"{daemon.name}: {done}")
+
+
+def _changed_by(claims: Claims, name: str) -> list[ClaimedGpu]:
     claim = claims.load(name)
-    return [hold for hold in claim.holds if hold.journal] if claim else []
+    return [gpu for gpu in claim.gpus if gpu.journal] if claim else []
 
 
 def _site(claims: Claims, config: Config) -> Site:
     """With no config, go by what the claims and the journals remember of it."""
-    site = site_for(config, claims.layout)
+    site = site_for(config, claims.layout, for_hook=True)
     if config.path:
         return site
     for name in claims.live_ids() + claims.ended_ids():
@@ -103,6 +109,8 @@ def _dead_claims(worker: Worker, slurm_conf: str | None) -> list[str]:
     dead, questions = [], {}
     for name in worker.claims.live_ids():
         (job_id, born), claim = split_id(name), worker.claims.load(name)
+        if claim is None and (problem := worker.claims.problem(name)):
+            worker.link.say(problem)
         if claim and claim.job.runner_pid:
             dead += [] if is_running(claim.job.runner_pid, born) else [name]
         elif claim or (slurm_conf and job_id.isdecimal()):
@@ -126,7 +134,7 @@ def _baselines(
     if config.all_off:
         wanted = dict.fromkeys(claims.journals.journalled(), Settings())
     elif config.baseline or (config.path and claims.journals.journalled()):
-        gpus = worker.driver.inventory(worker.deadline.part(0.6)).gpus
+        gpus = worker.backend.inventory(worker.deadline.part(0.6)).gpus
         baselines = {gpu.uuid: baseline_for(config, gpu, worker.layout.node) for gpu in gpus}
         wanted = {uuid: baseline for uuid, baseline in baselines.items() if baseline is not None}
     else:

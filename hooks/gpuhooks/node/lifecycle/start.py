@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import time
 
-from gpuhooks.node.control import public, verdict
+from gpuhooks.hardware.errors import NoDriver
+from gpuhooks.node.control import public, timeline, verdict
 from gpuhooks.node.control.claims import Claim
+from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
 from gpuhooks.node.lifecycle import claiming, last_steps, new_claim
 from gpuhooks.node.lifecycle.applying import Application
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.planning import Assessment, assess
-from gpuhooks.node.lifecycle.prolog import cancel_in_background
+from gpuhooks.node.lifecycle.prolog import NO_DRIVER, cancel_in_background
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.site import site_for
-from gpuhooks.policy import loader
 from gpuhooks.policy.loader import Loaded
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records import store
@@ -30,12 +30,8 @@ _HAND_OVER_S = 5.0
 
 
 def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
-    if hook.given:
-        loaded, site = Loaded(hook.given[0]), hook.given[1]
-    else:
-        patience = link.deadline.part(0.3)
-        loaded = loader.load(hook.layout, hook.job.slurm_conf, hook.config_path, patience)
-        site = site_for(loaded.config, hook.layout)
+    loaded, site = hook.config_and_site(link.deadline.part(0.3))
+    if not hook.given:
         watchdog.remember_deadline(hook.layout, site.deadline_s)
     link.set_deadline(site.deadline_s)
     with Worker(hook.layout, site, link, "prolog", hook.job.id) as worker:
@@ -47,9 +43,9 @@ def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
             if not hook.job.runner_pid:
                 raise
             link.say(str(error))  # `gpuhooks run` stops here, and leaves no record
-            link.set_status(error.exit_code)
+            link.set_status(NO_DRIVER if isinstance(error, NoDriver) else error.exit_code)
             return
-        last_steps.wind_up(worker, prompt=not hook.job.runner_pid, refused=bool(out.refusals))
+        last_steps.run(worker, after_return=not hook.job.runner_pid, refused=bool(out.refusals))
     _hand_over(worker, hook.claim_id)
 
 
@@ -75,22 +71,24 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()
     found = assess(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
-    claim = new_claim.new_claim(hook, worker.site, found, config)
-    if claim.summary:
-        for uuid, counter in worker.counters(claim.gpus, worker.deadline.part(0.4)).items():
-            claim.gpus[uuid].energy_start_mj = counter
-        claim.summary.started_boot_s = boot_time()
-    if (affected := claiming.take(worker, claim)) is None:
+    claim, draft = new_claim.claim_and_draft(hook, worker.site, found, config)
+    if draft:
+        counters = worker.counters(claim.recorded_gpus, worker.deadline.part(0.4))
+        for gpu in draft.gpus:
+            gpu.energy_start_mj = counters[gpu.uuid]
+        draft.started_boot_s = boot_time()
+    if (affected := claiming.add(worker, claim, draft)) is None:
         worker.log.warning("job_ended_during_prolog")
         return
 
-    done = Application(worker, found.plan, claim)
+    recorded = {gpu.uuid: gpu for gpu in draft.gpus} if draft else {}
+    done = Application(worker, found.plan, claim, recorded)
     done.run(affected)
     out.refusals = done.refusals
     out.node_notices += done.notices
     if worker.link.retry:
         done.faults.append("the Prolog's worker died, and its work was repeated")
-    _save(worker, claim, out, done.faults)
+    _mark_started(worker, done, out)
     worker.reconcile(done.to_undo, worker.deadline.part(0.5))
 
     _settle(out, found, claim, done.exports)
@@ -119,20 +117,26 @@ def _publish(hook: Hook, worker: Worker, out: Verdict) -> None:
             verdict.write(hook.layout, hook.job, hook.claim_id, out)
 
 
-def _save(worker: Worker, claim: Claim, out: Verdict, faults: list[str]) -> None:
-    with worker.claims.editing(claim.id) as live:
-        if live is None:
+def _mark_started(worker: Worker, done: Application, out: Verdict) -> None:
+    """Save what took effect. From here on the sampler takes the job up."""
+    claims, claim = worker.claims, done.claim
+    with claims.lock():
+        if not claims.is_live(claim.id) or (saved := claims.load(claim.id)) is None:
             return
-        for old, new in zip(live.holds, claim.holds):
-            if old.settings != new.settings:
-                worker.claims.journals.mark_dirty(new.uuid)
-        live.holds, live.started = claim.holds, True
-        if live.summary:  # its notes may be another Prolog's by now
-            live.summary.gpus = list(claim.gpus.values())
-            live.summary.refusals = out.refusals
-            live.summary.notices += out.node_notices
-            live.summary.notes += [Note(time.time(), "fault", fault) for fault in faults]
-        public.write(worker.layout, live)
+        for before, now in zip(saved.gpus, claim.gpus):
+            if before.settings != now.settings:
+                claims.journals.mark_dirty(now.uuid)
+        with claims.editing_draft(claim.id) as draft:  # another Prolog may have added notes to it
+            if draft:
+                draft.gpus, draft.refusals = list(done.recorded.values()), out.refusals
+                draft.notices += out.node_notices
+                draft.notes += [Note(time.time(), "fault", fault) for fault in done.faults]
+                for gpu in draft.gpus:
+                    if journal := claims.journals.load(gpu.uuid):
+                        timeline.add(gpu, journal, at_s=0)
+        claim.started = True
+        claims.save(claim)
+        public.write(worker.layout, claim)
 
 
 def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, str]) -> None:
@@ -144,7 +148,7 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
     out.numbering = [Numbered(slot.uuid, slot.file) for slot in found.allocation.numbering]
     out.allocated = list(slots)
     out.hidden = [uuid for uuid, gpu in slots.items() if gpu.uuid in hidden]
-    out.locks_clocks = any(hold.settings.clock or hold.settings.mem_clock for hold in claim.holds)
+    out.locks_clocks = any(gpu.settings.clock or gpu.settings.mem_clock for gpu in claim.gpus)
     out.record, out.exports = claim.record or None, exports
     if claim.site.simulation:
         out.exports["GPUHOOKS_SIMULATOR"] = claim.site.simulation.folder
@@ -153,8 +157,8 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
 def _open_record(worker: Worker, claim_id: str) -> None:
     # Under the claim's own lock, so that this can't overwrite what its Epilog has closed.
     with worker.claims.lock_one(claim_id, worker.deadline):
-        claim = worker.claims.load(claim_id)
-        if claim and claim.summary and worker.claims.is_live(claim_id):
-            store.Index(worker.layout.open_records).add(claim_id, claim.record)
-            store.save(claim.record, claim.summary, claim.readers)
+        claim, draft = worker.claims.load(claim_id), worker.claims.drafts.load(claim_id)
+        if claim and draft and worker.claims.is_live(claim_id):
+            Index(worker.layout.open_records).add(claim_id, claim.record)
+            store.save(claim.record, draft, claim.readers)
             worker.events.copy_to_record(claim.job.id, claim.record, claim.readers)

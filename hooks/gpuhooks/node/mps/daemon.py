@@ -11,7 +11,7 @@ import os
 from typing import Optional
 
 from gpuhooks.hardware.device import Simulation
-from gpuhooks.hardware.nvidia.mps import LOGS, Control
+from gpuhooks.hardware.mps import LOGS, Control
 from gpuhooks.node.control import drop
 from gpuhooks.slurm.membership import MPS_NAME
 from gpuhooks.system import files, schema
@@ -19,7 +19,7 @@ from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
-from gpuhooks.system.proc import all_pids, is_running, read_stat, send_signal
+from gpuhooks.system.proc import GONE, all_pids, is_running, read_stat, send_signal
 
 _QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
 
@@ -27,6 +27,8 @@ _QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
 @dataclass
 class State:
     """Written before anything is started, and removed after everything else."""
+
+    FORMAT = 1
 
     format: int
     folder: str  # for its pipes; `gpuhooks run` may have put it outside the layout
@@ -54,9 +56,10 @@ def state_folder(layout: Layout) -> str:
 
 
 def load_state(layout: Layout, name: str) -> State | None:
-    with contextlib.suppress(OSError, ValueError):
-        return schema.loads(State, files.read(f"{state_folder(layout)}/{name}", 2**20))
-    return None
+    try:
+        return schema.read(State, f"{state_folder(layout)}/{name}", 2**20)
+    except (FileNotFoundError, schema.Unreadable):
+        return None
 
 
 class Daemon:
@@ -112,11 +115,11 @@ class Daemon:
     def stop(self, deadline: Deadline) -> None:
         """Raise Failure, and keep the state for another try, if any of it is left."""
         self.state.process = None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a full /run must not keep it running
             self.save()
         found = self.processes(deadline.part(0.3))
         patience = Deadline(min(_QUIT_S, deadline.left() / 2))
-        with contextlib.suppress(Failure, OSError):
+        with contextlib.suppress(Failure, OSError):  # if it will not quit, it is killed
             if self.has_socket() and self.control.quit(patience):
                 patience.poll(lambda: not any(is_running(*process) for process in found))
         # The folder goes first: one that a killed hook has only just started then can't come up.
@@ -136,7 +139,7 @@ class Daemon:
     def _scan(self) -> set[tuple[int, int]]:
         mark, named, marked = os.fsencode(f"{LOGS}={self.folder}"), {}, set()
         for pid in all_pids():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 if (stat := read_stat(pid)).name == MPS_NAME and not stat.zombie:
                     named[pid] = stat
                     marked |= {pid} if mark in _words(pid, "environ") else set()
@@ -144,7 +147,7 @@ class Daemon:
 
     def _daemons(self, deadline: Deadline) -> set[tuple[int, int]]:
         def is_daemon(pid: int) -> bool:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 ours = f"\nUid:\t{self.state.uid}\t".encode() in _words(pid, "status")[0]
                 return ours and b"-d" in _words(pid, "cmdline")
             return False

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpuhooks.node.control.claims import Claim, Claims
@@ -21,7 +20,6 @@ from gpuhooks.node.mps.daemon import (
     state_folder,
 )
 from gpuhooks.node.site import Site
-from gpuhooks.records.summary import Note
 from gpuhooks.system import files
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline, TimedOut
@@ -56,7 +54,7 @@ def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline)
                 raise Failure("the job has ended")
         except (Failure, OSError):
             daemon.state.claims.pop(claim.id, None)
-            with contextlib.suppress(Failure, OSError):
+            with contextlib.suppress(Failure, OSError):  # the first error is the one to tell
                 _settle(claims, daemon, Deadline(max(0.5, deadline.left())))
             raise
     return daemon
@@ -158,7 +156,7 @@ def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str
         state = daemon.state
         if state.process is None or daemon.is_running():
             return None
-        with contextlib.suppress(Failure, OSError):
+        with contextlib.suppress(Failure, OSError):  # it is dead, as we thought
             if daemon.control.answers(deadline.part(0.3)):  # a user has started it again
                 daemon.note_process(deadline)
                 return None
@@ -182,17 +180,23 @@ def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str
 def _tell(claims: Claims, ids: Sequence[str], daemon: Daemon, message: str, lift: bool) -> None:
     """Put a fault in these jobs' records. `lift` ends exclusive mode at the next reconcile."""
     for claim_id in ids:
-        with claims.editing(claim_id) as claim:
-            if claim is None or claim.summary is None:
-                continue
-            if all(note.message != message for note in claim.summary.notes):
-                claim.summary.notes.append(Note(time.time(), "fault", message))
-            for uuid in daemon.state.uuids if lift else []:
-                hold, gpu = claim.hold(uuid), claim.gpus.get(uuid)
-                mode = gpu.settings.get("compute_mode") if gpu else None
-                if hold and mode and mode.source == "default":  # one that the job asked for stays
-                    hold.settings = replace(hold.settings, compute_mode=None)
-                    claims.journals.mark_dirty(uuid)
+        with claims.lock():
+            claims.note(claim_id, "fault", message)
+            if lift and claims.is_live(claim_id):
+                _lift_exclusive_mode(claims, claim_id, daemon.state.uuids)
+
+
+def _lift_exclusive_mode(claims: Claims, claim_id: str, uuids: Collection[str]) -> None:
+    """A mode that the job asked for itself stays."""
+    claim, draft = claims.load(claim_id), claims.drafts.load(claim_id)
+    if claim is None or draft is None:
+        return
+    for recorded in draft.gpus:
+        gpu, mode = claim.gpu(recorded.uuid), recorded.settings.get("compute_mode")
+        if recorded.uuid in uuids and gpu and mode and mode.source == "default":
+            gpu.settings = replace(gpu.settings, compute_mode=None)
+            claims.journals.mark_dirty(gpu.uuid)
+    claims.save(claim)
 
 
 def daemons(claims: Claims, site: Site) -> Iterator[Daemon]:
@@ -206,7 +210,7 @@ def _find(claims: Claims, name: str, site: Site) -> Daemon | None:
     layout = claims.layout
     if state := load_state(layout, name):
         return Daemon(layout, name, state)
-    # The state is torn, or the daemon is an earlier release's, which ran as root and had none.
+    # The state is torn or gone, so the folder and the claims have to tell.
     try:
         owner = os.lstat(f"{layout.mps}/{name}")
     except FileNotFoundError:
@@ -216,9 +220,9 @@ def _find(claims: Claims, name: str, site: Site) -> Daemon | None:
     state = State(1, f"{layout.mps}/{name}", [], owner.st_uid, owner.st_gid, site.simulation)
     for claim_id in claims.live_ids():
         claim = claims.load(claim_id)
-        uuids = [hold.uuid for hold in claim.holds] if claim else []
+        uuids = [gpu.uuid for gpu in claim.gpus] if claim else []
         shared = [uuid for uuid in uuids if shared_name(uuid) == name]
-        if name in (claim_id, private_name(claim_id)):
+        if name == private_name(claim_id):
             state.uuids, state.claims = uuids, {claim_id: claim.job.uid if claim else owner.st_uid}
         elif claim and claim.job.gres_mps and shared:
             state.uuids, state.claims[claim_id] = shared, claim.job.uid

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Optional
 
 from gpuhooks.system import files, schema
@@ -27,6 +26,8 @@ class Times:
 
 @dataclass
 class Counters:
+    FORMAT = 1
+
     format: int = 1
     hooks: dict[str, Times] = field(default_factory=dict)
     refusals: int = 0
@@ -36,9 +37,10 @@ class Counters:
 
 
 def load(layout: Layout) -> Counters:
-    with contextlib.suppress(OSError, ValueError):
-        return schema.loads(Counters, files.read(f"{layout.private}/counters.json", 2**24))
-    return Counters()
+    try:
+        return schema.read(Counters, f"{layout.private}/counters.json", 2**24)
+    except (FileNotFoundError, schema.Unreadable):  # Prometheus takes this for a restart
+        return Counters()
 
 
 def save(layout: Layout, counters: Counters) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -39,14 +38,15 @@ def write_mapping(folder: str, claims: Mapping[str, Claim | None]) -> None:
 def _names(claim: Claim) -> Iterator[str]:
     if claim.job.runner_pid:  # `gpuhooks run` is no job of Slurm's
         return
-    for hold in claim.holds:
-        if hold.gpu_instance_ids:
-            yield from (f"{hold.nvml_index}.{instance}" for instance in hold.gpu_instance_ids)
-        elif hold.nvml_index is not None:
-            yield str(hold.nvml_index)
+    for gpu in claim.gpus:
+        if gpu.gpu_instance_ids:
+            yield from (f"{gpu.nvml_index}.{instance}" for instance in gpu.gpu_instance_ids)
+        elif gpu.nvml_index is not None:
+            yield str(gpu.nvml_index)
 
 
 def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return files.read(path, 2**20).decode(errors="replace")
-    return ""
+    try:
+        return os.fsdecode(files.read(path, 2**20))
+    except OSError:  # it is no file of ours, and is about to be replaced or removed
+        return ""

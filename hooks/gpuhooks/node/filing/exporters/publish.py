@@ -7,15 +7,29 @@ import os
 from collections.abc import Iterable, Mapping
 
 from gpuhooks.node.control.claims import Claim, Claims, split_id
+from gpuhooks.node.filing import ledger
 from gpuhooks.node.filing.exporters import counters, dcgm, textfile
+from gpuhooks.node.filing.sink import Sink
 from gpuhooks.node.site import Site
-from gpuhooks.records import ledger
 from gpuhooks.system import files
-from gpuhooks.system.deadline import Call, Deadline, boot_time
+from gpuhooks.system.deadline import Call, Deadline, TimedOut, boot_time
 from gpuhooks.system.layout import Layout
 
 _LOCK_PATIENCE_S = 10.0
 _REFRESH_EVERY_S = 5.0
+
+
+class ExportersSink(Sink):
+    """It needs no queue: the next filing, or the sampler, writes everything again."""
+
+    purpose = "publish the metrics"
+
+    def is_due(self) -> bool:
+        return self.site.exports
+
+    def deliver(self) -> None:
+        asked = self.request
+        publish(self.layout, self.site, asked.hook, asked.hook_s, asked.refused)
 
 
 def publish(
@@ -26,7 +40,7 @@ def publish(
     refused: bool = False,
 ) -> None:
     """With `hook`, also count one run of it."""
-    with files.locked(layout.lock("publish"), Deadline(_LOCK_PATIENCE_S)):
+    with files.locked(layout.lock("lane-exporters"), Deadline(_LOCK_PATIENCE_S)):
         claims = Claims(layout)
         names = sorted(claims.live_ids(), key=lambda name: split_id(name)[1])
         live = {name: claims.load(name) for name in names}
@@ -58,7 +72,7 @@ def _write_textfile(
 ) -> None:
     layout = claims.layout
     jobs = [c for c in live.values() if c and c.sampled and c.site.textfile == path]
-    samples = textfile.job_samples(jobs, counted)
+    samples = textfile.job_samples(claims, jobs, counted)
     unsent = ledger.waiting(layout, site.archive, site.ledger)
     samples += textfile.health_samples(claims, counted, len(jobs), unsent)
     counters.save(layout, counted)
@@ -89,5 +103,5 @@ class Refresher:
 
     def _publish(self, sites: Iterable[Site]) -> None:
         for site in sites:
-            with contextlib.suppress(OSError):  # the hooks meet the same error, and log it
+            with contextlib.suppress(TimedOut, OSError):  # each filing meets it too, and logs it
                 publish(self._layout, site)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from gpuhooks import __version__
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.filing.exporters.counters import BUCKETS_S, Counters, Times
+from gpuhooks.node.filing.sink import ARCHIVE, queued
+from gpuhooks.node.logs import crashes
 from gpuhooks.records import energy, store
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
@@ -29,6 +30,7 @@ _METRICS = {
     "job_gpu_energy_joules_total": "The job's energy so far; an estimate on a shared GPU.",
     "hook_duration_seconds": "How long Slurm waited for a hook.",
     "refusals_total": "Jobs that were refused on this node.",
+    "crashes_total": "Bugs in gpuhooks that this node has met. Their tracebacks are in its log.",
     "dirty_gpus": "GPUs whose settings are being changed, or could not be put right.",
     "sampled_jobs": "Running jobs that need the sampler.",
     "sampler_last_tick_timestamp_seconds": "When the sampler last read the GPUs.",
@@ -44,14 +46,14 @@ _READINGS = {
 }
 
 
-def job_samples(jobs: list[Claim], counters: Counters) -> list[Sample]:
+def job_samples(claims: Claims, jobs: list[Claim], counters: Counters) -> list[Sample]:
     """This also brings the counters up to date."""
     samples: list[Sample] = []
     before, counters.energy_j = counters.energy_j, {}
     for claim in jobs:
-        if not claim.summary:
+        if (summary := claims.drafts.load(claim.id)) is None:
             continue
-        summary, totals = claim.summary, _totals(claim)
+        totals = _totals(claim)
         now_s = boot_time() - summary.started_boot_s
         if totals:
             tick = round(time.time() - now_s + totals.elapsed_s, 1)
@@ -80,10 +82,11 @@ def _about(summary: Summary) -> dict[str, object]:
 
 def _totals(claim: Claim) -> Totals | None:
     """Without the processes, which can be a thousand."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    try:
         data = json.loads(files.read(f"{claim.record}/{store.TOTALS}", 2**26))
-        return schema.decode(Totals, {**data, "processes": {}})
-    return None
+        return schema.decode(Totals, data | {"processes": {}} if type(data) is dict else data)
+    except (OSError, ValueError):  # not saved yet, or torn: the job's readings are then unknown
+        return None
 
 
 def health_samples(claims: Claims, counters: Counters, jobs: int, unsent: bool) -> Iterator[Sample]:
@@ -95,12 +98,12 @@ def health_samples(claims: Claims, counters: Counters, jobs: int, unsent: bool) 
         yield "hook_duration_seconds_sum", {"hook": hook}, times.sum_s
         yield "hook_duration_seconds_count", {"hook": hook}, times.count
     yield "refusals_total", {}, counters.refusals
+    yield "crashes_total", {}, crashes.load(claims.layout).count
     yield "dirty_gpus", {}, len(claims.journals.dirty())
     yield "sampled_jobs", {}, jobs
     if counters.last_tick is not None:
         yield "sampler_last_tick_timestamp_seconds", {}, counters.last_tick
-    outbox = files.names_in(claims.layout.outbox)
-    yield "unarchived_records", {}, sum(not name.endswith(store.TO_COMPRESS) for name in outbox)
+    yield "unarchived_records", {}, len(queued(claims.layout, ARCHIVE))
     yield "ledger_unsent", {}, int(unsent)
     yield "build_info", {"version": __version__}, 1
 

@@ -8,19 +8,15 @@ import os
 from gpuhooks.system.layout import Layout
 
 
-def _path(layout: Layout) -> str:
-    return f"{layout.private}/sampler.fifo"
-
-
 def listen(layout: Layout) -> int:
     with contextlib.suppress(FileExistsError):
-        os.mkfifo(_path(layout), 0o600)
-    return os.open(_path(layout), os.O_RDWR | os.O_NONBLOCK)
+        os.mkfifo(layout.sampler_fifo, 0o600)
+    return os.open(layout.sampler_fifo, os.O_RDWR | os.O_NONBLOCK)
 
 
 def poke(layout: Layout) -> bool:
     try:
-        fd = os.open(_path(layout), os.O_WRONLY | os.O_NONBLOCK)
+        fd = os.open(layout.sampler_fifo, os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
     try:

@@ -48,7 +48,7 @@ class Control:
 
     def _command(self) -> list[str]:
         if self._simulation:
-            script = os.path.normpath(f"{__file__}/../../simulator/mps_control.py")
+            script = os.path.normpath(f"{__file__}/../simulator/mps_control.py")
             return [sys.executable, "-IS", script, self._simulation.folder]
         import shutil
 

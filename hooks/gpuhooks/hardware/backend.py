@@ -1,0 +1,131 @@
+"""What a vendor's folder provides. Every method may raise the types in errors.py, or hang."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol, Union
+
+from gpuhooks.hardware.device import ClockRange, Inventory, Simulation
+from gpuhooks.hardware.readings import Memory, Reading
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import Deadline
+
+SettingValue = Union[ClockRange, float, str]  # of a field of Settings
+ControlValue = list[float]  # as the journal stores it
+ProcessUse = dict[int, tuple["int | None", "int | None"]]  # MiB and utilisation, by PID
+
+
+@dataclass(frozen=True)
+class Control:
+    """One thing that the driver can set on one GPU."""
+
+    serves: tuple[str, ...]  # the fields of Settings that it can carry out
+    write: Callable[[ControlValue], None]
+    read: Callable[[], ControlValue] | None = None  # None: it can't be read; writing [] resets it
+    default: Callable[[], ControlValue] | None = list  # None: only the site knows it
+    unreadable_after: ControlValue | None = None  # once this is written, reading it back can fail
+
+
+class Writer(Protocol):
+    """The reconcile's way to change a control, which journals its earlier value first."""
+
+    def put(self, control: str, value: ControlValue) -> None: ...
+
+    def in_use(self, control: str) -> ControlValue | None:
+        """What this reconcile has put there so far."""
+
+    def before(self, control: str) -> ControlValue | None:
+        """What was there before our first change."""
+
+
+class Telemetry(Protocol):
+    """The sampler's readings of one GPU. It remembers what the GPU does not support."""
+
+    def read(self, now: float, *, relist: bool = True) -> Reading:
+        """Raise only if nothing could be read. One failing call loses only its own values."""
+
+    def add_counters(self, reading: Reading) -> None: ...
+
+    def add_process_util(self, reading: Reading) -> None: ...
+
+    def find_slices(self, uuids: Iterable[str]) -> None:
+        """Slices can be made while jobs run on others."""
+
+    def allow_gpm(self, allowed: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Health(Protocol):
+    """A GPU's faults since we began to watch. It never raises: the readings report a lost GPU."""
+
+    def new_xids(self) -> list[tuple[int, int | None]]:
+        """Each with the GPU instance that it struck, under MIG."""
+
+    def new_ecc_errors(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    """One GPU. A reading is None where the GPU has no such value."""
+
+    def energy_mj(self) -> int | None: ...
+
+    def power_w(self) -> float | None: ...
+
+    def power_limit_w(self) -> float: ...
+
+    def compute_mode(self) -> str | None: ...
+
+    def clocks(self) -> tuple[int | None, int | None]:
+        """The memory and SM clocks now, in MHz."""
+
+    def telemetry(self) -> Telemetry: ...
+
+    def health(self) -> Health: ...
+
+    def processes(self, *, computing: bool = False) -> Memory | None:
+        """All on the GPU, or only those with a compute context. None: they can't be listed."""
+
+    def process_use(self) -> ProcessUse:
+        """With the driver's estimate of their utilisation over the last few seconds."""
+
+    def controls(self) -> Mapping[str, Control]:
+        """By the name that journals and records store, in the order of undoing."""
+
+    def apply(self, setting: str, value: SettingValue, writer: Writer) -> tuple[SettingValue, str]:
+        """Carry out one field of Settings. Return what took effect, and through which control."""
+
+
+class Backend(Protocol):
+    """One vendor's driver, which it connects to at first use. Don't fork after that."""
+
+    vendor_name: str  # for messages
+    simulation: Simulation | None
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        """List the GPUs. One that fails or hangs is named in `unreadable` and spares the rest."""
+
+    def count(self) -> int: ...
+
+    def device_at(self, index: int) -> tuple[str, Device]:
+        """With its UUID. This is much cheaper than an inventory."""
+
+    def device(self, uuid: str) -> Device: ...
+
+    def forget(self, uuid: str) -> None:
+        """Drop a device that failed, so that the next `device` looks for it afresh."""
+
+    def close(self) -> None:
+        """Let go of every GPU. The next use connects again."""
+
+
+class Reserver(Protocol):
+    """Keeps some of a GPU's memory. It needs a process of its own."""
+
+    def gpus(self) -> list[tuple[str, str, int]]:
+        """The UUID, name and MiB of each."""
+
+    def reserve(self, mib: int) -> None:
+        """On the first GPU, for as long as this process lives."""

@@ -1,0 +1,54 @@
+"""Brings a job's totals up to its last row, when a sampler takes over from one that has ended.
+
+Rows reach the disk at once, and the totals only every few seconds.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+
+from gpuhooks.hardware.readings import Reading, Values
+from gpuhooks.node.capture import tally
+from gpuhooks.node.capture.job_gpu import JobGpu
+from gpuhooks.records import rows
+from gpuhooks.records.totals import Totals
+
+_TAIL_BYTES = 2**20  # more than the rows between two saves
+
+
+def catch_up(record: str, totals: Totals, job_gpus: Mapping[str, JobGpu]) -> None:
+    """On a shared GPU the rows don't say which part was this job's, so there a gap stays."""
+    for elapsed_s, uuid, values in _last_rows(os.path.join(record, rows.SAMPLES)):
+        job_gpu = job_gpus.get(uuid)
+        if job_gpu is None or elapsed_s <= job_gpu.seen.last_s:
+            continue
+        gpu, seen = job_gpu.gpu, job_gpu.seen
+        if seen.share or gpu.jobs_at_start > 1 or gpu.mig_uuids:
+            continue
+        counter_mj, reading = values.pop("energy_mj"), Reading(values)
+        reading.energy_mj = None if counter_mj is None else int(counter_mj)
+        tally.add_reading(seen, gpu, reading, elapsed_s, job_gpu.summary.interval_s, share=None)
+        job_gpu.ticks.append((elapsed_s, values))
+        totals.elapsed_s = max(totals.elapsed_s, elapsed_s)
+
+
+def _last_rows(path: str) -> Iterator[tuple[float, str, Values]]:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            lines = os.fsdecode(file.read(_TAIL_BYTES)).split("\n")[1:-1]
+    except FileNotFoundError:  # as for every new job
+        return
+    columns = rows.COLUMNS[rows.SAMPLES][3:]
+    for cells in (line.split(",") for line in lines):
+        if len(cells) == 3 + len(columns):
+            try:
+                numbers = [_number(cell) for cell in cells[3:]]
+                yield float(cells[1]), cells[2], dict(zip(columns, numbers))
+            except ValueError:  # the header, or a torn row
+                continue
+
+
+def _number(cell: str) -> float | None:
+    return None if not cell else int(cell) if cell.isdecimal() else float(cell)

@@ -1,0 +1,89 @@
+"""Keeps one sampler running while any job needs one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+from gpuhooks.node.control import wake
+from gpuhooks.node.control.claims import FORMAT, Claims
+from gpuhooks.node.logs import Log
+from gpuhooks.node.logs.queued import a_worker_is_at_work
+from gpuhooks.system import files, spawn
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import Layout
+from gpuhooks.system.proc import GONE, is_running, read_stat, send_signal
+
+_COMES_UP_S = 10.0
+
+
+def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
+    """Tell the sampler that the claims have changed, starting one if a job needs it."""
+    layout = claims.layout
+
+    def is_served() -> bool:
+        is_there = wake.poke(layout)
+        if is_there and _formats_read(layout) >= FORMAT:
+            return True
+        needed = max((claim.format for claim in claims.live() if claim.sampled), default=0)
+        return needed <= (_formats_read(layout) if is_there else 0)
+
+    if is_served():
+        return
+    with files.locked(layout.lock("sampler-start"), deadline):
+        if is_served():
+            return
+        if wake.poke(layout):
+            _end_earlier_release(claims, deadline.part(0.5))
+            log.info("sampler_replaced")
+        spawn.service("sampler", layout, deadline.part(0.5))
+        log.info("sampler_started")
+        deadline.poll(is_served, every=0.02)
+
+
+def comes_up(layout: Layout) -> bool:
+    """A Prolog's worker starts it after the hook has returned, so wait while one is at work."""
+    Deadline(_COMES_UP_S).poll(lambda: wake.poke(layout) or not a_worker_is_at_work(layout), 0.05)
+    return wake.poke(layout)
+
+
+def announce(layout: Layout) -> None:
+    """For the sampler, which holds the file's lock: its PID, and the claims that it can read."""
+    # A full /run must not keep it from sampling.
+    with contextlib.suppress(OSError), open(layout.sampler_pid, "w") as file:
+        file.write(f"{os.getpid()} {FORMAT}")
+
+
+def announced_pid(layout: Layout) -> int | None:
+    """That of the latest sampler, which may have ended."""
+    return next(iter(_announced(layout)), None)
+
+
+def _formats_read(layout: Layout) -> int:
+    """The sampler of version 0.1 gave its PID alone."""
+    numbers = _announced(layout)
+    return FORMAT if not numbers else numbers[1] if numbers[1:] else 1
+
+
+def _announced(layout: Layout) -> list[int]:
+    try:
+        return [int(word) for word in files.read(layout.sampler_pid, 100).split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _end_earlier_release(claims: Claims, deadline: Deadline) -> None:
+    """An upgrade in place leaves the old sampler running, which can't read a new job's claim."""
+    with contextlib.suppress(*GONE):
+        if pid := announced_pid(claims.layout):
+            start_ticks = read_stat(pid).start_ticks
+            send_signal(pid, start_ticks, signal.SIGTERM)
+            deadline.poll(lambda: not is_running(pid, start_ticks))
+    expect_successor(claims)
+
+
+def expect_successor(claims: Claims) -> None:
+    """After ending the sampler on purpose. The next would take these files for a crash's marks."""
+    for name in claims.live_ids():
+        files.remove(claims.capture_lock(name))

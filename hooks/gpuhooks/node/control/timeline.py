@@ -1,0 +1,56 @@
+"""Keeps in each running job's record what was in force on its GPUs, and why."""
+
+from __future__ import annotations
+
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.journal import Journal
+from gpuhooks.node.control.target import BASELINE, DEFAULT, JOB, PRECEDENCE
+from gpuhooks.records.summary import GpuRecord, InForce
+from gpuhooks.system.data import replace
+from gpuhooks.system.deadline import boot_time
+
+MAX_ENTRIES = 256
+
+
+def add(gpu: GpuRecord, journal: Journal, at_s: float) -> bool:
+    """Return whether anything has changed. A full timeline keeps its first and latest entries."""
+    entry = _entry(journal, at_s)
+    if gpu.timeline and replace(gpu.timeline[-1], at_s=at_s) == entry:
+        return False
+    gpu.timeline.append(entry)
+    if len(gpu.timeline) > MAX_ENTRIES:
+        del gpu.timeline[1]
+    return True
+
+
+def tell_jobs(claims: Claims, uuid: str, journal: Journal) -> bool:
+    """With the claims lock held, after a reconcile. Return whether any record has changed.
+
+    A job whose Prolog is still at work gets its first entry from that Prolog.
+    """
+    changed = False
+    for claim in claims.live():
+        if (
+            claim.started
+            and uuid in claim.recorded_gpus
+            and (draft := claims.drafts.load(claim.id))
+        ):
+            at_s = round(boot_time() - draft.started_boot_s, 3)
+            if any(add(gpu, journal, at_s) for gpu in draft.gpus if gpu.uuid == uuid):
+                claims.drafts.save(claim.id, draft)
+                changed = True
+    return changed
+
+
+def _entry(journal: Journal, at_s: float) -> InForce:
+    settings = journal.in_force
+    unnamed = JOB if journal.holder else BASELINE  # version 0.1 journalled no sources
+    sources = {name: journal.sources.get(name, unnamed) for name in settings.given()}
+    highest = next((source for source in PRECEDENCE if source in sources.values()), DEFAULT)
+    entry = InForce(at_s, highest, sources=sources)
+    entry.power_w, entry.compute_mode = settings.power, settings.compute_mode
+    if clock := settings.clock:
+        entry.clock_min_mhz, entry.clock_mhz = clock.min_mhz, clock.max_mhz
+    if clock := settings.mem_clock:
+        entry.mem_clock_min_mhz, entry.mem_clock_mhz = clock.min_mhz, clock.max_mhz
+    return entry
