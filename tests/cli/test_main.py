@@ -82,6 +82,10 @@ def test_version(capsys):
         ("reprot 7", "'reprot': did you mean report?"),
         ("xyz", "'xyz'; see `gpuhooks --help`"),
         ("status --jsno", "there is no option --jsno: did you mean --json?"),
+        ("status --hlep", "there is no option --hlep: did you mean --help?"),
+        ("status --confg=x", "there is no option --confg=x: did you mean --config?"),
+        ("export 7 --outptu x", "there is no option --outptu: did you mean --output?"),
+        ("run --gpu-clok=1320", "there is no option --gpu-clok=1320: did you mean --gpu-clock?"),
         ("status 'a\nb'", "a\\x0ab; see `gpuhooks status --help`"),
         ("jobs -n many", "-n: 'many' is not a whole number; see `gpuhooks jobs --help`"),
         ("setup", "DIR; see `gpuhooks setup --help`"),
@@ -96,6 +100,21 @@ def test_a_mistake_is_one_line_with_the_remedy(capsys, line, said):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith("gpuhooks: ") and err.endswith(f"{said}\n")
+
+
+@pytest.mark.parametrize(
+    "argv, said",
+    [
+        (["setup", ""], "'' is not a folder"),
+        (["setup", __file__], "is not a folder"),
+        (["status", "--config", "a\n\x1b[31mb"], r"a\x0a\x1b[31mb: no such file"),
+    ],
+)
+def test_a_bad_path_is_one_plain_line(capsys, monkeypatch, tmp_path, argv, said):
+    monkeypatch.chdir(tmp_path)
+    assert main(argv) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line and os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize("argv", [["status", "--help"], ["devices", "--simulate=1xh100", "--json"]])

@@ -13,7 +13,7 @@ from gpuhooks.system.text import printable, terminal_width
 
 TYPE_CHECKING = False  # importing typing would cost every command some milliseconds
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
     from typing import Any, NoReturn
 
 COMMANDS = (
@@ -41,6 +41,12 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"formatter_class": _Formatter, **options})
+        self._subcommands: Mapping[str, Parser] = {}
+
+    def add_subparsers(self, **options: Any) -> Any:
+        action = super().add_subparsers(**options)
+        self._subcommands = action.choices  # add_parser() fills it
+        return action
 
     def format_help(self) -> str:
         lines = self.example.splitlines()
@@ -63,17 +69,18 @@ class Parser(argparse.ArgumentParser):
         raise InputError(printable(message.removeprefix("argument "), 400) + remedy)
 
     def reject(self, words: Sequence[str]) -> NoReturn:
-        if near := _nearest(words[0].partition("=")[0], list(self._option_string_actions)):
+        if near := _nearest(words[0].partition("=")[0], self._option_names()):
             self.error(f"there is no option {words[0]}: did you mean {near}?")
         self.error(f"unrecognized arguments: {' '.join(words)}")
 
-    def subcommands(self) -> dict[str, Parser]:
-        nested = (a for a in self._actions if isinstance(a, argparse._SubParsersAction))
-        return {name: parser for action in nested for name, parser in action.choices.items()}
+    def _option_names(self) -> list[str]:
+        """From the help's left column, since argparse has no public list of them."""
+        terms = re.findall(r"(?m)^  (-.*?)(?:  |$)", super().format_help())
+        return [name for term in terms for name in re.findall(r"(?:^|, )(--?\w[\w-]*)", term)]
 
     def walk(self) -> Iterator[Parser]:
         yield self
-        for parser in self.subcommands().values():
+        for parser in self._subcommands.values():
             yield from parser.walk()
 
 
@@ -112,9 +119,11 @@ def _add_site_options(parser: Parser, nested: bool) -> None:
     site = parser.add_argument_group(SITE_GROUP)
 
     def add(option: str, default: str | None, **rest: Any) -> None:
-        if option not in parser._option_string_actions:
+        try:  # noqa: SIM105 (contextlib is slow to import)
             # A nested command's default would overwrite what was given before its name.
             site.add_argument(option, default=argparse.SUPPRESS if nested else default, **rest)
+        except argparse.ArgumentError:
+            pass  # The command has its own option of this name, as `usage` has --node.
 
     add(
         "--config",
