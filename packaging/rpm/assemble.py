@@ -15,6 +15,7 @@ import shutil
 import sys
 import sysconfig
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import wheels
@@ -44,11 +45,28 @@ main(sys.argv[1], "/")
 """
 
 
-def unpack(part: str, folder: Path) -> None:
+def pinned(part: str) -> Iterator[Path]:
     listed = wheels.pins(sysconfig.get_python_version(), part).read_text()
-    for wheel in sorted(Path("wheels", part).iterdir()):
-        if wheels.digest(wheel) not in listed:
-            sys.exit(f"{wheel} is not pinned for Python {sysconfig.get_python_version()}")
+    for archive in sorted(Path("wheels", part).iterdir()):
+        if wheels.digest(archive) not in listed:
+            sys.exit(f"{archive} is not pinned for Python {sysconfig.get_python_version()}")
+        yield archive
+
+
+def load_build_tools() -> None:
+    """They are unpacked in the build folder, from which no package takes them."""
+    folder = Path("build-tools").absolute()
+    for archive in pinned("build"):
+        shutil.unpack_archive(archive, folder, "zip" if archive.suffix == ".whl" else "gztar")
+    # A source archive has its package one folder down.
+    sys.path += map(str, [folder, *(path.parent for path in folder.glob("*/PKG-INFO"))])
+    # The completion scripts are made of shtab's templates, so its licence goes with them.
+    (licence,) = folder.glob("shtab-*.dist-info/**/LICENCE")
+    write(Path("licenses/node/completion/LICENCE"), licence.read_text())
+
+
+def unpack(part: str, folder: Path) -> None:
+    for wheel in pinned(part):
         licences = Path("licenses", part, wheels.name_and_version(wheel)[0])
         with zipfile.ZipFile(wheel) as archive:
             names = [name for name in archive.namelist() if not name.endswith("/")]
@@ -88,9 +106,6 @@ def generate(buildroot: str, private: str, python: str) -> None:
     """With the code that is being packaged, imported through the link as it will be on a node."""
     sys.path.append(f"{buildroot}{private}/lib")
     os.environ["PATH"] = "/usr/bin"  # a launcher also names the folder in which it finds Slurm
-    import completion
-    import manuals
-
     from gpuhooks.admin import launchers
     from gpuhooks.cli.parser import build
     from gpuhooks.system import spawn, systemd
@@ -103,12 +118,16 @@ def generate(buildroot: str, private: str, python: str) -> None:
     for name, text in programs.items():
         write(Path(f"{buildroot}{systemd.LAUNCHERS}", name), text.replace(buildroot, ""), 0o755)
 
-    usr, parser = Path(buildroot, "usr"), build()
+    load_build_tools()  # only now, so that no launcher can name their folder
+    import manuals
+    import shells
+
+    usr = Path(buildroot, "usr")
     folders = [f"{private}/lib", f"{private}/analysis"]
     write(usr / "bin/gpuhooks", _COMMAND.format(python=python, folders=folders), 0o755)
-    write(usr / "share/bash-completion/completions/gpuhooks", completion.bash(parser))
-    write(usr / "share/zsh/site-functions/_gpuhooks", completion.zsh(parser))
-    for name, text in manuals.pages(parser, Path("docs")).items():
+    write(usr / "share/bash-completion/completions/gpuhooks", shells.bash(build()))
+    write(usr / "share/zsh/site-functions/_gpuhooks", shells.zsh(build()))
+    for name, text in manuals.pages(Path.cwd()).items():
         write(usr / f"share/man/man{name[-1]}/{name}.gz", text)
 
 

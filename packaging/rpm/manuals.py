@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from argparse_manpage.manpage import Manpage
+
 from gpuhooks import __version__
 from gpuhooks.cli import common
-from gpuhooks.cli.parser import SITE_GROUP, Parser
+from gpuhooks.cli.parser import SITE_GROUP, Parser, build
 
+CONFIG_PAGE = "docs/configuration.md"
 _SEE_ALSO = ("gpuhooks.1", "gpuhooks.yaml.5", "gpuhooks-job.7")
 _COMMAND_END = """\
 ## Exit status
@@ -61,15 +64,22 @@ output. `gpuhooks explain` tells you beforehand.
 """
 
 
+def _glyphs(text: str) -> str:
+    text = text.replace("'", r"\(aq")
+    return re.sub(r"[^\x00-\x7f]", lambda char: rf"\[u{ord(char[0]):04X}]", text)
+
+
+def _bold(text: str) -> str:
+    return re.sub(r"`([^`]+)`|\*\*(.+?)\*\*", lambda bold: rf"\fB{bold[1] or bold[2]}\fR", text)
+
+
 def _escape(text: str) -> str:
-    text = text.replace("\\", r"\e").replace("-", r"\-").replace("'", r"\(aq")
-    text = re.sub(r"[^\x00-\x7f]", lambda char: rf"\[u{ord(char[0]):04X}]", text)
+    text = _glyphs(text.replace("\\", r"\e").replace("-", r"\-"))
     return r"\&" + text if text.startswith(".") else text
 
 
 def _inline(text: str) -> str:
-    text = _escape(re.sub(r"\[([^]]+)\]\([^) ]+\)", r"\1", " ".join(text.split())))
-    return re.sub(r"`([^`]+)`|\*\*(.+?)\*\*", lambda bold: rf"\fB{bold[1] or bold[2]}\fR", text)
+    return _bold(_escape(re.sub(r"\[([^]]+)\]\([^) ]+\)", r"\1", " ".join(text.split()))))
 
 
 def _verbatim(text: str) -> list[str]:
@@ -110,39 +120,54 @@ def _from_markdown(text: str) -> Iterator[str]:
                 yield from (".PP", _inline(block))
 
 
-def _options(parser: Parser, site: bool = False, joint: str = " ") -> Iterator[str]:
-    formatter = parser._get_formatter()
-    groups = [group for group in parser._action_groups if (group.title == SITE_GROUP) == site]
-    for action in (action for group in groups for action in group._group_actions):
-        nested = isinstance(action, argparse._SubParsersAction)
-        if nested or action.dest == "help" or action.help == argparse.SUPPRESS:
-            continue
-        names = ", ".join(action.option_strings)
-        value = formatter._format_args(action, action.dest.upper()) if action.nargs != 0 else ""
-        if action.nargs == argparse.REMAINDER:
-            value = action.metavar or value
-        term = [rf"\fB{_escape(names)}\fR"] * bool(names) + [rf"\fI{_escape(value)}\fR"] * bool(
-            value
-        )
-        yield from (".TP", joint.join(term))
-        yield _inline(formatter._expand_help(action)) if action.help else r"\&"
+def _sections(parser: Parser) -> dict[str, str]:
+    """argparse-manpage's page for one command, by heading.
+
+    Its page for a whole program has no place for a command's examples, and would repeat the
+    options that all commands share.
+    """
+    # argparse would wrap at hyphens, and man would then put a space inside an option's name.
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    page = _bold(_glyphs(str(Manpage(parser, format="single-commands-section"))))
+    # It leaves a help text that begins with a full stop to be taken for a macro.
+    page = re.sub(r"(?m)^\.(?!(B|RE|RS|SH|SS|TH|TP)\b)", r"\\&.", page)
+    _, *parts = re.split(r"(?m)^\.SH\s(.*)\n", re.sub(r"\n{2,}", "\n", page))
+    return {heading: text.strip() for heading, text in zip(parts[::2], parts[1::2])}
 
 
-def _command(parser: Parser) -> Iterator[str]:
+def _subsection(command: Parser) -> Iterator[str]:
+    if text := command.description:
+        command.description = text[0].upper() + text[1:].rstrip(".") + "."
+    yield f".SS {_escape(command.prog)}"
+    yield _inline(command.format_usage().removeprefix("usage: "))
+    for heading, text in _sections(command).items():
+        if heading in ("DESCRIPTION", "COMMENTS"):
+            yield from (".PP", text)
+        elif heading == "OPTIONS":
+            yield text
+        # Only nested commands are headed "positional arguments", and each has its own subsection.
+        elif heading not in ("NAME", "SYNOPSIS", "POSITIONAL ARGUMENTS", SITE_GROUP.upper()):
+            title = re.search(rf"(?im)^{re.escape(heading)}:$", command.format_help())
+            yield from (".PP", title[0][0].upper() + title[0][1:], text)
+    yield from (".PP", "For example:", *_verbatim(command.example))
+
+
+def _command() -> Iterator[str]:
     yield from (".SH SYNOPSIS", r"\fBgpuhooks\fR \fICOMMAND\fR [\fIOPTION\fR...]", ".SH COMMANDS")
-    commands = list(parser.walk())[1:]
+    program, *commands = build().walk()
     for command in commands:
-        yield f".SS {_escape(command.prog)}"
-        yield from (_inline(command.format_usage().removeprefix("usage: ")), ".PP")
-        if text := command.description:
-            yield _inline(text[0].upper() + text[1:].rstrip(".") + ".")
-        yield from _options(command)
-        if command.epilog:
-            yield from (".PP", _inline(command.epilog))
-        yield from (".PP", "For example:", *_verbatim(command.example))
-    yield from (".SH OPTIONS", *_options(parser), ".PP", "Every command also takes:")
-    yield from _options(commands[0], site=True)
+        yield from _subsection(command)
+    yield from (".SH OPTIONS", _sections(program)["OPTIONS"])
+    yield from (".PP", "Every command also takes:", _sections(commands[0])[SITE_GROUP.upper()])
     yield from _from_markdown(_COMMAND_END)
+
+
+def _job() -> Iterator[str]:
+    requests = Parser(prog="sbatch")
+    common.add_request_options(requests)
+    *_, options = _sections(requests).values()
+    yield from _from_markdown(_JOB_START)
+    yield options.replace(r"\fR \fI", r"\fR=\fI")
 
 
 def _page(file: str, summary: str, body: list[str]) -> str:
@@ -157,14 +182,11 @@ def _page(file: str, summary: str, body: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def pages(parser: Parser, docs: Path) -> dict[str, str]:
-    requests = Parser(prog="sbatch")
-    common.add_request_options(requests)
-    config = _from_markdown((docs / "configuration.md").read_text(encoding="utf-8"))
-    job = [*_from_markdown(_JOB_START), *_options(requests, joint="=")]
+def pages(checkout: Path) -> dict[str, str]:
+    config = _from_markdown((checkout / CONFIG_PAGE).read_text(encoding="utf-8"))
     summaries_and_bodies = (
-        ("set, measure, log and restore each Slurm job's GPUs", list(_command(parser))),
+        ("set, measure, log and restore each Slurm job's GPUs", list(_command())),
         ("who may set what on which GPUs, and what is recorded", list(config)),
-        ("GPU settings that a Slurm job can ask for", job),
+        ("GPU settings that a Slurm job can ask for", list(_job())),
     )
     return {file: _page(file, *rest) for file, rest in zip(_SEE_ALSO, summaries_and_bodies)}

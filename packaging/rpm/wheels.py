@@ -1,4 +1,4 @@
-"""The pinned wheels that the packages bundle. `make rpm-pins` runs this file to renew them."""
+"""The pinned wheels that the RPMs are built from. `make rpm-pins` runs this file to renew them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PYTHONS = ("3.9", "3.10", "3.11", "3.12", "3.13")
 ARCHES = ("x86_64", "aarch64")
-PARTS = ("node", "analysis")
+# Each part but the first is an extra of pyproject.toml. No package bundles `build`.
+PARTS = ("node", "analysis", "build")
+# argparse-manpage publishes no wheel. It is pure Python, so its source archive serves as it is.
+_FORMATS = ("--only-binary=:all:", "--no-binary=argparse-manpage")
 _GLIBC = range(28, 4, -1)  # EL8 has 2.28
 
 
@@ -26,7 +29,7 @@ def digest(path: Path) -> str:
 
 
 def name_and_version(wheel: Path) -> tuple[str, str]:
-    name, version = wheel.name.split("-")[:2]
+    name, version = wheel.name.removesuffix(".tar.gz").split("-")[:2]
     return re.sub(r"[_.]+", "-", name).lower(), version
 
 
@@ -35,13 +38,13 @@ def fetch(listing: Path, python: str, arch: str, folder: Path) -> list[Path]:
     text = listing.read_text()
 
     def found() -> list[Path]:
-        return [wheel for wheel in sorted(folder.glob("*.whl")) if digest(wheel) in text]
+        return [wheel for wheel in sorted(folder.glob("*")) if digest(wheel) in text]
 
     if len(found()) != text.count("=="):
         tags = [*(f"manylinux_2_{minor}" for minor in _GLIBC), "manylinux2014"]
         command = [
             *(sys.executable, "-m", "pip", "download", "--quiet", "--dest", str(folder)),
-            *("--no-deps", "--only-binary=:all:", "--require-hashes", "-r", str(listing)),
+            *("--no-deps", *_FORMATS, "--require-hashes", "-r", str(listing)),
             *("--implementation=cp", f"--python-version={python}"),
             *(f"--platform={tag}_{arch}" for tag in tags),
         ]
@@ -52,15 +55,15 @@ def fetch(listing: Path, python: str, arch: str, folder: Path) -> list[Path]:
 
 def _renew(python: str, scratch: Path) -> None:
     """uv resolves for another Python than its own, which pip can't. Only used hashes are kept."""
-    pinned: set[str] = set()
+    on_nodes: set[str] = set()
     for part in PARTS:
         hashes = defaultdict(set)
         for arch in ARCHES:
             listing = scratch / f"{part}-{arch}.txt"
             command = [
-                *("uv", "pip", "compile", "--quiet", "--generate-hashes", "--only-binary=:all:"),
+                *("uv", "pip", "compile", "--quiet", "--generate-hashes", *_FORMATS),
                 *(f"--python-version={python}", f"--python-platform={arch}-manylinux_2_28"),
-                *("--no-header", "--no-annotate", *(["--extra=analysis"] * (part == "analysis"))),
+                *("--no-header", "--no-annotate", *([] if part == "node" else [f"--extra={part}"])),
                 str(HERE.parents[1] / "pyproject.toml"),
             ]
             listing.write_bytes(subprocess.check_output(command))
@@ -68,10 +71,11 @@ def _renew(python: str, scratch: Path) -> None:
                 hashes["==".join(name_and_version(wheel))].add(digest(wheel))
         lines = [
             " \\\n    --hash=sha256:".join([pin, *sorted(hashes[pin])]) + "\n"
-            for pin in sorted(hashes.keys() - pinned)
+            for pin in sorted(hashes.keys() - on_nodes)
         ]
         pins(python, part).write_text("# Written by `make rpm-pins`.\n" + "".join(lines))
-        pinned.update(hashes)
+        if part == "node":
+            on_nodes.update(hashes)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""What the RPMs are made from, and their scriptlets. `make test-rpm` tests the packages."""
+"""What the RPMs are made from. `make test-rpm` tests the packages themselves."""
 
 import importlib
 import re
 import shlex
 import subprocess
+import sys
 from importlib.metadata import requires
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpuhooks.cli import common, parser
-from gpuhooks.hardware.simulator.node import Fault
 from support.paths import CHECKOUT
 
 
@@ -38,7 +37,7 @@ def test_the_pins_meet_the_dependencies_and_hold_nothing_but_hashes(tool):
 
 def test_the_manuals_have_every_command_option_and_request(tool):
     commands = parser.build()
-    pages = tool("manuals").pages(commands, CHECKOUT / "docs")
+    pages = tool("manuals").pages(CHECKOUT)
     plain = {name: re.sub(r"\\f.|\\", "", text) for name, text in pages.items()}
     sections = dict(re.findall(r"(?s)\.SS ([^\n]+)\n(.*?)(?=\n\.S[SH] )", plain["gpuhooks.1"]))
     for command in list(commands.walk())[1:]:
@@ -46,6 +45,11 @@ def test_the_manuals_have_every_command_option_and_request(tool):
         described = sections[command.prog].partition(".PP")[2]
         missing = {option for option in options if option not in described}
         assert missing <= {"--config", "--root", "--node"}
+        example = command.example.replace("\\", "e").replace("'", "(aq")
+        assert example and example in described
+    # man drops a line of text that it takes for an unknown macro.
+    strays = r"(?m)^\.(?!(?:TH|SH|SS|PP|TP|IP|RS|RE|nf|fi|br|nh|ad)\b).*"
+    assert re.findall(strays, "".join(pages.values())) == []
     assert all(f"--{name}" in plain["gpuhooks-job.7"] for name in common._REQUESTS)
     shipped = (CHECKOUT / "etc/slurm/gpuhooks.yaml").read_text().partition("# The rest")[0]
     keys = re.findall(r"(?m)^#? *(\w+):(?: |$)", shipped)
@@ -60,10 +64,11 @@ def test_bash_completes_commands_options_and_choices(tool):
         "sweep report --js": "--json",
         "export 7 --format s": "sqlite",
         "export 7 --format = p": "parquet",
+        "export 7 --format = sqlite --out": "--output",
         "sweep --config ''": "",  # left to bash, which offers files
         "run -- python --": "",
     }
-    script = tool("completion").bash(parser.build())
+    script = tool("shells").bash(parser.build())
     for line in cases:
         script += f"COMP_WORDS=(gpuhooks {line}) COMP_CWORD={len(shlex.split(line))}\n"
         script += '_gpuhooks; echo "${COMPREPLY[*]}"\n'
@@ -71,35 +76,9 @@ def test_bash_completes_commands_options_and_choices(tool):
     assert (dict(zip(cases, offered.stdout.splitlines())), offered.stderr) == (cases, "")
 
 
-def scriptlet(node, action):
-    code = "import sys; sys.path += sys.argv[1:2]; from gpuhooks.admin.scriptlets import main"
-    argv = [f"{code}; main(*sys.argv[2:])", node.installation.lib, action, node.folder]
-    done = subprocess.run(
-        [node.installation.python, "-IS", "-c", *argv], env=node.env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stderr
-
-
-@pytest.mark.slow
-def test_an_upgrade_renews_the_sampler_and_an_erase_keeps_its_state_until_all_is_put_back(node):
-    node.configure(baseline=[{"power": 500}])
-    node.prolog(7, "0", "gpu-clock=1320")
-    node.wait_for_rows(7)
-    (old,) = node.processes("sampler")
-    assert scriptlet(node, "upgraded") == ""
-    (new,) = node.processes("sampler")
-    assert (new.pid != old.pid, new.environ()["PATH"].startswith("/usr/local/sbin")) == (True, True)
-
-    (not_ours := node.folder / "var/lib/gpuhooks/metrics/other.prom").parent.mkdir()
-    not_ours.touch()
-    node.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
-    said = scriptlet(node, "erase")
-    assert "still names the hooks" in said and "not all is put back" in said
-    assert node.changed() == {0: {"clock": [1320, 1320]}}
-
-    node.sim().set_faults()
-    assert "put back" not in scriptlet(node, "erase")
-    assert node.report(7)["gpus"][0]["settings"]["clock"]["restore"] == "done"
-    assert not Path(node.layout().run).exists() and not_ours.exists()
-    assert node.processes() == []
+@pytest.mark.parametrize(
+    "python, used", [(sys.executable, sys.executable), ("false", "python3.12")]
+)
+def test_the_source_rpm_is_made_with_a_python_that_is_new_enough(python, used):
+    plan = subprocess.check_output(["make", "-n", "srpm", f"PYTHON={python}"], cwd=CHECKOUT)
+    assert f"\n{used} -B packaging/rpm/srpm.py" in plan.decode()

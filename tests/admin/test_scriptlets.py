@@ -1,20 +1,49 @@
-"""The scriptlets, the build and the admin's commands, where the node is not as they would like."""
+"""What the RPM's scriptlets do to a node on an upgrade and on an erase."""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from gpuhooks.admin import scriptlets
 from gpuhooks.cli.main import main
-from support.paths import CHECKOUT
+from gpuhooks.hardware.simulator.node import Fault
 
 
 def scriptlet(node, action):
     code = "import sys; sys.path += sys.argv[1:2]; from gpuhooks.admin.scriptlets import main"
     argv = [f"{code}; main(*sys.argv[2:])", node.installation.lib, action, node.folder]
-    subprocess.run([node.installation.python, "-IS", "-c", *argv], env=node.env, check=True)
+    done = subprocess.run(
+        [node.installation.python, "-IS", "-c", *argv], env=node.env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.slow
+def test_an_upgrade_renews_the_sampler_and_an_erase_keeps_its_state_until_all_is_put_back(node):
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", "gpu-clock=1320")
+    node.wait_for_rows(7)
+    (old,) = node.processes("sampler")
+    assert scriptlet(node, "upgraded") == ""
+    (new,) = node.processes("sampler")
+    assert (new.pid != old.pid, new.environ()["PATH"].startswith("/usr/local/sbin")) == (True, True)
+
+    (not_ours := node.folder / "var/lib/gpuhooks/metrics/other.prom").parent.mkdir()
+    not_ours.touch()
+    node.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
+    said = scriptlet(node, "erase")
+    assert "still names the hooks" in said and "not all is put back" in said
+    assert node.changed() == {0: {"clock": [1320, 1320]}}
+
+    node.sim().set_faults()
+    assert "put back" not in scriptlet(node, "erase")
+    assert node.report(7)["gpus"][0]["settings"]["clock"]["restore"] == "done"
+    assert not Path(node.layout().run).exists() and not_ours.exists()
+    assert node.processes() == []
 
 
 @pytest.mark.slow
@@ -53,26 +82,3 @@ def test_the_scriptlets_in_a_nodes_image_see_no_process_of_the_host(tmp_path):
     (tmp_path / "proc").mkdir()  # and nothing is mounted on it
     code = "import os, sys; from gpuhooks.admin.scriptlets import main; os.chroot(sys.argv[1])"
     subprocess.run([sys.executable, "-c", f"{code}; main('upgraded', '/')", tmp_path], check=True)
-
-
-@pytest.mark.parametrize(
-    "python, used", [(sys.executable, sys.executable), ("false", "python3.12")]
-)
-def test_the_source_rpm_is_made_with_a_python_that_is_new_enough(python, used):
-    plan = subprocess.check_output(["make", "-n", "srpm", f"PYTHON={python}"], cwd=CHECKOUT)
-    assert f"\n{used} -B packaging/rpm/srpm.py" in plan.decode()
-
-
-@pytest.mark.parametrize(
-    "argv, said",
-    [
-        (["setup", ""], "'' is not a folder"),
-        (["setup", __file__], "is not a folder"),
-        (["status", "--config", "a\n\x1b[31mb"], r"a\x0a\x1b[31mb: no such file"),
-    ],
-)
-def test_a_bad_path_is_one_plain_line(capsys, monkeypatch, tmp_path, argv, said):
-    monkeypatch.chdir(tmp_path)
-    assert main(argv) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert said in line and os.listdir(tmp_path) == []

@@ -270,6 +270,16 @@ def test_the_analysis_libraries_reach_the_command_and_never_the_hooks(tmp_path):
     assert compiled == {path for path in installed if path.endswith(".py")} != set()
 
 
+def test_a_node_gets_pyelftools_and_none_of_the_builds_tools():
+    run("rpm", "--install", *map(package, PARTS))
+    query = ("rpm", "--query", *run("rpm", "-qa", "slurm-gpu-hooks*").stdout.split())
+    paths, provided = (run(*query, what).stdout for what in ("--list", "--provides"))
+    launchers = "".join(path.read_text() for path in node.LAUNCHERS.iterdir())
+    assert re.findall("shtab|argparse.manpage|build-tools", paths + provided + launchers) == []
+    assert "/elftools/elf/elffile.py" in paths and "/pyelftools/LICENSE" in paths
+    assert "bundled(python3dist(pyelftools))" in provided
+
+
 def test_the_system_accepts_the_units_the_rotation_the_manuals_and_the_completion():
     run("rpm", "--install", package())
     units = [
@@ -290,5 +300,7 @@ def test_the_system_accepts_the_units_the_rotation_the_manuals_and_the_completio
     for name, word in pages.items():
         shown = run("man", "--warnings", name)
         assert (word in shown.stdout, shown.stderr) == (True, "")
-    run("bash", "-n", "/usr/share/bash-completion/completions/gpuhooks")
+    script = "source /usr/share/bash-completion/completions/gpuhooks"
+    script += '; COMP_WORDS=(gpuhooks doctor --te) COMP_CWORD=2; _gpuhooks; echo "${COMPREPLY[*]}"'
+    assert run("bash", "-c", script).stdout == "--test-settings\n"
     run("zsh", "-n", "/usr/share/zsh/site-functions/_gpuhooks")
