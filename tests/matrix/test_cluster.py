@@ -26,6 +26,15 @@ def start_sleeper(cluster: Cluster) -> tuple[str, psutil.Process]:
     return job_id, psutil.Process(int(cluster.until(lambda: cluster.output(job_id), "its pid")))
 
 
+def test_the_controller_and_the_nodes_run_the_slurm_that_was_asked_for(lab):
+    """tests/matrix/run names its leg's release. Elsewhere it is that of the installed slurmd."""
+    wanted = os.environ.get("GPUHOOKS_TEST_SLURM") or "{}.{:02}".format(*lab.version)
+    said = "".join(
+        lab.run("scontrol", "show", what, check=True).stdout for what in ("config", "nodes")
+    )
+    assert re.findall(r"(?:SLURM_VERSION += | Version=)(\d+\.\d+)", said) == [wanted] * 3
+
+
 def test_the_daemons_and_srun_listen_on_loopback_only(lab):
     job_id = lab.sbatch(script="srun sh -c 'echo up; exec sleep 600'")
     lab.until(lambda: lab.output(job_id), "the step")

@@ -21,7 +21,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -226,17 +226,22 @@ class Cluster:
             raise AssertionError(f"{argv} exited {process.returncode}\n{out}{err}\n{self.logs()}")
         return subprocess.CompletedProcess(argv, process.returncode, out, err)
 
-    def sbatch(self, *args: object, script: str, user: str | None = None) -> str:
-        """Submit a script, which needs no #! line, and return the job's id."""
+    def sbatch(
+        self, *args: object, script: str, user: str | None = None, exported: Sequence[str] = ()
+    ) -> str:
+        """Submit a script, which needs no #! line, and return the job's id.
+
+        `exported` is NAME=VALUE for the job. With --export, slurmd would start a login shell,
+        which the tests' users don't have, and Slurm 26.05 then requeues the job.
+        """
+        sbatch = ("env", *exported, shutil.which("sbatch", path=PATH), "--parsable")
         with tempfile.NamedTemporaryFile("w", dir=self.work, suffix=".sh") as file:
             file.write(script if script.startswith("#!") else f"#!/bin/sh\n{script}\n")
             file.flush()
             os.chmod(file.name, 0o644)
             # Not --output: in a heterogeneous job that would go to the last component.
             env = {"SBATCH_OUTPUT": f"{self.work}/%j.out"}
-            done = self.run(
-                "sbatch", "--parsable", *args, file.name, user=user, env=env, check=True
-            )
+            done = self.run(*sbatch, *args, file.name, user=user, env=env, check=True)
         return done.stdout.strip()
 
     def output(self, job_id: str) -> str:

@@ -88,8 +88,8 @@ class Lab(Site):
         path.chmod(0o755)
         return path
 
-    def submit(self, *args, script="./hold", user=USER):
-        return self.slurm.sbatch(*args, script=script, user=user)
+    def submit(self, *args, script="./hold", user=USER, exported=()):
+        return self.slurm.sbatch(*args, script=script, user=user, exported=exported)
 
     def start(self, *args, script="./hold", user=USER):
         """Submit a job and wait for its script to begin."""

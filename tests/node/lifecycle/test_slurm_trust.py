@@ -127,9 +127,9 @@ def test_a_users_python_settings_do_not_reach_the_hooks(lab):
     for name in ("sitecustomize", "json", "zlib", "gpuhooks"):
         (modules / f"{name}.py").write_text(f"open('{lab.work}/imported', 'w')\nraise SystemExit")
     hostile = f"PYTHONPATH={modules},PYTHONHOME={modules},PYTHONINSPECT=1,PYTHONIOENCODING=bad"
-    options = (f"--export=ALL,{hostile},GPUHOOKS_ROOT={modules},PATH={modules}", f"-D{modules}")
+    exported = f"{hostile},GPUHOOKS_ROOT={modules},PATH={modules}".split(",")
     wait = f'PATH=/usr/bin:/bin; cd {lab.work}; echo "$GPUHOOKS_GPUS"; ./hold'
-    job = lab.submit(*ON_N1, *options, REQUEST, script=wait)
+    job = lab.submit(*ON_N1, f"-D{modules}", REQUEST, script=wait, exported=exported)
     lab.wait_for_samples(job, ticks=5)
     lab.finish(job)
 
