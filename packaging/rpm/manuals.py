@@ -13,7 +13,7 @@ from gpuhooks import __version__
 from gpuhooks.cli import common
 from gpuhooks.cli.parser import SITE_GROUP, Parser, build
 
-CONFIG_PAGE = "docs/configuration.md"
+CONFIG_PAGE = "docs/reference/configuration.md"
 _SEE_ALSO = ("gpuhooks.1", "gpuhooks.yaml.5", "gpuhooks-job.7")
 _COMMAND_END = """\
 ## Exit status

@@ -36,7 +36,7 @@ def test_the_shipped_comments_hold_the_true_defaults_and_a_valid_example():
 
 
 def test_every_example_in_the_reference_loads():
-    reference = (CHECKOUT / "docs/configuration.md").read_text()
+    reference = (CHECKOUT / "docs/reference/configuration.md").read_text()
     examples = re.findall(r"```yaml\n(.*?)```", reference, re.DOTALL)
     assert examples
     for example in examples:

@@ -200,7 +200,7 @@ def test_erasing_under_jobs_puts_gpus_back_and_warns_of_slurm_conf(tmp_path):
 
 
 def test_the_admins_page_leads_to_a_report_in_five_commands():
-    page = Path("/src/docs/operations.md").read_text()
+    page = Path("/src/docs/admins/install.md").read_text()
     commands = re.search(r"(?s)## Install\n.*?```sh\n(.*?)```", page)[1].splitlines()
     assert len(commands) <= 5
     assert not any(re.search(r"[;&|]", command.partition("#")[0]) for command in commands)

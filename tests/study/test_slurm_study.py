@@ -1,4 +1,4 @@
-"""Energy studies under a real Slurm, beginning with the commands of docs/studies.md."""
+"""Energy studies under a real Slurm, beginning with the commands of docs/users/studies.md."""
 
 import csv
 import json
@@ -17,7 +17,7 @@ from support.slurm_site import USER, open_lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm-study")]
 
-GUIDE = (CHECKOUT / "docs/studies.md").read_text()
+GUIDE = (CHECKOUT / "docs/users/studies.md").read_text()
 AMOUNT_S = 3 * SLOWNESS  # so that it outweighs a job's start-up
 ALLOW = {"clock": [210, 1410], "power": [100, 400]}
 

@@ -1,4 +1,4 @@
-"""gpuhooks.yaml. docs/configuration.md is its reference."""
+"""gpuhooks.yaml. docs/reference/configuration.md is its reference."""
 
 from __future__ import annotations
 

@@ -193,7 +193,7 @@ def test_format_1_opens(cli):
 
 def test_the_manuals_commands_run(close, cli):
     close(1, [gpu_of("n17", 0)], node="n17")
-    text = (CHECKOUT / "docs/usage.md").read_text()
+    text = (CHECKOUT / "docs/admins/usage.md").read_text()
     commands = re.findall(r"(?m)^gpuhooks ([^#\n]*)", text)
     assert len(commands) == 4
     assert all(map(cli, commands))

@@ -17,7 +17,7 @@ from support.slurm_site import USER, open_lab
 
 pytestmark = pytest.mark.slow
 RULES = CHECKOUT / "etc/prometheus/gpuhooks.rules.yml"
-DOCS = CHECKOUT / "docs/monitoring.md"
+DOCS = CHECKOUT / "docs/admins/monitoring.md"
 ACCOUNT = 'a"b\\c\nd'
 
 
