@@ -58,7 +58,7 @@ def config(args: argparse.Namespace, purpose: Purpose) -> Config:
     return load_for_command(layout(args), slurm_conf(), named_config(args), purpose, warn)
 
 
-def add_simulate_option(parser: argparse._ActionsContainer) -> None:
+def add_simulate_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--simulate", metavar="GPUS", help="use simulated GPUs, such as 4xh100 or 2xa100,display"
     )
