@@ -140,7 +140,7 @@ def replay(tmp_path):
 )
 def test_each_phase_gets_its_finding_and_no_other(replay, phase, found):
     _, summary = replayed(replay, PHASES[phase])
-    assert [finding["kind"] for finding in findings([summary])] == found
+    assert [finding.kind for finding in findings([summary])] == found
     assert round(summary.gpus[0].energy.joules) == JOULES[phase]
     # The power reading is a mean over the last second, so it lags a load that starts.
     assert summary.gpus[0].energy.integrated_j == pytest.approx(JOULES[phase], rel=0.06)
@@ -164,7 +164,7 @@ def test_of_three_jobs_on_one_gpu_the_one_that_works_gets_the_energy(replay):
     assert (holds.joules, bursts.joules > 0, works.split) == (0, True, "use")
     total = sum(energy.joules + energy.idle_j + energy.unattributed_j for energy in energies)
     assert round(total) == JOULES["shared"]
-    assert [[f["kind"] for f in findings([summary])] for summary in ended] == [[], ["holding"], []]
+    assert [[f.kind for f in findings([summary])] for summary in ended] == [[], ["holding"], []]
 
 
 def test_a_metric_that_is_not_a_number_is_left_out(node):

@@ -152,6 +152,8 @@ def test_a_bad_gres_names_the_node(tmp_path, gres):
 def test_utf16_is_refused(tmp_path):
     with pytest.raises(InputError, match="UTF-16"):
         gres_conf(tmp_path, "AutoDetect=nvml".encode("utf-16"))
+    with pytest.raises(InputError, match="UTF-16"):
+        gres_conf(tmp_path, b"\xff\xfeAutoDetect=nvml")
 
 
 def test_gres_conf_and_its_includes_may_not_pass_one_mib(tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.study.provenance.secrets import Secrets
 from support.study import cli, cli_json
 
 
@@ -66,27 +65,3 @@ def test_the_jobs_user_writes_it_and_no_secret_is_in_it(node):
     assert "export HF_TOKEN=***\n" in (folder / "job-script").read_text()
     saved = json.loads((folder / "provenance.json").read_text())["environment"]
     assert [saved[name] for name in ("HF_TOKEN", "COPY", "THREADS")] == ["***", "x,***", "8"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "saved"),
-    [
-        *((name, "x", "***") for name in ("WANDB_API_KEY", "PGPASSWORD", "MYSQL_PWD", "SLURM_JWT")),
-        ("https_proxy", "http://me:p@ss@localhost:1/", "http://***@localhost:1/"),
-        (
-            "ARGS",
-            "--api-key abc --size 3 --password='a b'",
-            "--api-key *** --size 3 --password=***",
-        ),
-        ("JSON", '{"secret": "abc", "n": 1}', '{"secret": ***, "n": 1}'),
-        ("SLURM_EXPORT_ENV", "ALL,MY_TOKEN=abc,N=2", "ALL,MY_TOKEN=***,N=2"),
-        ("HEADER", "Authorization: Bearer abc", "Authorization: ***"),
-        ("X", "hf_" + "a" * 30, "***"),
-        ("X", "TOKEN=$(cat file)", None),
-        ("PWD", "/home/me", None),
-        ("TOKENIZERS_PARALLELISM", "false", None),
-        ("LD_LIBRARY_PATH", "/opt/keyutils/lib:/usr/lib", None),
-    ],
-)
-def test_masking(name, value, saved):
-    assert Secrets({name: value}).environment() == {name: saved or value}

@@ -145,7 +145,7 @@ def test_a_figure_of_clocks_and_limits_keeps_names_as_text():
 def test_spoiled_runs_are_named_and_left_out():
     spoiled = {
         "fault: n1: Xid 79": {"notes": [Note(START, "fault", "Xid 79")]},
-        "foreign: ": {"seen": {"foreign_samples": 9}},
+        "foreign: ": {"seen": {"strangers": [ForeignProcess(6, 1, 0, "miner", samples=9)]}},
         "drift: ": {"seen": {"drifted": {"clock": 9}}},
         "missing node: no record from n2": {"nodelist": "n[1-2]", "node_count": 2},
         "exit code 3": {"exit_code": 3},

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -117,3 +118,9 @@ def test_a_sweep_with_no_success_starts_anew():
     Path("job.sh").write_text("# mended\n")
     cli(*SUBMIT, "--gpu-power=300", "job.sh")
     assert [s["setting"] for s in cli_json("sweep", "report", "sweep-job")["settings"]] == ["300 W"]
+
+
+def test_the_copy_of_a_private_script_is_private():
+    Path("job.sh").write_text("#!/bin/sh\nTOKEN=made-up\n")
+    cli("sweep", "submit", "--simulate=a100", "--gpu-clock=1005", "job.sh")
+    assert stat.S_IMODE(Path("sweep-job/job-script").stat().st_mode) == 0o600

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGES = ("gpuhooks", "elftools", "pynvml", "psutil", "yaml", "structlog", "typing_extensions")
+PACKAGES = ("gpuhooks", "pynvml", "psutil", "yaml", "elftools", "structlog", "typing_extensions")
 
 
 def _public_python():

@@ -43,6 +43,8 @@ def write_node(job, watts, clock=1005, late_s=0, counters=(), seen=None, applied
     for second, value in enumerate(watts):
         series.add(second, value)
     totals = GpuTotals(len(watts), seconds, {"sm_clock_mhz": Stat(clock, 1)}, {"power_w": series})
+    totals.measured_s = totals.worked_s = seconds
+    totals.part = Stat(len(watts), len(watts), 1)
     vars(totals).update(seen or {})
     folder = write_record(
         user_records(),

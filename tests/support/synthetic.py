@@ -73,7 +73,8 @@ def _totals(seconds, slow):
             seen.stats.setdefault(column, Stat()).add(value, seconds / count)
             if column in ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib"):
                 seen.series.setdefault(column, Series(1.0)).add(at * seconds / count, value)
-    seen.measured_s = seconds
+    seen.measured_s = seen.worked_s = seconds
+    seen.part = Stat(seconds, seconds, 1)
     loaded_mhz = reading(0.5, slow)["sm_clock_mhz"]
     seen.stats["loaded_sm_clock_mhz"] = Stat(loaded_mhz * 0.8 * seconds, 0.8 * seconds, loaded_mhz)
     return seen

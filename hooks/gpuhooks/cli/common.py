@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import TextIO
 
-    from gpuhooks.analysis.report.job import Report
+    from gpuhooks.analysis.report.model import JobReport
     from gpuhooks.analysis.report.search import Search
     from gpuhooks.hardware.device import Inventory
     from gpuhooks.policy.config import Config
@@ -128,7 +128,7 @@ def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
         print(line, file=file)
 
 
-def print_page(report: Report, file: TextIO, everything: bool = False) -> None:
+def print_page(report: JobReport, file: TextIO, everything: bool = False) -> None:
     import contextlib
 
     from gpuhooks.analysis.report.page import page

@@ -6,7 +6,8 @@ import argparse
 import os
 
 from gpuhooks.analysis.report import listing
-from gpuhooks.cli import common, period
+from gpuhooks.analysis.report.job import report_without_marks
+from gpuhooks.cli import common, ledger_options
 from gpuhooks.system.errors import InputError
 
 HELP = "your recent jobs"
@@ -32,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.n is not None and args.n < 0:
         raise InputError("-n can't be negative")
-    since = period.moment("--since", args.since) if args.since else 0
+    since = ledger_options.moment("--since", args.since) if args.since else 0
     count = _USUAL_COUNT if args.n is None and not args.since else args.n
     uid = None if args.all_users else os.getuid()
     runs = common.search(args).recent(uid, count, since, args.name)
-    reports = [listing.plain_report(run) for run in runs]
+    reports = [report_without_marks(run) for run in runs]
     if args.json:
-        common.print_json(reports)
+        common.print_json([report.to_dict() for report in reports])
     elif reports:
         common.print_lines(listing.lines(reports, without=() if args.all_users else ("User",)))
     else:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import math
 import sys
 
 from gpuhooks.records import marks
 from gpuhooks.study import this_job
-from gpuhooks.system.errors import Failure, InputError
-from gpuhooks.system.text import printable
+from gpuhooks.study.marks import check_name, parse_metrics
+from gpuhooks.system.errors import InputError
 
 HELP = "inside a job: start or stop a phase, or note how much work was done"
 EXAMPLE = """\
@@ -36,42 +35,13 @@ def run(args: argparse.Namespace) -> int:
     if args.action:
         if args.phase is None:
             raise InputError(f"name the phase, as in: gpuhooks mark {args.action} solve")
-        _check_name(args.phase)
-    metrics = _metrics(args.metric)
-    if not (job := this_job.find(args)):
+        check_name(args.phase)
+    metrics = parse_metrics(args.metric)
+    if not (job := this_job.find(args.root, args.node)):
         raise InputError("this is no job: use mark in a job script, or under `gpuhooks run`")
     try:
         job.leave(args.action or marks.METRIC, args.phase, metrics)
-    except InputError:
-        raise
-    except (Failure, OSError) as error:
-        # No fault of the script's, which under `set -e` would lose its work to a failure here.
+    except this_job.MarkNotKept as error:
+        # This is not the script's fault, and under `set -e` a failure would cost it its work.
         print(f"gpuhooks: the mark is not kept: {error}", file=sys.stderr)
     return 0
-
-
-def _check_name(name: str) -> None:
-    if not marks.is_name(name):
-        raise InputError(
-            f"'{printable(name, 80)}' is not a name: "
-            f"write 1 to {marks.MAX_NAME_CHARS} printable characters"
-        )
-
-
-def _metrics(words: list[str]) -> dict[str, float]:
-    metrics: dict[str, float] = {}
-    for word in words:
-        name, _, text = word.rpartition("=")
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not name or not abs(value) <= marks.MAX_VALUE:
-            raise InputError(f"'{printable(word, 80)}' is not a metric such as gflops=9120")
-        _check_name(name)
-        if name in metrics:
-            raise InputError(f"the metric {name} is given twice")
-        metrics[name] = value
-    if len(metrics) > marks.MAX_METRICS:
-        raise InputError(f"one mark takes up to {marks.MAX_METRICS} metrics: use several")
-    return metrics

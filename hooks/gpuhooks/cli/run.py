@@ -13,7 +13,8 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from gpuhooks.analysis.report.job import Run, build_report
+from gpuhooks.analysis.report.job import build_report
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.cli import common
 from gpuhooks.entry import task_prolog
 from gpuhooks.hardware.device import Simulation
@@ -184,7 +185,7 @@ def _report(site: Site, job: Job, as_json: bool) -> None:
         return
     report = build_report(Run([store.load(folders[0])], {job.node: folders[0]}))
     if as_json:
-        common.print_json(report)
+        common.print_json(report.to_dict())
     else:
         print(file=sys.stderr)
         common.print_page(report, sys.stderr)

@@ -9,12 +9,11 @@ import re
 import sys
 from pathlib import Path
 
-from gpuhooks.analysis.report.parts import Report
 from gpuhooks.cli import common
 from gpuhooks.records import sweep as sweep_file
-from gpuhooks.study.sweep import columns, page, plot, runs, table
+from gpuhooks.study.sweep import columns, compare, measure, page, plot, table
 from gpuhooks.study.sweep.measurement import Measurement
-from gpuhooks.study.sweep.study import Question, study
+from gpuhooks.study.sweep.result import FORMAT, Question, Study
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.output import replacing, same_file
 from gpuhooks.system.text import printable
@@ -57,17 +56,15 @@ def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     if os.path.basename(args.source) == sweep_file.FILE:
         args.source = os.path.dirname(args.source) or "."
-    groups: dict[tuple[str, ...], list[Measurement]] = {}
-    for each in _of_sweep(args) if os.path.isdir(args.source) else _of_table(args):
-        groups.setdefault(tuple(each.group.values()), []).append(each)
-    studies = [study(group, question) for group in groups.values()]
-    if args.plot and studies[1:]:
-        one = " ".join(f"--where '{name}={value}'" for name, value in studies[0]["group"].items())
+    runs = _of_sweep(args) if os.path.isdir(args.source) else _of_table(args)
+    studies = compare.studies(runs, question)
+    if args.plot and len(studies) > 1:
+        one = " ".join(f"--where '{name}={value}'" for name, value in studies[0].group.items())
         raise InputError(
             printable(f"a plot is of one of the {len(studies)} experiments: add {one}")
         )
     _show(studies, args)
-    if not any(each["runs"] for each in studies):
+    if not any(each.runs for each in studies):
         raise Failure("there is no usable run, so no best setting")
     if args.plot:
         with replacing(args.plot) as file:
@@ -98,17 +95,13 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def _of_sweep(args: argparse.Namespace) -> list[Measurement]:
     if args.column or args.where or args.by is not None or args.decimal:
         raise InputError("--column, --where, --by and --decimal are for a table, not a folder")
-    trials, search = sweep_file.load(args.source).trials, common.search(args)
-    found = [runs.measure(trial, search, args.phase) for trial in trials]
-    if not any(each.nodes for each in found) and not search.archive:
-        common.warn("with no archive in the site's config, records stay on the jobs' nodes")
-    return found
+    return measure.measure_sweep(args.source, common.search(args), args.phase)
 
 
-def _pairs(option: str, form: str, words: list[str]) -> dict[str, str]:
-    if not all("=" in word for word in words):
+def _pairs(option: str, form: str, pairs: list[str]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
         raise InputError(f"write {option} {form}")
-    return {name.strip(): value.strip() for name, _, value in (w.partition("=") for w in words)}
+    return {name.strip(): value.strip() for name, _, value in (p.partition("=") for p in pairs)}
 
 
 def _of_table(args: argparse.Namespace) -> list[Measurement]:
@@ -119,19 +112,13 @@ def _of_table(args: argparse.Namespace) -> list[Measurement]:
         raise InputError(f"--column: the roles are {', '.join(columns.UNITS)}")
     by = None if args.by is None else [name.strip() for name in args.by.split(",") if name.strip()]
     choices = table.Choices(chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal)
-    if args.source != "-" and not os.path.exists(args.source):
-        raise InputError(f"{printable(args.source)}: no such folder or table")
-    try:
-        data = sys.stdin.buffer.read() if args.source == "-" else Path(args.source).read_bytes()
-        found, notes = table.read(data, choices)
-    except InputError as error:
-        raise InputError(printable(f"{args.source}: {error}")) from None
+    found, notes = table.read(args.source, choices)
     for note in notes:
         common.warn(printable(note))
     return found
 
 
-def _show(studies: list[Report], args: argparse.Namespace) -> None:
+def _show(studies: list[Study], args: argparse.Namespace) -> None:
     if args.csv == "-":
         page.write_csv(studies, sys.stdout)
         common.print_lines(page.notes(studies), sys.stderr)
@@ -140,7 +127,9 @@ def _show(studies: list[Report], args: argparse.Namespace) -> None:
         page.write_csv(studies, text := io.StringIO())
         with replacing(args.csv) as file:
             file.write(text.getvalue().encode())
-    if args.json:
-        common.print_json({"format": 1, "experiments": studies} if studies[1:] else studies[0])
+    if args.json and len(studies) > 1:
+        common.print_json({"format": FORMAT, "experiments": [each.to_dict() for each in studies]})
+    elif args.json:
+        common.print_json(studies[0].to_dict())
     else:
-        common.print_lines(page.overview(studies) if studies[1:] else page.page(studies[0]))
+        common.print_lines(page.overview(studies) if len(studies) > 1 else page.page(studies[0]))

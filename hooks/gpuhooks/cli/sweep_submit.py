@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import fcntl
-import hashlib
-import os
-import random
 import shlex
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-from gpuhooks.analysis.report.words import count
-from gpuhooks.cli import common, sweep_plan
-from gpuhooks.cli.sweep_runners import Local, Runner, Slurm, read_script
+from gpuhooks.cli import common
 from gpuhooks.policy import values
-from gpuhooks.records import sweep as sweep_file
-from gpuhooks.records.sweep import DONE, FAILED, Sweep, Trial
-from gpuhooks.study.sweep import runs
-from gpuhooks.system import files
-from gpuhooks.system.errors import Failure, InputError
-from gpuhooks.system.output import same_file
-from gpuhooks.system.text import printable
+from gpuhooks.records.sweep import Trial
+from gpuhooks.study.sweep import plan, script
+from gpuhooks.study.sweep.local_runner import LocalRunner
+from gpuhooks.study.sweep.runner import Runner
+from gpuhooks.study.sweep.slurm_runner import SlurmRunner
+from gpuhooks.study.sweep.submit import Order, dry_run, submit
+from gpuhooks.system.errors import InputError
 
 HELP = "run a job at each setting, in a shuffled order; run it again to resume"
 
@@ -66,64 +57,46 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("name the job script, as in: sweep submit --gpu-clock 705,1410 job.sh")
     if args.repeat < 1:
         raise InputError("--repeat must be 1 or more")
-    points = sweep_plan.points(args.gpu_clock, args.gpu_power)
-    cooldown_s = values.parse_duration(args.cooldown) if args.cooldown else None
-    local = bool(args.local or args.simulate)
-    script = _script(command[0], local)
-    new = Sweep(
-        format=sweep_file.FORMAT,
-        command=[os.path.normpath(command[0]), *command[1:]],
-        script_sha256=hashlib.sha256(script).hexdigest() if script else None,
-        where="local" if local else "slurm",
-        options=_run_options(args) if local else _sbatch_options(args),
-        seed=random.randrange(10**6) if args.seed is None else args.seed,
+    order = Order(
+        points=plan.points(args.gpu_clock, args.gpu_power),
+        repeats=args.repeat,
+        seed=args.seed,
+        retry=args.retry,
+        cooldown_s=values.parse_duration(args.cooldown) if args.cooldown else None,
     )
-    folder = args.dir or f"sweep-{Path(command[0]).stem}"
-    job = (args, folder, command, os.fsdecode(script))
-    runner = Local(*job) if local else Slurm(*job, new.options)
-    sweep_plan.add_trials(new, points, args.repeat)
-    with contextlib.nullcontext() if args.dry_run else _only_submitter(folder):
-        runner.sweep = new
-        if os.path.exists(f"{folder}/{sweep_file.FILE}"):
-            runner.sweep = sweep_file.load(folder)
-            runner.catch_up()
-            runner.sweep = sweep_plan.resumed(runner.sweep, new, points[0], folder)
-        trials = sweep_plan.add_trials(runner.sweep, points, args.repeat)
-        todo = [trial for trial in trials if _is_due(trial, runner, args.retry)]
-        settings = count(len(points), "setting")
-        ends = f"{points[0]} to {points[-1]}" if points[1:] else points[0]
-        common.warn(f"{settings} ({ends}), {count(len(trials), 'run')}, {len(todo)} to start")
-        if args.dry_run:
-            common.print_lines(shlex.join(runner.argv(trial)) for trial in todo)
-            return 0
-        if script:
-            _keep_script(script, command[0], folder)
-        runner.save()
-        try:
-            runner.run(todo, cooldown_s)
-        except KeyboardInterrupt:
-            common.warn("stopped; the same command resumes the sweep")
-            raise
-    return _conclude(folder, trials, args.json)
+    runner = _runner(args, command)
+    if args.dry_run:
+        common.print_lines(map(shlex.join, dry_run(runner, order)))
+        return 0
+    submission = submit(runner, order)
+    if args.json:
+        common.print_json(submission.to_dict())
+    submission.raise_if_failed()
+    when = "" if submission.done else "when they have ended, "
+    common.warn(f"{when}see the results with: gpuhooks sweep report {shlex.quote(runner.folder)}")
+    return 0
 
 
-def _script(name: str, local: bool) -> bytes:
-    """Empty for a program, which only a local sweep can run."""
-    if not os.path.isfile(name):
-        if local and shutil.which(name):
-            return b""
-        raise InputError(f"{printable(name)}: no such script")
-    text = read_script(name)
-    if not local and not text.startswith(b"#!"):
-        raise InputError(f"{printable(name)} is no job script: its first line must begin with #!")
-    return b"" if b"\0" in text else text
+def _runner(args: argparse.Namespace, command: list[str]) -> Runner:
+    def announce(trial: Trial) -> None:
+        if not args.json:
+            print(f"Submitted job {trial.job_id}: {trial.point}, repeat {trial.repeat}")
+
+    local = bool(args.local or args.simulate)
+    job, folder = script.load(command, local), args.dir or f"sweep-{Path(command[0]).stem}"
+    options = _run_options(args) if local else _sbatch_options(args)
+    search = common.search(args)
+    if local:
+        site = _options({"root": args.root, "node": args.node, "config": args.config})
+        return LocalRunner(job, folder, options, search, common.warn, site_options=site)
+    return SlurmRunner(
+        job, folder, options, search, common.warn,
+        same_nodes=args.same_nodes, wait=args.wait, on_submit=announce,
+    )  # fmt: skip
 
 
-def _keep_script(script: bytes, original: str, folder: str) -> None:
-    """It may hold secrets, so the copy is for its owner alone."""
-    if not same_file(original, copy := f"{folder}/job-script"):
-        with files.replacing(copy, mode=0o600) as fd, open(fd, "wb", closefd=False) as file:
-            file.write(script)
+def _options(given: dict[str, str | None]) -> list[str]:
+    return [f"--{name}={value}" for name, value in given.items() if value]
 
 
 def _run_options(args: argparse.Namespace) -> list[str]:
@@ -135,8 +108,7 @@ def _run_options(args: argparse.Namespace) -> list[str]:
         parse_spec(args.simulate)
     if args.gpu_sample:
         values.parse_sample(args.gpu_sample)
-    given = {"simulate": args.simulate, "gpus": args.gpus, "gpu-sample": args.gpu_sample}
-    return [f"--{name}={value}" for name, value in given.items() if value]
+    return _options({"simulate": args.simulate, "gpus": args.gpus, "gpu-sample": args.gpu_sample})
 
 
 def _sbatch_options(args: argparse.Namespace) -> list[str]:
@@ -146,46 +118,3 @@ def _sbatch_options(args: argparse.Namespace) -> list[str]:
         return [word for text in args.sbatch for word in shlex.split(text)]
     except ValueError as error:
         raise InputError(f"--sbatch: {str(error).lower()}") from None
-
-
-@contextlib.contextmanager
-def _only_submitter(folder: str) -> Iterator[None]:
-    os.makedirs(folder, exist_ok=True)
-    with open(f"{folder}/.lock", "a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Failure(f"another `sweep submit` is at work on {folder}") from None
-        except OSError:
-            pass  # Lustre is often mounted without locks
-        yield
-
-
-def _is_due(trial: Trial, runner: Runner, retry: bool) -> bool:
-    if trial.job_id is None or trial.outcome == FAILED:
-        return True
-    if trial.job_id in runner.live:
-        return False
-    if retry:
-        return bool(runs.measure(trial, runner.search).spoiled) or not runner.record(trial)
-    if trial.outcome is None:
-        common.warn(f"nothing tells how job {trial.job_id} ended; --retry would run it again")
-    return False
-
-
-def _conclude(folder: str, trials: list[Trial], as_json: bool) -> int:
-    if as_json:
-        rows = [
-            {**t.point.swept(), "repeat": t.repeat, "job_id": t.job_id, "outcome": t.outcome}
-            for t in trials
-        ]
-        common.print_json({"format": 1, "dir": folder, "runs": rows})
-    if failed := [trial for trial in trials if trial.outcome == FAILED]:
-        first = f"job {failed[0].job_id}" if failed[0].job_id else failed[0].label
-        raise Failure(
-            f"{len(failed)} of {count(len(trials), 'run')} failed, first {first}: "
-            "see its output; the same command runs them again"
-        )
-    when = "" if all(trial.outcome == DONE for trial in trials) else "when they have ended, "
-    common.warn(f"{when}see the results with: gpuhooks sweep report {shlex.quote(folder)}")
-    return 0

@@ -38,26 +38,11 @@ def task_epilog(root: str, node: str) -> int:
 
 
 def _tell(record: str, always: bool) -> None:
-    from gpuhooks.analysis.report.brief import brief, warnings
-    from gpuhooks.analysis.report.job import Run, build_report
-    from gpuhooks.records import store
-    from gpuhooks.records.summary import COMPLETE
-    from gpuhooks.system.deadline import boot_time
+    from gpuhooks.analysis.report.brief import end_of_job_lines
 
-    summary = store.load(record)
-    other_nodes = summary.node_count - 1  # whose records are not to be had from here
-    summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
-    # The totals are some seconds old, and the last power reading stands in for those.
-    lasted_s = boot_time() - summary.started_boot_s
-    for gpu in summary.gpus:
-        seen = summary.totals.gpus.get(gpu.uuid) if summary.totals else None
-        if seen and gpu.energy and gpu.energy.scope == "device" and not seen.failing:
-            gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
-    report = build_report(Run([summary]))
-    report["duration_s"] = lasted_s
-    if warnings(report) or (always and any(gpu["samples"] for gpu in report["gpus"])):
+    if lines := end_of_job_lines(record, always):
         # Slurm drops a TaskEpilog's standard output.
-        print("\n".join(brief(report, other_nodes)), file=sys.stderr, flush=True)
+        print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def _note_ending(labels_path: str, job_id: str) -> None:

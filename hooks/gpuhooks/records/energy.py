@@ -51,9 +51,9 @@ def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
         energy.idle_j = round(max(0, share.idle_j), 3)
         energy.unattributed_j = round(share.unattributed_j, 3)
         energy.scope, energy.split = "share", _split(share)
-    elif (fraction := _fraction(gpu, seen)) is not None:
-        energy.joules, energy.scope = round(joules * fraction, 3), "share"
-        energy.split = "mixed" if seen.shared_s and gpu.mig_share is None else "grant"
+    elif (fraction := _granted_fraction(gpu)) is not None:
+        energy.joules = round(joules * fraction, 3)
+        energy.scope, energy.split = "share", "grant"
     return energy
 
 
@@ -87,10 +87,8 @@ def _integrated(seen: GpuTotals, span_s: float) -> float | None:
     return None if mean_w is None else mean_w * span_s
 
 
-def _fraction(gpu: GpuRecord, seen: GpuTotals) -> float | None:
-    """For a job that no sampler saw, and for old records."""
+def _granted_fraction(gpu: GpuRecord) -> float | None:
+    """For a job that no sampler saw. None if it had the whole GPU."""
     if gpu.mig_share is not None:
         return gpu.mig_share
-    if seen.shared_s and seen.integrated_j:
-        return seen.share_j / seen.integrated_j
     return 1 / gpu.jobs_at_start if gpu.jobs_at_start > 1 else None

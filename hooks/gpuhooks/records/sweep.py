@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.errors import InputError
 
 FILE, FORMAT = "sweep.json", 1

@@ -177,8 +177,6 @@ class GpuTotals:
     integrated_j: float = 0.0
     integrated_s: float = 0.0
     share: Optional[Share] = None
-    share_j: float = 0.0  # in records from before `share`: this job's part of integrated_j
-    shared_s: float = 0.0
     counter_mj: Optional[int] = None
     integrated_j_at_counter: float = 0.0
     counter_resets: int = 0

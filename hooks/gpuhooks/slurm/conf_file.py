@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpuhooks.system import decoding
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -73,7 +74,11 @@ class _Reader:
             raise InputError(f"can't read {path}: {error.strerror}") from error
         if b"\0" in data:
             raise InputError(f"{path} holds NUL bytes: it must be plain text, and not UTF-16")
-        return data.decode("utf-8-sig", "surrogateescape")
+        try:
+            # Slurm keeps bytes that are not UTF-8, as in a comment or a path, and so do we.
+            return decoding.decode(data, "surrogateescape")
+        except UnicodeDecodeError:  # It only begins as UTF-16 does.
+            raise InputError(f"{path} must be plain text, and not UTF-16") from None
 
     def lines(self, path: str, text: str, parents: tuple[str, ...]) -> Iterator[Line]:
         for line in _logical_lines(path, text):

@@ -81,6 +81,8 @@ FORMS = {
     "tabs": "gpu\tmtemp\tpwr\tsm\n0\t\t100\t20\n0\t\t200\t40\n",
     "windows": "\ufeff" + (HEADER + ROWS).replace("\n", "\r\n"),
     "powershell": (HEADER + ROWS).replace("\n", "\r\n").encode("utf-16"),
+    "gzipped powershell": gzip.compress((HEADER + ROWS).encode("utf-16")),
+    "truncated by logrotate": "\0" * 100 + HEADER + ROWS,
     "latin-1": ("# température\n" + HEADER + ROWS).encode("latin-1"),
     "gzip": gzip.compress((HEADER + ROWS).encode()),
     "repeated": HEADER + ROWS.replace("\n", "\n\n" + HEADER),
@@ -204,6 +206,13 @@ def test_a_last_row_cut_anywhere_gives_no_wrong_number(column, row):
 )
 def test_bad_input_is_refused_with_its_cause(run, text, why):
     assert why in run(text, status=2)[1]
+
+
+def test_pmons_rounds_are_an_interval_apart(cli):
+    rows = "".join(f"0 {pid} C 5 app\n" for pid in (7, 8, 7, 8, "-", "-", 9))
+    written = cli("# gpu pid type sm command\n" + rows, "--interval=2s", "--format=csv").out
+    found = csv.DictReader(written.splitlines())
+    assert [float(row["elapsed_s"]) for row in found] == [0, 0, 2, 2, 4, 6, 8]
 
 
 def test_the_input_is_never_the_output(cli, tmp_path):

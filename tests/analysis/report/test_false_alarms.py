@@ -16,7 +16,7 @@ def replay(tmp_path):
 
 
 def kinds_of(summary):
-    return [found["kind"] for found in findings([summary])]
+    return [found.kind for found in findings([summary])]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 
 from gpuhooks.analysis.report.brief import brief
 from gpuhooks.analysis.report.findings import findings
-from gpuhooks.analysis.report.job import Run, build_report
+from gpuhooks.analysis.report.job import report_without_marks
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.node.capture import processes
 from gpuhooks.node.capture.foreign import place_in
 from gpuhooks.policy.plan import Policing
@@ -39,7 +40,7 @@ def life(replay, *stages, step_s=10, **job):
 
 
 def by_kind(*summaries):
-    return {found["kind"]: found for found in findings(summaries)}
+    return {found.kind: found.to_dict() for found in findings(summaries)}
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_a_straggler_stands_out_from_peers_that_do_the_same(replay, odd_one, wor
         replay.show(index, **usual | (odd_one if index == 2 else {}))
     replay.run(40, 10)
     found = findings([replay.end(claim)])
-    assert [(f["kind"], f["gpus"], f["message"].split(" (")[0]) for f in found] == (
+    assert [(f.kind, f.gpus, f.message.split(" (")[0]) for f in found] == (
         [("straggler", ["n1:2"], words)] if words else []
     )
 
@@ -193,8 +194,8 @@ def test_heat_is_a_finding_and_the_power_cap_a_line(replay):
     for index, reasons in enumerate(("0x4", "0x20")):
         replay.show(index, 700, 100, memory={replay.pids[7][0]: 40000}, event_reasons=reasons)
     replay.run(5)
-    report = build_report(Run([replay.end(claim)]))
-    assert [(f["kind"], f["gpus"], f["cause"]) for f in report["findings"]] == [
+    report = report_without_marks(Run([replay.end(claim)]))
+    assert [(f.kind, f.gpus, f.facts["cause"]) for f in report.findings] == [
         ("throttled", ["n1:1"], "heat")
     ]
     assert brief(report) == [
@@ -219,7 +220,7 @@ def test_a_stranger_is_named_and_neither_a_neighbour_nor_the_mps_server_is_one(r
     replay.run(10)
     replay.show(util=100, memory={**ours, miner: 2048, hold: 30720, stray: 5}, work={server: 100})
     replay.run(6)
-    found = {f["pid"]: f for f in findings([replay.end(claim)])}
+    found = {f.facts["pid"]: f.to_dict() for f in findings([replay.end(claim)])}
     user = pwd.getpwuid(os.getuid()).pw_name
     assert set(found) == {miner, hold, stray}
     assert found[miner]["message"].startswith(f"n1:0: PID {miner} (miner\\x1b) of {user}")
@@ -245,8 +246,8 @@ def test_a_display_server_is_no_alarm(replay, held_mib, util, severity, advice):
     replay.show(util=100, memory={pid: 60000, xorg: held_mib}, work={pid: 100 - util, xorg: util})
     replay.run(10)
     (found,) = findings([replay.end(claim)])
-    assert (found["kind"], found["severity"], found["util_peak_pct"]) == ("foreign", severity, util)
-    assert advice in found["advice"]
+    assert (found.kind, found.severity, found.facts["util_peak_pct"]) == ("foreign", severity, util)
+    assert advice in found.advice
 
 
 @pytest.mark.parametrize(
@@ -279,7 +280,7 @@ def test_xid_and_ecc_errors_reach_the_job_that_they_struck_even_at_its_very_end(
     with replay.sim.changing(0) as state:
         state.ecc_errors = 5
     found = findings([replay.end(struck)])
-    assert [(f["kind"], f["message"], "admins" in f["advice"]) for f in found] == [
+    assert [(f.kind, f.message, "admins" in f.advice) for f in found] == [
         ("fault", "n1:0: Xid 31: an illegal memory access", False),
         ("fault", "n1:0: Xid 48: a double-bit ECC error", True),
         ("fault", "n1:0: 2 uncorrected ECC errors", True),
@@ -299,7 +300,7 @@ def test_a_long_jobs_summary_has_a_last_minute_peak_and_the_fault_that_ended_it(
             replay.run(1)
         change()
         replay.run(1)
-        return build_report(Run([store.load(claim.record)]))
+        return report_without_marks(Run([store.load(claim.record)])).to_dict()
 
     def crash():
         replay.sim.raise_xid(0, 31)

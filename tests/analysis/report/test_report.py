@@ -135,9 +135,6 @@ def test_an_array_has_a_row_for_each_element(spool, cli, report):
     assert ("2 attempts, 40." in out, err) == (True, "")
     assert "only of 0, 1" in cli("report", 31, "--attempt=2", status=1).err
 
-    shutil.rmtree(spool / str(os.getuid()) / arrays.FOLDER)  # as an earlier release left it
-    assert (report(20), report("20_2")) == (whole, one)
-
 
 def test_wait_for_an_array_lasts_until_every_element_has_ended(spool, cli, report, meanwhile):
     element(spool, 21, 0, array_task_count="2")

@@ -125,6 +125,24 @@ def test_a_records_last_line_counts_and_damage_costs_no_other(close, cli, tmp_pa
     assert "need a newer gpuhooks" in cli("usage", 1)
 
 
+@pytest.mark.parametrize(
+    ("saved", "hours", "damaged"),
+    [
+        (lambda data: data.decode().encode("utf-16"), 2, 0),
+        (lambda data: b"\0" * 8 + b"\n" + data, 2, 1),
+        (lambda data: data.replace(b'"u1"', b'"u\xff"', 1), 1, 1),
+    ],
+    ids=["saved by PowerShell", "zeroed by a crash", "a byte that is not text"],
+)
+def test_a_days_file_loses_only_its_damaged_lines(close, cli, tmp_path, saved, hours, damaged):
+    for job in (1, 2):
+        close(job, [gpu_of("n1", 0)])
+    for path in tmp_path.glob("ledger/n1/*"):
+        path.write_bytes(saved(path.read_bytes()))
+    result = cli(f"usage --json --ledger {tmp_path}/ledger")
+    assert (result["total"]["gpu_hours"], result["damaged_lines"]) == (hours, damaged)
+
+
 def test_a_line_is_read_whole_whatever_its_name_and_the_order_of_its_keys(close, cli, tmp_path):
     names = ["plain", "run[3]", ',"gpus":[', "last"]
     at_noon = time.time() % DAY / DAY + 0.5  # so that they share a file

@@ -6,7 +6,8 @@ import time
 import pytest
 
 from gpuhooks.analysis.report.findings import findings
-from gpuhooks.analysis.report.parts import gpu_part, share_line
+from gpuhooks.analysis.report.gpus import gpu_report
+from gpuhooks.analysis.report.heading import share_line
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import rows
 from gpuhooks.records.energy import weight
@@ -37,12 +38,12 @@ def test_energy_goes_by_measured_use_and_a_strangers_to_nobody(replay):
     replay.run(20)
     ended = [replay.end(job) for job in jobs]
     assert parts(*ended) == pytest.approx([6000, 2000, 0, 3000, 2000], rel=0.01)
-    first, _, waiting = (gpu_part(summary, summary.gpus[0]) for summary in ended)
-    assert (first["energy_scope"], first["energy_split"]) == ("share", "use")
+    first, _, waiting = (gpu_report(summary, summary.gpus[0]) for summary in ended)
+    assert (first.energy_scope, first.energy_split) == ("share", "use")
     assert "an estimate, by measured use" in share_line([first])
-    assert (first["memory_peak_mib"], first["util_mean_pct"]) == (1000, 40)
-    assert (waiting["memory_peak_mib"], waiting["util_mean_pct"]) == (3000, 0)
-    assert [found["kind"] for found in findings(ended[2:])] == ["holding", "foreign"]
+    assert (first.memory_peak_mib, first.util_mean_pct) == (1000, 40)
+    assert (waiting.memory_peak_mib, waiting.util_mean_pct) == (3000, 0)
+    assert [found.kind for found in findings(ended[2:])] == ["holding", "foreign"]
     assert [weight(summary, summary.gpus[0]) for summary in ended] == pytest.approx([1 / 3] * 3)
 
 
@@ -56,8 +57,8 @@ def test_under_mps_it_goes_by_the_granted_share_of_those_that_have_a_client(repl
     replay.run(10)
     ended = [replay.end(job) for job in jobs]
     assert parts(*ended) == pytest.approx([1000, 3000, 0, 1200, 0], rel=0.01)
-    client = gpu_part(ended[0], ended[0].gpus[0])
-    assert (client["energy_split"], client["memory_peak_mib"]) == ("grant", 400)
+    client = gpu_report(ended[0], ended[0].gpus[0])
+    assert (client.energy_split, client.memory_peak_mib) == ("grant", 400)
     assert findings(ended[:2]) == []
     assert weight(ended[1], ended[1].gpus[0]) == 0.3
 
@@ -115,21 +116,21 @@ def test_a_mig_job_gets_its_own_slices_figures(tmp_path, model):
         replay.run(12)
         replay.sim.raise_xid(0, 31, mig=2)
         ended = [replay.end(job) for job in jobs]
-    working, waiting = (gpu_part(summary, summary.gpus[0]) for summary in ended)
-    assert (working["memory_peak_mib"], working["memory_total_mib"]) == (1008, 10240)
-    assert (waiting["memory_peak_mib"], waiting["util_mean_pct"]) == (2008, None)
+    working, waiting = (gpu_report(summary, summary.gpus[0]) for summary in ended)
+    assert (working.memory_peak_mib, working.memory_total_mib) == (1008, 10240)
+    assert (waiting.memory_peak_mib, waiting.util_mean_pct) == (2008, None)
     for summary, pid, memory_mib in zip(ended, (small, large), (1000, 2000)):
         (process,) = summary.totals.processes.values()
         assert (process.pid, process.gpu_memory_peak_mib) == (pid, memory_mib)
     assert {row["memory_used_mib"] for row in rows.read(jobs[1].record, rows.SAMPLES)} == {"2008"}
     assert sum(parts(*ended)) == pytest.approx(3600)
     assert findings(ended[:1]) == []
-    kinds = [found["kind"] for found in findings(ended[1:])]
+    kinds = [found.kind for found in findings(ended[1:])]
     if model == "h100":
-        assert (working["sm_active_mean_pct"], waiting["sm_active_mean_pct"]) == (95, 0)
-        assert working["energy_j"] > 0.8 * 3600 > 0.1 * 3600 > waiting["energy_j"]
+        assert (working.sm_active_mean_pct, waiting.sm_active_mean_pct) == (95, 0)
+        assert working.energy_j > 0.8 * 3600 > 0.1 * 3600 > waiting.energy_j
         assert kinds == ["fault", "holding"]
     else:
-        assert (working["sm_active_mean_pct"], working["energy_split"]) == (None, "grant")
+        assert (working.sm_active_mean_pct, working.energy_split) == (None, "grant")
         assert parts(*ended) == pytest.approx([450, 1350, 1800, 0])
         assert kinds == ["fault"]

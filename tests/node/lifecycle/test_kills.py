@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from gpuhooks.analysis.report.job import Run, build_report
+from gpuhooks.analysis.report.job import report_without_marks
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.node.control import wake
 from gpuhooks.records import store
 from support.forkserver import AFTER_RETURN, ForkServer
@@ -25,7 +26,7 @@ def hooks(node):
 
 def report_of(node, job):
     (folder,) = node.records(job)
-    return build_report(Run([store.load(str(folder))]))
+    return report_without_marks(Run([store.load(str(folder))])).to_dict()
 
 
 def next_job_finds_the_baseline(node, hooks, job, others):

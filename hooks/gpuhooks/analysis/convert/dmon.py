@@ -8,10 +8,10 @@ import datetime
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuhooks.analysis.convert.table import FROM_DMON, Cell
-from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -191,6 +191,7 @@ def _split(line: str, separator: str | None) -> list[str]:
         return line.replace('"', "").split()
     cells = line.split(separator)
     if '"' in line:
+        # A line that is not CSV keeps its quotes, and is then skipped or refused as a row.
         with contextlib.suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
@@ -216,7 +217,7 @@ def _value(name: str, cell: str) -> Cell:
 @functools.lru_cache(8)
 def _date(text: str) -> datetime.date:
     if match := _DATE.fullmatch(text):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # There is no such day.
             if (date := datetime.date(*map(int, match.groups()))).year >= 1971:
                 return date
     raise ValueError(f"'{printable(text, 40)}' is not a date such as 20260301 or 2026-03-01")

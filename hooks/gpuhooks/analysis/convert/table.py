@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Union
-
-from gpuhooks.records.rows import safe_cell as safe_cell
-from gpuhooks.system.data import dataclass, field
 
 Cell = Union[str, int, float, None]
 TEXT, INTEGER, REAL = "TEXT", "INTEGER", "REAL"

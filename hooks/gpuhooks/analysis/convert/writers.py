@@ -13,8 +13,9 @@ from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import IO, TYPE_CHECKING
 
-from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Cell, Table, safe_cell
-from gpuhooks.analysis.extra import needed_for
+from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Cell, Table
+from gpuhooks.analysis.optional_libraries import needed_for
+from gpuhooks.records.rows import safe_cell
 from gpuhooks.system import files
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
@@ -102,10 +103,11 @@ def _make_table(database: Connection, table: Table, path: str, name: str, append
             "add to it with --append, or name another with --table"
         )
     lacking = [f"{_quoted(c)} {kind}" for c, kind in table.columns.items() if c not in there]
-    if not there:
+    if there:
+        for column in lacking:
+            database.execute(f"ALTER TABLE {_quoted(name)} ADD COLUMN {column}")
+    else:
         database.execute(f"CREATE TABLE {_quoted(name)} ({', '.join(lacking)})")
-    for column in lacking if there else ():
-        database.execute(f"ALTER TABLE {_quoted(name)} ADD COLUMN {column}")
     if "job_id" in table.columns:
         index = _quoted(f"{name}_by_job")
         database.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {_quoted(name)} (job_id, node)")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from gpuhooks.system.data import dataclass
+from dataclasses import dataclass
+
+from gpuhooks.analysis.report.model import Facts
 
 
 @dataclass
-class Found:
+class Evidence:
     """Those with the same kind and text become one finding, so the text has no measured figure."""
 
     kind: str
     text: str
     seconds: float | None = None
     joules: float | None = None
-    wasted: bool = False  # its seconds are GPU time that went unused
-    advice: str | None = None  # in place of the kind's
-    facts: dict[str, object] | None = None  # more keys for JSON
+    wasted: bool = False  # Its seconds are GPU time that went unused.
+    advice: str | None = None  # This replaces the usual advice for its kind.
+    facts: Facts | None = None
     harmless: bool = False
 
 

@@ -4,83 +4,146 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gpuhooks.analysis.report.formatting import count, joules, local_time, outcome, watt_hours
+from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import fold
-from gpuhooks.analysis.report.parts import Report, power_cap_line, share_line
-from gpuhooks.analysis.report.words import (
-    count,
-    estimated,
-    joules,
-    local_time,
-    outcome,
-    place,
-    watt_hours,
-)
 from gpuhooks.system.text import duration, printable
 
-
-def heading(report: Report) -> list[str]:
-    title = f"Job {report['job_id']}" + (f" ({report['name']})" if report["name"] else "")
-    if report["array_job_id"]:
-        title += f", array element {report['array_job_id']}_{report['array_task_id']}"
-    title += f", attempt {report['attempt']}" if report["attempt"] else ""
-    title += f" of {report['user']}: {outcome(report)}"
-    title += "" if report["complete"] or report["running"] else ", record incomplete"
-    title += "  [SIMULATED GPUs]" if report["simulated"] else ""
-    gpus = report["gpus"]
-    models = ", ".join(dict.fromkeys(gpu["name"] for gpu in gpus))
-    where = f"{count(len(gpus), 'GPU')}{f' ({models})' if models else ''}"
-    where += f" on {count(len(report['nodes']), 'node')}"
-    when = f"{duration(report['duration_s'])} from {local_time(report['started_at'])}"
-    return [printable(line) for line in (title, f"{where}, {when}", energy_line(report, gpus))]
+_SIMULATED = "  [SIMULATED GPUs]"
+_SPLITS = {
+    "use": "measured use",
+    "grant": "the share granted",
+    "mixed": "measured use where the driver showed it, else by the share granted",
+}
 
 
-def energy_line(report: Report, gpus: Sequence[Report]) -> str:
-    if (energy := report["energy_j"]) is None:
+def heading(report: JobReport) -> list[str]:
+    title = f"Job {report.job_id}"
+    if report.name:
+        title += f" ({report.name})"
+    if report.array_job_id:
+        title += f", array element {report.array_job_id}_{report.array_task_id}"
+    if report.attempt:
+        title += f", attempt {report.attempt}"
+    title += f" of {report.user}: {outcome(report)}"
+    if not report.complete and not report.running:
+        title += ", record incomplete"
+    if report.simulated:
+        title += _SIMULATED
+    where = count(len(report.gpus), "GPU")
+    if models := ", ".join(dict.fromkeys(gpu.name for gpu in report.gpus)):
+        where += f" ({models})"
+    where += f" on {count(len(report.nodes), 'node')}"
+    when = f"{duration(report.duration_s)} from {local_time(report.started_at)}"
+    lines = (title, f"{where}, {when}", _energy_line(report, report.gpus))
+    return [printable(line) for line in lines]
+
+
+def array_heading(report: ArrayReport) -> list[str]:
+    title = f"Array {report.array_job_id}"
+    if report.name:
+        title += f" ({report.name})"
+    title += f" of {report.user}"
+    if report.simulated:
+        title += _SIMULATED
+    # A later attempt of an element replaces an earlier one.
+    ends = list({element.array_task_id: outcome(element) for element in report.elements}.values())
+    counts = ", ".join(f"{end} ({ends.count(end)})" for end in dict.fromkeys(ends))
+    recorded = f"{count(len(ends), 'element')} recorded: {counts}"
+    if report.unrecorded_elements:
+        recorded += f"; {report.unrecorded_elements:,} more with no record"
+    gpus = [gpu for element in report.elements for gpu in element.gpus]
+    return [printable(line) for line in (title, recorded, _energy_line(report, gpus))]
+
+
+def _energy_line(report: JobReport | ArrayReport, gpus: Sequence[GpuReport]) -> str:
+    if report.energy_j is None:
         return "Energy: unknown"
-    line = f"Energy: {joules(energy)} ({watt_hours(energy)})"
-    line += " so far" * report["running"] + ", of only some GPUs" * report["energy_partial"]
-    return str(line + ", partly estimated (~)" * any(map(estimated, gpus)))
+    line = f"Energy: {joules(report.energy_j)} ({watt_hours(report.energy_j)})"
+    if report.running:
+        line += " so far"
+    if report.energy_partial:
+        line += ", of only some GPUs"
+    if any(gpu.energy_estimated for gpu in gpus):
+        line += ", partly estimated (~)"
+    return line
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: JobReport) -> list[str]:
     """What is worth a line, and is no finding."""
     moves: dict[str, list[str]] = {}
-    for window in report["node_windows"]:
-        start_s = window["started_at"] - report["started_at"]
-        end_s = start_s + (window["duration_s"] or 0)
-        for what, key, at_s in (("joined", "joined_late", start_s), ("left", "left_early", end_s)):
-            if window[key]:
-                when = duration(round(at_s))
-                moves.setdefault(f"{what} the job after {when}", []).append(window["node"])
-    lines = [share_line(report["gpus"]), power_cap_line(report["gpus"])]
+
+    def note(node: str, what: str, at_s: float) -> None:
+        moves.setdefault(f"{what} the job after {duration(round(at_s))}", []).append(node)
+
+    for window in report.node_windows:
+        start_s = window.started_at - report.started_at
+        if window.joined_late:
+            note(window.node, "joined", start_s)
+        if window.left_early:
+            note(window.node, "left", start_s + (window.duration_s or 0))
+    lines = [share_line(report.gpus), power_cap_line(report.gpus)]
     lines += [f"{fold(names)} {move}" for move, names in moves.items()]
     return [printable(line) for line in lines if line]
 
 
-def setup(report: Report) -> list[str]:
-    """The driver, VBIOS and policy in force. Where GPUs differ, it says which had what."""
-
-    def line(title: str, text_of: Callable[[Report], str | None]) -> list[str]:
-        groups: dict[str, list[Report]] = {}
-        for gpu in report["gpus"]:
-            groups.setdefault(text_of(gpu) or "unknown", []).append(gpu)
-        texts = [t + f" on {_places(its, report)}" * (len(groups) > 1) for t, its in groups.items()]
-        return [f"{title} {'; '.join(texts)}"] if set(groups) - {"unknown"} else []
-
-    def policy(gpu: Report) -> str | None:
-        rule = f"rule {gpu['rule']}" if gpu["rule"] else "no rule"
-        baseline = f", baseline {gpu['baseline']}" if gpu["baseline"] else ""
-        return f"{gpu['mode']}, {rule}{baseline}" if gpu["mode"] else None
-
-    versions = line("Driver", lambda gpu: gpu["driver_version"])
-    versions += line("VBIOS", lambda gpu: gpu["vbios_version"])
-    config = f" (config {report['config_sha256'][:8]})" if report["config_sha256"] else ""
-    found = [", ".join(versions), *(text + config for text in line("Policy:", policy))]
-    return [printable(text) for text in found if text]
+def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
+    """Hard work runs at the cap, so this is no finding."""
+    if not (capped := [pct for gpu in gpus if (pct := gpu.power_capped_pct or 0) >= 10]):
+        return None
+    which = f"{len(capped)} of {len(gpus)} GPUs ran" if len(gpus) > 1 else "The GPU ran"
+    mean_pct = sum(capped) / len(capped)
+    return f"{which} at the power cap for {mean_pct:.0f} % of the time, as is usual under full load"
 
 
-def _places(gpus: Sequence[Report], report: Report) -> str:
-    nodes = {gpu["node"] for gpu in gpus}
-    if sum(gpu["node"] in nodes for gpu in report["gpus"]) == len(gpus):
+def share_line(gpus: Sequence[GpuReport]) -> str | None:
+    if not (splits := {gpu.energy_split for gpu in gpus if gpu.energy_split is not None}):
+        return None
+    method = _SPLITS.get(splits.pop() if len(splits) == 1 else "mixed")
+    line = f"Shared GPU: the energy is an estimate, by {method}"
+    rest = {
+        "idle": sum(gpu.energy_idle_j or 0 for gpu in gpus),
+        "unattributed": sum(gpu.energy_unattributed_j or 0 for gpu in gpus),
+    }
+    if named := [f"{energy_j:,.0f} J {kind}" for kind, energy_j in rest.items() if energy_j >= 0.5]:
+        line += f"; beside it, {' and '.join(named)}"
+    return line
+
+
+def setup(report: JobReport) -> list[str]:
+    """The driver, VBIOS and policy in force."""
+    driver = _by_gpu(report, "Driver", lambda gpu: gpu.driver_version)
+    vbios = _by_gpu(report, "VBIOS", lambda gpu: gpu.vbios_version)
+    policy = _by_gpu(report, "Policy:", _policy)
+    if policy and report.config_sha256:
+        policy += f" (config {report.config_sha256[:8]})"
+    versions = ", ".join(filter(None, (driver, vbios)))
+    return [printable(line) for line in (versions, policy) if line]
+
+
+def _policy(gpu: GpuReport) -> str | None:
+    rule = f"rule {gpu.rule}" if gpu.rule else "no rule"
+    baseline = f", baseline {gpu.baseline}" if gpu.baseline else ""
+    return f"{gpu.mode}, {rule}{baseline}" if gpu.mode else None
+
+
+def _by_gpu(
+    report: JobReport, title: str, text_of: Callable[[GpuReport], str | None]
+) -> str | None:
+    """Where the GPUs differ, this says which had what. It is None if nothing is known."""
+    groups: dict[str, list[GpuReport]] = {}
+    for gpu in report.gpus:
+        groups.setdefault(text_of(gpu) or "unknown", []).append(gpu)
+    if set(groups) <= {"unknown"}:
+        return None
+    texts = list(groups)
+    if len(groups) > 1:
+        texts = [f"{text} on {_places(gpus, report)}" for text, gpus in groups.items()]
+    return f"{title} {'; '.join(texts)}"
+
+
+def _places(gpus: Sequence[GpuReport], report: JobReport) -> str:
+    nodes = {gpu.node for gpu in gpus}
+    if sum(gpu.node in nodes for gpu in report.gpus) == len(gpus):
         return fold(nodes)
-    return ", ".join(map(place, gpus)) if len(gpus) <= 4 else count(len(gpus), "GPU")
+    return ", ".join(gpu.place for gpu in gpus) if len(gpus) <= 4 else count(len(gpus), "GPU")

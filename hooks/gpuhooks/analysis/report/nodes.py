@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
-from gpuhooks.analysis.report.parts import Report
+from gpuhooks.analysis.report.model import NodeWindow
 from gpuhooks.records.summary import COMPLETE, INCOMPLETE, RUNNING, Summary
 from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import InputError
@@ -29,6 +29,7 @@ def listed(nodes: Iterable[Summary]) -> set[str]:
     """All that were the job's at any of these nodes' Prologs."""
     names: set[str] = set()
     for text in {node.nodelist for node in nodes if node.nodelist and node.node_count > 1}:
+        # A user can edit a record in the archive, so its list may be malformed.
         with contextlib.suppress(InputError):
             names.update(hostlist.expand(text))
     return names
@@ -38,20 +39,20 @@ def missing(nodes: Sequence[Summary]) -> list[str]:
     return sorted(listed(nodes) - {node.node for node in nodes}, key=natural)
 
 
-def windows(nodes: Sequence[Summary]) -> list[Report]:
+def windows(nodes: Sequence[Summary]) -> list[NodeWindow]:
     start = min(node.started_at for node in nodes)
     # A record that no Epilog closed may have been closed long after the job.
     end = max((ended_at(node) for node in nodes if node.state != INCOMPLETE), default=start)
     skew_s = max(_SKEW_S, _SKEW_PART * (end - start))
     return [
-        {
-            "node": node.node,
-            "started_at": round(node.started_at, 3),
-            "duration_s": node.duration_s,
-            "running": node.state == RUNNING,
-            "joined_late": node.started_at - start > skew_s,
-            "left_early": node.state == COMPLETE and end - ended_at(node) > skew_s,
-        }
+        NodeWindow(
+            node=node.node,
+            started_at=round(node.started_at, 3),
+            duration_s=node.duration_s,
+            running=node.state == RUNNING,
+            joined_late=node.started_at - start > skew_s,
+            left_early=node.state == COMPLETE and end - ended_at(node) > skew_s,
+        )
         for node in nodes
     ]
 

@@ -6,11 +6,12 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.records import rows
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, gap_limit_s
-from gpuhooks.system.data import dataclass, field
+from gpuhooks.records.totals import gap_limit_s
 
 Span = tuple[float, float]
 Clock = tuple[float, float, bool]  # time, MHz, and whether the GPU was under load
@@ -121,8 +122,7 @@ def from_totals(node: Summary, gpu: GpuRecord) -> Curve | None:
     """An estimate that reads no rows: the job's energy, spread as its few means of power are."""
     if not gpu.energy or not node.duration_s:
         return None
-    seen = (node.totals.gpus.get(gpu.uuid) if node.totals else None) or GpuTotals()
-    series = seen.series.get("power_w")
+    series = totals_of(node, gpu).series.get("power_w")
     means = series.means() if series else []
     if not series or series.width_s <= 0 or not (known := [mean for mean in means if mean]):
         return Curve([0.0, node.duration_s], [0.0, gpu.energy.joules], estimate=True)
@@ -134,10 +134,10 @@ def from_totals(node: Summary, gpu: GpuRecord) -> Curve | None:
     return Curve(times, [0.0, *joules], estimate=True)
 
 
-def total(parts: Sequence[tuple[float, Curve]]) -> Curve:
+def total(curves: Sequence[tuple[float, Curve]]) -> Curve:
     """The sum, in Unix time, of curves that each come with their node's `zero_time`."""
     changes: dict[float, float] = {}  # of the watts
-    for zero, curve in parts:
+    for zero, curve in curves:
         before = 0.0
         for start, end, low, high in zip(
             curve.times, curve.times[1:], curve.joules, curve.joules[1:]

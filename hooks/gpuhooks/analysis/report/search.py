@@ -10,11 +10,10 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from gpuhooks.analysis.report.job import Run
 from gpuhooks.analysis.report.nodes import ended_at, listed
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import arrays, store
 from gpuhooks.records.summary import RUNNING, Summary
-from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
@@ -24,15 +23,17 @@ _CLOCK_SLACK_S = 600.0
 _JOB_ID = re.compile(r"[0-9]{1,10}")
 
 
-@dataclass
 class Search:
-    roots: Sequence[str]  # the first copy of a record is preferred, so the spool comes first
-    warn: Callable[[str], None]
-    archive: str | None = None  # which of the roots that is
+    def __init__(
+        self, roots: Sequence[str], warn: Callable[[str], None], archive: str | None = None
+    ) -> None:
+        """The first copy of a record is preferred, so the spool comes first among `roots`.
 
-    def __post_init__(self) -> None:
-        self._places = list(dict.fromkeys(self.roots))
-        self.warn = functools.cache(self.warn)  # each warning once, however often we look
+        `archive` says which of them is the archive.
+        """
+        self._places = list(dict.fromkeys(roots))
+        self.archive = archive
+        self.warn = functools.cache(warn)  # Each warning is given once, however often we look.
         self.look_again()
 
     def look_again(self) -> None:
@@ -93,17 +94,7 @@ class Search:
             for owner in _owners(root) if uid is None else [str(uid)]:
                 indexed = arrays.elements(f"{root}/{owner}", array)
                 jobs.update((owner, job) for its_task, job in indexed if task in (None, its_task))
-                if not indexed:
-                    jobs.update((owner, job) for job in self._unindexed(f"{root}/{owner}", array))
         return {f"{o}/{job}": [f"{root}/{o}/{job}" for root in self.roots] for o, job in jobs}
-
-    def _unindexed(self, owner_folder: str, array: str) -> list[str]:
-        """For records older than the index. No element's id is less than the array's."""
-        first = next(iter(store.records_in(f"{owner_folder}/{array}")), None)
-        if not first or not (summary := self._load(first)) or summary.array_job_id != array:
-            return []
-        names = map(os.path.basename, store.records_in(owner_folder))
-        return [job for job in names if _JOB_ID.fullmatch(job) and int(job) >= int(array)]
 
     def recent(
         self, uid: int | None, count: int | None, since: float = 0, name: str | None = None
@@ -121,7 +112,7 @@ class Search:
                 run
                 for run in self._runs(path for _, path in found)
                 if run.started_at >= since
-                and (name is None or fnmatch.fnmatchcase(run.any_node("name") or "", name))
+                and (name is None or fnmatch.fnmatchcase(run.name or "", name))
             ]
 
         jobs = itertools.islice(
@@ -149,7 +140,7 @@ class Search:
 
     def _load(self, folder: str) -> Summary | None:
         if not os.access(os.path.join(folder, store.SUMMARY), os.R_OK):
-            return None  # someone else's, or being written
+            return None  # It is someone else's, or is still being written.
         try:
             summary = store.load(folder)
         except Failure as error:

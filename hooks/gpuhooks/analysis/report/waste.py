@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gpuhooks.analysis.report.evidence import Found, tenths
+from gpuhooks.analysis.report.evidence import Evidence, tenths
+from gpuhooks.analysis.report.model import Facts
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Spent, Stat
 
@@ -21,11 +22,9 @@ _NONE = Stat()
 Place = tuple[Summary, GpuRecord, GpuTotals]
 
 
-def of_gpu(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[Found]:
+def of_gpu(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[Evidence]:
     if seen.samples < _MIN_SAMPLES:
         return []
-    if not seen.part.weight:
-        return list(_by_means(seen))
     found = [*_quiet(node, seen)]
     if _is_shallow(node, seen):
         found.append(_spent("shallow", "looks busy, but its SMs were nearly empty", seen.shallow))
@@ -45,11 +44,11 @@ def _is_shallow(node: Summary, seen: GpuTotals) -> bool:
     return of_its_own < (_mean(seen, "util_pct") or 0) / 10
 
 
-def _spent(kind: str, text: str, spent: Spent, facts: dict[str, object] | None = None) -> Found:
-    return Found(kind, text, spent.seconds, spent.joules or None, wasted=True, facts=facts)
+def _spent(kind: str, text: str, spent: Spent, facts: Facts | None = None) -> Evidence:
+    return Evidence(kind, text, spent.seconds, spent.joules or None, wasted=True, facts=facts)
 
 
-def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Found]:
+def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Evidence]:
     hardly_worked = seen.wasted_s >= _NEXT_TO_ALL * seen.measured_s > 0
     if node.state == RUNNING and seen.measured_s < _STILL_STARTING_S and not seen.worked_s:
         return
@@ -75,31 +74,15 @@ def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Found]:
         yield _spent("holding", texts[1], quiet.holding, {"memory_mib": quiet.memory_peak_mib})
 
 
-def _token_work(seen: GpuTotals) -> Found:
+def _token_work(seen: GpuTotals) -> Evidence:
     """A kernel now and then, as from a keep-alive loop, leaves no long stretch."""
     memory_mib = seen.stats.get("memory_used_mib", _NONE).mean or 0
     joules = seen.integrated_j * seen.wasted_s / seen.measured_s if seen.share is None else 0
     spent = Spent(seen.wasted_s, joules)
     if memory_mib < HOLDING_MIB:
         return _spent("idle", "allocated, but next to no work was seen", spent)
-    facts: dict[str, object] = {"memory_mib": round(memory_mib)}
+    facts: Facts = {"memory_mib": round(memory_mib)}
     return _spent("holding", "memory was held, but next to no work was done", spent, facts)
-
-
-def _by_means(seen: GpuTotals) -> Iterator[Found]:
-    """For records from before quiet time was counted."""
-    util, memory, sm_active = (
-        seen.stats.get(column, _NONE) for column in ("util_pct", "memory_used_mib", "sm_active_pct")
-    )
-    spent = Spent(seen.integrated_s, seen.integrated_j)
-    if util.mean is None:
-        return
-    if util.mean < 1 and (memory.peak or 0) >= HOLDING_MIB:
-        yield _spent("holding", "memory was held, but next to no work was done", spent)
-    elif util.peak == 0:
-        yield _spent("idle", "allocated, but no work was seen", spent)
-    elif util.mean >= 50 and sm_active.mean is not None and sm_active.mean < util.mean / 10:
-        yield _spent("shallow", "looks busy, but its SMs were nearly empty", spent)
 
 
 def _is_own(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
@@ -107,7 +90,7 @@ def _is_own(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
     return not (gpu.mig_uuids or node.mps_pct or node.shards) and seen.share is None
 
 
-def _oversized(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found]:
+def _oversized(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:
     memory_mib = seen.stats.get("memory_used_mib", _NONE).peak
     activity = seen.stats.get("sm_active_pct") or seen.stats.get("util_pct", _NONE)
     if not _is_own(node, gpu, seen) or not gpu.memory_total_mib or not seen.worked_s:
@@ -123,12 +106,11 @@ def _oversized(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Found
         yield _spent("oversized", text, Spent(seen.measured_s, seen.integrated_j))
 
 
-def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Found]]:
+def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
     """Among the job's working GPUs of one model, each is compared with their median."""
     models: dict[str, list[Place]] = {}
     for node, gpu, seen in places:
-        worked_s = seen.worked_s if seen.part.weight else seen.last_s
-        if _is_own(node, gpu, seen) and worked_s >= _STRAGGLER_S and _mean(seen, "util_pct"):
+        if _is_own(node, gpu, seen) and seen.worked_s >= _STRAGGLER_S and _mean(seen, "util_pct"):
             models.setdefault(gpu.name, []).append((node, gpu, seen))
     for peers in models.values():
         usual = {
@@ -151,8 +133,8 @@ def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Found]]:
                 advice = "look for work that is split unevenly, or a rank that waits for its input"
             else:
                 continue
-            seconds = seen.measured_s or seen.last_s
-            yield place, Found("straggler", text, seconds, seen.integrated_j or None, advice=advice)
+            energy_j = seen.integrated_j or None
+            yield place, Evidence("straggler", text, seen.measured_s, energy_j, advice=advice)
 
 
 def _mean(seen: GpuTotals, column: str) -> float | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import io
@@ -12,17 +11,17 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from gpuhooks.analysis.extra import needed_for
+from gpuhooks.analysis.optional_libraries import needed_for
+from gpuhooks.analysis.usage.period import Period
 from gpuhooks.records import ledger
-from gpuhooks.system import files
-from gpuhooks.system.data import dataclass
+from gpuhooks.system import decoding, files
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 
-Row = dict[str, Any]
 _ANSWER_S = 5.0
 _DAY_S = 86400
 _BATCH_BYTES = 4 * 2**20  # larger ones leave the processor's cache
@@ -43,15 +42,20 @@ _SUPERSEDED = f"""
 
 
 @dataclass(frozen=True)
-class Period:
-    """A record belongs to the period in which it ended. Unix times."""
+class Ledgers:
+    node_folders: list[tuple[str, str]]  # Each is a node's name and a folder of its lines.
+    is_shared: bool
 
-    since: float
-    until: float | None = None
+    @property
+    def scope_note(self) -> str | None:
+        """A line for the reader, if the figures are not the whole cluster's."""
+        if self.is_shared:
+            return None
+        return "Only this host's jobs: for the cluster's, set paths.archive or paths.ledger."
 
 
-def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
-    """Each node's name and folder: in the shared ledger, and on this host, which may be ahead."""
+def find(root: str | None, shared: str | None) -> Ledgers:
+    """The shared ledger, and this host's own under `root`, which may be ahead of it."""
     found = []
     if shared:
         try:
@@ -61,14 +65,13 @@ def node_folders(root: str | None, shared: str | None) -> list[tuple[str, str]]:
         if any(map(_DAY_FILE.fullmatch, nodes)):
             raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
         found += [(node, f"{shared}/{node}") for node in nodes]
-    if root is None:
-        return found
-    with _as_admin():
-        for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
-            folder = Layout(root, node).ledger
-            if not shared or os.access(folder, os.R_OK):
-                found.append((node, folder))
-    return found
+    if root is not None:
+        with _as_admin():
+            for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
+                folder = Layout(root, node).ledger
+                if not shared or os.access(folder, os.R_OK):
+                    found.append((node, folder))
+    return Ledgers(found, is_shared=bool(shared))
 
 
 def _shared_nodes(shared: str) -> list[str]:
@@ -138,20 +141,19 @@ class Records:
             for call in calls:  # Python aborts if it exits while a thread is in DuckDB
                 call.done(Deadline(_ANSWER_S))
         self.query(f"SET threads = {readers}")
-        newest = self.query("SELECT max(format) AS n FROM records")[0]["n"] or 0
+        ((newest,),) = self.query("SELECT coalesce(max(format), 0) FROM records")
         if newest > ledger.FORMAT:
             raise Failure(f"the ledger has lines of format {newest}, which need a newer gpuhooks")
-        self.damaged_lines = self.query(f"DELETE FROM records WHERE {_DAMAGED}")[0]["Count"]
+        ((self.damaged_lines,),) = self.query(f"DELETE FROM records WHERE {_DAMAGED}")
         if self.damaged_lines:
             warn(f"damaged lines in the ledger, which are left out: {self.damaged_lines}")
         self.query(f"DELETE FROM records WHERE rowid IN ({_SUPERSEDED})")
         end, period = "started_at + coalesce(duration_s, 0)", self._period
         self.query(f"DELETE FROM records WHERE {end} < ? OR {end} >= ?", period.since, period.until)
 
-    def query(self, sql: str, *values: object) -> list[Row]:
+    def query(self, sql: str, *values: object) -> list[tuple[Any, ...]]:
         with self._cursor() as cursor:
-            names = [name for name, *_ in cursor.execute(sql, list(values)).description or ()]
-            return [dict(zip(names, row)) for row in cursor.fetchall()]
+            return list(cursor.execute(sql, list(values)).fetchall())
 
     @contextlib.contextmanager
     def _cursor(self) -> Iterator[Any]:
@@ -191,7 +193,8 @@ class Records:
         try:
             size = batch.seek(0)
             for path in paths:
-                data = _read(path).removeprefix(codecs.BOM_UTF8)
+                # JSON has no \xNN, so a line with bytes that are not text still counts as damaged.
+                data = decoding.decode(_read(path), "backslashreplace").encode()
                 data = data if with_gpus else _without_gpus(data)
                 size += batch.write(data if data.endswith(b"\n") else data + b"\n")
                 if size >= _BATCH_BYTES:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from statistics import median
 
-from gpuhooks.analysis.usage.ledgers import Records, Row
+from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.usage.ledgers import Ledgers, Records
+from gpuhooks.analysis.usage.period import Period
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
 
-COLUMNS = {
+_COLUMNS = {
     "gpus": 'STRUCT(uuid VARCHAR, "index" INTEGER, model VARCHAR, limits VARCHAR, '
     "sampled_s DOUBLE, loaded_s DOUBLE, clock_mhz DOUBLE, temp_c DOUBLE, slowed_s DOUBLE, "
     "capped_s DOUBLE, faults VARCHAR[], restore_failed BOOLEAN)[]"
 }
-# A row for each GPU and each set of limits that it ran under.
+# The columns are in the order of the fields of _Stint.
 _STINTS = """
     SELECT node, uuid, model, simulated, limits, arg_max("index", started_at) AS "index",
         max(started_at) AS last_at, count(*) AS jobs,
@@ -36,110 +42,210 @@ _STINTS = """
 _LEAST_LOADED_S = 60
 _SLOW_PART, _HOT_C, _THROTTLED_POINTS = 0.05, 8, 5
 
-Stints = list[Row]  # one GPU's
+
+@dataclass
+class _Stint:
+    """All that one GPU did under one set of limits."""
+
+    node: str
+    uuid: str
+    model: str | None
+    simulated: bool
+    limits: str | None
+    index: int | None
+    last_at: float
+    jobs: int
+    sampled_s: float
+    loaded_s: float
+    clock_mhz: float | None
+    temp_c: float | None
+    slowed_s: float
+    capped_s: float
+    faults: int
+    failed_restores: int
+    last_fault: str | None
+    last_fault_at: float | None
 
 
-def compare(records: Records, node: str) -> list[Row]:
-    gpus: dict[tuple[str, str], Stints] = {}
-    for stint in records.query(_STINTS):
-        gpus.setdefault((stint["node"], stint["uuid"]), []).append(stint)
-    rows = []
-    for own in (stints for (name, _), stints in gpus.items() if name == node):
-        kind = _kind(own)
-        alike = [g for g in gpus.values() if g is not own and kind == _kind(g)]
+_History = list[_Stint]  # The stints of one GPU.
+
+
+@dataclass(frozen=True)
+class Peers:
+    """How many other GPUs of the model there are, and their medians."""
+
+    gpus: int
+    loaded_clock_mhz: float | None
+    loaded_temperature_c: float | None
+    throttled_pct: float | None
+    power_capped_pct: float | None
+    faults: float | None
+    failed_restores: float | None
+
+
+@dataclass(frozen=True)
+class GpuFinding:
+    kind: str
+    message: str
+
+
+@dataclass
+class ComparedGpu:
+    nvml_index: int | None
+    uuid: str
+    name: str | None
+    simulated: bool
+    jobs: int
+    last_job_at: float
+    loaded_hours: float
+    loaded_clock_mhz: float | None
+    loaded_temperature_c: float | None
+    throttled_pct: float | None
+    power_capped_pct: float | None
+    faults: int
+    failed_restores: int
+    last_fault: str | None
+    peers: Peers
+    findings: list[GpuFinding] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    node: str
+    period: Period
+    damaged_lines: int
+    gpus: list[ComparedGpu]
+    scope_note: str | None
+
+    def to_dict(self) -> JsonObject:
+        return {
+            "format": 1,
+            "node": self.node,
+            **fields_of(self.period),
+            "damaged_lines": self.damaged_lines,
+            "gpus": [fields_of(gpu) for gpu in self.gpus],
+        }
+
+
+def node_report(
+    ledgers: Ledgers, node: str, period: Period, warn: Callable[[str], None]
+) -> NodeReport:
+    records = Records("node", [folder for _, folder in ledgers.node_folders], period)
+    if node not in (name for name, _ in ledgers.node_folders):
+        hint = ledgers.scope_note or "`gpuhooks usage --by node` lists those that it has."
+        raise Failure(f"the ledger has no node {printable(node, 80)}. {hint}")
+    records.load(_COLUMNS, warn)
+    if not (gpus := _compare([_Stint(*row) for row in records.query(_STINTS)], node)):
+        raise Failure(f"no GPU job ended on {node} {period}; try an earlier --since")
+    return NodeReport(node, period, records.damaged_lines, gpus, ledgers.scope_note)
+
+
+def _compare(stints: Iterable[_Stint], node: str) -> list[ComparedGpu]:
+    gpus: dict[tuple[str, str], _History] = {}
+    for stint in stints:
+        gpus.setdefault((stint.node, stint.uuid), []).append(stint)
+    compared = []
+    for own in (history for (name, _), history in gpus.items() if name == node):
+        alike = [gpu for gpu in gpus.values() if gpu is not own and _kind(gpu) == _kind(own)]
         # A node's GPUs share its cooling and its power, so they are the last resort.
-        rows.append(_row(own, [g for g in alike if g[0]["node"] != node] or alike))
-    return sorted(rows, key=lambda row: (row["nvml_index"] or 0, row["last_job_at"]))
+        compared.append(_compared(own, [gpu for gpu in alike if gpu[0].node != node] or alike))
+    return sorted(compared, key=lambda gpu: (gpu.nvml_index or 0, gpu.last_job_at))
 
 
-def _kind(gpu: Stints) -> tuple[str, bool]:
-    return gpu[0]["model"], gpu[0]["simulated"]
+def _kind(gpu: _History) -> tuple[str | None, bool]:
+    return gpu[0].model, gpu[0].simulated
 
 
-def _row(own: Stints, peers: Sequence[Stints]) -> Row:
-    last = max(own, key=lambda stint: stint["last_at"])
-    clock, peers_clock = _under_load(own, peers, "clock_mhz")
-    temperature, peers_temperature = _under_load(own, peers, "temp_c")
-    counted, theirs = _counted(own), [_counted(peer) for peer in peers]
-    row = {
-        "nvml_index": last["index"],
-        "uuid": last["uuid"],
-        "name": last["model"],
-        "simulated": last["simulated"],
-        "jobs": _sum(own, "jobs"),
-        "last_job_at": last["last_at"],
-        "loaded_hours": _sum(own, "loaded_s") / 3600,
-        "loaded_clock_mhz": clock,
-        "loaded_temperature_c": temperature,
-        **counted,
-        "last_fault": max(own, key=lambda stint: stint["last_fault_at"] or 0)["last_fault"],
-        "peers": {
-            "gpus": len(peers),
-            "loaded_clock_mhz": peers_clock,
-            "loaded_temperature_c": peers_temperature,
-            **{name: _median([peer[name] for peer in theirs]) for name in counted},
-        },
-    }
-    return {**row, "findings": [{"kind": k, "message": text} for k, text in _findings(row)]}
+def _compared(own: _History, peers: Sequence[_History]) -> ComparedGpu:
+    last = max(own, key=lambda stint: stint.last_at)
+    clock, peers_clock = _under_load(own, peers, lambda stint: stint.clock_mhz)
+    temperature, peers_temperature = _under_load(own, peers, lambda stint: stint.temp_c)
+    gpu = ComparedGpu(
+        nvml_index=last.index,
+        uuid=last.uuid,
+        name=last.model,
+        simulated=last.simulated,
+        jobs=sum(stint.jobs for stint in own),
+        last_job_at=last.last_at,
+        loaded_hours=sum(stint.loaded_s for stint in own) / 3600,
+        loaded_clock_mhz=clock,
+        loaded_temperature_c=temperature,
+        throttled_pct=_throttled_pct(own),
+        power_capped_pct=_capped_pct(own),
+        faults=sum(stint.faults for stint in own),
+        failed_restores=sum(stint.failed_restores for stint in own),
+        last_fault=max(own, key=lambda stint: stint.last_fault_at or 0).last_fault,
+        peers=Peers(
+            gpus=len(peers),
+            loaded_clock_mhz=peers_clock,
+            loaded_temperature_c=peers_temperature,
+            throttled_pct=_median(map(_throttled_pct, peers)),
+            power_capped_pct=_median(map(_capped_pct, peers)),
+            faults=_median(sum(stint.faults for stint in peer) for peer in peers),
+            failed_restores=_median(sum(s.failed_restores for s in peer) for peer in peers),
+        ),
+    )
+    gpu.findings += _findings(gpu)
+    return gpu
 
 
-def _sum(stints: Stints, name: str) -> float:
-    return sum(stint[name] for stint in stints)
+def _median(values: Iterable[float | None]) -> float | None:
+    return median(found) if (found := known(values)) else None
 
 
-def _median(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return median(known) if known else None
+def _throttled_pct(gpu: _History) -> float | None:
+    return _pct_of_sampled(sum(stint.slowed_s for stint in gpu), gpu)
 
 
-def _counted(gpu: Stints) -> Row:
-    sampled_s = _sum(gpu, "sampled_s")
-    return {
-        "throttled_pct": 100 * _sum(gpu, "slowed_s") / sampled_s if sampled_s else None,
-        "power_capped_pct": 100 * _sum(gpu, "capped_s") / sampled_s if sampled_s else None,
-        "faults": _sum(gpu, "faults"),
-        "failed_restores": _sum(gpu, "failed_restores"),
-    }
+def _capped_pct(gpu: _History) -> float | None:
+    return _pct_of_sampled(sum(stint.capped_s for stint in gpu), gpu)
+
+
+def _pct_of_sampled(seconds: float, gpu: _History) -> float | None:
+    sampled_s = sum(stint.sampled_s for stint in gpu)
+    return 100 * seconds / sampled_s if sampled_s else None
 
 
 def _under_load(
-    own: Stints, peers: Sequence[Stints], name: str
+    own: _History, peers: Sequence[_History], value_of: Callable[[_Stint], float | None]
 ) -> tuple[float | None, float | None]:
     """The GPU's mean, and the peers' median under the same limits for the same times.
 
     A job that locked its clocks low must not make its GPU look slow.
     """
-    known = [stint for stint in own if stint[name] is not None]
-    usual = {
-        stint["limits"]: _median(
-            [other[name] for peer in peers for other in peer if other["limits"] == stint["limits"]]
-        )
-        for stint in known
-    }
-    matched = [stint for stint in known if usual[stint["limits"]] is not None]
-    if not (loaded_s := _sum(matched or known, "loaded_s")):
-        return None, None
-    mean = sum(stint[name] * stint["loaded_s"] for stint in matched or known) / loaded_s
-    theirs = sum(usual[stint["limits"]] * stint["loaded_s"] for stint in matched) / loaded_s
-    return mean, theirs if matched else None
+    ours = [(stint, value) for stint in own if (value := value_of(stint)) is not None]
+    matched, theirs = [], []
+    for stint, value in ours:
+        same_limits = (other for peer in peers for other in peer if other.limits == stint.limits)
+        if (usual := _median(map(value_of, same_limits))) is not None:
+            matched.append((stint, value))
+            theirs.append((stint, usual))
+    return _mean_by_time(matched or ours), _mean_by_time(theirs)
 
 
-def _findings(row: Row) -> Iterator[tuple[str, str]]:
-    def excess(name: str) -> float:
-        ours, theirs = row[name], row["peers"][name]
-        enough = row["loaded_hours"] * 3600 >= _LEAST_LOADED_S
-        return ours - theirs if enough and None not in (ours, theirs) else 0
+def _mean_by_time(values: Sequence[tuple[_Stint, float]]) -> float | None:
+    loaded_s = sum(stint.loaded_s for stint, _ in values)
+    return sum(value * stint.loaded_s for stint, value in values) / loaded_s if loaded_s else None
 
-    part = -excess("loaded_clock_mhz") / (row["peers"]["loaded_clock_mhz"] or 1)
-    if part > _SLOW_PART:
-        yield "slow", f"its clock under load is {100 * part:.0f} % below its peers'"
-    if (hotter := excess("loaded_temperature_c")) > _HOT_C:
-        yield "hot", f"under load it is {hotter:.0f} C hotter than its peers"
-    if excess("throttled_pct") > _THROTTLED_POINTS:
-        yield "throttled", f"heat or hardware slowed it {row['throttled_pct']:.0f} % of the time"
-    if row["faults"]:
-        jobs = f"{row['faults']} of {row['jobs']} jobs"
-        yield "fault", f"faults in {jobs}, last in {row['last_fault']}"
-    if row["failed_restores"]:
-        jobs = f"{row['failed_restores']} of {row['jobs']} jobs"
-        yield "restore", f"its settings could not be put back after {jobs}"
+
+def _findings(gpu: ComparedGpu) -> Iterator[GpuFinding]:
+    def excess(ours: float | None, theirs: float | None) -> float:
+        if ours is None or theirs is None or gpu.loaded_hours * 3600 < _LEAST_LOADED_S:
+            return 0
+        return ours - theirs
+
+    peers = gpu.peers
+    slower = -excess(gpu.loaded_clock_mhz, peers.loaded_clock_mhz) / (peers.loaded_clock_mhz or 1)
+    if slower > _SLOW_PART:
+        yield GpuFinding("slow", f"its clock under load is {100 * slower:.0f} % below its peers'")
+    if (hotter := excess(gpu.loaded_temperature_c, peers.loaded_temperature_c)) > _HOT_C:
+        yield GpuFinding("hot", f"under load it is {hotter:.0f} C hotter than its peers")
+    if excess(gpu.throttled_pct, peers.throttled_pct) > _THROTTLED_POINTS:
+        text = f"heat or hardware slowed it {gpu.throttled_pct:.0f} % of the time"
+        yield GpuFinding("throttled", text)
+    if gpu.faults:
+        jobs = f"{gpu.faults} of {gpu.jobs} jobs"
+        yield GpuFinding("fault", f"faults in {jobs}, last in {gpu.last_fault}")
+    if gpu.failed_restores:
+        jobs = f"{gpu.failed_restores} of {gpu.jobs} jobs"
+        yield GpuFinding("restore", f"its settings could not be put back after {jobs}")

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from gpuhooks.analysis.usage.ledgers import Records, Row
+from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.usage.ledgers import Ledgers, Records
+from gpuhooks.analysis.usage.period import Period
+from gpuhooks.slurm import hostlist
 
 GROUPS = {
     "user": ("user",),
@@ -23,6 +27,7 @@ SORTS = {
 }
 _SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "energy_j")
 _JOBS = 'count(DISTINCT hash(job_id, "user"))'
+# These are in the order of the fields of Figures, after `jobs`.
 _FIGURES = """
     CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END AS gpu_hours,
     coalesce(sum(measured_s), 0) / 3600 AS measured_gpu_hours,
@@ -37,39 +42,134 @@ _FIGURES = """
 """
 
 
-def keys_of(by: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(column for group in by for column in GROUPS[group]))
+@dataclass(frozen=True)
+class Tariff:
+    price_per_kwh: float | None
+    currency: str
+    co2_g_per_kwh: float | None
 
 
-def columns(by: Sequence[str], only: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """What to load: text that is not needed is much of the time."""
-    texts = ["user", *keys_of(by), *only, *(["name"] if "job" in by else [])]
-    sums = dict.fromkeys(_SUMMED, "DOUBLE")
-    return {**dict.fromkeys(texts, "VARCHAR"), **sums, "incomplete": "BOOLEAN"}
+@dataclass(frozen=True)
+class UsageQuery:
+    period: Period
+    by: Sequence[str]  # These are keys of GROUPS.
+    sort: str  # This is a key of SORTS.
+    only: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Wanted values, by column.
+    nodelist: str | None = None
+    limit: int | None = None  # None and 0 give all rows.
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns whose values make a group."""
+        return list(dict.fromkeys(column for group in self.by for column in GROUPS[group]))
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns that say what a row is of. A job also has its name."""
+        return [*self.keys, "name"] if "job" in self.by else self.keys
+
+
+@dataclass
+class Figures:
+    jobs: int
+    gpu_hours: float | None
+    measured_gpu_hours: float
+    wasted_gpu_hours: float | None
+    wasted_pct: float | None
+    energy_kwh: float | None
+    unmetered_gpu_hours: float
+    cost: float | None
+    co2_kg: float | None
+    incomplete_records: int
+    simulated: bool
+
+    def to_dict(self) -> JsonObject:
+        return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}
+
+
+@dataclass
+class UsageRow:
+    labels: dict[str, str | None]  # By the query's `labels`.
+    figures: Figures
+
+    def to_dict(self) -> JsonObject:
+        return {**self.labels, **self.figures.to_dict()}
+
+
+@dataclass(frozen=True)
+class UsageReport:
+    query: UsageQuery
+    tariff: Tariff
+    rows: list[UsageRow]
+    total: Figures  # This includes the rows that the limit cut off.
+    has_more_rows: bool
+    damaged_lines: int
+    scope_note: str | None
+
+    def to_dict(self) -> JsonObject:
+        return {
+            "format": 1,
+            **fields_of(self.query.period),
+            "by": list(self.query.by),
+            **fields_of(self.tariff),
+            "damaged_lines": self.damaged_lines,
+            "rows": [row.to_dict() for row in self.rows],
+            "total": self.total.to_dict(),
+        }
 
 
 def usage(
-    records: Records,
-    by: Sequence[str],
-    only: Mapping[str, Sequence[str]],
-    *,
-    sort: str,
-    limit: int | None,
-    factors: tuple[float | None, float | None],
-) -> tuple[list[Row], Row]:
-    """The groups' rows, and the total. The factors are a kWh's price and its grams of CO2."""
-    for column, values in only.items():
+    ledgers: Ledgers, query: UsageQuery, tariff: Tariff, warn: Callable[[str], None]
+) -> UsageReport:
+    folders = [
+        folder
+        for node, folder in ledgers.node_folders
+        if query.nodelist is None or hostlist.contains(query.nodelist, node)
+    ]
+    records = Records("usage", folders, query.period)
+    records.load(_columns(query), warn)
+    for column, values in query.only.items():
         unwanted = f'NOT coalesce(list_contains(?, "{column}"), false)'
         records.query(f"DELETE FROM records WHERE {unwanted}", list(values))
-    keys = keys_of(by)
-    listed = ", ".join(f'"{key}"' for key in keys)
-    named = "max(name) AS name, " * ("job" in by)  # only nodes that ran a task know it
-    order = [f"{SORTS[sort]} DESC NULLS LAST"] * bool(SORTS[sort])
-    order += ["length(job_id)"] * (keys[0] == "job_id")
-    jobs = "1" if "job" in by else _JOBS  # counting within a million groups takes a second
-    rows = records.query(
-        f"SELECT {listed}, {named} {jobs} AS jobs, {_FIGURES} FROM records GROUP BY {listed} "
-        f"ORDER BY {', '.join([*order, listed])} {'' if limit is None else f'LIMIT {limit:d}'}",
-        *factors,
+    factors, labels = (tariff.price_per_kwh, tariff.co2_g_per_kwh), query.labels
+    found = records.query(_rows_sql(query), *factors)
+    rows = [
+        UsageRow(dict(zip(labels, row)), Figures(*row[len(labels) :]))
+        for row in found[: query.limit or None]
+    ]
+    (total,) = records.query(f"SELECT {_JOBS}, {_FIGURES} FROM records", *factors)
+    return UsageReport(
+        query=query,
+        tariff=tariff,
+        rows=rows,
+        total=Figures(*total),
+        has_more_rows=len(found) > len(rows),
+        damaged_lines=records.damaged_lines,
+        scope_note=ledgers.scope_note,
     )
-    return rows, records.query(f"SELECT {_JOBS} AS jobs, {_FIGURES} FROM records", *factors)[0]
+
+
+def _columns(query: UsageQuery) -> dict[str, str]:
+    """What to load. Text that is not needed would take much of the time."""
+    texts = dict.fromkeys(["user", *query.labels, *query.only], "VARCHAR")
+    return {**texts, **dict.fromkeys(_SUMMED, "DOUBLE"), "incomplete": "BOOLEAN"}
+
+
+def _rows_sql(query: UsageQuery) -> str:
+    """It asks for one row more than the limit, to learn whether there are more."""
+    keys = ", ".join(f'"{key}"' for key in query.keys)
+    if "job" in query.by:
+        # Only nodes that ran a task know the name. Counting in a million groups takes a second.
+        selected = f"{keys}, max(name) AS name, 1 AS jobs"
+    else:
+        selected = f"{keys}, {_JOBS} AS jobs"
+    order = []
+    if figure := SORTS[query.sort]:
+        order.append(f"{figure} DESC NULLS LAST")
+    if query.keys[0] == "job_id":
+        order.append("length(job_id)")
+    limit = f"LIMIT {query.limit + 1:d}" if query.limit else ""
+    return (
+        f"SELECT {selected}, {_FIGURES} FROM records GROUP BY {keys} "
+        f"ORDER BY {', '.join([*order, keys])} {limit}"
+    )

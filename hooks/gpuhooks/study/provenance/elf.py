@@ -3,91 +3,104 @@
 from __future__ import annotations
 
 import os
-import re
-import struct
-import subprocess
-from typing import Any, BinaryIO
+import zlib
+from dataclasses import dataclass
 
-_TYPES = {1: "relocatable", 2: "executable", 3: "shared object or PIE", 4: "core"}
-_MACHINES = {3: "i386", 21: "ppc64", 40: "arm", 62: "x86-64", 183: "aarch64", 243: "riscv"}
-_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
-_MAX_SECTION_BYTES = 2**26
+from elftools.common.exceptions import ELFError
+from elftools.construct.core import ConstructError
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_E_MACHINE, ENUM_E_TYPE
+from elftools.elf.sections import NoteSection, Section
+
+from gpuhooks.system.errors import Failure
+
+_MAGIC = b"\x7fELF"
+_TYPES = {
+    "ET_REL": "relocatable", "ET_EXEC": "executable", "ET_DYN": "shared object or PIE",
+    "ET_CORE": "core",
+}  # fmt: skip
+_MACHINES = {
+    "EM_386": "i386", "EM_PPC64": "ppc64", "EM_ARM": "arm", "EM_X86_64": "x86-64",
+    "EM_AARCH64": "aarch64", "EM_RISCV": "riscv",
+}  # fmt: skip
+# pyelftools trusts a file's offsets and sizes, so a wrong one also ends in a built-in error.
+_SIGNS_OF_DAMAGE = (
+    ELFError, ConstructError, zlib.error, AssertionError, OSError, OverflowError, ValueError,
+)  # fmt: skip
 
 
-def summary(path: str) -> dict[str, Any] | None:
-    """None if it is not an ELF file. Raise ValueError if it is a damaged one."""
+class DamagedElf(Failure):
+    def __init__(self) -> None:
+        super().__init__("its ELF headers are damaged")
+
+
+@dataclass(frozen=True)
+class ElfSummary:
+    bits: int
+    type: str
+    machine: str
+    # The rest are None if the file has no table of sections.
+    interpreter: str | None = None
+    build_id: str | None = None
+    needed: list[str] | None = None
+    run_paths: list[str] | None = None
+    compilers: list[str] | None = None
+    has_cuda_code: bool | None = None
+    stripped: bool | None = None
+
+
+def summary(path: str) -> ElfSummary | None:
+    """None if it is not an ELF file. Raise DamagedElf if it is one that can't be read."""
     with open(path, "rb") as file:
-        if (head := file.read(64))[:4] != b"\x7fELF":
+        if file.read(len(_MAGIC)) != _MAGIC:
             return None
         try:
-            return _summary(file, head)
-        except (IndexError, OverflowError, OSError, struct.error):
-            raise ValueError("its ELF headers are damaged") from None
+            return _summary(ELFFile(file))
+        except _SIGNS_OF_DAMAGE:
+            raise DamagedElf from None
 
 
-def _summary(file: BinaryIO, head: bytes) -> dict[str, Any]:
-    order, word = "<" if head[5] == 1 else ">", "Q" if head[4] == 2 else "I"
-    header = struct.unpack_from(f"{order}HHI3{word}I6H", head, 16)
-    kind, machine, table_at, (entry_bytes, count, names_at) = *header[:2], header[5], header[-3:]
-
-    def read(offset: int, size: int) -> bytes:
-        file.seek(offset)
-        return file.read(min(size, _MAX_SECTION_BYTES))
-
-    table = read(table_at, entry_bytes * count)
-    rows = [struct.unpack_from(f"{order}II4{word}", table, n * entry_bytes) for n in range(count)]
-    names = read(*rows[names_at][4:]) if rows else b""
-    sections = {_string(names, row[0]): row[4:] for row in rows}
-
-    def section(name: str) -> bytes:
-        return read(*sections[name]) if name in sections else b""
-
-    strings = section(".dynstr")
-    dynamic = list(struct.iter_unpack(f"{order}2{word}", section(".dynamic")))
-    found = {
-        "bits": 64 if word == "Q" else 32,
-        "type": _TYPES.get(kind, str(kind)),
-        "machine": _MACHINES.get(machine, str(machine)),
-    }
-    details = {
-        "interpreter": _string(section(".interp"), 0) or None,
-        "build_id": section(".note.gnu.build-id")[16:].hex() or None,
-        "needed": [_string(strings, at) for tag, at in dynamic if tag == _NEEDED],
-        "run_paths": [_string(strings, at) for tag, at in dynamic if tag in (_RPATH, _RUNPATH)],
-        "compilers": [_string(text, 0) for text in section(".comment").split(b"\0") if text],
-        "has_cuda_code": ".nv_fatbin" in sections,
-        "stripped": ".symtab" not in sections,
-    }
-    return found | (details if sections else dict.fromkeys(details))
+def _summary(elf: ELFFile) -> ElfSummary:
+    # What we have no name for is given as its number.
+    kind, machine = elf["e_type"], elf["e_machine"]
+    kind = _TYPES.get(kind) or str(ENUM_E_TYPE.get(kind, kind))
+    machine = _MACHINES.get(machine) or str(ENUM_E_MACHINE.get(machine, machine))
+    if not (sections := {section.name: section for section in elf.iter_sections()}):
+        return ElfSummary(elf.elfclass, kind, machine)
+    dynamic = sections.get(".dynamic")
+    return ElfSummary(
+        bits=elf.elfclass,
+        type=kind,
+        machine=machine,
+        interpreter=next(iter(_strings(sections.get(".interp"))), None),
+        build_id=_build_id(sections.get(".note.gnu.build-id")),
+        needed=_tags(dynamic, {"DT_NEEDED": "needed"}),
+        run_paths=_tags(dynamic, {"DT_RPATH": "rpath", "DT_RUNPATH": "runpath"}),
+        compilers=_strings(sections.get(".comment")),
+        has_cuda_code=".nv_fatbin" in sections,
+        stripped=".symtab" not in sections,
+    )
 
 
-def _string(table: bytes, at: int) -> str:
-    return table[at : at + 4096].partition(b"\0")[0].decode(errors="replace")
+def _tags(section: Section | None, attributes: dict[str, str]) -> list[str]:
+    """The texts of some kinds of tag. pyelftools keeps each under an attribute of its own."""
+    if not isinstance(section, DynamicSection):
+        return []
+    wanted = (tag for tag in section.iter_tags() if tag["d_tag"] in attributes)
+    return [getattr(tag, attributes[tag["d_tag"]]) for tag in wanted]
 
 
-def libraries(path: str) -> list[dict[str, Any]] | None:
-    """Those that the loader finds in this environment, or None if ldd can't tell."""
-    try:
-        done = subprocess.run(
-            ["ldd", path],
-            env={**os.environ, "LC_ALL": "C"},
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            timeout=60,
-        )
-    except (OSError, subprocess.TimeoutExpired):
+def _strings(section: Section | None) -> list[str]:
+    if section is None:
+        return []
+    if section.data_size > os.fstat(section.stream.fileno()).st_size:
+        raise DamagedElf  # pyelftools would first take that much memory.
+    return [text.decode(errors="replace") for text in section.data().split(b"\0") if text]
+
+
+def _build_id(section: Section | None) -> str | None:
+    if not isinstance(section, NoteSection):
         return None
-    if done.returncode:
-        return [] if "not a dynamic executable" in done.stdout + done.stderr else None
-    listed = re.findall(r"(?m)^\t(?:(.+?) => )?(?:(/.*) \(0x\w+\)|not found)$", done.stdout)
-    return [_library(name or os.path.basename(found), found) for name, found in listed]
-
-
-def _library(name: str, path: str) -> dict[str, Any]:
-    """A build id tells one build from another, and costs far less than hashing a CUDA library."""
-    try:
-        build_id, size = (summary(path) or {}).get("build_id"), os.path.getsize(path)
-    except (OSError, ValueError):
-        return {"name": name, "path": path or None, "bytes": None, "build_id": None}
-    return {"name": name, "path": os.path.realpath(path), "bytes": size, "build_id": build_id}
+    ids = (note["n_desc"] for note in section.iter_notes() if note["n_type"] == "NT_GNU_BUILD_ID")
+    return next(ids, None) or None

@@ -59,7 +59,7 @@ class Secrets:
         for secret in self._known:
             text = text.replace(secret, MASK)
         text = _ARGUMENT.sub(rf"\1{MASK}", _LOOKS.sub(MASK, text))
-        parts, done = [], 0
+        pieces, done = [], 0
         for match in _ASSIGNMENT.finditer(text):
             name, sign = match.groups()
             by_csh = text.endswith(("setenv ", "setenv\t"), 0, match.start())
@@ -68,6 +68,6 @@ class Secrets:
                 continue
             harmless = _REFERENCE.match(text, match.end()) or _COUNT.match(text, match.end(1) - 6)
             if not harmless and (value := _VALUE.match(text, match.end())):
-                parts += [text[done : match.end()], MASK]
+                pieces += [text[done : match.end()], MASK]
                 done = value.end()
-        return "".join(parts) + text[done:]
+        return "".join(pieces) + text[done:]

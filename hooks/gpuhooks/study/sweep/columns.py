@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from gpuhooks.system.data import dataclass
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -46,7 +46,7 @@ class Column:
     unit: str | None
 
 
-def words(name: str) -> list[str]:
+def words_in(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).replace("%", " pct")
     return re.findall(r"[^\W_]+", spaced.casefold())
 
@@ -59,7 +59,7 @@ def scale(role: str, unit: str) -> float | None:
 
 
 def _role(name: str) -> str | None:
-    has = set(words(name))
+    has = set(words_in(name))
     if has & _NO_MEASUREMENT or ("per" in has and has & {"w", "watt", "j", "joule", "s"}):
         return None
     if has & _CLOCK:
@@ -77,7 +77,7 @@ def _role(name: str) -> str | None:
 
 def _column(at: int, name: str, role: str) -> Column:
     # "min" is minutes only at the end, as in "time (min)".
-    named = words(name)
+    named = words_in(name)
     units = [w for w in named if w in UNITS[role] and (w != "min" or w == named[-1])]
     unit = units[-1] if units else None
     return Column(at, name, role, "MJ" if unit == "mj" and "MJ" in name else unit)

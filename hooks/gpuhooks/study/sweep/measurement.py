@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from gpuhooks.records.sweep import Point
-from gpuhooks.system.data import dataclass, field
 
 
 @dataclass

@@ -18,21 +18,22 @@ _FORMS = {
 }
 
 
-def _tidy(cell: str) -> str:
+def _normalised(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).replace("\u2212", "-").strip()
 
 
 def is_unknown(cell: str) -> bool:
-    return _tidy(cell).casefold() in _UNKNOWN
+    return _normalised(cell).casefold() in _UNKNOWN
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """The one that most cells need. None if they don't tell, as 1,410 alone does not."""
     votes = dict.fromkeys(_FORMS, 0)
     for cell in cells:
-        if match := _CELL.fullmatch(_tidy(cell)):
+        if match := _CELL.fullmatch(_normalised(cell)):
             fits = [mark for mark, form in _FORMS.items() if form.fullmatch(match[1])]
-            votes[fits[0] if fits else "."] += len(fits) == 1
+            if len(fits) == 1:
+                votes[fits[0]] += 1
     if votes["."] != votes[","]:
         return max(votes, key=votes.__getitem__)
     return "." if delimiter == "," else None
@@ -40,7 +41,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 
 def parse(cell: str, column: Column, mark: str | None) -> float | None:
     """In the role's own unit. None if the cell says that it is unknown. Raise ValueError."""
-    if is_unknown(text := _tidy(cell)):
+    if is_unknown(text := _normalised(cell)):
         return None
     if column.role == "time" and (clock := _CLOCK_TIME.fullmatch(text)):
         return sum(float(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1)))

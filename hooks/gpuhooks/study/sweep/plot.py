@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gpuhooks.analysis.extra import needed_for
-from gpuhooks.analysis.report.parts import Report
+from gpuhooks.analysis.optional_libraries import needed_for
 from gpuhooks.records.sweep import UNITS
 from gpuhooks.study.sweep import page
+from gpuhooks.study.sweep.result import Measured, Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,73 +35,117 @@ _STYLE: dict[Any, Any] = {
 _RINGS = (("o", 9, "#d55e00"), ("s", 12, "#009e73"), ("D", 14, "black"))
 _MARKERS = "ov^<>pPX"
 _NAMES = {"clock_mhz": "SM clock", "power_limit_w": "Power limit", "power_limit_pct": "Power limit"}
+
+
+@dataclass(frozen=True)
+class _Quantity:
+    name: str
+    units: dict[str, float]  # From the largest to the smallest.
+    mean: Callable[[Measured], float]
+    margin: Callable[[Measured], float | None]
+
+
 _PANELS = (
-    ("Energy", "energy_j", "energy_ci_j", {"MJ": 1e6, "kJ": 1e3, "J": 1.0, "mJ": 1e-3}),
-    ("Time", "time_s", "time_ci_s", {"h": 3600.0, "min": 60.0, "s": 1.0, "ms": 1e-3}),
+    _Quantity(
+        "Energy",
+        {"MJ": 1e6, "kJ": 1e3, "J": 1.0, "mJ": 1e-3},
+        lambda setting: setting.energy_j,
+        lambda setting: setting.energy_ci_j,
+    ),
+    _Quantity(
+        "Time",
+        {"h": 3600.0, "min": 60.0, "s": 1.0, "ms": 1e-3},
+        lambda setting: setting.time_s,
+        lambda setting: setting.time_ci_s,
+    ),
 )
 
 
-def figure(study: Report, kind: str) -> bytes:
+def figure(study: Study, kind: str) -> bytes:
     with needed_for("--plot"):
         import matplotlib
         from matplotlib.figure import Figure
 
-    measured = [setting for setting in study["settings"] if setting["runs"]]
     # The setting with more values goes along the axis, and the other, if any, gets a line each.
-    x, *second = sorted(study["swept"], key=lambda axis: -len({s[axis] for s in measured}))
-    series: dict[str | None, list[Report]] = {None: measured}
-    for axis in second:
-        values = sorted({setting[axis] for setting in measured})
-        series = {f"{v:g} {UNITS[axis]}": [s for s in measured if s[axis] == v] for v in values}
-    shades = [matplotlib.colormaps["viridis"](0.85 * n / len(series)) for n in range(len(series))]
-    colours: list[Any] = shades if second else ["#0072b2"]
+    x, *second = sorted(study.swept, key=lambda axis: -len(_values(study, axis)))
+    lines: dict[str | None, list[Measured]] = {None: study.measured}
+    colours: list[Any] = ["#0072b2"]
+    if second:
+        lines = _lines(study, second[0])
+        colours = [
+            matplotlib.colormaps["viridis"](0.85 * n / len(lines)) for n in range(len(lines))
+        ]
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawing = Figure(figsize=(7, 3), layout="constrained")
-        for panel, (name, key, margin, units) in zip(drawing.subplots(1, 2), _PANELS):
-            top = max(setting[key] for setting in measured)
-            unit = next((u for u, size in units.items() if top >= 1.5 * size), [*units][-1])
-            for number, (label, settings) in enumerate(series.items()):
-                panel.errorbar(
-                    [s[x] for s in settings],
-                    [s[key] / units[unit] for s in settings],
-                    [
-                        float("nan") if s[margin] is None else s[margin] / units[unit]
-                        for s in settings
-                    ],
-                    marker=_MARKERS[number % len(_MARKERS)],
-                    color=colours[number],
-                    label=label,
-                    markersize=3.5,
-                    linewidth=1.1,
-                    elinewidth=0.7,
-                    capsize=2,
-                )
-            _ring_optima(panel, study, x, key, units[unit])
-            panel.set(xlabel=f"{_NAMES[x]} ({UNITS[x]})", ylabel=f"{name} ({unit})")
-            panel.margins(0.07, 0.12)
-            panel.set_ylim(bottom=max(0, panel.get_ylim()[0]))
-            if len(ticks := sorted({s[x] for s in measured})) <= 8 and _well_spaced(ticks):
-                panel.set_xticks(ticks)
+        for panel, quantity in zip(drawing.subplots(1, 2), _PANELS):
+            _draw(panel, study, quantity, x, lines, colours)
         handles, labels = panel.get_legend_handles_labels()
         drawing.legend(handles[:3], labels[:3], loc="outside lower center", ncols=3, fontsize=7)
         if second:
             title = _NAMES[second[0]]
             drawing.legend(handles[3:], labels[3:], loc="outside right center", title=title)
-        bars = any(setting["time_ci_s"] is not None for setting in measured)
-        if notes := page.scope(study) + ["bars: 95 % confidence intervals"] * bars:
+        notes = page.scope(study)
+        if study.has_intervals:
+            notes.append("bars: 95 % confidence intervals")
+        if notes:
             drawing.suptitle(", ".join(notes), fontsize=7, wrap=True)
         drawing.savefig(data := io.BytesIO(), format=kind, dpi=300)
     return data.getvalue()
 
 
-def _ring_optima(panel: Axes, study: Report, x: str, key: str, unit: float) -> None:
-    for (optimum, title), (marker, size, colour) in zip(page.titles(study).items(), _RINGS):
-        best = study[optimum]
-        label = f"{title}\n{best['setting']}"
-        style: dict[str, Any] = {"markersize": size, "color": colour, "fillstyle": "none"}
-        panel.plot(best[x], best[key] / unit, marker, label=label, zorder=3, **style)
+def _values(study: Study, axis: str) -> list[float]:
+    return sorted({setting.point.swept()[axis] for setting in study.measured})
+
+
+def _lines(study: Study, axis: str) -> dict[str | None, list[Measured]]:
+    return {
+        f"{value:g} {UNITS[axis]}": [s for s in study.measured if s.point.swept()[axis] == value]
+        for value in _values(study, axis)
+    }
+
+
+def _draw(
+    panel: Axes,
+    study: Study,
+    quantity: _Quantity,
+    x: str,
+    lines: dict[str | None, list[Measured]],
+    colours: list[Any],
+) -> None:
+    top, units = max(map(quantity.mean, study.measured)), quantity.units
+    unit = next((name for name, size in units.items() if top >= 1.5 * size), [*units][-1])
+    size = units[unit]
+    for number, (label, settings) in enumerate(lines.items()):
+        panel.errorbar(
+            [setting.point.swept()[x] for setting in settings],
+            [quantity.mean(setting) / size for setting in settings],
+            [math.nan if m is None else m / size for m in map(quantity.margin, settings)],
+            marker=_MARKERS[number % len(_MARKERS)],
+            color=colours[number],
+            label=label,
+            markersize=3.5,
+            linewidth=1.1,
+            elinewidth=0.7,
+            capsize=2,
+        )
+    for (title, best), (marker, width, colour) in zip(page.titled_optima(study).items(), _RINGS):
+        panel.plot(
+            best.setting.point.swept()[x],
+            quantity.mean(best.setting) / size,
+            marker,
+            label=f"{title}\n{best.setting.point}",
+            zorder=3,
+            markersize=width,
+            color=colour,
+            fillstyle="none",
+        )
+    panel.set(xlabel=f"{_NAMES[x]} ({UNITS[x]})", ylabel=f"{quantity.name} ({unit})")
+    panel.margins(0.07, 0.12)
+    panel.set_ylim(bottom=max(0, panel.get_ylim()[0]))
+    if len(ticks := _values(study, x)) <= 8 and _well_spaced(ticks):
+        panel.set_xticks(ticks)
 
 
 def _well_spaced(ticks: list[float]) -> bool:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import csv
 import io
-import json
+import os
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from gpuhooks.records.sweep import Point
 from gpuhooks.study.sweep import columns, numbers
 from gpuhooks.study.sweep.columns import Column
 from gpuhooks.study.sweep.measurement import Measurement
-from gpuhooks.system.data import dataclass, field, replace
+from gpuhooks.system import decoding
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -40,11 +43,21 @@ class Choices:
     decimal: str | None = None
 
 
-def read(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]:
-    """Return the runs, and notes on how the table was understood."""
+def read(path: str, choices: Choices) -> tuple[list[Measurement], list[str]]:
+    """Return the runs, and notes on how the table was understood. A dash is standard input."""
+    if path != "-" and not os.path.exists(path):
+        raise InputError(f"{printable(path)}: no such folder or table")
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    try:
+        return _parse(data, choices)
+    except InputError as error:
+        raise InputError(printable(f"{path}: {error}")) from None
+
+
+def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("it is a workbook or an archive: save the table as CSV")
-    text = data.decode(json.detect_encoding(data), "replace").replace("\0", "").rstrip("\x1a")
+    text = decoding.decode(data).replace("\0", "").rstrip("\x1a")
     delimiter, header, rows = _split(text, choices.columns)
     for name in choices.columns.values():
         _position(header, name)
@@ -139,12 +152,12 @@ def _position(header: list[str], name: str) -> int:
 
 def _understood(used: Mapping[str, Column]) -> str:
     usual = {"time": "seconds", "energy": "joules", "power": "watts"}
-    parts = [
+    phrases = [
         f"{role}={column.name}"
         + (f" (as {usual[role]})" if role in usual and not column.unit else "")
         for role, column in used.items()
     ]
-    return f"columns: {', '.join(parts)}"
+    return f"columns: {', '.join(phrases)}"
 
 
 def _data_rows(rows: list[Row], header: list[str], notes: list[str]) -> Iterator[Row]:
@@ -201,7 +214,7 @@ def _run(row: Row, used: Mapping[str, Column], mark: str | None) -> Measurement:
 def _names_experiments(name: str, cells: list[str], runs: list[Measurement]) -> bool:
     """Whether each value of a column, such as a model's name, was swept on its own."""
     points = {run.point for run in runs}
-    if not name or _OF_A_REPEAT.intersection(columns.words(name)) or len(points) == len(runs):
+    if not name or _OF_A_REPEAT.intersection(columns.words_in(name)) or len(points) == len(runs):
         return False
     swept: dict[str, set[Point]] = {}
     cells = [_folded(cell) for cell in cells]

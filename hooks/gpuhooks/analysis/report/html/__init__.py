@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpuhooks import __version__
-from gpuhooks.analysis.extra import needed_for
-from gpuhooks.analysis.report import heading, listing, page, words
+from gpuhooks.analysis.optional_libraries import needed_for
+from gpuhooks.analysis.report import heading, listing, page, phase_page
+from gpuhooks.analysis.report.formatting import (
+    about,
+    by_number,
+    joules,
+    known,
+    mean,
+    watt_hours,
+    whole,
+)
 from gpuhooks.analysis.report.html import charts, heat
 from gpuhooks.analysis.report.html.timeline import timeline
-from gpuhooks.analysis.report.job import Report, Run, label
+from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.system.text import duration, printable
 
 # These keep the page's size in bounds. Each table says what it leaves out.
@@ -20,19 +31,22 @@ _OPEN_ROWS = 16
 Rows = list[Sequence[object]]
 
 
-def job_html(run: Run, report: Report, attempts: Sequence[Report]) -> str:
-    gpus, line = words.by_number(report["gpus"]), timeline(run)
+def job_html(run: Run, report: JobReport) -> str:
+    """The charts over time need the run's samples, which a report does not hold."""
+    attempts = [attempt.report for attempt in report.attempts]
+    gpus, line = by_number(report.gpus), timeline(run)
     stragglers = _stragglers(report)
     maps = heat.heat_maps(gpus, stragglers)
     return _render(
         "job.html",
-        title=f"Job {label(report)}" + (f" ({report['name']})" if report["name"] else ""),
+        title=f"Job {report.label}" + (f" ({report.name})" if report.name else ""),
         report=report,
         heading=heading.heading(report),
         remarks=heading.remarks(report),
         setup=heading.setup(report),
         figures=_figures(report),
-        findings=report["findings"],
+        refusals=report.refusals,
+        findings=report.findings,
         drawn=charts.Charts(line, report, stragglers),
         step=f"{line.step_s:.3g} s" if line.step_s < 120 else f"{line.step_s / 60:,.0f} min",
         maps=maps,
@@ -43,24 +57,25 @@ def job_html(run: Run, report: Report, attempts: Sequence[Report]) -> str:
         settings=page.setting_rows(report),
         gpus=_gpu_rows(gpus),
         processes=page.process_rows(report, _MAX_PROCESSES),
-        attempts=listing.rows(attempts, without=("Name", "User")) if attempts[1:] else [],
+        attempts=listing.rows(attempts, without=listing.SAME_IN_ONE_JOB) if attempts[1:] else [],
     )
 
 
-def array_html(report: Report) -> str:
-    elements = report["elements"]
+def array_html(report: ArrayReport) -> str:
+    elements = report.elements
     findings = [
-        {**finding, "message": f"{label(element)}: {finding['message']}"}
+        replace(finding, message=f"{element.label}: {finding.message}")
         for element in elements
-        for finding in element["findings"]
+        for finding in element.findings
     ]
     return _render(
         "array.html",
-        title=f"Array {report['array_job_id']}",
+        title=f"Array {report.array_job_id}",
         report=report,
-        heading=listing.array_heading(report),
+        heading=heading.array_heading(report),
+        refusals=[],
         findings=findings,
-        elements=listing.rows(elements, without=("Name", "User")),
+        elements=listing.rows(elements, without=listing.SAME_IN_ONE_JOB),
     )
 
 
@@ -92,22 +107,22 @@ def _render(template: str, **values: object) -> str:
     return environment.get_template(template).render(values)
 
 
-def _stragglers(report: Report) -> list[str]:
-    found = [finding for finding in report["findings"] if finding["kind"] == "straggler"]
-    return [name for finding in found for name in finding["gpus"]]
+def _stragglers(report: JobReport) -> list[str]:
+    found = [finding for finding in report.findings if finding.kind == "straggler"]
+    return [name for finding in found for name in finding.gpus]
 
 
-def _figures(report: Report) -> list[tuple[str, str]]:
-    gpus, energy = report["gpus"], report["energy_j"]
-    about = "~" * any(map(words.estimated, gpus))
-    util, watts, mhz = (
-        words.mean_of(gpus, key) for key in ("util_mean_pct", "power_mean_w", "sm_clock_mean_mhz")
-    )
-    peak = max(words.known_values(gpus, "memory_peak_mib"), default=None)
+def _figures(report: JobReport) -> list[tuple[str, str]]:
+    gpus, energy = report.gpus, report.energy_j
+    mark = about(any(gpu.energy_estimated for gpu in gpus))
+    util = mean(gpu.util_mean_pct for gpu in gpus)
+    watts = mean(gpu.power_mean_w for gpu in gpus)
+    mhz = mean(gpu.sm_clock_mean_mhz for gpu in gpus)
+    peak = max(known(gpu.memory_peak_mib for gpu in gpus), default=None)
     figures = {
-        "time": duration(report["duration_s"]),
-        "energy": None if energy is None else about + words.watt_hours(energy),
-        "mean power of a GPU": None if watts is None else f"{about}{watts:,.0f} W",
+        "time": duration(report.duration_s),
+        "energy": None if energy is None else mark + watt_hours(energy),
+        "mean power of a GPU": None if watts is None else f"{mark}{watts:,.0f} W",
         "mean utilisation": None if util is None else f"{util:.0f} %",
         "mean SM clock": None if mhz is None else f"{mhz:,.0f} MHz",
         "peak memory of a GPU": None if peak is None else f"{peak / 1024:,.1f} GiB",
@@ -115,37 +130,33 @@ def _figures(report: Report) -> list[tuple[str, str]]:
     return [(name, text or "unknown") for name, text in figures.items()]
 
 
-def _phase_rows(report: Report) -> Rows:
+def _phase_rows(report: JobReport) -> Rows:
     rows: Rows = [("Phase", "Times", "Time", "Energy", "Mean W, all GPUs", "SM MHz")]
-    for phase in report.get("phases", []):
-        about, watts = "~" * phase["energy_estimate"], words.whole(phase["power_mean_w"])
+    for phase in report.phases:
+        mark, watts = about(phase.energy_estimate), whole(phase.power_mean_w)
         rows.append((
-            phase["name"], len(phase["spans"]), duration(phase["duration_s"]),
-            about + words.joules(phase["energy_j"]), watts and about + watts,
-            words.whole(phase["sm_clock_mean_mhz"]),
+            phase.name, len(phase.spans), duration(phase.duration_s),
+            mark + joules(phase.energy_j), watts and mark + watts, whole(phase.sm_clock_mean_mhz),
         ))  # fmt: skip
     return rows
 
 
-def _metric_rows(report: Report) -> Rows:
-    rows: Rows = [("Metric", "Of", "Value", "Per joule", "If a rate, per watt")]
-    owners = [(phase["name"], phase["metrics"]) for phase in report.get("phases", [])]
-    for owner, metrics in [*owners, ("whole job", report.get("metrics", {}))]:
-        for name, metric in metrics.items():
-            ratios = (metric[key] and f"{metric[key]:.4g}" for key in ("per_joule", "per_watt"))
-            rows.append((name, owner, f"{metric['value']:.10g}", *ratios))
+def _metric_rows(report: JobReport) -> Rows:
+    rows: Rows = [phase_page.METRIC_HEADING]
+    owners = [(phase.name, phase.metrics) for phase in report.phases]
+    for owner, metrics in [*owners, ("whole job", report.metrics)]:
+        rows += [phase_page.metric_row(name, owner, metric) for name, metric in metrics.items()]
     return rows
 
 
-def _gpu_rows(gpus: Sequence[Report]) -> Rows:
-    columns = {
-        "Mean W": "power_mean_w", "Peak W": "power_peak_w", "Util %": "util_mean_pct",
-        "SM active %": "sm_active_mean_pct", "SM MHz": "sm_clock_mean_mhz",
-        "Peak MiB": "memory_peak_mib", "Peak °C": "temperature_peak_c",
-    }  # fmt: skip
-    rows: Rows = [("GPU", "UUID", "Energy", *columns)]
+def _gpu_rows(gpus: Sequence[GpuReport]) -> Rows:
+    names = ("Mean W", "Peak W", "Util %", "SM active %", "SM MHz", "Peak MiB", "Peak °C")
+    rows: Rows = [("GPU", "UUID", "Energy", *names)]
     for gpu in gpus:
-        energy = "~" * words.estimated(gpu) + words.joules(gpu["energy_j"])
-        figures = (words.whole(gpu[key]) for key in columns.values())
-        rows.append((words.place(gpu), gpu["uuid"], energy, *figures))
+        energy = about(gpu.energy_estimated) + joules(gpu.energy_j)
+        figures = (
+            gpu.power_mean_w, gpu.power_peak_w, gpu.util_mean_pct, gpu.sm_active_mean_pct,
+            gpu.sm_clock_mean_mhz, gpu.memory_peak_mib, gpu.temperature_peak_c,
+        )  # fmt: skip
+        rows.append((gpu.place, gpu.uuid, energy, *map(whole, figures)))
     return rows

@@ -6,11 +6,11 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from gpuhooks.analysis.report.html.timeline import Timeline, Values
+from gpuhooks.analysis.report.model import JobReport, Phase
 from gpuhooks.analysis.report.nodes import natural
-from gpuhooks.analysis.report.parts import Report
-from gpuhooks.system.data import dataclass, field
 
 WIDTH, HEIGHT = 1000, 96
 MAX_LINES, MAX_PHASES = 8, 12
@@ -48,13 +48,15 @@ class Bar:
     @property
     def label(self) -> str:
         room = int(self.width - 8) // _CHAR_WIDTH
-        return self.name if len(self.name) <= room else f"{self.name[: room - 1]}…" * (room > 4)
+        if len(self.name) <= room:
+            return self.name
+        return f"{self.name[: room - 1]}…" if room > 4 else ""
 
 
 class Charts:
-    def __init__(self, line: Timeline, report: Report, singled_out: Sequence[str]) -> None:
-        self._line, self._span_s = line, max(report["duration_s"], 0.001)
-        self._start, self._singled_out = report["started_at"], singled_out
+    def __init__(self, line: Timeline, report: JobReport, singled_out: Sequence[str]) -> None:
+        self._line, self._span_s = line, max(report.duration_s, 0.001)
+        self._start, self._singled_out = report.started_at, singled_out
         places = sorted({place for its in line.values.values() for place in its}, key=natural)
         named = [p for p in dict.fromkeys(singled_out) if p in places][:_MAX_SINGLED_OUT]
         self.banded = len(places) > (MAX_LINES // 2 if named else MAX_LINES)
@@ -63,7 +65,7 @@ class Charts:
             (f"c{at + self.banded}", p) for at, p in enumerate(named if self.banded else places)
         ]
         self.charts = [self._chart(column, its) for column, its in line.values.items()]
-        self.lanes = self._lanes(report.get("phases", [])[:MAX_PHASES])
+        self.lanes = self._lanes(report.phases[:MAX_PHASES])
         edges = {x for lane in self.lanes for bar in lane for x in (bar.x, bar.x + bar.width)}
         self.edges = sorted(edges) if len(edges) <= _MAX_EDGES else []
 
@@ -119,17 +121,17 @@ class Charts:
                     (self._x((last + 1) * step_s), last_y),
                 ]
 
-    def _lanes(self, phases: Sequence[Report]) -> list[list[Bar]]:
+    def _lanes(self, phases: Sequence[Phase]) -> list[list[Bar]]:
         """Phases share a lane unless they overlap."""
         lanes: list[list[Bar]] = []
         taken: list[set[int]] = []
         for number, phase in enumerate(phases):
             bars: list[Bar] = []
-            for start, end in phase["spans"]:
+            for start, end in phase.spans:
                 left, right = self._x(start - self._start), self._x(end - self._start)
                 if bars and left - (bars[-1].x + bars[-1].width) < 1:  # too close to tell apart
                     left = bars.pop().x
-                bars.append(Bar(number, phase["name"], left, round(max(1, right - left), 1)))
+                bars.append(Bar(number, phase.name, left, round(max(1, right - left), 1)))
             used = {x for bar in bars for x in range(round(bar.x), round(bar.x + bar.width))}
             at = next((at for at, its in enumerate(taken) if not its & used), len(lanes))
             if at == len(lanes):

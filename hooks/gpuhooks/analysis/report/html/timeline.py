@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+from dataclasses import dataclass, field
 from typing import Optional
 
 from gpuhooks.analysis.convert.table import number
-from gpuhooks.analysis.report.job import Run
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
+from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import gap_limit_s
-from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.errors import Failure
 
 COLUMNS = ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib")
@@ -51,10 +51,12 @@ def timeline(run: Run) -> Timeline:
     """From the samples, or for a job with too many or none here, from the records' own means."""
     totals = [node.totals for node in run.nodes if node.totals]
     count = sum(gpu.samples for its in totals for gpu in its.gpus.values())
-    if count <= _MAX_ROWS and not any(its.thinned for its in totals):
-        with contextlib.suppress(Failure, OSError, ValueError, KeyError):
-            return _from_rows(run)
-    return _from_totals(run)
+    if count > _MAX_ROWS or any(its.thinned for its in totals):
+        return _from_totals(run)
+    try:
+        return _from_rows(run)
+    except (Failure, OSError):  # Some node's samples are damaged, missing or unreadable.
+        return _from_totals(run)
 
 
 def _empty(run: Run, step_s: float) -> Timeline:
@@ -65,20 +67,37 @@ def _empty(run: Run, step_s: float) -> Timeline:
 def _from_rows(run: Run) -> Timeline:
     line = _empty(run, max(node.interval_s for node in run.nodes))
     for node in run.nodes:
-        offset_s, read = node.started_at - run.started_at, False
-        means = {gpu.uuid: {column: _Means(line) for column in COLUMNS} for gpu in node.gpus}
-        for row in rows.read(run.folders[node.node], rows.SAMPLES):
-            at_s, read = offset_s + number(row["elapsed_s"]), True
-            for column, its in means[row["gpu"]].items():
-                if cell := row.get(column):
-                    its.add(at_s, number(cell))
-        if not read and node.totals and any(gpu.samples for gpu in node.totals.gpus.values()):
-            raise Failure("the archive has only the totals of a running job")
+        means = _node_means(line, node, run.folders[node.node], node.started_at - run.started_at)
         for gpu in node.gpus:
             for column, its in means[gpu.uuid].items():
                 place = f"{node.node}:{gpu.nvml_index}"
                 line.values[column][place] = its.values(gap_limit_s(node.interval_s))
     return line
+
+
+def _node_means(
+    line: Timeline, node: Summary, folder: str, offset_s: float
+) -> dict[str, dict[str, _Means]]:
+    """By GPU, then by column. Raise Failure if the node's samples are of no use."""
+    means = {gpu.uuid: {column: _Means(line) for column in COLUMNS} for gpu in node.gpus}
+    has_rows = False
+    for row in rows.read(folder, rows.SAMPLES):
+        if (of_gpu := means.get(row.get("gpu", ""))) is None:
+            raise Failure("a sample is of a GPU that the job did not have")
+        at_s, has_rows = offset_s + _number(row.get("elapsed_s", "")), True
+        for column, its in of_gpu.items():
+            if cell := row.get(column):
+                its.add(at_s, _number(cell))
+    if not has_rows and node.totals and any(gpu.samples for gpu in node.totals.gpus.values()):
+        raise Failure("the archive has only the totals of a running job")
+    return means
+
+
+def _number(cell: str) -> float:
+    try:
+        return number(cell)
+    except ValueError:
+        raise Failure("a sample is damaged") from None
 
 
 def _from_totals(run: Run) -> Timeline:

@@ -17,7 +17,7 @@ def points(clocks: str | None, powers: str | None) -> list[Point]:
     mhz = _values("--gpu-clock", clocks, _mhz) if clocks is not None else [None]
     if powers is None:
         return [Point(clock) for clock in mhz]
-    if len({"%" in part for part in powers.split(",") if part.strip()}) > 1:
+    if len({"%" in item for item in powers.split(",") if item.strip()}) > 1:
         raise InputError("--gpu-power: give all the limits in watts, or all as percentages")
     limits = _values("--gpu-power", powers, lambda text: values.parse_power(text).amount)
     pairs = itertools.product(mhz, limits)
@@ -34,8 +34,8 @@ def _mhz(text: str) -> float:
 def _values(option: str, text: str, parse: Callable[[str], float]) -> list[float | None]:
     found: set[float] = set()
     try:
-        for part in text.strip(", ").split(","):
-            found.update(_range(part, [parse(word.strip()) for word in part.split(":")]))
+        for item in text.strip(", ").split(","):
+            found.update(_range(item, [parse(word.strip()) for word in item.split(":")]))
     except InputError as error:
         raise InputError(f"{option}: {error}") from None
     return [*sorted(found)]

@@ -7,13 +7,12 @@ import datetime
 import pickle
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from gpuhooks.analysis.convert import dmon
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
-from gpuhooks.analysis.report.parts import Report
 from gpuhooks.records.totals import Stat, gap_limit_s
-from gpuhooks.system.data import dataclass, field
 
 _OURS = {**FROM_DMON, "temp": "gpu_temp_c"}  # old drivers had one temperature
 _LEADING = {
@@ -21,6 +20,19 @@ _LEADING = {
 }  # fmt: skip
 _BATCH = 2000
 _DAY_S = 86400
+
+
+@dataclass(frozen=True)
+class GpuFigures:
+    nvml_index: int
+    samples: int
+    interval_s: float
+    interval_assumed: bool
+    power_mean_w: float | None
+    energy_j: float | None
+    util_mean_pct: float | None
+    memory_peak_mib: float | None
+    pids: list[int]
 
 
 @dataclass
@@ -79,23 +91,23 @@ class _Gpu:
         mean = sum(s * self.steps[s] for s in steps) / sum(self.step_rows[s] for s in steps)
         return usual if abs(mean / usual - 1) < 0.02 else round(mean, 4)
 
-    def figures(self, index: int, interval_s: float | None) -> Report:
+    def figures(self, index: int, interval_s: float | None) -> GpuFigures:
         known = interval_s or self.interval_s()
         power, util = self.stats["pwr"].mean, self.stats["sm"].mean
-        return {
-            "nvml_index": index,
-            "samples": self.samples,
-            "interval_s": known or 1.0,
-            "interval_assumed": known is None,
-            "power_mean_w": None if power is None else round(power, 1),
-            "energy_j": None if power is None else round(power * self.ticks * (known or 1), 1),
-            "util_mean_pct": None if util is None else round(util, 1),
-            "memory_peak_mib": self.stats["fb"].peak,
-            "pids": sorted(self.pids),
-        }
+        return GpuFigures(
+            nvml_index=index,
+            samples=self.samples,
+            interval_s=known or 1.0,
+            interval_assumed=known is None,
+            power_mean_w=None if power is None else round(power, 1),
+            energy_j=None if power is None else round(power * self.ticks * (known or 1), 1),
+            util_mean_pct=None if util is None else round(util, 1),
+            memory_peak_mib=self.stats["fb"].peak,
+            pids=sorted(self.pids),
+        )
 
 
-class Imported:
+class DmonRows:
     """The header may change on any line, so rows wait in `spill` until all columns are known."""
 
     def __init__(
@@ -146,7 +158,8 @@ class Imported:
         if row.time_s is None:
             return None, None
         if (date := row.date) is None:
-            self._day += row.time_s < self._before_s - _DAY_S / 2  # past midnight
+            if row.time_s < self._before_s - _DAY_S / 2:  # Midnight has passed.
+                self._day += 1
             self._before_s = row.time_s
             if not self._start:
                 return None, self._day * _DAY_S + row.time_s
@@ -160,12 +173,15 @@ class Imported:
             self._unix_time = again if once < self._unix_time - 60 and once < again else once
         return self._unix_time, self._unix_time
 
-    def figures(self) -> list[Report]:
+    def figures(self) -> list[GpuFigures]:
         return [self._gpus[n].figures(n, self._interval_s) for n in sorted(self._gpus)]
 
     def table(self, source: str, simulated: bool) -> Table:
-        timed = all(has_time for has_time, _ in self._kinds)
-        stamp = ["time"] if self.dated or self._start else ["time_of_day"] * timed
+        stamp = []
+        if self.dated or self._start:
+            stamp = ["time"]
+        elif all(has_time for has_time, _ in self._kinds):
+            stamp = ["time_of_day"]
         ours = {name: _OURS.get(name, name) for name in self._names}
         # A column of the file's can't take the place of one of ours.
         ours |= {name: f"dmon_{name}" for name in ours if name in (*_LEADING, "time_of_day")}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table, number
-from gpuhooks.analysis.report.job import Run
 from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system.errors import Failure
@@ -48,7 +48,7 @@ def table_of(
     records: Sequence[Record],
     name: str,
     warn: Callable[[str], None],
-    numbers: dict[str, int] | None = None,
+    numbers: dict[str, int],
 ) -> Table:
     """`name` is that of the records' file."""
     columns = {column: _TYPES.get(column, REAL) for column in rows.COLUMNS[name]}
@@ -58,7 +58,7 @@ def table_of(
     found = (
         row
         for run, node in records
-        for row in _rows(run, node, name, columns, (numbers or {}).get(node.node, 0), warn)
+        for row in _rows(run, node, name, columns, numbers.get(node.node, 0), warn)
     )
     for_dmon = ["time", "nvml_index", *readings] if name == rows.SAMPLES else []
     return Table(name.removesuffix(".csv"), _LEADING | columns, found, for_dmon)
@@ -72,7 +72,7 @@ def _rows(
     first_number: int,
     warn: Callable[[str], None],
 ) -> Iterator[Sequence[Cell]]:
-    texts = (node.cluster, node.job_id, *run.array_ids, run.any_node("name"), node.node)
+    texts = (node.cluster, node.job_id, *run.array_ids, run.name, node.node)
     cluster, job, array, task, job_name, node_name = (text and printable(text) for text in texts)
     constant = [cluster, job, array, task, node.attempt, job_name, int(node.simulated), node_name]
     index = {gpu.uuid: first_number + gpu.nvml_index for gpu in node.gpus}

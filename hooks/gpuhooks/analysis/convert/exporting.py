@@ -1,0 +1,75 @@
+"""Which records `gpuhooks export` takes, and which file the rows of each go to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gpuhooks.analysis.convert import record_rows
+from gpuhooks.analysis.convert.destination import Destination
+from gpuhooks.analysis.convert.record_rows import Record
+from gpuhooks.analysis.report import nodes
+from gpuhooks.analysis.report.run import Run, attempts_of
+from gpuhooks.analysis.report.search import Search
+from gpuhooks.records import rows
+from gpuhooks.records.summary import Summary
+from gpuhooks.slurm import hostlist
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
+
+Warn = Callable[[str], None]
+
+
+def select(
+    search: Search, jobs: Sequence[str], attempt: int | None, nodelist: str | None, warn: Warn
+) -> list[Record]:
+    """The jobs' records, each once. `attempt` and `nodelist` narrow them down."""
+
+    def is_wanted(node: str) -> bool:
+        return not nodelist or hostlist.contains(nodelist, node)
+
+    found = (run for job in jobs for run in _runs(search, job, attempt, warn))
+    runs = list({tuple(sorted(run.folders.values())): run for run in found}.values())
+    records = [(run, node) for run, node in record_rows.records_of(runs) if is_wanted(node.node)]
+    if not records:
+        there = nodes.fold(node.node for run in runs for node in run.nodes)
+        raise InputError(printable(f"no record is of {nodelist}, only of {there}"))
+    for run in runs:
+        if missing := list(filter(is_wanted, nodes.missing(run.nodes))):
+            warn(printable(f"job {run.job_id} has no record of {nodes.fold(missing)} here"))
+    return records
+
+
+def _runs(search: Search, job: str, attempt: int | None, warn: Warn) -> list[Run]:
+    found = list(search.elements(job).values()) or [search.runs_of(job)]
+    if not found[0]:
+        raise search.no_record(job)
+    runs = [run for its in found for run in attempts_of(its, its[-1])]
+    if len(runs) < sum(map(len, found)):
+        warn(f"the id {job} has come round again; only its last job is exported")
+    if not (runs := [run for run in runs if attempt in (None, run.attempt)]):
+        raise Failure(f"no record of attempt {attempt} of job {job}")
+    return runs
+
+
+def write(records: Sequence[Record], destination: Destination, processes: bool, warn: Warn) -> None:
+    """In the destination's path, %j stands for the job and %N for the node."""
+    by_path: dict[str, list[Record]] = {}
+    for run, node in records:
+        by_path.setdefault(_path(destination.path, node), []).append((run, node))
+    name = rows.PROCESSES if processes else rows.SAMPLES
+    for path, its in by_path.items():
+        numbers = record_rows.first_numbers(its) if destination.format == "dmon" else {}
+        if len(numbers) > 1 and not processes:
+            warn(
+                f"dmon's text names no node, so each next node's GPUs are numbered "
+                f"{[*numbers.values()][1]} higher; for a file a node, put %N in -o FILE"
+            )
+        replace(destination, path=path).write(record_rows.table_of(its, name, warn, numbers), warn)
+
+
+def _path(pattern: str, node: Summary) -> str:
+    # A record in the archive is its user's to edit, and must not choose where we write.
+    name = re.sub(r"[^\w.-]|^\.", "_", node.node)
+    return re.sub("%([jN%])", lambda m: {"j": node.job_id, "N": name, "%": "%"}[m[1]], pattern)

@@ -1,0 +1,38 @@
+"""Makes the report of a whole job array from the records of its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gpuhooks.analysis.report.job import report_without_marks, total_energy
+from gpuhooks.analysis.report.model import ArrayReport
+from gpuhooks.analysis.report.run import Run, attempts_of
+
+Elements = Mapping[int, Sequence[Run]]  # The runs of each element, by its task id.
+
+
+def unrecorded(elements: Elements) -> int:
+    """How many of an array's elements have no record, as far as the others tell."""
+    told = (runs[-1].any_node(lambda n: n.array_task_count) or "" for runs in elements.values())
+    return max([0, *(int(count) - len(elements) for count in told if count.isdecimal())])
+
+
+def array_report(array: str, elements: Elements) -> ArrayReport:
+    reports = [
+        report_without_marks(run)
+        for runs in elements.values()
+        for run in attempts_of(runs, runs[-1])
+    ]
+    return ArrayReport(
+        array_job_id=array,
+        cluster=reports[0].cluster,
+        name=reports[0].name,
+        user=reports[0].user,
+        simulated=any(report.simulated for report in reports),
+        running=any(report.running for report in reports),
+        complete=all(report.complete for report in reports),
+        energy_j=total_energy(report.energy_j for report in reports),
+        energy_partial=any(report.energy_partial or report.energy_j is None for report in reports),
+        unrecorded_elements=unrecorded(elements),
+        elements=reports,
+    )

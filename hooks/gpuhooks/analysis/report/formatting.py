@@ -1,0 +1,78 @@
+"""How a report's figures are written, for the terminal and the HTML page alike."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Iterable, Sequence
+
+from gpuhooks.analysis.report.model import GpuReport, JobReport
+from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.system.text import printable
+
+
+def joules(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    for unit, size in (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3)):
+        if value >= 10 * size:
+            return f"{value / size:,.1f} {unit}"
+    return f"{value:,.0f} J"
+
+
+def watt_hours(energy_j: float) -> str:
+    if energy_j >= 3.6e10:
+        return f"{energy_j / 3.6e9:,.1f} MWh"
+    return f"{energy_j / 3600:,.3g} Wh" if energy_j < 3.59e6 else f"{energy_j / 3.6e6:,.1f} kWh"
+
+
+def local_time(unix_time: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"
+
+
+def outcome(report: JobReport) -> str:
+    if report.refusals:
+        return "refused"
+    if report.running:
+        return "running"
+    if report.ended_by:
+        return printable(report.ended_by, 20)
+    if number := report.exit_signal:
+        return next((s.name for s in signal.Signals if s == number), f"signal {number}")
+    return "end not seen" if report.exit_code is None else f"exit {report.exit_code}"
+
+
+def known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of those that are known."""
+    found = known(values)
+    return sum(found) / len(found) if found else None
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def whole(value: float | None) -> str | None:
+    return None if value is None else f"{value:,.0f}"
+
+
+def about(estimated: bool) -> str:
+    """The mark that goes before an estimate."""
+    return "~" if estimated else ""
+
+
+def by_number(gpus: Sequence[GpuReport]) -> list[GpuReport]:
+    """A report has each node's GPUs in Slurm's order, which need not be NVML's."""
+    return sorted(gpus, key=lambda gpu: (natural(gpu.node), gpu.nvml_index))
+
+
+def paragraphs(blocks: Iterable[Sequence[str]]) -> list[str]:
+    """The blocks that have any lines, with a blank line between them."""
+    return [line for block in blocks if block for line in ("", *block)][1:]

@@ -1,0 +1,98 @@
+"""Which run or array `gpuhooks report` is to show, and waiting for its records."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass
+
+from gpuhooks.analysis.report import nodes
+from gpuhooks.analysis.report.array import unrecorded
+from gpuhooks.analysis.report.run import Run, attempts_of
+from gpuhooks.analysis.report.search import Search
+from gpuhooks.records.summary import RUNNING
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.text import printable
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.15, 5
+
+
+@dataclass(frozen=True)
+class Query:
+    job: str | None = None  # None means the job that we run in, or else the caller's latest.
+    attempt: int | None = None
+    earlier: int = 0  # How many runs to go back from the id's last.
+    will_wait: bool = False
+
+
+class Lookup:
+    """It holds either the `runs` of one job, oldest first, or the `elements` of an array."""
+
+    def __init__(self, search: Search, query: Query) -> None:
+        self._search, self._query = search, query
+        self.runs, self.elements = self._find()
+
+    def wait(self, patience: Deadline) -> None:
+        """Look again until every node's final record is here, or the time is up."""
+        pause_s = _FIRST_PAUSE_S
+        while (awaited := self.awaited()) and patience.left():
+            self._search.warn(f"waiting for {awaited}")
+            time.sleep(min(pause_s, patience.left()))
+            pause_s = min(_LONGEST_PAUSE_S, pause_s * 1.5)
+            self._search.look_again()
+            self.runs, self.elements = self._find()
+
+    def awaited(self) -> str | None:
+        """What has not come yet, in words."""
+        wanted = [runs[-1] for runs in self.elements.values()]
+        wanted += self._of_attempt()[::-1][self._query.earlier :][:1]
+        if not wanted:
+            return "the first record"
+        names = [name for run in wanted for name in nodes.missing(run.nodes)]
+        # A job can't wait for its own end.
+        others = (node for run in wanted for node in run.nodes if node.job_id != _this_job())
+        names += [node.node for node in others if node.state == RUNNING]
+        if names:
+            return printable(nodes.fold(names))
+        if unrecorded(self.elements):
+            return "more of the array's elements"
+        return "more nodes" if any(run.missing_count for run in wanted) else None
+
+    def choose(self) -> Run:
+        """The one of `runs` that the query names. Raise Failure if there is none."""
+        query = self._query
+        if not self.runs:
+            raise self._search.no_record(query.job or (_this_job() if query.will_wait else None))
+        job = self.runs[-1].job_id
+        if not (runs := self._of_attempt()):
+            there = ", ".join(map(str, sorted({run.attempt for run in self.runs})))
+            raise Failure(f"no record of attempt {query.attempt} of job {job}, only of {there}")
+        if not 0 <= query.earlier < len(runs):
+            raise InputError(f"--earlier can be 0 to {len(runs) - 1} for this job")
+        if not query.earlier and len(runs) > len(attempts_of(runs, runs[-1])):
+            self._search.warn(f"job {job} ran {len(runs)} times; this is the last (see --earlier)")
+        return runs[-1 - query.earlier]
+
+    def _find(self) -> tuple[list[Run], dict[int, list[Run]]]:
+        search, query = self._search, self._query
+        one_run = query.attempt is not None or query.earlier
+        if query.job and not one_run and (elements := search.elements(query.job)):
+            return [], elements
+        if job := query.job or _this_job():
+            runs = search.runs_of(job)
+            if runs or query.job or query.will_wait:
+                return runs, {}
+            # This happens in an editor or a notebook that runs in a job of its own.
+            search.warn(f"this job ({job}) has no record here, so this is your latest")
+        latest = search.recent(os.getuid(), 1)
+        return search.runs_of(latest[0].job_id) if latest else [], {}
+
+    def _of_attempt(self) -> list[Run]:
+        return [run for run in self.runs if self._query.attempt in (None, run.attempt)]
+
+
+def _this_job() -> str | None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return job if re.fullmatch(r"[0-9]{1,10}", job) else None

@@ -1,0 +1,294 @@
+"""The report of a job, from which the text, the JSON, the HTML and sweeps are all made.
+
+A field has the name and the place of its key in `gpuhooks report --json`. None means unknown.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
+
+from gpuhooks.analysis.json_form import JsonObject, fields_of
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class AppliedValue:
+    """A clock has the two frequencies, a power limit the watts, and a compute mode the mode."""
+
+    min_mhz: int | None
+    max_mhz: int | None
+    watts: float | None
+    mode: str | None
+
+    def to_dict(self) -> JsonObject:
+        return {name: value for name, value in fields_of(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class SettingReport:
+    requested: str
+    source: str  # option | comment | profile | default
+    applied: AppliedValue | None
+    method: str | None
+    error: str | None
+    restore: str | None  # pending | done | failed; None if nothing was set
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    node: str
+    uuid: str
+    name: str
+    nvml_index: int
+    minor: int | None
+    mig_uuids: list[str]
+    driver_version: str | None
+    vbios_version: str | None
+    mode: str | None
+    rule: int | None
+    baseline: str | None
+    samples: int
+    energy_j: float | None
+    energy_method: str | None  # counter | integrated
+    energy_scope: str | None  # device | share
+    energy_split: str | None  # use | grant | mixed
+    energy_idle_j: float | None
+    energy_unattributed_j: float | None
+    energy_integrated_j: float | None
+    power_mean_w: float | None
+    power_peak_w: float | None
+    power_default_w: float | None
+    power_capped_pct: float | None
+    util_mean_pct: float | None
+    sm_active_mean_pct: float | None
+    tensor_active_mean_pct: float | None
+    dram_active_mean_pct: float | None
+    memory_peak_mib: float | None
+    memory_total_mib: int | None
+    sm_clock_mean_mhz: float | None
+    mem_clock_mean_mhz: float | None
+    temperature_peak_c: float | None
+    settings: dict[str, SettingReport]
+    series: dict[str, list[float | None]]  # Means over equal stretches of the job, by column.
+
+    @property
+    def place(self) -> str:
+        """The GPU as findings name it, such as n1:0."""
+        return f"{self.node}:{self.nvml_index}"
+
+    @property
+    def energy_estimated(self) -> bool:
+        return self.energy_method == "integrated" or self.energy_scope == "share"
+
+
+@dataclass(frozen=True)
+class ProcessReport:
+    node: str
+    pid: int
+    user: str
+    name: str
+    gpus: list[str]  # UUIDs
+    gpu_memory_peak_mib: int | None
+    gpu_util_mean_pct: float | None
+    cpu_s: float
+    rss_peak_mib: int
+    first_seen_s: float
+    last_seen_s: float
+    command_line: str | None  # The JSON has this key only where the site records it.
+
+    def to_dict(self) -> JsonObject:
+        data = fields_of(self)
+        if not self.command_line:
+            del data["command_line"]
+        return data
+
+
+class Facts(TypedDict, total=False):
+    """What only some kinds of finding have. In the JSON these keys follow the finding's own."""
+
+    memory_mib: int | None  # holding, foreign
+    cause: str  # throttled
+    setting: str  # drift
+    # These three describe a fault.
+    xid: int
+    count: int
+    ecc_errors: int
+    # The rest describe a foreign process.
+    pid: int
+    user: str
+    name: str
+    place: str | None
+    hold: bool
+    first_seen_s: float
+    last_seen_s: float
+    util_peak_pct: float | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    advice: str
+    severity: Literal["warning", "note"]
+    nodes: list[str]
+    gpus: list[str] = field(default_factory=list)  # Each is a GpuReport's `place`.
+    duration_s: float | None = None
+    gpu_hours: float | None = None
+    energy_j: float | None = None
+    facts: Facts = field(default_factory=lambda: Facts())
+
+    def to_dict(self) -> JsonObject:
+        data = fields_of(self)
+        del data["facts"]
+        return {**data, **self.facts}
+
+
+class MissingNodes(Finding):
+    """The records of some nodes are not here. In the JSON, this finding's advice comes last."""
+
+    def to_dict(self) -> JsonObject:
+        data = super().to_dict()
+        data["advice"] = data.pop("advice")
+        return data
+
+
+@dataclass(frozen=True)
+class Metric:
+    """It may be an amount or a rate. Only the job knows which, so both ratios are given."""
+
+    value: float
+    marks: int  # The value is the sum of this many marks.
+    per_joule: float | None
+    per_watt: float | None
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    started_at: float
+    duration_s: float
+    spans: list[tuple[float, float]]  # Each is a start and an end, in Unix time.
+    stopped: bool
+    energy_j: float | None
+    energy_estimate: bool
+    energy_partial: bool
+    power_mean_w: float | None
+    sm_clock_mean_mhz: float | None
+    metrics: dict[str, Metric]
+
+
+@dataclass(frozen=True)
+class NodeWindow:
+    """When a node was part of the job. The nodes of a resized job differ in this."""
+
+    node: str
+    started_at: float
+    duration_s: float | None
+    running: bool
+    joined_late: bool
+    left_early: bool
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One of the runs of a job that may have been requeued."""
+
+    report: JobReport
+
+    def to_dict(self) -> JsonObject:
+        report = self.report
+        return {
+            "attempt": report.attempt,
+            "started_at": report.started_at,
+            "duration_s": report.duration_s,
+            "energy_j": report.energy_j,
+            "exit_code": report.exit_code,
+            "exit_signal": report.exit_signal,
+            "ended_by": report.ended_by,
+            "running": report.running,
+            "nodes": list(report.nodes),
+        }
+
+
+@dataclass(frozen=True)
+class JobReport:
+    """One run of a job, over all its nodes."""
+
+    cluster: str | None
+    job_id: str
+    attempt: int
+    name: str | None
+    array_job_id: str | None
+    array_task_id: str | None
+    user: str
+    partition: str | None
+    account: str | None
+    simulated: bool
+    exit_code: int | None
+    exit_signal: int | None
+    ended_by: str | None
+    interval_s: float
+    config_path: str | None
+    config_sha256: str | None
+    phases: list[Phase]
+    metrics: dict[str, Metric]
+    provenance: list[str]
+    mark_problems: list[str]
+    complete: bool
+    running: bool
+    started_at: float
+    duration_s: float
+    nodes: list[str]
+    missing_nodes: list[str]
+    node_windows: list[NodeWindow]
+    energy_j: float | None
+    energy_partial: bool
+    notices: list[str]
+    refusals: list[str]
+    gpus: list[GpuReport]
+    processes: list[ProcessReport]
+    findings: list[Finding]
+    # A list of jobs leaves out the marks and the attempts, and its JSON has no keys for them.
+    marks_read: bool
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        """The id as squeue shows it."""
+        if self.array_job_id and self.array_task_id:
+            return f"{self.array_job_id}_{self.array_task_id}"
+        return self.job_id
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    def to_dict(self) -> JsonObject:
+        """What `gpuhooks report --json` prints."""
+        data = {"format": FORMAT, **fields_of(self)}
+        if not data.pop("marks_read"):
+            del data["phases"], data["metrics"], data["provenance"], data["mark_problems"]
+        if not self.attempts:
+            del data["attempts"]
+        return data
+
+
+@dataclass(frozen=True)
+class ArrayReport:
+    array_job_id: str
+    cluster: str | None
+    name: str | None
+    user: str
+    simulated: bool
+    running: bool
+    complete: bool  # This speaks only of the elements that have a record.
+    energy_j: float | None
+    energy_partial: bool
+    unrecorded_elements: int
+    elements: list[JobReport]  # A requeued element has one for each attempt.
+
+    def to_dict(self) -> JsonObject:
+        """What `gpuhooks report --json` prints for a whole array."""
+        return {"format": FORMAT, **fields_of(self)}

@@ -1,0 +1,71 @@
+"""The part of a report's page that shows what the job marked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuhooks.analysis.report.formatting import paragraphs
+from gpuhooks.analysis.report.model import JobReport, Metric, Phase
+from gpuhooks.system.text import table
+
+METRIC_HEADING = ("Metric", "Of", "Value", "Per joule", "If a rate, per watt")
+_MAX_SHOWN = 20
+
+
+def lines(report: JobReport) -> list[str]:
+    """There are none for a job with no marks."""
+    notes = [f"Marks: {problem}" for problem in report.mark_problems[:_MAX_SHOWN]]
+    notes += [f"Provenance: {folder}" for folder in report.provenance[:_MAX_SHOWN]]
+    return paragraphs([_phase_lines(report.phases), _metric_lines(report), notes])
+
+
+def metric_row(name: str, owner: str, metric: Metric) -> Sequence[object]:
+    ratios = (ratio and f"{ratio:.4g}" for ratio in (metric.per_joule, metric.per_watt))
+    return (name, owner, f"{metric.value:.10g}", *ratios)
+
+
+def _phase_lines(phases: list[Phase]) -> list[str]:
+    if not phases:
+        return []
+    rows: list[Sequence[object]] = [("Phase", "Times", "Seconds", "Joules", "Watts", "SM MHz")]
+    rows += [
+        (
+            phase.name,
+            len(phase.spans),
+            f"{phase.duration_s:,.1f}",
+            _figure(phase.energy_j, phase.energy_estimate),
+            _figure(phase.power_mean_w, phase.energy_estimate),
+            _figure(phase.sm_clock_mean_mhz),
+        )
+        for phase in phases[:_MAX_SHOWN]
+    ]
+    text = table(rows, right=range(1, 6))
+    if len(phases) > _MAX_SHOWN:
+        text.append(f"and {len(phases) - _MAX_SHOWN} more phases, which --json lists")
+    if any(phase.energy_estimate for phase in phases):
+        text.append("~ an estimate: from few samples, a large job's means, or a shared GPU")
+    if phases[0].energy_partial:
+        text.append("The energy of some GPUs is unknown, and is left out of the phases.")
+    return text
+
+
+def _metric_lines(report: JobReport) -> list[str]:
+    entries = [(name, p.name, metric) for p in report.phases for name, metric in p.metrics.items()]
+    # The job's row is left out where it would only repeat that of one phase.
+    told = {(name, metric.marks) for name, _, metric in entries}
+    entries += [
+        (name, "job", m) for name, m in report.metrics.items() if (name, m.marks) not in told
+    ]
+    if not entries:
+        return []
+    rows = [METRIC_HEADING, *(metric_row(*entry) for entry in entries[:_MAX_SHOWN])]
+    text = table(rows, right=range(2, 5))
+    if len(entries) > _MAX_SHOWN:
+        text.append(f"and {len(entries) - _MAX_SHOWN} more metrics, which --json lists")
+    return text
+
+
+def _figure(value: float | None, estimate: bool = False) -> str | None:
+    if value is None:
+        return None
+    return f"~{float(f'{value:.3g}'):,.0f}" if estimate else f"{value:,.0f}"

@@ -1,0 +1,167 @@
+"""Compares a sweep's settings by time and energy, and finds the best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from gpuhooks.records.sweep import Point
+from gpuhooks.study.sweep.intervals import mean_and_margin
+from gpuhooks.study.sweep.measurement import Measurement
+from gpuhooks.study.sweep.result import (
+    MeanMetric,
+    Measured,
+    Optima,
+    Optimum,
+    Question,
+    Setting,
+    SpoiledRun,
+    Study,
+    Unmeasured,
+)
+
+_AXES = {"clock_mhz": "clock", "power_limit_w": "power limit", "power_limit_pct": "power limit"}
+
+
+def studies(runs: Iterable[Measurement], question: Question) -> list[Study]:
+    """One for each experiment. Only a table can hold more than one."""
+    groups: dict[tuple[str, ...], list[Measurement]] = {}
+    for run in runs:
+        groups.setdefault(tuple(run.group.values()), []).append(run)
+    return [_study(group, question) for group in groups.values()]
+
+
+def _study(runs: Sequence[Measurement], question: Question) -> Study:
+    by_point: dict[Point, list[Measurement]] = {}
+    for run in sorted(runs, key=lambda run: tuple(run.point.swept().values())):
+        by_point.setdefault(run.point, []).append(run)
+    settings = _with_changes([_setting(p, its, question) for p, its in by_point.items()])
+    measured = [setting for setting in settings if isinstance(setting, Measured)]
+    used = [run for run in runs if _is_usable(run, question)]
+    optima = _optima(measured, question) if measured else None
+    warnings = list(_warnings(optima, measured, settings[-1])) if optima else []
+    if len(places := {tuple(run.nodes) for run in used}) > 1:
+        warnings.append(
+            f"the runs had {len(places)} sets of nodes, and GPUs differ: see --same-nodes"
+        )
+    return Study(
+        question=question,
+        group=runs[0].group,
+        swept=list(runs[0].point.swept()),
+        simulated=any(run.simulated for run in runs),
+        estimate=any(run.estimate for run in used),
+        runs=len(used),
+        waiting=sum(run.waiting for run in runs),
+        settings=settings,
+        optima=optima,
+        spoiled=[
+            SpoiledRun(str(r.point), r.source, r.job_id, r.spoiled) for r in runs if r.spoiled
+        ],
+        warnings=warnings,
+    )
+
+
+def _is_usable(run: Measurement, question: Question) -> bool:
+    return bool(run.time_s and run.energy_j) and (question.keep_spoiled or not run.spoiled)
+
+
+def _setting(point: Point, runs: list[Measurement], question: Question) -> Setting:
+    spoiled_runs = sum(bool(run.spoiled) for run in runs)
+    if not (used := [run for run in runs if _is_usable(run, question)]):
+        return Unmeasured(point, spoiled_runs)
+    times = [run.time_s or 0 for run in used]
+    joules = [
+        (run.energy_j or 0) + question.node_watts * run.node_count * time
+        for run, time in zip(used, times)
+    ]
+    clocks = [run.observed_clock_mhz for run in used if run.observed_clock_mhz]
+    time_s, time_ci_s = mean_and_margin(times)
+    energy_j, energy_ci_j = mean_and_margin(joules)
+    return Measured(
+        point=point,
+        runs=len(used),
+        spoiled_runs=spoiled_runs,
+        observed_clock_mhz=round(fmean(clocks), 1) if clocks else None,
+        time_s=time_s,
+        time_ci_s=time_ci_s,
+        energy_j=energy_j,
+        energy_ci_j=energy_ci_j,
+        power_mean_w=energy_j / time_s,
+        edp_js=energy_j * time_s,
+        time_change_pct=0.0,
+        energy_change_pct=0.0,
+        metrics=_metrics(used, energy_j, energy_j / time_s),
+        job_ids=[run.job_id for run in used if run.job_id],
+    )
+
+
+def _metrics(runs: list[Measurement], energy_j: float, watts: float) -> dict[str, MeanMetric]:
+    """Only those that every run has."""
+    metrics = {}
+    for name in runs[0].metrics:
+        if all(name in run.metrics for run in runs):
+            value = fmean(run.metrics[name] for run in runs)
+            added_up = any(name in run.added_up for run in runs)
+            metrics[name] = MeanMetric(value, value / energy_j, None if added_up else value / watts)
+    return metrics
+
+
+def _with_changes(settings: list[Setting]) -> list[Setting]:
+    """Set each measured setting against the highest one."""
+    measured = [setting for setting in settings if isinstance(setting, Measured)]
+
+    def compared(setting: Measured) -> Measured:
+        reference = measured[-1]
+        return replace(
+            setting,
+            time_change_pct=round(100 * (setting.time_s / reference.time_s - 1), 6),
+            energy_change_pct=round(100 * (setting.energy_j / reference.energy_j - 1), 6),
+        )
+
+    return [compared(each) if isinstance(each, Measured) else each for each in settings]
+
+
+def _optima(measured: list[Measured], question: Question) -> Optima:
+    def least(cost: Callable[[Measured], float], among: list[Measured]) -> Optimum:
+        best = min(among, key=lambda setting: (cost(setting), setting.time_s))
+        return Optimum(best, _edges(best, measured))
+
+    quick = [s for s in measured if s.time_change_pct <= question.max_slowdown_pct]
+    return Optima(
+        reference=measured[-1],
+        least_energy=least(lambda setting: setting.energy_j, measured),
+        best_edp=least(lambda setting: setting.edp_js, measured),
+        best_within_slowdown=least(lambda setting: setting.energy_j, quick),
+    )
+
+
+def _edges(setting: Measured, measured: list[Measured]) -> list[str]:
+    edges = []
+    for axis, value in setting.point.swept().items():
+        values = [other.point.swept()[axis] for other in measured]
+        ends = {min(values): "lowest", max(values): "highest"}
+        if len(ends) > 1 and value in ends:
+            edges.append(f"the {ends[value]} {_AXES[axis]}")
+    return edges
+
+
+def _warnings(optima: Optima, measured: list[Measured], highest: Setting) -> Iterator[str]:
+    if len(measured) == 1:
+        yield "only one setting is measured, so there is nothing to compare it with"
+    if isinstance(highest, Unmeasured):
+        yield f"{highest.point} has no usable run, so is not the reference"
+    named = {"least energy": optima.least_energy, "best energy-delay product": optima.best_edp}
+    for what, optimum in named.items():
+        if optimum.edges:
+            yield (
+                f"the {what} is on the edge of the range, at {' and '.join(optimum.edges)}: "
+                "a better setting may lie beyond it"
+            )
+    best = optima.least_energy.setting
+    if best.energy_ci_j is not None:
+        top = best.energy_j + best.energy_ci_j
+        others = (setting for setting in measured if setting is not best)
+        if near := [str(s.point) for s in others if s.energy_j - (s.energy_ci_j or 0) <= top]:
+            names = "; ".join(near[:4]) + (f" and {len(near) - 4} more" if near[4:] else "")
+            yield f"the least energy's interval overlaps that of {names}: repeat more often"

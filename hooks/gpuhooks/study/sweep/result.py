@@ -1,0 +1,152 @@
+"""What a study found. The page, the CSV, the plot and `sweep report --json` are made from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Union
+
+from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.records.sweep import Point
+from gpuhooks.study.sweep.intervals import CONFIDENCE
+
+FORMAT = 1
+FIGURES = (
+    "observed_clock_mhz", "time_s", "time_ci_s", "energy_j", "energy_ci_j", "power_mean_w",
+    "edp_js", "time_change_pct", "energy_change_pct",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Question:
+    phase: str | None = None
+    max_slowdown_pct: float = 5.0
+    node_watts: float = 0.0
+    keep_spoiled: bool = False
+
+
+@dataclass(frozen=True)
+class MeanMetric:
+    value: float
+    per_joule: float
+    per_watt: float | None
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A setting, and the means of its usable runs."""
+
+    point: Point
+    runs: int
+    spoiled_runs: int
+    observed_clock_mhz: float | None
+    time_s: float
+    time_ci_s: float | None  # The confidence interval is the mean, give or take this.
+    energy_j: float
+    energy_ci_j: float | None
+    power_mean_w: float
+    edp_js: float
+    time_change_pct: float  # Against the reference.
+    energy_change_pct: float
+    metrics: dict[str, MeanMetric]
+    job_ids: list[str]
+
+    def to_dict(self) -> JsonObject:
+        data = fields_of(self)
+        del data["point"]
+        return {"setting": str(self.point), **self.point.swept(), **data}
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    """A setting that has no usable run."""
+
+    point: Point
+    spoiled_runs: int
+
+    def to_dict(self) -> JsonObject:
+        """It has the same keys as a measured one."""
+        return {
+            "setting": str(self.point),
+            **self.point.swept(),
+            "runs": 0,
+            "spoiled_runs": self.spoiled_runs,
+            **dict.fromkeys(FIGURES),
+            "metrics": {},
+            "job_ids": [],
+        }
+
+
+Setting = Union[Measured, Unmeasured]
+
+
+@dataclass(frozen=True)
+class Optimum:
+    setting: Measured
+    edges: list[str]  # The ends of the range that it lies on, such as "the lowest clock".
+
+    def to_dict(self) -> JsonObject:
+        return {**self.setting.to_dict(), "on_edge": bool(self.edges)}
+
+
+@dataclass(frozen=True)
+class Optima:
+    reference: Measured  # The highest setting that is measured.
+    least_energy: Optimum
+    best_edp: Optimum
+    best_within_slowdown: Optimum
+
+    def by_name(self) -> dict[str, Optimum]:
+        return {
+            "least_energy": self.least_energy,
+            "best_edp": self.best_edp,
+            "best_within_slowdown": self.best_within_slowdown,
+        }
+
+
+@dataclass(frozen=True)
+class SpoiledRun:
+    setting: str
+    source: str
+    job_id: str | None
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Study:
+    question: Question
+    group: dict[str, str]  # Which of a table's experiments this is.
+    swept: list[str]  # The fields of a Point that were varied.
+    simulated: bool
+    estimate: bool
+    runs: int
+    waiting: int
+    settings: list[Setting]  # From the lowest to the highest.
+    optima: Optima | None  # None if no setting is measured.
+    spoiled: list[SpoiledRun]
+    warnings: list[str]
+
+    @property
+    def measured(self) -> list[Measured]:
+        return [setting for setting in self.settings if isinstance(setting, Measured)]
+
+    @property
+    def has_intervals(self) -> bool:
+        return any(setting.time_ci_s is not None for setting in self.measured)
+
+    def to_dict(self) -> JsonObject:
+        no_optima = dict.fromkeys(("reference", "least_energy", "best_edp", "best_within_slowdown"))
+        return {
+            "format": FORMAT,
+            **fields_of(self.question),
+            "confidence": CONFIDENCE,
+            "group": dict(self.group),
+            "swept": list(self.swept),
+            "simulated": self.simulated,
+            "estimate": self.estimate,
+            "runs": self.runs,
+            "waiting": self.waiting,
+            "settings": [setting.to_dict() for setting in self.settings],
+            **(fields_of(self.optima) if self.optima else no_optima),
+            "spoiled": [fields_of(run) for run in self.spoiled],
+            "warnings": list(self.warnings),
+        }
