@@ -26,7 +26,8 @@ _MACHINES = {
 }  # fmt: skip
 # pyelftools trusts a file's offsets and sizes, so a wrong one also ends in a built-in error.
 _SIGNS_OF_DAMAGE = (
-    ELFError, ConstructError, zlib.error, AssertionError, OSError, OverflowError, ValueError,
+    ELFError, ConstructError, zlib.error,
+    AssertionError, MemoryError, OSError, OverflowError, ValueError,
 )  # fmt: skip
 
 
