@@ -8,7 +8,7 @@ import pickle
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Optional
 
 from gpuhooks.analysis.convert import dmon
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
@@ -20,6 +20,9 @@ _LEADING = {
 }  # fmt: skip
 _BATCH = 2000
 _DAY_S = 86400
+
+# A row's GPU, Unix time, elapsed seconds, seconds since midnight, and readings.
+_Spilled = tuple[int, Optional[float], float, Optional[float], dict[str, Cell]]
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class DmonRows:
         return self._kinds == {(True, True)}
 
     def read(self, rows: Iterable[dmon.Row]) -> None:
-        batch = []
+        batch: list[_Spilled] = []
         for row in rows:
             self._kinds.add((row.time_s is not None, row.date is not None))
             unix_time, seconds = self._times(row)
@@ -147,7 +150,7 @@ class DmonRows:
                     self._keep(batch)
         self._keep(batch)
 
-    def _keep(self, batch: list[Any]) -> None:
+    def _keep(self, batch: list[_Spilled]) -> None:
         if self._spill:
             pickle.dump(batch, self._spill)
             self._batches += 1
