@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from gpuhooks.policy.purpose import Purpose
 from gpuhooks.analysis.usage import peers, peers_page
 from gpuhooks.cli import common, ledger_options
+from gpuhooks.policy.purpose import Purpose
 
 HELP = "compare a node's GPUs with the others of their model, from the ledger; for admins"
 EXAMPLE = """\

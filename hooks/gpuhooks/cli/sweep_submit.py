@@ -103,9 +103,9 @@ def _run_options(args: argparse.Namespace) -> list[str]:
     if args.sbatch:
         raise InputError("--sbatch is for Slurm, and can't go with --local or --simulate")
     if args.simulate:
-        from gpuhooks.hardware.simulator.models import parse_spec
+        from gpuhooks.hardware.vendors import count_simulated
 
-        parse_spec(args.simulate)
+        count_simulated(args.simulate)
     if args.gpu_sample:
         values.parse_sample(args.gpu_sample)
     return _options({"simulate": args.simulate, "gpus": args.gpus, "gpu-sample": args.gpu_sample})

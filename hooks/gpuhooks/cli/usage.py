@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 
-from gpuhooks.policy.purpose import Purpose
 from gpuhooks.analysis.usage import sums, sums_page
 from gpuhooks.cli import common, ledger_options
+from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -45,7 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    by, period, config = _groups(args.by), ledger_options.period(args), common.config(args, Purpose.READING)
+    by, period, config = (
+        _groups(args.by),
+        ledger_options.period(args),
+        common.config(args, Purpose.READING),
+    )
     if (args.n or 0) < 0:
         raise InputError("-n can't be negative; 0 gives all rows")
     named = {name: getattr(args, name) for name in _FILTERS}

@@ -11,7 +11,7 @@ from gpuhooks.analysis.report.evidence import Evidence, mib, tenths
 from gpuhooks.analysis.report.formatting import count, joules
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.model import Facts, Finding
-from gpuhooks.records import faults
+from gpuhooks.hardware import xids
 from gpuhooks.records.energy import counter_restarted, weight
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import (
@@ -195,9 +195,9 @@ def _of_settings(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evi
 
 def _of_faults(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:
     for xid, times in seen.xids.items():
-        ours = faults.is_the_applications(xid)
+        ours = xids.is_the_applications(xid)
         advice = "it is usually the program's own: try it under compute-sanitizer" if ours else None
-        text = faults.xid_text(xid) + (f", {times} times" if times > 1 else "")
+        text = xids.xid_text(xid) + (f", {times} times" if times > 1 else "")
         yield Evidence("fault", text, advice=advice, facts={"xid": xid, "count": times})
     if seen.ecc_errors:
         text = count(seen.ecc_errors, "uncorrected ECC error")

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuhooks.analysis.report.model import AppliedValue, GpuReport, ProcessReport, SettingReport
+from gpuhooks.analysis.report.model import (
+    AppliedValue,
+    GpuReport,
+    ProcessReport,
+    SettingReport,
+    TimelineEntry,
+)
 from gpuhooks.records.summary import GpuRecord, Setting, Summary
 from gpuhooks.records.totals import POWER_CAP, GpuTotals, ProcessTotals, Stat
 
@@ -36,6 +42,8 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         mode=gpu.mode,
         rule=gpu.rule,
         baseline=gpu.baseline,
+        vendor=gpu.vendor,
+        timeline=[TimelineEntry(**vars(entry)) for entry in gpu.timeline],
         samples=seen.samples,
         energy_j=energy.joules if energy else None,
         energy_method=energy.method if energy else None,

@@ -37,6 +37,21 @@ class SettingReport:
 
 
 @dataclass(frozen=True)
+class TimelineEntry:
+    """What gpuhooks had set on a GPU, until the next entry. None means that it had not set that."""
+
+    at_s: float  # Seconds since the node's Prolog.
+    source: str  # job | baseline | default: the highest of `sources`
+    clock_mhz: int | None
+    clock_min_mhz: int | None
+    mem_clock_mhz: int | None
+    mem_clock_min_mhz: int | None
+    power_w: float | None
+    compute_mode: str | None
+    sources: dict[str, str]  # By setting.
+
+
+@dataclass(frozen=True)
 class GpuReport:
     node: str
     uuid: str
@@ -72,6 +87,8 @@ class GpuReport:
     temperature_peak_c: float | None
     settings: dict[str, SettingReport]
     series: dict[str, list[float | None]]  # Means over equal stretches of the job, by column.
+    vendor: str
+    timeline: list[TimelineEntry]  # It is empty for a record of version 0.1.
 
     @property
     def place(self) -> str:
