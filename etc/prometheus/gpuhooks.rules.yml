@@ -40,6 +40,13 @@ groups:
           summary: "{{ $labels.node }} has refused more than 10 jobs in 30 minutes"
           description: The job_refused lines in the node's log say why.
 
+      - alert: GpuhooksCrashed
+        expr: increase(gpuhooks_crashes_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "gpuhooks has met a bug of its own on {{ $labels.node }}"
+          description: "`gpuhooks status` there names it, and the node's log has its traceback."
+
       - alert: GpuhooksArchiveBehind
         expr: gpuhooks_unarchived_records > 0 or gpuhooks_ledger_unsent > 0
         for: 2h

@@ -34,13 +34,13 @@ class ForkServer:
         self._process.kill()
         self._process.communicate()
 
-    def start(self, role, env, victim=None, step=0, only=""):
-        """Kill the `victim` (hook, worker or both) before its step of that number.
+    def start(self, role, env, victim=None, step=0, only="", arguments=()):
+        """Kill the `victim` (hook, worker, both or any) before its step of that number.
 
         With `only`, count just the steps that have this word in them.
         """
         request = {"role": role, "root": str(self._node.folder), "env": env}
-        request |= {"victim": victim, "step": step, "only": only}
+        request |= {"victim": victim, "step": step, "only": only, "arguments": list(arguments)}
         print(json.dumps(request), file=self._process.stdin, flush=True)
 
     def wait(self):
@@ -77,7 +77,8 @@ def _arm(request, killed_at):
         if killed_at[0] or not _changes_something(event, args):
             return
         what, is_hook = f"{event} {args[:2]!r}", os.getpid() == hook
-        if is_hook != (request["victim"] == "hook") or request["only"] not in what:
+        is_victim = request["victim"] == "any" or is_hook == (request["victim"] == "hook")
+        if not is_victim or request["only"] not in what:
             return
         # Of the simulator's own work, only the moments before and after a change are ours.
         if "/private/events/" in what and event == "open":  # each comes just after another step
@@ -115,12 +116,14 @@ def _serve():
 
     for request in map(json.loads, sys.stdin):
         killed_at = mmap.mmap(-1, 1024)
+        ended, alive = os.pipe()  # every fork inherits the second
         if (child := os.fork()) == 0:
             os.dup2(2, 1)
             os.environ.clear()
             os.environ.update(request["env"])
             is_hook = request["role"] in ("prolog", "epilog")
             sys.argv[1:] = [request["role"], request["root"], str(os.getpid()) if is_hook else "n1"]
+            sys.argv += request["arguments"]
             if request["victim"]:
                 _arm(request, killed_at)
             try:
@@ -128,7 +131,11 @@ def _serve():
             finally:
                 sys.excepthook(*sys.exc_info())
                 os._exit(1)
+        os.close(alive)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if request["role"] == "filing":  # the lanes' processes outlive it, and may yet be killed
+            os.read(ended, 1)
+        os.close(ended)
         wait_for_workers(Layout(request["root"], "n1").events)
         print(json.dumps([status, killed_at[:].rstrip(b"\0").decode()]), flush=True)
 

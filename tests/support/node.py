@@ -36,6 +36,15 @@ class SimulatedNode(Site):
         files = f"{devices}/nvidia[0-{count - 1}]"
         (self.folder / "gres.conf").write_text(f"Name=gpu File={files}\n{extra_lines}\n")
 
+    def add_to_module(self, path, code):
+        """Have the hooks and their helpers run a copy of the package, with code added to a file."""
+        lib, copy = self.installation.lib, self.folder / "edited"
+        if not copy.exists():
+            shutil.copytree(lib, copy)
+            for launcher in self.hooks.iterdir():
+                launcher.write_text(launcher.read_text().replace(str(lib), str(copy)))
+        (copy / "gpuhooks" / path).write_text(f"{(lib / 'gpuhooks' / path).read_text()}\n{code}\n")
+
     def share_gpus(self):
         self.set_gres(extra_lines="Name=shard Count=16", extra_gres=",shard:16")
 

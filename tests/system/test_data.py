@@ -1,6 +1,7 @@
 """gpuhooks.data behaves as the standard dataclasses, which type checkers take it for."""
 
 import dataclasses
+from typing import ClassVar
 
 import pytest
 
@@ -67,3 +68,31 @@ def test_a_mutable_one_has_its_own_defaults_and_no_hash(module):
     assert dataclasses.asdict(Bag()) == {"items": ["first"]}
     with pytest.raises(TypeError):
         hash(Bag())
+
+
+@pytest.mark.parametrize("default", [[], {}, set()])
+@pytest.mark.parametrize("in_a_field", [False, True])
+def test_a_mutable_default_is_refused(module, default, in_a_field):
+    with pytest.raises(ValueError, match="mutable default"):
+
+        @module.dataclass
+        class Bag:
+            items: object = module.field(default=default) if in_a_field else default
+
+
+def test_what_only_the_standard_module_can_do_is_refused(point):
+    class Child(point):
+        z: int = 0
+
+    class Counted:
+        count: "ClassVar[int]" = 0
+
+    class Compared:
+        x: int
+
+        def __eq__(self, other):
+            return True
+
+    for kind in (Child, Counted, Compared):
+        with pytest.raises(TypeError, match="needs the standard dataclass"):
+            data.dataclass(kind)

@@ -133,6 +133,7 @@ def test_each_example_alert_fires_on_its_fault_alone(tmp_path):
         *series("hook_duration_seconds_sum", "0+0.2", "0+9", ',hook="prolog"'),
         *series("hook_duration_seconds_count", "0+1", "0+1", ',hook="prolog"'),
         *series("refusals_total", "0+0.1", "0+1"),
+        *series("crashes_total", "2", "0+0.1"),
         *series("ledger_unsent", "0", "1"),
         *series("job_gpu_utilization_ratio", "0.9", "0", ',job_id="7"'),
         {"series": 'gpuhooks_sampled_jobs{node="stalled"}', "values": "1x130"},

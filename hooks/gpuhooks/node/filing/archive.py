@@ -55,7 +55,7 @@ def copy_closed(folder: str, site: Site) -> None:
         files.remove(mark)
         names = [n for n in files.names_in(folder) if n not in (store.SUMMARY, store.ARCHIVED)]
         _copy(folder, names, summary, site)
-        files.write(mark, "")
+        os.close(os.open(mark, os.O_WRONLY | os.O_CREAT, 0o600))
         copied = summary
 
 

@@ -1,0 +1,72 @@
+"""A GPU's target, and the record's account of what was in force and why."""
+
+import os
+import time
+
+from gpuhooks.hardware.device import Settings
+from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.physics import Load
+from gpuhooks.node.control import timeline
+from gpuhooks.node.control.journal import Journal
+from gpuhooks.node.control.target import Target
+from gpuhooks.records.summary import GpuRecord
+from support.site import said
+
+
+def in_force(node, job):
+    (gpu,) = node.report(job)["gpus"]
+    times = [entry["at_s"] for entry in gpu["timeline"]]
+    assert times == sorted(set(times))
+    assert times[0] == 0
+    return [(at["source"], at["clock_mhz"], at["power_w"]) for at in gpu["timeline"]]
+
+
+def test_the_job_outranks_the_baseline_one_setting_at_a_time():
+    target = Target("7.1", Settings(power=300), None)
+    journalled = Settings(power=500, compute_mode="exclusive")
+    assert target.choices("power", journalled) == [("job", 300), ("baseline", 500)]
+    assert target.choices("compute_mode", journalled) == [("baseline", "exclusive")]
+    assert target.choices("clock", journalled) == []
+    assert Target(None, Settings(), Settings()).choices("power", journalled) == []
+
+
+def test_each_job_starts_with_what_it_finds(node):
+    node.prolog(6, "3")
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", "gpu-clock=900-1320")
+    node.prolog(8, "1")
+    node.sim().set_faults(Fault("*SetGpuLocked*", "error", code=2))
+    node.prolog(9, "2", "gpu-clock=1320 gpu-optional")
+    assert in_force(node, 6) == [("default", None, None)]
+    assert in_force(node, 7) == [("job", 1320, 500)]
+    assert in_force(node, 8) == in_force(node, 9) == [("baseline", None, 500)]
+    (entry,) = node.report(7)["gpus"][0]["timeline"]
+    assert entry["clock_min_mhz"] == 900
+    assert entry["sources"] == {"clock": "job", "power": "baseline"}
+
+
+def test_settings_lapse_under_a_sharer_and_return_and_drift_is_judged_by_that(node):
+    node.share_gpus()
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", "gpu-clock=1320 gpu-power=300")
+    node.prolog(8)
+    node.wait_for_rows(8)
+    node.sim().save_load(node.index(0), Load(os.getpid(), "one_thread", 5190, time.monotonic()))
+    # The lock is slow to return, and for those samples the job has the GPU to itself without it.
+    node.sim().set_faults(Fault("*SetGpuLocked*", "delay", seconds=1.5))
+    node.epilog(8)
+    node.epilog(7)
+    assert in_force(node, 7) == [("job", 1320, 300), ("baseline", None, 500), ("job", 1320, 300)]
+    assert in_force(node, 8) == [("baseline", None, 500)]
+    assert "1980" in [row["sm_clock_mhz"] for row in node.rows(7)]
+    assert len(said(node.report(7), "drift").splitlines()) == 1
+    assert "lapsed" in said(node.report(7), "drift")
+
+
+def test_a_full_timeline_keeps_its_first_and_latest_entries():
+    gpu = GpuRecord("GPU-1", "H100", 0)
+    for second in range(1000):
+        journal = Journal(holder="7.1", in_force=Settings(power=200 + second % 2))
+        assert timeline.add(gpu, journal, second)
+        assert not timeline.add(gpu, journal, second + 0.5)
+    assert [entry.at_s for entry in gpu.timeline] == [0, *range(745, 1000)]
