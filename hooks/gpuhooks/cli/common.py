@@ -9,7 +9,7 @@ import argparse
 import os
 import sys
 
-from gpuhooks.policy.purpose import Purpose
+from gpuhooks.policy.purpose import Purpose, config_for
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout, user_records
 
@@ -53,9 +53,7 @@ def slurm_conf() -> str:
 
 
 def config(args: argparse.Namespace, purpose: Purpose) -> Config:
-    from gpuhooks.policy.loader import load_for_command
-
-    return load_for_command(layout(args), slurm_conf(), named_config(args), purpose, warn)
+    return config_for(purpose, layout(args), slurm_conf(), named_config(args), warn)
 
 
 def add_simulate_option(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.vendors import count_simulated
 from gpuhooks.node.control import wake
 from gpuhooks.node.lifecycle import epilog, prolog
-from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy.config import Config, permissive
 from gpuhooks.policy.purpose import Purpose
@@ -142,7 +142,7 @@ def _start(hook: Hook, argv: list[str]) -> dict[str, str]:
     """Run the Prolog and do the TaskProlog's part. Return the command's environment."""
     result = prolog.run(hook)
     if result.status:
-        hint = "; to try without one, add --simulate 4xh100" * (result.status == prolog.NO_DRIVER)
+        hint = "; to try without one, add --simulate 4xh100" * (result.status == NO_DRIVER)
         raise (InputError if result.status == 2 else Failure)(result.said[-1] + hint)
     hook.print(result)
     verdicts = task_prolog.read_verdicts(hook.layout, hook.job.id)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol, Union
+from typing import TYPE_CHECKING, Protocol, Union
 
 from gpuhooks.hardware.device import ClockRange, Inventory, Simulation
-from gpuhooks.hardware.readings import Memory, Reading
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Deadline
+
+if TYPE_CHECKING:
+    from gpuhooks.hardware.readings import Memory, Reading
 
 SettingValue = Union[ClockRange, float, str]  # of a field of Settings
 ControlValue = list[float]  # as the journal stores it

@@ -6,6 +6,8 @@ from typing import Optional
 
 from gpuhooks.system.data import dataclass, field
 
+MAX_MEMORY_MIB = 2**24  # a driver that says more is wrong
+
 
 @dataclass(frozen=True)
 class MigDevice:

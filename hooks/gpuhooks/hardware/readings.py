@@ -6,10 +6,11 @@ import enum
 from collections.abc import Sequence
 from typing import Protocol
 
+from gpuhooks.hardware.device import MAX_MEMORY_MIB
+
 Values = dict[str, "float | None"]  # by column of samples.csv
 Memory = dict[int, "int | None"]  # MiB, by PID
 
-MAX_MEMORY_MIB = 2**24
 # A failing driver can answer 2**32 - 1, and call that a success. Nothing is below zero either.
 _HIGHEST = {
     "power_w": 20_000,

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable
 
 from gpuhooks.policy import cache
 from gpuhooks.policy.config import Config, parse_config
-from gpuhooks.policy.purpose import Purpose
-from gpuhooks.policy.trust import MAX_BYTES, Untrusted, read_trusted
+from gpuhooks.policy.trust import MAX_BYTES, read_trusted
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline
@@ -75,38 +73,9 @@ def load(
         return Loaded(last_good(layout) or Config(), error)
 
 
-def load_for_command(
-    layout: Layout,
-    slurm_conf: str,
-    named: str | None,
-    purpose: Purpose,
-    warn: Callable[[str], None],
-) -> Config:
-    """What the hooks go by. Where a command can't know that, it warns or stops."""
-    loaded = load(layout, slurm_conf, named)
-    if loaded.error is None:
-        return loaded.config
-    if isinstance(loaded.error, Untrusted) and purpose is not Purpose.REMOVING:
-        sites = find_config(slurm_conf)
-        path = named or sites or ""
-        if loaded.config.path == path:
-            warn(str(loaded.problem))
-            return loaded.config
-        unused = Untrusted(f"{loaded.error}; the hooks do not use such a file")
-        is_draft = sites is None or not os.path.samefile(path, sites)
-        if purpose is Purpose.DECIDING and not is_draft:
-            raise unused
-        try:
-            as_written = parse_config(path)
-        except InputError as error:
-            loaded = Loaded(loaded.config, error)
-        else:
-            warn(str(unused))
-            return as_written
-    if loaded.error and purpose is not Purpose.CARRYING_ON:
-        raise loaded.error
-    warn(str(loaded.error))
-    return loaded.config
+def load_untrusted(path: str) -> Config:
+    """A file as it is written, for a command that has said that the hooks would not use it."""
+    return parse_config(path)
 
 
 def _read_and_keep(layout: Layout, path: str) -> Config:

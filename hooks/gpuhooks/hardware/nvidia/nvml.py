@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import pynvml as pynvml
 
 from gpuhooks.hardware import errors
-from gpuhooks.hardware.readings import MAX_MEMORY_MIB
+from gpuhooks.hardware.device import MAX_MEMORY_MIB
 
 T = TypeVar("T")
 MIB = 2**20

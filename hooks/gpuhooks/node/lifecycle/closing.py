@@ -10,7 +10,6 @@ from gpuhooks.node.control import drop, wake
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
-from gpuhooks.node.lifecycle import leftovers
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
@@ -115,6 +114,8 @@ def end_claims(
             with worker.trying("read the energy counters"):
                 _count_energy(worker, claim, draft, ending)
         if ending.by_own_epilog:
+            from gpuhooks.node.lifecycle import leftovers  # a Prolog has no use for it
+
             for claim, draft in recorded:
                 with worker.trying("look for leftover processes"):
                     leftovers.handle(worker, claim, draft, deadline.part(0.2))

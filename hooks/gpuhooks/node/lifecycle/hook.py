@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gpuhooks.policy.config import Config
     from gpuhooks.policy.loader import Loaded
 
+NO_DRIVER = 3  # a Prolog's status under `gpuhooks run`, beside the exit codes of errors
+
 
 @dataclass(frozen=True)
 class Hook:

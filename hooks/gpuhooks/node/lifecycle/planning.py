@@ -67,8 +67,11 @@ def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> A
     for slot in allocation.slots:
         if slot.gpu and slot.mig:
             plan.slices.setdefault(slot.gpu.uuid, []).append(slot.mig.uuid)
-    local = bool(doubts) and not nothing_to_do
-    common = request.notices if local else plan_on(_first_node(job)).notices
+    if doubts and not nothing_to_do:  # they are this node's own
+        common = request.notices
+    else:
+        first = _first_node(job)
+        common = (plan if first == job.node else plan_on(first)).notices
     return Assessment(allocation, plan, [n for n in plan.notices if n in common], in_job)
 
 

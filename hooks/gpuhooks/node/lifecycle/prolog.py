@@ -9,12 +9,12 @@ from gpuhooks.node.control import drop, verdict
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Verdict
 from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.refusal import cancel_in_background
 from gpuhooks.policy.request import parse_request
 from gpuhooks.system import files, watchdog
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import EXPECTED
 
-NO_DRIVER = 3  # a result's status under `gpuhooks run`, beside the exit codes of errors
 _NO_STATE = "gpuhooks can't keep its state: {}"
 _LAST_CHANCE_S = 0.2  # of the second by which a hook may pass its deadline
 
@@ -91,12 +91,3 @@ def _settle_unfinished(hook: Hook, claims: Claims, why: str, patience: Deadline)
             left.state, left.node_notices = READY, [why]
             verdict.withdraw(hook.layout, hook.job, hook.claim_id)  # the next may find no room
         verdict.write(hook.layout, hook.job, hook.claim_id, left)
-
-
-def cancel_in_background(hook: Hook, reason: str, claimed: bool = True) -> None:
-    from gpuhooks.system import spawn
-
-    job = hook.job
-    if job.runner_pid is None:
-        arguments = (hook.claim_id, job.het_leader or "", job.slurm_conf, reason[:2000])
-        spawn.detached("cancel", hook.layout, *arguments, "claimed" if claimed else "unclaimed")

@@ -12,9 +12,9 @@ from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
 from gpuhooks.node.lifecycle import claiming, last_steps, new_claim
 from gpuhooks.node.lifecycle.applying import Application
-from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.lifecycle.planning import Assessment, assess
-from gpuhooks.node.lifecycle.prolog import NO_DRIVER, cancel_in_background
+from gpuhooks.node.lifecycle.refusal import cancel_in_background
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.policy.loader import Loaded
 from gpuhooks.policy.request import parse_request
