@@ -29,7 +29,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: str(page.relative_to(CHECKOUT)))
+@pytest.mark.parametrize(
+    "page",
+    [README, CHECKOUT / "CHANGELOG.md", *PAGES],
+    ids=lambda page: str(page.relative_to(CHECKOUT)),
+)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     broken = [
         f"{file}#{anchor}"

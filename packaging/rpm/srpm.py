@@ -18,7 +18,7 @@ import wheels
 CHECKOUT = wheels.HERE.parents[1]
 NAME = "slurm-gpu-hooks"
 TARGETS = {"el8": "3.12", "el9": "3.9", "el10": "3.12"}
-CONTENTS = ("LICENSE", "README.md", "docs", "etc", "hooks", "packaging")
+CONTENTS = ("CHANGELOG.md", "LICENSE", "README.md", "docs", "etc", "hooks", "packaging")
 
 
 def host_python() -> str:

@@ -1,4 +1,4 @@
-"""What a release stored opens in every later one. Never regenerate tests/data/format-*."""
+"""What a release stored opens in every later one. Never regenerate the fixtures."""
 
 import json
 import re
@@ -15,12 +15,14 @@ FORMAT_1 = DATA / "format-1"
 
 
 @pytest.fixture
-def upgraded(node):
+def upgraded(node, request):
     """Job 4242 has ended and job 4243 is running, both as format 1 left them."""
     at = node.layout()
     at.create()
     for source, target in (("spool", node.spool), ("state", at.run)):
         shutil.copytree(FORMAT_1 / source, target, dirs_exist_ok=True)
+    if later_claim := getattr(request, "param", None):
+        shutil.copytree(DATA / later_claim, f"{at.claims}/4243.1", dirs_exist_ok=True)
     for path in [*Path(at.run).rglob("*.json"), *Path(at.verdicts).iterdir()]:
         text = path.read_text().replace("@ROOT@", str(node.folder))
         path.write_text(re.sub(r'(?<="started_boot_s":)[0-9.]+', str(boot_time() - 1), text))
@@ -41,6 +43,7 @@ def test_a_closed_record(upgraded):
     assert [row["sm_clock_mhz"] for row in upgraded.rows(4242)] == ["1035"] * 4
 
 
+@pytest.mark.parametrize("upgraded", [None, "claim-2"], indirect=True)
 def test_a_job_that_was_running_during_the_upgrade(upgraded):
     assert upgraded.report(4243)["running"]
     assert f"export GPUHOOKS_GPUS={upgraded.uuid(0)}" in upgraded.task_prolog(4243)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 from gpuhooks.system.data import dataclass, field
 
 MAX_MEMORY_MIB = 2**24  # a driver that says more is wrong
@@ -15,7 +13,7 @@ class MigDevice:
     profile: str  # as mig-parted spells it: 1g.5gb, 1c.3g.20gb, 1g.5gb+me
     gpu_instance_id: int
     compute_instance_id: int
-    memory_mib: Optional[int] = None
+    memory_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,23 +21,23 @@ class Gpu:
     """One row of `gpuhooks devices --json`. None or an empty list: the driver would not say."""
 
     nvml_index: int
-    minor: Optional[int]
+    minor: int | None
     uuid: str
     device_id: str  # device then vendor: 0x233010DE
     name: str
-    subsystem_id: Optional[str] = None  # packed like device_id
-    pci_bus_id: Optional[str] = None
-    memory_mib: Optional[int] = None
+    subsystem_id: str | None = None  # packed like device_id
+    pci_bus_id: str | None = None
+    memory_mib: int | None = None
     sm_clocks_mhz: list[int] = field(default_factory=list)  # ascending, at the top memory clock
     mem_clocks_mhz: list[int] = field(default_factory=list)  # ascending
-    power_min_w: Optional[float] = None
-    power_max_w: Optional[float] = None
-    power_default_w: Optional[float] = None
-    mig_enabled: Optional[bool] = None  # None: not capable of MIG
+    power_min_w: float | None = None
+    power_max_w: float | None = None
+    power_default_w: float | None = None
+    mig_enabled: bool | None = None  # None: not capable of MIG
     mig_devices: list[MigDevice] = field(default_factory=list)
     simulated: bool = False
-    driver_version: Optional[str] = None
-    vbios_version: Optional[str] = None
+    driver_version: str | None = None
+    vbios_version: str | None = None
     vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
 
 
@@ -66,10 +64,10 @@ class ClockRange:
 class Settings:
     """Values ready for one GPU's setters. None leaves a setting alone."""
 
-    clock: Optional[ClockRange] = None
-    mem_clock: Optional[ClockRange] = None
-    power: Optional[float] = None  # watts
-    compute_mode: Optional[str] = None  # default | exclusive
+    clock: ClockRange | None = None
+    mem_clock: ClockRange | None = None
+    power: float | None = None  # watts
+    compute_mode: str | None = None  # default | exclusive
 
     def given(self) -> dict[str, ClockRange | float | str]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -91,4 +89,4 @@ class Simulation:
     folder: str
     node: str
     gpus: str  # such as 4xh100
-    minors: Optional[list[int]] = None
+    minors: list[int] | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.system import files
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 class Site:
     spool: str
     log: str
-    archive: Optional[str] = None
-    admin_gid: Optional[int] = None
-    simulation: Optional[Simulation] = None
+    archive: str | None = None
+    admin_gid: int | None = None
+    simulation: Simulation | None = None
     deadline_s: float = 10.0
     drain_unrestored: bool = False
     command_lines: bool = False
@@ -30,9 +30,9 @@ class Site:
     max_bytes: int = 256 * 2**20
     orphan_check_s: float = 300.0
     gpm: bool = True
-    ledger: Optional[str] = None
-    textfile: Optional[str] = None
-    dcgm_mapping: Optional[str] = None
+    ledger: str | None = None
+    textfile: str | None = None
+    dcgm_mapping: str | None = None
     admins_unknown: bool = False  # there is no config to be had, or its group's gid is not
 
     @property

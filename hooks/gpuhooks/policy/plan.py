@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 from gpuhooks.hardware.device import Settings
 from gpuhooks.system.data import dataclass, field, replace
 
@@ -33,8 +31,8 @@ class Policing:
     """What the site does about a job's waste. Only enforce mode does anything."""
 
     kill_leftovers: bool = False
-    idle_warn_s: Optional[float] = None
-    idle_cancel_s: Optional[float] = None
+    idle_warn_s: float | None = None
+    idle_cancel_s: float | None = None
 
 
 @dataclass(frozen=True)

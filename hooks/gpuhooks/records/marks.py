@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Optional
 
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
@@ -23,7 +22,7 @@ class Mark:
     kind: str
     elapsed_s: float  # since the node's Prolog; in the drop folder, since its boot
     pid: int = 0
-    name: Optional[str] = None  # a phase, or the folder with the provenance
+    name: str | None = None  # a phase, or the folder with the provenance
     metrics: dict[str, float] = field(default_factory=dict)
 
 

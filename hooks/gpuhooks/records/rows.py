@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 
@@ -82,6 +83,15 @@ def cell(text: str) -> str:
     """Printable text from a job, as one cell."""
     text = str(safe_cell(text))
     return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
+@functools.lru_cache(4096)  # most readings repeat
+def number(text: str) -> int | float:
+    """Raise ValueError for anything that SQLite and Parquet can't hold as a number."""
+    value = int(text) if text.isdecimal() else float(text)
+    if not -(2**63) < value < 2**63:  # NaN fails this too
+        raise ValueError(text)
+    return value
 
 
 def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int | None) -> str:

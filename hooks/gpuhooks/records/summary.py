@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 from gpuhooks.records.totals import Totals
 from gpuhooks.system.data import dataclass, field
 
@@ -13,20 +11,20 @@ RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
 
 @dataclass
 class Applied:
-    min_mhz: Optional[int] = None
-    max_mhz: Optional[int] = None
-    watts: Optional[float] = None
-    mode: Optional[str] = None
+    min_mhz: int | None = None
+    max_mhz: int | None = None
+    watts: float | None = None
+    mode: str | None = None
 
 
 @dataclass
 class Setting:
     requested: str
     source: str  # option | comment | profile | default
-    applied: Optional[Applied] = None
-    method: Optional[str] = None  # the driver's control that was used
-    error: Optional[str] = None
-    restore: Optional[str] = None  # pending | done | failed; None if nothing was set
+    applied: Applied | None = None
+    method: str | None = None  # the driver's control that was used
+    error: str | None = None
+    restore: str | None = None  # pending | done | failed; None if nothing was set
 
 
 @dataclass
@@ -35,12 +33,12 @@ class InForce:
 
     at_s: float  # since the Prolog
     source: str  # the highest of `sources`, or `default` if there is none
-    clock_mhz: Optional[int] = None  # the top of its range
-    clock_min_mhz: Optional[int] = None
-    mem_clock_mhz: Optional[int] = None
-    mem_clock_min_mhz: Optional[int] = None
-    power_w: Optional[float] = None
-    compute_mode: Optional[str] = None
+    clock_mhz: int | None = None  # the top of its range
+    clock_min_mhz: int | None = None
+    mem_clock_mhz: int | None = None
+    mem_clock_min_mhz: int | None = None
+    power_w: float | None = None
+    compute_mode: str | None = None
     sources: dict[str, str] = field(default_factory=dict)  # by setting: job | baseline
 
 
@@ -49,12 +47,12 @@ class Energy:
     joules: float
     method: str  # counter | integrated
     scope: str  # device | share
-    integrated_j: Optional[float] = None  # the cross-check, for the whole device
-    counter_j: Optional[float] = None
+    integrated_j: float | None = None  # the cross-check, for the whole device
+    counter_j: float | None = None
     # For a share. Summed over a GPU's jobs, these and their `joules` come to its meter.
-    idle_j: Optional[float] = None
-    unattributed_j: Optional[float] = None
-    split: Optional[str] = None  # use | grant | mixed
+    idle_j: float | None = None
+    unattributed_j: float | None = None
+    split: str | None = None  # use | grant | mixed
 
 
 @dataclass
@@ -62,25 +60,25 @@ class GpuRecord:
     uuid: str
     name: str
     nvml_index: int
-    minor: Optional[int] = None
+    minor: int | None = None
     slurm_positions: list[int] = field(default_factory=list)
     mig_uuids: list[str] = field(default_factory=list)
-    mig_share: Optional[float] = None  # its slices' part of the GPU's memory
-    memory_total_mib: Optional[int] = None
-    power_default_w: Optional[float] = None
+    mig_share: float | None = None  # its slices' part of the GPU's memory
+    memory_total_mib: int | None = None
+    power_default_w: float | None = None
     captured: bool = True
     withheld: bool = False  # the site hides it from the job's tasks
     jobs_at_start: int = 1  # on this GPU, with this one
     settings: dict[str, Setting] = field(default_factory=dict)
-    energy_start_mj: Optional[int] = None
-    energy_end_mj: Optional[int] = None
-    energy: Optional[Energy] = None
-    driver_version: Optional[str] = None
-    vbios_version: Optional[str] = None
+    energy_start_mj: int | None = None
+    energy_end_mj: int | None = None
+    energy: Energy | None = None
+    driver_version: str | None = None
+    vbios_version: str | None = None
     # The policy in force.
-    mode: Optional[str] = None
-    rule: Optional[int] = None  # position in the config's rules, from 1
-    baseline: Optional[str] = None
+    mode: str | None = None
+    rule: int | None = None  # position in the config's rules, from 1
+    baseline: str | None = None
     timeline: list[InForce] = field(default_factory=list)  # empty in a record of version 0.1
     vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
 
@@ -105,29 +103,29 @@ class Summary:
     user: str
     started_at: float  # Unix time
     started_boot_s: float  # CLOCK_BOOTTIME: durations don't follow a stepping wall clock
-    boot_id: Optional[str] = None
-    cluster: Optional[str] = None
-    partition: Optional[str] = None
-    account: Optional[str] = None
-    nodelist: Optional[str] = None
+    boot_id: str | None = None
+    cluster: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    nodelist: str | None = None
     node_count: int = 1
-    name: Optional[str] = None
-    array_job_id: Optional[str] = None
-    array_task_id: Optional[str] = None
-    array_task_count: Optional[str] = None
-    shards: Optional[str] = None  # SLURM_SHARDS_ON_NODE, as its tasks tell it
-    mps_pct: Optional[int] = None  # what gres/mps granted
-    config_path: Optional[str] = None
-    config_sha256: Optional[str] = None
+    name: str | None = None
+    array_job_id: str | None = None
+    array_task_id: str | None = None
+    array_task_count: str | None = None
+    shards: str | None = None  # SLURM_SHARDS_ON_NODE, as its tasks tell it
+    mps_pct: int | None = None  # what gres/mps granted
+    config_path: str | None = None
+    config_sha256: str | None = None
     simulated: bool = False
     interval_s: float = 1.0
     state: str = RUNNING
-    duration_s: Optional[float] = None
-    exit_code: Optional[int] = None
-    exit_signal: Optional[int] = None
-    ended_by: Optional[str] = None  # CANCELLED, TIMEOUT and so on; known only for a batch job
+    duration_s: float | None = None
+    exit_code: int | None = None
+    exit_signal: int | None = None
+    ended_by: str | None = None  # CANCELLED, TIMEOUT and so on; known only for a batch job
     notices: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     gpus: list[GpuRecord] = field(default_factory=list)
-    totals: Optional[Totals] = None
+    totals: Totals | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Optional
 
 from gpuhooks.system import files, schema
 from gpuhooks.system.errors import InputError
@@ -18,9 +17,9 @@ DONE, FAILED = "done", "failed"
 class Point:
     """One setting of a sweep. What is not swept is None."""
 
-    clock_mhz: Optional[float] = None
-    power_limit_w: Optional[float] = None
-    power_limit_pct: Optional[float] = None
+    clock_mhz: float | None = None
+    power_limit_w: float | None = None
+    power_limit_pct: float | None = None
 
     def requests(self) -> dict[str, str]:
         found = {} if self.clock_mhz is None else {"gpu-clock": f"{self.clock_mhz:g}"}
@@ -44,9 +43,9 @@ UNITS = {"clock_mhz": "MHz", "power_limit_w": "W", "power_limit_pct": "%"}
 class Trial:
     point: Point
     repeat: int  # from 1
-    job_id: Optional[str] = None
-    submitted_at: Optional[float] = None
-    outcome: Optional[str] = None  # done | failed; None until it is known
+    job_id: str | None = None
+    submitted_at: float | None = None
+    outcome: str | None = None  # done | failed; None until it is known
     earlier_job_ids: list[str] = field(default_factory=list)  # which this one replaced
 
     @property
@@ -60,12 +59,12 @@ class Trial:
 class Sweep:
     format: int
     command: list[str]
-    script_sha256: Optional[str]
+    script_sha256: str | None
     where: str  # slurm | local
     options: list[str]  # for sbatch, or for `gpuhooks run`
     seed: int
     trials: list[Trial] = field(default_factory=list)  # in the order in which they run
-    nodes: Optional[str] = None  # that --same-nodes keeps to
+    nodes: str | None = None  # that --same-nodes keeps to
 
 
 def load(folder: str) -> Sweep:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 from gpuhooks.system.data import dataclass, field
 
 SERIES_LENGTH = 64
@@ -25,7 +23,7 @@ def gap_limit_s(interval_s: float) -> float:
 class Stat:
     sum: float = 0.0
     weight: float = 0.0
-    peak: Optional[float] = None
+    peak: float | None = None
 
     def add(self, value: float, weight: float = 1) -> None:
         self.sum += value * weight
@@ -140,14 +138,14 @@ class ForeignProcess:
     start_ticks: int
     uid: int
     name: str
-    place: Optional[str] = None  # its container, unit or job
+    place: str | None = None  # its container, unit or job
     is_hold: bool = False
-    memory_peak_mib: Optional[int] = None
+    memory_peak_mib: int | None = None
     samples: int = 0
     seconds: float = 0.0
     first_s: float = 0.0
     last_s: float = 0.0
-    util_peak_pct: Optional[float] = None
+    util_peak_pct: float | None = None
 
 
 @dataclass
@@ -159,7 +157,7 @@ class GpuTotals:
     stats: dict[str, Stat] = field(default_factory=dict)  # by column of samples.csv
     series: dict[str, Series] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)  # at last_s
-    memory_total_mib: Optional[int] = None  # of its MIG devices
+    memory_total_mib: int | None = None  # of its MIG devices
     gap_s: float = 0.0
     measured_s: float = 0.0  # in which it is known whether the job worked on this GPU
     wasted_s: float = 0.0  # the part of that in which it did not
@@ -173,11 +171,11 @@ class GpuTotals:
     shallow: Spent = field(default_factory=Spent)
     cpu_bound: Spent = field(default_factory=Spent)
 
-    last_power_w: Optional[float] = None
+    last_power_w: float | None = None
     integrated_j: float = 0.0
     integrated_s: float = 0.0
-    share: Optional[Share] = None
-    counter_mj: Optional[int] = None
+    share: Share | None = None
+    counter_mj: int | None = None
     integrated_j_at_counter: float = 0.0
     counter_resets: int = 0
 
@@ -215,15 +213,15 @@ class ProcessTotals:
     cpu_s: float = 0.0
     rss_peak_mib: int = 0
     gpus: list[str] = field(default_factory=list)
-    gpu_memory_peak_mib: Optional[int] = None  # over all its GPUs at once
+    gpu_memory_peak_mib: int | None = None  # over all its GPUs at once
     gpu_util: Stat = field(default_factory=Stat)
-    gpu_util_s: Optional[float] = None  # when that was last read
-    command_line: Optional[str] = None
+    gpu_util_s: float | None = None  # when that was last read
+    command_line: str | None = None
     # At last_s.
-    cpu_pct: Optional[float] = None
+    cpu_pct: float | None = None
     rss_mib: int = 0
-    gpu_memory_mib: dict[str, Optional[int]] = field(default_factory=dict)
-    gpu_util_pct: Optional[float] = None
+    gpu_memory_mib: dict[str, int | None] = field(default_factory=dict)
+    gpu_util_pct: float | None = None
 
 
 @dataclass
@@ -232,7 +230,7 @@ class Totals:
     elapsed_s: float = 0.0
     gpus: dict[str, GpuTotals] = field(default_factory=dict)
     processes: dict[str, ProcessTotals] = field(default_factory=dict)  # by "PID.start time"
-    attribution: Optional[str] = None  # cgroup | descent
+    attribution: str | None = None  # cgroup | descent
     process_limit_reached: bool = False
     thinned: bool = False
     rows_lost: int = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Optional
 
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.errors import InputError
@@ -22,24 +21,24 @@ class Job:
     gid: int
     user: str
     attempt: int = 0
-    cluster: Optional[str] = None
-    partition: Optional[str] = None
-    account: Optional[str] = None
-    qos: Optional[str] = None  # Slurm passes it to hooks from 26.05
-    reservation: Optional[str] = None
-    nodelist: Optional[str] = None
-    het_leader: Optional[str] = None
-    sluid: Optional[str] = None
+    cluster: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None  # Slurm passes it to hooks from 26.05
+    reservation: str | None = None
+    nodelist: str | None = None
+    het_leader: str | None = None
+    sluid: str | None = None
     slurm_conf: str = DEFAULT_SLURM_CONF
     gpus: str = ""  # SLURM_JOB_GPUS: positions in slurmd's list, not minors or NVML indices
     cuda_visible_devices: str = ""
     gres_mps: bool = False
-    mps_pct: Optional[int] = None
+    mps_pct: int | None = None
     # Both are the user's text.
     comment: str = ""
     options: dict[str, str] = field(default_factory=dict)  # {"gpu-clock": "1320"}
     # `gpuhooks run` has no controller: its job lives as long as this process.
-    runner_pid: Optional[int] = None
+    runner_pid: int | None = None
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Job:

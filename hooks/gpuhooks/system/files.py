@@ -10,7 +10,6 @@ import stat
 import struct
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Optional
 
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Deadline, TimedOut
@@ -25,7 +24,7 @@ class Readers:
     """Who may read a job's files, besides the account that writes them."""
 
     uid: int
-    admin_gid: Optional[int] = None
+    admin_gid: int | None = None
     admins_unknown: bool = False  # we could not learn whether there is such a group, or its gid
 
     def of_folder(self, folder: int | str) -> Readers:

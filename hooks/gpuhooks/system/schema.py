@@ -6,15 +6,15 @@ import functools
 import json
 import math
 import sys
-import typing
 from collections.abc import Callable
-from typing import Any, TypeVar, Union
+from typing import Any, TypeVar
 
 from gpuhooks.system import files
 from gpuhooks.system.errors import Failure
 
 T = TypeVar("T")
 _Decoder = Callable[[Any, str], Any]  # of a value, and the name to complain under
+_SCALARS: dict[str, type] = {kind.__name__: kind for kind in (int, float, str, bool)}
 
 
 class NewerFormat(ValueError):
@@ -54,7 +54,9 @@ def unreadable(path: str, error: OSError | ValueError) -> Unreadable:
 
 
 def decode(kind: type[T], data: object) -> T:
-    return typing.cast(T, _decoder(typing.cast(Any, kind))(data, kind.__name__))
+    any_kind: Any = kind
+    decoded: T = _instance(any_kind)(data, kind.__name__)
+    return decoded
 
 
 def _wrong(where: str) -> ValueError:
@@ -62,22 +64,27 @@ def _wrong(where: str) -> ValueError:
 
 
 @functools.cache
-def _decoder(kind: Any) -> _Decoder:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin is None:
-        return _scalar(kind) if kind in (int, float, str, bool) else _instance(kind)
-    inner = _decoder(args[-1 if origin is dict else 0])
+def _decoder(module: str, annotation: str) -> _Decoder:
+    """It reads the annotation's text: `typing` would cost a hook a millisecond or two."""
+    if annotation.endswith(" | None"):  # the only union stored
+        some = _decoder(module, annotation.removesuffix(" | None"))
+        return lambda data, where: None if data is None else some(data, where)
+    outer, _, inside = annotation.removesuffix("]").partition("[")
+    if not inside:
+        named = _SCALARS.get(outer) or vars(sys.modules[module])[outer]
+        return _scalar(named) if outer in _SCALARS else _instance(named)
+    key, _, inside = inside.partition(", ") if outer == "dict" else ("str", "", inside)
+    container, key_type = {"list": list, "dict": dict}[outer], _SCALARS[key]
+    item = _decoder(module, inside)
 
-    def container(data: Any, where: str) -> Any:
-        if origin is Union:  # Optional is the only union stored
-            return None if data is None else inner(data, where)
-        if type(data) is not origin:
+    def decode_items(data: Any, where: str) -> Any:
+        if type(data) is not container:
             raise _wrong(where)
-        if origin is list:
-            return [inner(item, where) for item in data]
-        return {args[0](key): inner(item, where) for key, item in data.items()}
+        if container is list:
+            return [item(each, where) for each in data]
+        return {key_type(name): item(each, where) for name, each in data.items()}
 
-    return container
+    return decode_items
 
 
 def _scalar(kind: type) -> _Decoder:
@@ -94,7 +101,8 @@ def _scalar(kind: type) -> _Decoder:
     return scalar
 
 
-def _instance(kind: type) -> _Decoder:
+@functools.cache
+def _instance(kind: Any) -> _Decoder:
     fields: dict[str, _Decoder] = {}
     newest = getattr(kind, "FORMAT", None)
 
@@ -103,9 +111,9 @@ def _instance(kind: type) -> _Decoder:
             raise _wrong(where)
         if newest and type(found := data.get("format")) is int and found > newest:
             raise NewerFormat(f"has format {found}, which needs a newer gpuhooks")
-        if not fields:  # only now, as a hook meets few of the classes that a claim can hold
+        if not fields:  # only now, as a hook meets few of the classes that a record can hold
             hints = kind.__annotations__.items()
-            fields.update({key: _annotated(kind.__module__, text) for key, text in hints})
+            fields.update({key: _decoder(kind.__module__, text) for key, text in hints})
         values = {key: fields[key](item, key) for key, item in data.items() if key in fields}
         try:
             return kind(**values)
@@ -113,9 +121,3 @@ def _instance(kind: type) -> _Decoder:
             raise ValueError(f"{where} lacks a required key") from None
 
     return instance
-
-
-@functools.cache
-def _annotated(module: str, text: str) -> _Decoder:
-    """typing.get_type_hints does the same, at several times the cost."""
-    return _decoder(eval(text, vars(sys.modules[module])))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table, number
+from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
+from gpuhooks.records.rows import number
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable

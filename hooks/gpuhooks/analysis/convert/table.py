@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Union
@@ -25,12 +24,3 @@ class Table:
     columns: dict[str, str]  # each one's type
     rows: Iterable[Sequence[Cell]]  # to be read once; None is unknown
     for_dmon: list[str] = field(default_factory=list)  # the columns that dmon's text is to have
-
-
-@functools.lru_cache(4096)  # most readings repeat
-def number(text: str) -> int | float:
-    """Raise ValueError for anything that SQLite and Parquet can't hold as a number."""
-    value = int(text) if text.isdecimal() else float(text)
-    if not -(2**63) < value < 2**63:  # NaN fails this too
-        raise ValueError(text)
-    return value

@@ -9,7 +9,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Optional
+from typing import Any
 
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.simulator import physics
@@ -23,7 +23,7 @@ from gpuhooks.system.data import dataclass, field
 class Fault:
     call: str  # a pattern for the C function's name, such as "*Set*"
     effect: str  # error | hang (until the fault is lifted) | delay | ignore | missing
-    gpu: Optional[int] = None  # NVML index; None for all
+    gpu: int | None = None  # NVML index; None for all
     code: int = 999
     seconds: float = 0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Optional
 
 from gpuhooks.hardware.simulator.models import Model
 from gpuhooks.system.data import dataclass
@@ -40,9 +39,9 @@ class Load:
     memory_mib: int
     start: float
     seen: float = 0.0
-    end: Optional[float] = None
-    mps_server: Optional[int] = None  # the PID of the MPS server that it is a client of
-    mig: Optional[int] = None  # the number of its MIG device, from 1
+    end: float | None = None
+    mps_server: int | None = None  # the PID of the MPS server that it is a client of
+    mig: int | None = None  # the number of its MIG device, from 1
 
 
 @dataclass
@@ -53,12 +52,12 @@ class State:
     application_clocks: list[int]
     energy_at: float
     energy_mj: float = 0.0
-    gpu_lock: Optional[list[int]] = None
-    memory_lock: Optional[list[int]] = None
+    gpu_lock: list[int] | None = None
+    memory_lock: list[int] | None = None
     compute_mode: int = 0
     persistence: int = 1
-    pinned: Optional[dict[str, str]] = None  # readings to answer with, for replaying a trace
-    xids: Optional[list[list[int]]] = None  # all so far, each with its MIG device's number or 0
+    pinned: dict[str, str] | None = None  # readings to answer with, for replaying a trace
+    xids: list[list[int]] | None = None  # all so far, each with its MIG device's number or 0
     ecc_errors: int = 0
 
 

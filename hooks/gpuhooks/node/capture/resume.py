@@ -44,11 +44,7 @@ def _last_rows(path: str) -> Iterator[tuple[float, str, Values]]:
     for cells in (line.split(",") for line in lines):
         if len(cells) == 3 + len(columns):
             try:
-                numbers = [_number(cell) for cell in cells[3:]]
+                numbers = [rows.number(cell) if cell else None for cell in cells[3:]]
                 yield float(cells[1]), cells[2], dict(zip(columns, numbers))
             except ValueError:  # the header, or a torn row
                 continue
-
-
-def _number(cell: str) -> float | None:
-    return None if not cell else int(cell) if cell.isdecimal() else float(cell)

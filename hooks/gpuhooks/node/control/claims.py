@@ -11,7 +11,6 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Optional
 
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control import format_1, verdict
@@ -35,13 +34,13 @@ _MAX_NOTES = 20
 class ClaimedGpu:
     uuid: str
     settings: Settings = field(default_factory=Settings)
-    baseline: Optional[Settings] = None  # None: this job does not enforce one
+    baseline: Settings | None = None  # None: this job does not enforce one
     shareable: bool = False
     passive: bool = False  # the job only watches: it is not counted among the GPU's claims
     recorded: bool = False  # the job's record has this GPU
-    journal: Optional[Journal] = None  # a spare, should the GPU's own be torn
+    journal: Journal | None = None  # a spare, should the GPU's own be torn
     mig: bool = False  # the job has slices of it
-    nvml_index: Optional[int] = None
+    nvml_index: int | None = None
     gpu_instance_ids: list[int] = field(default_factory=list)  # of those slices
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import Optional
 
 from gpuhooks.hardware.device import Settings, Simulation
 from gpuhooks.system import files, schema
@@ -18,8 +17,8 @@ class Journal:
     FORMAT = 1
 
     format: int = 1
-    simulation: Optional[Simulation] = None
-    holder: Optional[str] = None  # the claim whose settings are, or are about to be, in force
+    simulation: Simulation | None = None
+    holder: str | None = None  # the claim whose settings are, or are about to be, in force
     baseline: Settings = field(default_factory=Settings)
     in_force: Settings = field(default_factory=Settings)
     before: dict[str, list[float]] = field(default_factory=dict)  # by control

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING
 
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
@@ -25,8 +25,8 @@ class PublicClaim:
     uid: int
     claimed: list[str] = field(default_factory=list)  # UUIDs, but not of GPUs that it only watches
     nvml_indices: dict[str, int] = field(default_factory=dict)  # as seen from outside any job
-    sluid: Optional[str] = None
-    runner_pid: Optional[int] = None
+    sluid: str | None = None
+    runner_pid: int | None = None
     simulated: bool = False
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Optional
 
 from gpuhooks.slurm.job import Job
 from gpuhooks.system import files, schema
@@ -18,8 +17,8 @@ PENDING, READY, REFUSED = "pending", "ready", "refused"
 class Numbered:
     """One of the node's devices, at the place that Slurm's numbers give it."""
 
-    uuid: Optional[str]
-    file: Optional[str]
+    uuid: str | None
+    file: str | None
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Verdict:
     hidden: list[str] = field(default_factory=list)
     exports: dict[str, str] = field(default_factory=dict)
     locks_clocks: bool = False
-    record: Optional[str] = None
+    record: str | None = None
     summary: str = "never"
     quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING
 
 from gpuhooks.node.site import Site
 from gpuhooks.system import schema
@@ -20,7 +20,7 @@ class Request:
     site: Site
     # The claims whose records were just closed. The config may have changed since their Prologs.
     closed: dict[str, Site] = field(default_factory=dict)
-    hook: Optional[str] = None  # to be counted in the metrics, with the next two
+    hook: str | None = None  # to be counted in the metrics, with the next two
     hook_s: float = 0.0
     refused: bool = False
     copy_running: bool = False  # send running jobs' totals to the archive

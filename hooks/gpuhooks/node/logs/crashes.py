@@ -6,7 +6,6 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable
-from typing import Optional
 
 from gpuhooks.node.logs import Event, Log
 from gpuhooks.system import files, schema
@@ -23,7 +22,7 @@ _RECENT_S = 86400
 class Crash:
     time: float
     hook: str
-    job_id: Optional[str]
+    job_id: str | None
     error: str  # the traceback's last line
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Optional
 
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.mps import LOGS, Control
@@ -35,9 +34,9 @@ class State:
     uuids: list[str]
     uid: int  # that the daemon runs as
     gid: int
-    simulation: Optional[Simulation] = None
+    simulation: Simulation | None = None
     claims: dict[str, int] = field(default_factory=dict)  # those that it serves, and their uids
-    process: Optional[list[int]] = None  # PID and start time, while it is to be kept running
+    process: list[int] | None = None  # PID and start time, while it is to be kept running
     restarts: int = 0
     outlived: bool = False  # by a server, which in exclusive mode would lock the next one out
 

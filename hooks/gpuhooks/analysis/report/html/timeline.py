@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Optional
 
-from gpuhooks.analysis.convert.table import number
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
+from gpuhooks.records.rows import number
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import gap_limit_s
 from gpuhooks.system.errors import Failure

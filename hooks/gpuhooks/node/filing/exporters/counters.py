@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.layout import Layout
@@ -31,7 +29,7 @@ class Counters:
     format: int = 1
     hooks: dict[str, Times] = field(default_factory=dict)
     refusals: int = 0
-    last_tick: Optional[float] = None  # Unix time
+    last_tick: float | None = None  # Unix time
     # By "CLAIM UUID". An estimate can go down, which Prometheus would take for a restart.
     energy_j: dict[str, float] = field(default_factory=dict)
 
