@@ -7,10 +7,10 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import dataclass
 
 from gpuhooks.entry.main import STOP
 from gpuhooks.system import files
-from gpuhooks.system.data import dataclass
 from gpuhooks.system.spawn import python_command
 
 SLURM_KEYS = {

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from gpuhooks.analysis.report.model import JobReport
     from gpuhooks.analysis.report.search import Search
-    from gpuhooks.hardware.device import Inventory
     from gpuhooks.policy.config import Config
 
 _REQUESTS = {
@@ -60,33 +59,6 @@ def add_simulate_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--simulate", metavar="GPUS", help="use simulated GPUs, such as 4xh100 or 2xa100,display"
     )
-
-
-def read_inventory(args: argparse.Namespace) -> Inventory:
-    import tempfile
-
-    from gpuhooks.hardware.device import Simulation
-    from gpuhooks.hardware.vendors import open_backend
-    from gpuhooks.system.deadline import Deadline
-
-    site = config(args, Purpose.READING)
-    # Listing changes nothing, so a throwaway simulator serves users who can't write the node's.
-    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as folder:
-        if args.simulate:
-            simulation = Simulation(folder, args.node, args.simulate)
-        elif site.simulate:
-            if os.path.exists(f"{layout(args).simulator}/node.json") and os.geteuid() == 0:
-                folder = layout(args).simulator
-            simulation = Simulation(folder, args.node, site.simulate.gpus, site.simulate.minors)
-        else:
-            simulation = None
-        try:
-            return open_backend(simulation).inventory(Deadline(max(site.deadline_s, 10)))
-        except InputError:
-            raise
-        except Failure as error:
-            hint = "" if simulation else "; to try without a GPU, add --simulate 4xh100"
-            raise Failure(f"{error}{hint}") from None
 
 
 def add_request_options(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,11 +37,14 @@ def start_simulator(simulation: Simulation) -> None:
     Node(simulation)
 
 
+def has_simulator(folder: str) -> bool:
+    """Whether one has been started there. Asking loads none of its code."""
+    return os.path.exists(f"{folder}/node.json")
+
+
 def simulation_in(folder: str) -> Simulation | None:
     """None if no simulator has been started there."""
-    import os
-
-    if not os.path.exists(f"{folder}/node.json"):
+    if not has_simulator(folder):
         return None
     from gpuhooks.hardware.simulator.node import Node
 

@@ -6,6 +6,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpuhooks.admin.doctor import extras, launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
@@ -23,7 +24,6 @@ from gpuhooks.policy.trust import Untrusted, check_trusted
 from gpuhooks.slurm import mapping
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.system import files
-from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout

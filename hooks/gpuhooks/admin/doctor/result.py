@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuhooks.system.data import dataclass
+from dataclasses import dataclass
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 AS_ROOT = "run `gpuhooks doctor` as root"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
 from gpuhooks.hardware.backend import Backend, Device
@@ -17,7 +18,6 @@ from gpuhooks.node.logs import structured
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm.job import Job
-from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 
 from gpuhooks.admin.ps.live import Process, user_name
-from gpuhooks.system.data import dataclass
 from gpuhooks.system.text import printable, table, terminal_width
 
 _PIPED_CHARS = 100

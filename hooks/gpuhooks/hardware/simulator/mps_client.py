@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from gpuhooks.hardware.simulator import mps_control
-from gpuhooks.system.data import dataclass
 from gpuhooks.system.errors import Failure
 
 

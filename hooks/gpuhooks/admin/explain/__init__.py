@@ -1,0 +1,1 @@
+"""What the Prolog would decide for a job, with nothing changed."""
