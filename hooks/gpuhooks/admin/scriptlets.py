@@ -14,6 +14,7 @@ import psutil
 
 import gpuhooks
 from gpuhooks.admin import launchers
+from gpuhooks.admin.processes import all_end, signal_all
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.capture import service
 from gpuhooks.node.control import wake
@@ -29,15 +30,12 @@ from gpuhooks.policy.config import Config
 from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
 from gpuhooks.system import files, systemd, watchdog
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import InputError
 from gpuhooks.system.layout import Layout
-from gpuhooks.system.proc import is_running, read_stat, send_signal
 from gpuhooks.system.text import printable
 
 _PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
 _LASTING = ("sampler", "hold")
-
-Process = tuple[int, int]  # PID and start time
 
 
 def main(action: str, root: str) -> None:
@@ -87,9 +85,9 @@ def _say(message: str) -> None:
     print(f"gpuhooks: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _ours(root: str) -> dict[Process, list[str]]:
+def _ours(root: str) -> dict[psutil.Process, list[str]]:
     """The hooks and helpers that run from this installation, each with its role and arguments."""
-    found: dict[Process, list[str]] = {}
+    found: dict[psutil.Process, list[str]] = {}
     if not os.path.exists("/proc/self"):  # a node's image is being built
         return found
     for process in psutil.process_iter(["cmdline"]):
@@ -100,10 +98,8 @@ def _ours(root: str) -> dict[Process, list[str]]:
             words = argv[4:]
         else:
             continue
-        if words[0] == "hold" or words[1] == root:
-            with contextlib.suppress(OSError):
-                if _shares_our_root(process.pid):
-                    found[process.pid, read_stat(process.pid).start_ticks] = words
+        if (words[0] == "hold" or words[1] == root) and _shares_our_root(process.pid):
+            found[process] = words
     return found
 
 
@@ -113,10 +109,8 @@ def _shares_our_root(pid: int) -> bool:
         return os.path.samefile(f"/proc/{pid}/root", "/")
     except PermissionError:  # without CAP_SYS_PTRACE, as in a container
         return True
-
-
-def _gone(processes: list[Process], seconds: float) -> bool:
-    return Deadline(seconds).poll(lambda: not any(is_running(*p) for p in processes), every=0.05)
+    except (FileNotFoundError, ProcessLookupError):  # it has ended
+        return False
 
 
 def _wait_for_hooks(root: str, nodes: list[Layout]) -> None:
@@ -124,14 +118,13 @@ def _wait_for_hooks(root: str, nodes: list[Layout]) -> None:
     patience = Deadline(2 * max(map(watchdog.remembered_deadline, nodes), default=10))
     for _ in ("a hook", "the worker that it forked meanwhile"):
         running = [process for process, words in _ours(root).items() if words[0] not in _LASTING]
-        _gone(running, patience.left())
+        all_end(running, patience)
 
 
-def _end(processes: list[Process]) -> None:
+def _end(processes: list[psutil.Process]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for process in processes:
-            send_signal(*process, number)
-        if _gone(processes, 3):
+        signal_all(processes, number)
+        if all_end(processes, Deadline(3)):
             return
 
 
@@ -154,9 +147,10 @@ def _restart_sampler(worker: Worker) -> None:
     old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
     # It has the hooks' paths, and we have only rpm's. Anyone's process can have its arguments, so
     # only the PID that it left in the private folder is believed.
-    if (pid := service.announced_pid(worker.layout)) in dict(old):
+    pid = service.announced_pid(worker.layout)
+    if sampler := next((process for process in old if process.pid == pid), None):
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            env = psutil.Process(pid).environ()
+            env = sampler.environ()
             os.environ.update({key: env[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in env})
     _end(old)
     if old:
@@ -184,8 +178,11 @@ def _put_back(worker: Worker) -> None:
 def _remove_textfile(layout: Layout) -> None:
     """Only once the filing step has ended, since it writes the file as it ends."""
     if (config := loader.last_good(layout)) and config.paths.textfile:
-        with contextlib.suppress(OSError):
-            files.remove(textfile_path(config.paths.textfile, layout.node))
+        path = textfile_path(config.paths.textfile, layout.node)
+        try:
+            files.remove(path)
+        except OSError as error:  # no reason to keep the package
+            _say(f"could not remove {path}: {error.strerror}")
 
 
 def _remove_state(layout: Layout) -> None:
@@ -197,14 +194,14 @@ def _remove_state(layout: Layout) -> None:
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # it has the ledger, or is a mount point
         os.rmdir(layout.lib)
 
 
 def _warn_of_slurm_conf() -> None:
     try:
         conf = read_slurm_conf(find_slurm_conf(os.environ))
-    except Failure:
+    except InputError:  # Slurm may be gone already, or its config be fetched by slurmd
         return
     keys = [key for key in launchers.SLURM_KEYS.values() if any(map(_is_ours, conf.all(key)))]
     if keys:

@@ -4,12 +4,15 @@ import ctypes.util
 import json
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from gpuhooks.node.hold.terms import terms_in
+from support.installation import Installation
 from support.processes import is_alive
 from support.site import until
 
@@ -98,3 +101,21 @@ def test_gpus_in_mig_mode_and_a_missing_driver_are_refused(node):
     if not ctypes.util.find_library("cuda"):
         node.configure(simulate=None)
         assert "no usable NVIDIA driver" in refusal(node, *ASK[1:])[1]
+
+
+def test_a_crash_of_the_holds_process_reaches_the_command_with_its_traceback(node):
+    (folder := node.folder / "broken").mkdir()
+    broken = Installation(folder)
+    with open(broken.lib / "gpuhooks/node/hold/process.py", "a") as source:
+        source.write("main = lambda *_: {}['in the hold']\n")
+    env = {**os.environ, **node.env, "SLURMD_NODENAME": "n1"}
+    done = subprocess.run([broken.gpuhooks, *ASK], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "KeyError: 'in the hold'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments", ["", "hold", "hold 0 GPU-1 9", "hold x GPU-1 9 99", "hold 0 GPU-1 9 nan"]
+)
+def test_a_process_with_a_holds_name_and_other_arguments_is_no_hold(arguments):
+    assert terms_in(["python", *arguments.split()]) is None

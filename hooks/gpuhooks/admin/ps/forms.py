@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 
-from gpuhooks.admin.ps.live import Process, user_name
+from gpuhooks.admin.processes import user_name
+from gpuhooks.admin.ps.live import Process
+from gpuhooks.admin.ps.view import View
 from gpuhooks.system.text import printable, table, terminal_width
 
 _PIPED_CHARS = 100
 _LEAST_COMMAND = 20
-
-
-@dataclass
-class View:
-    processes: list[Process]
-    memory_bytes: dict[str, int | None]  # by job id
-    problems: list[str]  # the driver's
-    asked_driver: bool
-    simulated: bool
-
-    def remarks(self) -> list[str]:
-        remarks = [f"GPU figures are missing: {printable(why)}" for why in self.problems]
-        return remarks + ["these GPUs are simulated"] * (self.simulated and bool(self.processes))
-
-    def memory_mib(self, job_id: str | None) -> int | None:
-        total = self.memory_bytes.get(job_id or "")
-        return None if total is None else total >> 20
 
 
 def piped(view: View, one_job: bool) -> list[str]:

@@ -1,22 +1,23 @@
-"""The node's jobs and GPU processes at this moment, from /proc. It needs no sampler and no root."""
+"""The node's jobs and GPU processes at this moment. It needs no sampler and no root."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import pwd
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import psutil
+
+from gpuhooks.admin.processes import OUT_OF_SIGHT, real_uid
 from gpuhooks.hardware.survey import Use
 from gpuhooks.node.control.public import PublicClaim
-from gpuhooks.node.hold import holds
+from gpuhooks.node.hold.terms import terms_in
 from gpuhooks.slurm import cgroup
 from gpuhooks.slurm.membership import HOLD_NAME, MPS_NAME, Snapshot
-from gpuhooks.system import proc
-from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import boot_time
+from gpuhooks.system.proc import read_argv
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _KINDS = {HOLD_NAME: "hold", MPS_NAME: "mps"}
@@ -44,8 +45,9 @@ class Watcher:
     def __init__(self, node: str | None) -> None:
         """`node` tells jobs apart where several slurmd share a host."""
         self._node = node
-        self._cpu: dict[tuple[int, int], tuple[int, float]] = {}
-        self._earlier: dict[tuple[int, int], tuple[int, float]] = {}
+        # The CPU seconds and when they were read, by PID and start time.
+        self._cpu: dict[tuple[int, int], tuple[float, float]] = {}
+        self._earlier: dict[tuple[int, int], tuple[float, float]] = {}
         self._snapshot = Snapshot({})
 
     def in_jobs(self, claims: Mapping[str, PublicClaim], job_id: str | None) -> list[Process]:
@@ -53,7 +55,7 @@ class Watcher:
         self._earlier, self._cpu = self._cpu, {}
         runners = {claim.runner_pid: name for name, claim in claims.items() if claim.runner_pid}
         self._snapshot = snapshot = Snapshot(runners)
-        owners = {pid: owner for pid in proc.all_pids() if (owner := snapshot.owner(pid))}
+        owners = {pid: owner for pid in psutil.pids() if (owner := snapshot.owner(pid))}
         ids = snapshot.ids_of_sluids()
         ids |= {claim.sluid: name for name, claim in claims.items() if claim.sluid}
         found = []
@@ -61,7 +63,7 @@ class Watcher:
             name = ids.get(owner.job, owner.job)
             here = self._node is None or owner.node in (None, self._node)
             if here and job_id in (None, name, owner.job) and not self._is_our_child(pid):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(*OUT_OF_SIGHT):
                     found.append(self._read(Process(pid, "job", name, owner.step)))
         return found
 
@@ -70,7 +72,7 @@ class Watcher:
         for use in uses:
             if use.pid not in by_pid and strays:
                 processes.append(by_pid.setdefault(use.pid, Process(use.pid)))
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(*OUT_OF_SIGHT):
                     self._read(by_pid[use.pid])
             if use.pid in by_pid:
                 by_pid[use.pid].uses.append(use)
@@ -79,22 +81,31 @@ class Watcher:
         return self._snapshot.stat(pid).parent == os.getpid()
 
     def _read(self, process: Process) -> Process:
-        pid, now = process.pid, boot_time()
-        stat = self._snapshot.stat(pid)
+        stat = self._snapshot.stat(process.pid)
         if stat.zombie:
-            raise ProcessLookupError(pid)
-        process.uid, process.rss_kib = proc.read_status(pid)
+            raise psutil.ZombieProcess(process.pid)
+        running = psutil.Process(process.pid)
+        process.uid, process.rss_kib = real_uid(running), running.memory_info().rss >> 10
         process.name, process.kind = stat.name, _KINDS.get(stat.name, process.kind)
-        argv = proc.read_argv(pid)
-        process.command = " ".join(argv) or f"[{stat.name}]"
-        if process.kind == "hold" and (terms := holds.terms_in(argv)):
-            until = time.strftime("%Y-%m-%d %H:%M", time.localtime(terms.until))
-            process.command = f"gpuhooks hold: {terms.memory_mib:,} MiB until {until}"
-        key = pid, stat.start_ticks
-        ticks, since = self._earlier.get(key, (0, stat.start_ticks / _TICKS))
-        self._cpu[key] = stat.cpu_ticks, now
-        process.cpu_pct = round(100 * (stat.cpu_ticks - ticks) / max(1, (now - since) * _TICKS), 1)
+        process.command = _command(process)
+        process.cpu_pct = self._cpu_pct(running, stat.start_ticks)
         return process
+
+    def _cpu_pct(self, running: psutil.Process, start_ticks: int) -> float:
+        """psutil's start time is on the wall clock and up to a second off, so we go by ticks."""
+        key, times = (running.pid, start_ticks), running.cpu_times()
+        cpu_s, now = self._cpu[key] = times.user + times.system, boot_time()
+        earlier_s, since = self._earlier.get(key, (0, start_ticks / _TICKS))
+        return round(100 * max(0.0, cpu_s - earlier_s) / max(1 / _TICKS, now - since), 1)
+
+
+def _command(process: Process) -> str:
+    # psutil's `cmdline` changes carriage returns, and fails once the first thread has ended.
+    argv = read_argv(process.pid)
+    if process.kind == "hold" and (terms := terms_in(argv)):
+        until = time.strftime("%Y-%m-%d %H:%M", time.localtime(terms.until))
+        return f"gpuhooks hold: {terms.memory_mib:,} MiB until {until}"
+    return " ".join(argv) or f"[{process.name}]"
 
 
 def job_memory_bytes(processes: Sequence[Process]) -> dict[str, int | None]:
@@ -106,10 +117,3 @@ def job_memory_bytes(processes: Sequence[Process]) -> dict[str, int | None]:
             tries[job] += 1
             found[job] = cgroup.memory_bytes(process.pid)
     return found
-
-
-@functools.cache
-def user_name(uid: int) -> str:
-    with contextlib.suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return str(uid)

@@ -7,9 +7,9 @@ import signal
 import time
 
 from gpuhooks.hardware.vendors import open_reserver
-from gpuhooks.node.hold.holds import Terms
+from gpuhooks.node.hold.terms import Terms
 from gpuhooks.slurm.membership import HOLD_NAME
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import EXPECTED
 
 READY = "ready"
 _LOOK_EVERY_S = 30  # a sleep does not count the time that a workstation is suspended
@@ -22,11 +22,13 @@ def main(*arguments: str) -> int:
         name.write(HOLD_NAME)
     try:
         open_reserver(terms.simulator, only=terms.uuid).reserve(terms.memory_mib)
-    except (Failure, OSError) as error:
+    except EXPECTED as error:
         print(error)
         return 1
     print(READY, flush=True)  # fails, and so ends the hold, if the command has been killed
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    nothing = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(nothing, stream)
     while (left := terms.until - time.time()) > 0:
         time.sleep(min(left, _LOOK_EVERY_S))
     return 0

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import time
+from typing import TYPE_CHECKING
 
 from gpuhooks.node.control.claims import Claim, split_id
 from gpuhooks.node.lifecycle.worker import Worker
@@ -15,10 +16,12 @@ from gpuhooks.slurm.membership import MPS_NAME, Snapshot
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for
 from gpuhooks.system.errors import Failure
-from gpuhooks.system.proc import GONE, Stat, is_running, send_signal
+from gpuhooks.system.proc import GONE, Stat, is_running
 from gpuhooks.system.text import printable
 
-_SIGKILL = 9
+if TYPE_CHECKING:  # an Epilog whose GPUs are idle must not pay for importing it
+    import psutil
+
 _GRACE_S = 0.3  # for those that are on their way out already
 _MAX_NAMED = 5
 
@@ -27,13 +30,14 @@ _OnGpus = dict[int, dict[str, "int | None"]]  # MiB by PID and UUID
 
 @dataclass
 class _Leftover:
-    pid: int
+    process: psutil.Process
     stat: Stat
     memory_mib: dict[str, int | None]
     fate: str = "left running"
 
     def runs(self) -> bool:
-        return is_running(self.pid, self.stat.start_ticks)
+        """psutil's `is_running` is also true of a zombie, which has let go of the GPU."""
+        return is_running(self.process.pid, self.stat.start_ticks)
 
 
 def handle(worker: Worker, claim: Claim, draft: Summary, deadline: Deadline) -> None:
@@ -42,11 +46,11 @@ def handle(worker: Worker, claim: Claim, draft: Summary, deadline: Deadline) -> 
         return
     found = _of_job(worker, claim, on_gpus, deadline.part(0.5))
     Deadline(min(_GRACE_S, deadline.left() / 4)).poll(lambda: not any(p.runs() for p in found))
-    if not (found := [process for process in found if process.runs()]):
+    if not (found := [leftover for leftover in found if leftover.runs()]):
         return
     if claim.policing.kill_leftovers:
         _kill(found, deadline)
-    worker.log.warning("leftovers", processes={str(p.pid): p.fate for p in found})
+    worker.log.warning("leftovers", processes={str(p.process.pid): p.fate for p in found})
     if not any(note.kind == "leftover" for note in draft.notes):
         draft.notes.append(Note(time.time(), "leftover", _evidence(claim, found)))
         worker.claims.drafts.save(claim.id, draft)
@@ -65,6 +69,8 @@ def _on_gpus(worker: Worker, claim: Claim, deadline: Deadline) -> _OnGpus:
 
 
 def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) -> list[_Leftover]:
+    import psutil
+
     job, born = claim.job, split_id(claim.id)[1]
     # A requeue reuses the id, and so the cgroup's name: only the time tells the attempts apart.
     attempts = map(split_id, worker.claims.live_ids() + worker.claims.ended_ids())
@@ -90,30 +96,35 @@ def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) 
 
     found = []
     for pid, memory_mib in sorted(on_gpus.items()):
-        with contextlib.suppress(*GONE):
-            if is_ours(pid, stat := snapshot.stat(pid)):
-                found.append(_Leftover(pid, stat, memory_mib))
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied, *GONE):
+            process, stat = psutil.Process(pid), snapshot.stat(pid)
+            if is_ours(pid, stat):
+                found.append(_Leftover(process, stat, memory_mib))
     return found
 
 
 def _kill(found: list[_Leftover], deadline: Deadline) -> None:
-    for process in found:
-        with contextlib.suppress(PermissionError):
-            send_signal(process.pid, process.stat.start_ticks, _SIGKILL)
-    deadline.poll(lambda: not any(process.runs() for process in found))
-    for process in found:
-        process.fate = "still there after SIGKILL" if process.runs() else "killed"
+    import psutil
+
+    for leftover in found:
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # its fate will tell
+            leftover.process.kill()
+    deadline.poll(lambda: not any(leftover.runs() for leftover in found))
+    for leftover in found:
+        leftover.fate = "still there after SIGKILL" if leftover.runs() else "killed"
 
 
 def _evidence(claim: Claim, found: list[_Leftover]) -> str:
-    def described(process: _Leftover) -> str:
+    def described(leftover: _Leftover) -> str:
         places = " and ".join(
             f"{'' if mib is None else f'{mib:,} MiB on '}GPU {claim.recorded_gpus[uuid].nvml_index}"
-            for uuid, mib in process.memory_mib.items()
+            for uuid, mib in leftover.memory_mib.items()
         )
-        return f"PID {process.pid} ({printable(process.stat.name)}, {places}), {process.fate}"
+        name = printable(leftover.stat.name)
+        return f"PID {leftover.process.pid} ({name}, {places}), {leftover.fate}"
 
-    named = [described(process) for process in found[:_MAX_NAMED]]
-    named += [f"and {len(found) - _MAX_NAMED} more"] * (len(found) > _MAX_NAMED)
+    named = [described(leftover) for leftover in found[:_MAX_NAMED]]
+    if len(found) > _MAX_NAMED:
+        named.append(f"and {len(found) - _MAX_NAMED} more")
     count = "1 process was" if len(found) == 1 else f"{len(found)} processes were"
     return f"{count} still on the job's GPUs after its end: {'; '.join(named)}"

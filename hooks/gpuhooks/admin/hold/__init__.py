@@ -1,0 +1,1 @@
+"""Taking, listing and releasing holds, which needs no root."""
