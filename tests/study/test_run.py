@@ -12,6 +12,7 @@ import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.slurm.membership import RUN_EPILOG_NAME, Snapshot
+from support.installation import Installation
 from support.site import kinds, until
 
 SIMULATE = ("run", "--simulate", "4xh100")
@@ -178,3 +179,20 @@ def test_the_forks_that_end_a_run_are_not_its_processes():
         with subprocess.Popen(["sh", "-c", script, name], **pipes) as child:
             child.stdout.readline()
             assert bool(Snapshot({os.getpid(): "7"}).owner(child.pid)) == is_its
+
+
+def test_a_helpers_crash_is_printed_before_the_runs_log_is_removed(node):
+    (folder := node.folder / "broken").mkdir()
+    broken = Installation(folder)
+    with open(broken.lib / "gpuhooks/node/capture/processes.py", "a") as source:
+        source.write("JobProcesses.sample = lambda *_: {}['in the sampler']\n")
+    with open(broken.lib / "gpuhooks/node/filing/step.py", "a") as source:
+        source.write("Filing._take_in = lambda *_: {}['in the filing']\n")
+    argv = [broken.gpuhooks, *SIMULATE, "--gpu-sample=0.1", "sh", "-c", "sleep 2; exit 3"]
+    env = {**os.environ, **node.env, "TMPDIR": str(node.folder)}
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
+    assert done.returncode == 3
+    for helper in ("sampler", "filing"):
+        assert f"internal error in the {helper}:\nTraceback" in done.stderr
+        assert f"KeyError: 'in the {helper}'" in done.stderr
+    assert not list(node.folder.glob("gpuhooks-*"))

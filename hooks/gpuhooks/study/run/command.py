@@ -64,6 +64,8 @@ class Command:
 
 def _in_foreground() -> bool:
     """The terminal then sends its signals to the command by itself."""
-    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:  # there is no terminal, or it has hung up
+        return False
