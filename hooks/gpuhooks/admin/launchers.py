@@ -142,12 +142,17 @@ def settings_of(path: str) -> Written | None:
     """None if there is no launcher of ours at `path`."""
     try:
         text = os.fsdecode(files.read(os.path.realpath(path), 2**16))
-        head, _, body = text.partition(MARK)[2].partition("\nstate=")
+    except OSError:  # it is missing, closed to us, too large for one of ours, or no plain file
+        return None
+    head, _, body = text.partition(MARK)[2].partition("\nstate=")
+    if not (command := re.search(r'"\$python" -IS -c .*', body)):
+        return None
+    try:
         values = dict(word.split("=", 1) for word in shlex.split(head))
-        if not (command := re.search(r'"\$python" -IS -c .*', body)):
-            return None
         code, role = shlex.split(command[0])[3:5]
         libraries = ast.literal_eval(code[code.index("[") : code.rindex("]") + 1])
-        return Written(role.replace("_", "-"), libraries=libraries, **values)
-    except (OSError, ValueError, TypeError, SyntaxError):
+    except (ValueError, SyntaxError):  # somebody has edited it
         return None
+    if values.keys() != {"python", "root", "config", "chained"}:
+        return None
+    return Written(role.replace("_", "-"), libraries=libraries, **values)

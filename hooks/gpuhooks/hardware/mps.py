@@ -13,6 +13,7 @@ from gpuhooks.system.errors import Failure
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES, LOGS = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
+_CONTROL_DEVICE = "/dev/nvidiactl"
 _SOCKET_PATH_BYTES = 107
 
 
@@ -31,7 +32,8 @@ class Control:
         command, groups = [*self._command(), "-d"], self._groups(deadline.part(0.3))
         scoped = False
         if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
-            with contextlib.suppress(OSError, TimedOut):
+            # systemd-run is missing, or systemd is silent: it is then started without a scope.
+            with contextlib.suppress(FileNotFoundError, PermissionError, TimedOut):
                 in_scope = [*self._scope(groups), *command]
                 scoped = self._run(in_scope, deadline.part(0.6), env, groups=None)
         if not scoped:
@@ -67,13 +69,19 @@ class Control:
 
     def _groups(self, deadline: Deadline) -> list[int]:
         """Listing them may ask the network, so only where the GPUs are kept for a group."""
-        with contextlib.suppress(OSError, KeyError):
-            if self._uid != os.geteuid() and os.stat("/dev/nvidiactl").st_mode & 0o6 != 0o6:
-                import pwd
+        if self._uid == os.geteuid() or not _is_kept_for_a_group(_CONTROL_DEVICE):
+            return []
 
-                listing = Call(lambda: os.getgrouplist(pwd.getpwuid(self._uid).pw_name, self._gid))
-                return listing.result(deadline, "the group list")
-        return []
+        def look_up() -> list[int]:
+            import pwd
+
+            try:
+                user = pwd.getpwuid(self._uid).pw_name
+            except KeyError:  # the node does not know the job's user
+                return []
+            return os.getgrouplist(user, self._gid)
+
+        return Call(look_up).result(deadline, "the group list")
 
     def _run(
         self,
@@ -111,3 +119,10 @@ class Control:
             process.kill()  # and no wait: its user could be holding it under a debugger
             raise TimedOut("the MPS daemon did not answer in time")
         return process.returncode == 0
+
+
+def _is_kept_for_a_group(device: str) -> bool:
+    try:
+        return os.stat(device).st_mode & 0o6 != 0o6
+    except FileNotFoundError:  # as with simulated GPUs
+        return False

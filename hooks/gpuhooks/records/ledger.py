@@ -35,19 +35,27 @@ def file_name(ended_at: float) -> str:
     return time.strftime("%Y-%m-%d.jsonl", time.gmtime(ended_at))
 
 
+class Forgeable(PermissionError):
+    """A user may have made the shared folder, or can write in it."""
+
+    def __init__(self, fault: str, fix: str) -> None:
+        super().__init__(f"{fault}: {fix}")
+        self.fault, self.fix = fault, fix
+
+
 def check(folder: str) -> None:
-    """Raise OSError if a user may have made the shared folder, or can write in it."""
+    """Raise Forgeable unless the shared folder is root's alone."""
     folder = os.path.abspath(folder)
     owner = os.lstat(folder).st_uid
     if os.stat(os.path.dirname(folder)).st_mode & _WRITABLE and not _is_roots(owner):
-        raise PermissionError(
-            f"{folder} belongs to uid {owner}, who could forge the ledger: move it away, "
-            "or set paths.ledger"
+        raise Forgeable(
+            f"{folder} belongs to uid {owner}, who could forge the ledger",
+            "move it away, or set paths.ledger",
         )
     if os.stat(f"{folder}/").st_mode & _WRITABLE:
-        raise PermissionError(
-            f"{folder} can be written by users, who could forge the ledger: give it a folder of "
-            "its own, with mode 755"
+        raise Forgeable(
+            f"{folder} can be written by users, who could forge the ledger",
+            "give it a folder of its own, with mode 755",
         )
 
 

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 from gpuhooks.admin.doctor.access import closed_to_users
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
-from gpuhooks.system.deadline import Call, Deadline
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.deadline import Call, Deadline, TimedOut
 
 _ANSWER_S = 5.0
 
@@ -24,7 +23,7 @@ def check_archive(archive: str | None) -> list[Result]:
     make = f"install -d -m 1777 {archive}"
     try:
         faults = Call(lambda: list(_faults(archive, make))).result(Deadline(_ANSWER_S), archive)
-    except Failure as error:
+    except TimedOut as error:
         return [Result(FAIL, "archive", str(error), "repair the mount; records wait in the spool")]
     except OSError as error:
         return [Result(FAIL, "archive", f"{archive}: {error.strerror}", f"mount it, or {make}")]
@@ -44,7 +43,7 @@ def _faults(archive: str, make: str) -> Iterator[Result]:
         yield Result(WARN, "archive", "users can't make their folders there", fix)
     elif not mode & stat.S_ISVTX:
         yield Result(FAIL, "archive", "users can remove each other's records", make)
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError):  # an ordinary user may be unable to list it
         for name in sorted(filter(str.isdecimal, os.listdir(archive))):
             path = os.path.join(archive, name)
             if (owner := os.lstat(path).st_uid) != int(name):

@@ -8,10 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpuhooks.admin.doctor import extras, launchers, slurm
+from gpuhooks.admin.doctor import launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
+from gpuhooks.admin.doctor.paths import check_paths
+from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
+from gpuhooks.admin.doctor.units import check_units
 from gpuhooks.hardware.device import Inventory
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.capture.service import comes_up
@@ -25,7 +28,7 @@ from gpuhooks.slurm import mapping
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import Failure, InputError
+from gpuhooks.system.errors import EXPECTED, Crashed, Failure, InputError
 from gpuhooks.system.layout import Layout
 
 _LOW_SPACE_BYTES = 64 * 2**20
@@ -50,15 +53,15 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += slurm.check_flags(conf, config.deadline_s, config.mode == "enforce")
         results += slurm.check_plugin(conf)
         results += _check_name(conf, layout.node)
-        results += extras.check_programs(conf, config, layout.node)
+        results += check_programs(conf, config, layout.node)
     inventory = _check_driver(site, results)
     if conf and inventory:
         results += _check_mapping(slurm_conf, layout.node, inventory)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)
-    results += extras.check_paths(config, layout.node)
-    results += extras.check_units(config)
+    results += check_paths(config, layout.node)
+    results += check_units(config)
     if os.access(layout.private, os.R_OK):
         results += _check_state(layout)
     elif os.path.exists(layout.private):
@@ -112,7 +115,9 @@ def _check_name(conf: SlurmConf, node: str) -> Iterator[Result]:
 def _check_driver(site: Site, results: list[Result]) -> Inventory | None:
     try:
         inventory = _inventory(site)
-    except (Failure, OSError) as error:
+    except Crashed:  # the fault is ours, and not the driver's
+        raise
+    except EXPECTED as error:
         fix = "install or reload the NVIDIA driver, until nvidia-smi works"
         results.append(Result(FAIL, "driver", str(error), fix))
         return None

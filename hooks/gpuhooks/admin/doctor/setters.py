@@ -35,7 +35,8 @@ def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None])
         raise InputError(f"there is no GPU {name!r}; `gpuhooks devices` lists them")
     trial = _Trial(layout, site, driver, gpu)
     trial.need_idle()
-    label = f"{'simulated ' * gpu.simulated}GPU {gpu.nvml_index} ({gpu.name}, {gpu.uuid})"
+    kind = "simulated GPU" if gpu.simulated else "GPU"
+    label = f"{kind} {gpu.nvml_index} ({gpu.name}, {gpu.uuid})"
     ask(
         f"A clock lock that was set by hand can't be read, and would be lost.\n"
         f"Change the clocks, power limit and compute mode of {label}, and put them back?"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import glob
 import os
@@ -104,7 +103,7 @@ def _plugstack(path: str, depth: int = 0) -> list[list[str]]:
     try:
         with open(path, errors="replace") as file:
             lines = [line.partition("#")[0].split() for line in file]
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
         return []
     for words in list(lines):
         if words[:1] == ["include"] and words[1:] and depth < 5:
@@ -115,11 +114,12 @@ def _plugstack(path: str, depth: int = 0) -> list[list[str]]:
 
 def _built_for(plugin: str) -> str | None:
     """Read from its bytes: only a Slurm process has the symbols that loading it would need."""
-    with contextlib.suppress(OSError):
+    try:
         data = files.read(os.path.realpath(plugin), 2**24)
-        if found := re.search(rb"gpuhooks built for Slurm 0x([0-9a-f]{2})([0-9a-f]{2})", data):
-            return f"{int(found[1], 16)}.{int(found[2], 16):02}"
-    return None
+    except OSError:  # the caller says that it is missing, or is no plugin
+        return None
+    found = re.search(rb"gpuhooks built for Slurm 0x([0-9a-f]{2})([0-9a-f]{2})", data)
+    return f"{int(found[1], 16)}.{int(found[2], 16):02}" if found else None
 
 
 def _output(*argv: str) -> str:
