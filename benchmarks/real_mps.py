@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from gpuhooks.hardware.backend import Backend
-from gpuhooks.policy.config import parse_config
+from gpuhooks.policy.config_file import parse_config
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.slurm.job import Job

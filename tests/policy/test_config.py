@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuhooks.hardware.device import Gpu
-from gpuhooks.policy.config import Capture, Config, Paths, Retention, Simulate, parse_config
+from gpuhooks.policy.config import Capture, Config, Paths, Retention, Simulate
+from gpuhooks.policy.config_file import parse_config
 from gpuhooks.system.errors import InputError
 from support.paths import CHECKOUT
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuhooks.hardware.device import Gpu
-from gpuhooks.policy.config import parse_config
+from gpuhooks.policy.config_file import parse_config
 from gpuhooks.system.errors import InputError
 
 UUID = "GPU-0000000{}-aaaa-bbbb-cccc-0123456789ab".format

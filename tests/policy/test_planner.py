@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from gpuhooks.hardware.device import ClockRange, Gpu, Settings
 from gpuhooks.policy.baseline import baseline_for
-from gpuhooks.policy.config import Config, parse_config, permissive
+from gpuhooks.policy.config import Config, permissive
+from gpuhooks.policy.config_file import parse_config
 from gpuhooks.policy.plan import Asked
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request

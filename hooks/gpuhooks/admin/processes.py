@@ -10,7 +10,7 @@ import psutil
 
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
-from gpuhooks.system.proc import GONE, read_status
+from gpuhooks.system.proc import GONE, read_uid
 
 # The process has ended, or `hidepid` keeps it from us.
 OUT_OF_SIGHT = (psutil.NoSuchProcess, psutil.AccessDenied, *GONE)
@@ -18,7 +18,7 @@ OUT_OF_SIGHT = (psutil.NoSuchProcess, psutil.AccessDenied, *GONE)
 
 def real_uid(process: psutil.Process) -> int:
     """Not psutil's `uids`, which believes a process whose name is a line such as `Uid: 0 0 0`."""
-    return read_status(process.pid)[0]
+    return read_uid(process.pid)
 
 
 @functools.cache

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Callable
 
 from gpuhooks.policy import cache
-from gpuhooks.policy.config import Config, parse_config
+from gpuhooks.policy.config import Config
+from gpuhooks.policy.document import read_bounded
 from gpuhooks.policy.trust import MAX_BYTES, read_trusted
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass
@@ -64,7 +66,7 @@ def load(
         path = named or find_config(slurm_conf)
         if path is None or not os.path.lexists(path):
             return Config()
-        return _read_and_keep(layout, path) if hooks_patience else parse_config(path, read_trusted)
+        return _read_and_keep(layout, path) if hooks_patience else _parse(path, read_trusted)
 
     try:
         what = f"the file system that holds {named or _NAME}"
@@ -75,7 +77,13 @@ def load(
 
 def load_untrusted(path: str) -> Config:
     """A file as it is written, for a command that has said that the hooks would not use it."""
-    return parse_config(path)
+    return _parse(path, read_bounded)
+
+
+def _parse(path: str, read: Callable[[str], bytes]) -> Config:
+    from gpuhooks.policy.config_file import parse_config  # most hooks find it in the cache
+
+    return parse_config(path, read)
 
 
 def _read_and_keep(layout: Layout, path: str) -> Config:
@@ -84,7 +92,7 @@ def _read_and_keep(layout: Layout, path: str) -> Config:
     import base64
 
     sources: cache.Sources = {}
-    config = parse_config(path, lambda name: sources.setdefault(name, read_trusted(name)))
+    config = _parse(path, lambda name: sources.setdefault(name, read_trusted(name)))
     texts = {name: base64.b64encode(data).decode() for name, data in sources.items()}
     with contextlib.suppress(OSError):  # on a full disk, the next hook tries again
         _keep(layout, json.dumps(vars(_LastGood(_LastGood.FORMAT, path, texts))))
@@ -112,6 +120,6 @@ def last_good(layout: Layout) -> Config | None:
 
     try:
         saved = schema.read(_LastGood, layout.last_good_config, 64 * MAX_BYTES)
-        return parse_config(saved.path, read)
+        return _parse(saved.path, read)
     except (FileNotFoundError, schema.Unreadable, binascii.Error, InputError):
         return None

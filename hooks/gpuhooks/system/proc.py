@@ -34,13 +34,11 @@ def all_pids() -> list[int]:
     return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
 
-def read_status(pid: int) -> tuple[int, int]:
-    """The real uid, and the resident KiB."""
-    status = read_text(pid, "status")
-    uid, rss = (status.partition(key)[2].split(None, 1) for key in ("\nUid:", "\nVmRSS:"))
-    if not uid:
+def read_uid(pid: int) -> int:
+    """The real one."""
+    if not (uids := read_text(pid, "status").partition("\nUid:")[2].split(None, 1)):
         raise ProcessLookupError(pid)
-    return int(uid[0]), int(rss[0]) if rss else 0
+    return int(uids[0])
 
 
 def read_argv(pid: int) -> list[str]:

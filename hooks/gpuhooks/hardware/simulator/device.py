@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuhooks.hardware.nvidia.nvml import pynvml
+import pynvml
+
 from gpuhooks.hardware.simulator import physics
 from gpuhooks.hardware.simulator.node import Node
 

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import pynvml
+
 from gpuhooks.hardware.device import Simulation
-from gpuhooks.hardware.nvidia.nvml import pynvml
 from gpuhooks.hardware.simulator.device import Refused, SimulatedDevice, put_handle
 from gpuhooks.hardware.simulator.node import Fault, Node
 

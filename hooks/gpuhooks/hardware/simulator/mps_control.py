@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 else:
     import _socket as socket  # a command is over before `socket` would be imported
 
-PID_FILE = "nvidia-cuda-mps-control.pid"
-
 
 def connect(folder: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)

@@ -12,8 +12,8 @@ import struct
 import sys
 import time
 
-from gpuhooks.hardware.simulator import mps_control
-
+_SCRIPT = os.path.join(os.path.dirname(__file__), "mps_control.py")
+_PID_FILE = "nvidia-cuda-mps-control.pid"
 _SERVER_MIB = 66
 _FILES = {"control": 0o666, "control_privileged": 0o755, "control_lock": 0o666, "log": 0o777}
 _PS = "{:<10}{:<10}{:<15}{:<26}{:<15}{:<15}\n"
@@ -43,9 +43,9 @@ def be_daemon(simulator: str, folder: str, detach: bool) -> int:
         os.unlink("control")
     child = os.fork() if detach else 0
     if child or not detach:
-        with open(mps_control.PID_FILE, "w") as file:
+        with open(_PID_FILE, "w") as file:
             file.write(str(child or os.getpid()))
-        os.chmod(mps_control.PID_FILE, 0o666)
+        os.chmod(_PID_FILE, 0o666)
     if not child:
         if detach:
             os.setsid()
@@ -54,7 +54,7 @@ def be_daemon(simulator: str, folder: str, detach: bool) -> int:
 
 
 def _remove_files() -> None:
-    for name in (*_FILES, mps_control.PID_FILE):
+    for name in (*_FILES, _PID_FILE):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name)
 
@@ -133,7 +133,7 @@ class _Daemon:
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
             os.dup2(writing, 1)
-            script = [mps_control.__file__, self._simulator, "--server", str(uid), str(gid)]
+            script = [_SCRIPT, self._simulator, "--server", str(uid), str(gid)]
             os.execv(sys.executable, [sys.executable, "-IS", *script])
         os.close(writing)
         os.read(reading, 1)  # it is on the GPUs, or has failed

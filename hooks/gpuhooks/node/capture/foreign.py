@@ -9,7 +9,7 @@ import re
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.records.totals import ForeignProcess, GpuTotals
 from gpuhooks.slurm.membership import HOLD_NAME
-from gpuhooks.system.proc import GONE, read_stat, read_status
+from gpuhooks.system.proc import GONE, read_stat, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_NAMED = 8
@@ -27,7 +27,7 @@ def identify(pid: int, owners: Owners) -> ForeignProcess | None:
     stat = read_stat(pid)
     if stat.zombie:
         return None
-    process = ForeignProcess(pid, stat.start_ticks, read_status(pid)[0], printable(stat.name))
+    process = ForeignProcess(pid, stat.start_ticks, read_uid(pid), printable(stat.name))
     process.is_hold = stat.name == HOLD_NAME
     if owner := owners.owner(pid):
         process.place = f"job {owner.job}"

@@ -11,7 +11,7 @@ from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.rows import cell
 from gpuhooks.records.totals import ProcessTotals, Totals
-from gpuhooks.system.proc import GONE, read_argv, read_status
+from gpuhooks.system.proc import GONE, read_argv, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_COMMAND_LINE = 1000
@@ -114,7 +114,7 @@ class JobProcesses:
         return process
 
     def _name(self, process: ProcessTotals, followed: _Followed, name: bytes) -> None:
-        job, uid = self._claim.job, read_status(process.pid)[0]
+        job, uid = self._claim.job, read_uid(process.pid)
         process.name = printable(os.fsdecode(name.partition(b"(")[2]))
         process.user = job.user if uid == job.uid else "root" if uid == 0 else str(uid)
         if self._claim.site.command_lines:
