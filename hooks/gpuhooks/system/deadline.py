@@ -6,9 +6,9 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from gpuhooks.system.errors import EXPECTED, Failure, report_crash
+from gpuhooks.system.errors import EXPECTED, Crashed, Failure, report_crash
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -54,27 +54,33 @@ class Deadline:
 
 
 class Call(Generic[T]):
-    """Work that starts at once and may be abandoned."""
+    """Work that starts at once, in a thread, and may be abandoned."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], *, start: bool = True) -> None:
+        self._work = work
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
-        self._thread.start()
+        self._finished = threading.Event()
+        _unfinished.add(self)
+        if start:
+            threading.Thread(target=self._run, daemon=True).start()
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _run(self) -> None:
         try:
-            self._value = work()
+            self._value = self._work()
         except EXPECTED as error:
             self._error = error
         except Exception as error:  # reported at once, since nobody may ever ask for the result
+            self._error = Crashed(repr(error))  # should even the report fail
             self._error = report_crash(error)
+        finally:
+            _unfinished.discard(self)
+            self._finished.set()
 
     def done(self, deadline: Deadline | None = None) -> bool:
-        self._thread.join(deadline.left() if deadline else 0)
-        return not self._thread.is_alive()
+        return self._finished.wait(deadline.left() if deadline else 0)
 
     def join(self) -> None:
-        self._thread.join()
+        self._finished.wait()
 
     def result(self, deadline: Deadline, what: str = "the driver") -> T:
         if not self.done(deadline):
@@ -84,15 +90,35 @@ class Call(Generic[T]):
         return self._value
 
 
+_unfinished: set[Call[Any]] = set()
+
+
+def any_call_is_unfinished() -> bool:
+    return bool(_unfinished)
+
+
 def calls_for(work: Callable[[K], T], keys: Iterable[K]) -> dict[K, Call[T]]:
     """A call for each key, such that one that hangs holds up no other.
 
-    Each gets a head start: threads that take turns with the GIL need twice the time for quick work.
+    One thread takes them in turn for as long as each is quick, and a slow one leaves the rest to a
+    new thread. A thread for each of eight GPUs would cost a Prolog a tenth of its time.
     """
-    calls: dict[K, Call[T]] = {}
-    before = None
-    for key in keys:
-        if before:
-            before.done(Deadline(_HEAD_START_S))
-        calls[key] = before = Call(functools.partial(work, key))
+    calls = {key: Call(functools.partial(work, key), start=False) for key in keys}
+    waiting, head_start = list(reversed(calls.values())), Deadline(0)
+
+    def take_in_turn() -> None:
+        nonlocal head_start
+        while True:
+            try:
+                call = waiting.pop()
+            except IndexError:
+                return
+            head_start = Deadline(_HEAD_START_S)
+            call._run()
+
+    while waiting:
+        head_start = Deadline(_HEAD_START_S)
+        (thread := threading.Thread(target=take_in_turn, daemon=True)).start()
+        while waiting and (left_s := head_start.left()):
+            thread.join(left_s)
     return calls

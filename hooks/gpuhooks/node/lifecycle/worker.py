@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 
 from gpuhooks.hardware.vendors import open_backend
@@ -13,7 +12,7 @@ from gpuhooks.node.logs import crashes
 from gpuhooks.node.logs.queued import EventQueue
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
-from gpuhooks.system.deadline import Call, Deadline, calls_for
+from gpuhooks.system.deadline import Call, Deadline, any_call_is_unfinished, calls_for
 from gpuhooks.system.errors import EXPECTED, Failure, report_crash
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.watchdog import Link
@@ -116,7 +115,7 @@ class Worker:
 
     def release_driver(self) -> None:
         """After the last job a site's own epilog may reset a GPU, which must have no client."""
-        if threading.active_count() == 1 and not self.claims.live_ids():  # no call is stuck
+        if not (any_call_is_unfinished() or self.claims.live_ids()):
             Call(self.backend.close).done(self.deadline.part(0.1))
 
     def linger(self) -> bool:
