@@ -52,7 +52,8 @@ def ledger_jobs(folder):
 
 
 @pytest.mark.root
-def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release):
+@pytest.mark.parametrize("recover", [False, True])
+def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release, recover):
     (archive := node.folder / "archive").mkdir()
     archive.chmod(0o1777)
     node.configure(paths={"archive": str(archive), "textfile": str(node.folder / "gpus.prom")})
@@ -64,7 +65,8 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release):
 
     release.upgrade()
     assert node.uuid(0) in node.task_prolog(7, user="nobody")
-    node.cli("recover")
+    if recover:
+        node.cli("recover")
     assert node.changed() == {0: SET}
     assert [
         claim["state"] for claim in json.loads(node.cli("status", "--json").stdout)["claims"]
@@ -78,7 +80,7 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release):
     assert node.leftovers() == []
     assert (node.records(7)[0] / "archived").exists()
     assert ledger_jobs(archive / "ledger/n1") == ["7"]
-    assert "sampler_replaced" not in node.logged()
+    assert ("sampler_replaced" in node.logged()) == recover
 
 
 def test_a_new_job_gets_a_sampler_that_can_read_its_claim_and_the_old_job_loses_nothing(

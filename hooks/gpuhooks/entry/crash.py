@@ -16,7 +16,7 @@ def report(role: str, arguments: list[str], error: BaseException) -> None:
     if role in ("task_prolog", "task_epilog"):
         _leave_for_the_epilog(Layout(*arguments), job_id, error)
     elif role != "hold":  # that one is a user's, whose command is told through its output
-        from gpuhooks.node.logs.last_resort import log_crash
+        from gpuhooks.node.lifecycle.last_resort import log_crash
         from gpuhooks.slurm.job import node_name
 
         node = node_name(os.environ) if role in ("prolog", "epilog") else arguments[1]

@@ -226,6 +226,8 @@ class ProcessTotals:
 
 @dataclass
 class Totals:
+    FORMAT = 1
+
     format: int
     elapsed_s: float = 0.0
     gpus: dict[str, GpuTotals] = field(default_factory=dict)

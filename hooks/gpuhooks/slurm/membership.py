@@ -79,7 +79,8 @@ class Snapshot:
 
     def owner(self, pid: int) -> Owner | None:
         by_cgroup = None
-        with contextlib.suppress(*GONE):  # an ancestor has ended, or hidepid hides it
+        # An ancestor has ended, hidepid hides it, or a user has made a cgroup's path too long.
+        with contextlib.suppress(OSError):
             stat = self.stat(pid)
             if _is_stepd(pid, stat):
                 return None

@@ -1,5 +1,6 @@
 """Errors that we expect, and report in one line. Any other is a bug, and gets a traceback."""
 
+import errno
 import sys
 
 
@@ -20,6 +21,13 @@ class Crashed(Failure):
 
 
 EXPECTED = (Failure, OSError)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_OF_THE_NODE = (*NO_ROOM, errno.EIO, errno.ESTALE, errno.ENOMEM, errno.ENFILE, errno.EAGAIN)
+
+
+def is_a_bug(error: BaseException) -> bool:
+    """For an error that nothing has handled. A full or failing disk is no bug, nor a slow lock."""
+    return not isinstance(error, Failure) and getattr(error, "errno", None) not in _OF_THE_NODE
 
 
 def report_crash(error: BaseException) -> Crashed:

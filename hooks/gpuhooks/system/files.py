@@ -16,7 +16,6 @@ from gpuhooks.system.deadline import Deadline, TimedOut
 
 _ACL = "system.posix_acl_access"
 _ACL_GROUP = 0x08
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import Crashed, report_crash
+from gpuhooks.system.errors import Crashed, is_a_bug, report_crash
 from gpuhooks.system.layout import Layout
 
 _DEFAULT_DEADLINE_S = 10.0
@@ -133,7 +133,8 @@ def _be_child(work: Callable[[Link], None], link: Link) -> NoReturn:
     except Exception as error:
         import traceback
 
-        link.say(traceback.format_exc())
+        cause = error.__cause__ if isinstance(error, Crashed) and error.__cause__ else error
+        link.say(traceback.format_exc() if is_a_bug(cause) else str(cause))
         if not isinstance(error, Crashed):
             report_crash(error)
     finally:

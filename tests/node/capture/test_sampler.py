@@ -79,3 +79,18 @@ def test_rows_since_the_last_save_are_counted_by_the_next_sampler(tmp_path):
         (seen,) = replay.end(claim).totals.gpus.values()
     assert (seen.samples, seen.gap_s, seen.throttled) == (620, 0, {"power cap": 20})
     assert seen.stats["power_w"].sum == 600 * 100 + 20 * 400
+
+
+def test_a_spool_that_fails_when_the_job_is_taken_up_costs_only_those_rows(tmp_path):
+    with Replay(tmp_path) as replay:
+        replay.kill_sampler()
+        claim = replay.start(7)
+        (record := Path(claim.record)).rename(aside := tmp_path / "aside")
+        record.touch()
+        replay.restart_sampler()
+        replay.run(2)
+        record.unlink()
+        aside.rename(record)
+        replay.run(3)
+        totals = replay.end(claim).totals
+    assert (totals.gpus[replay.sim.uuids[0]].samples, totals.rows_lost >= 2) == (5, True)

@@ -70,3 +70,15 @@ def test_a_full_timeline_keeps_its_first_and_latest_entries():
         assert timeline.add(gpu, journal, second)
         assert not timeline.add(gpu, journal, second + 0.5)
     assert [entry.at_s for entry in gpu.timeline] == [0, *range(745, 1000)]
+
+
+def test_a_setting_that_is_lost_and_cannot_be_set_again_is_drift(node):
+    node.prolog(7, "0", "gpu-power=300")
+    with node.sim().changing(node.index(0)) as state:
+        state.power_limit_mw = 700_000
+    node.sim().set_faults(Fault("*SetPower*", "error"))
+    node.cli("recover")
+    node.sim().set_faults()
+    node.epilog(7)
+    assert in_force(node, 7) == [("job", None, 300), ("default", None, None)]
+    assert "power did not hold" in said(node.report(7), "drift")

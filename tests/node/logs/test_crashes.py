@@ -72,12 +72,31 @@ def test_a_bug_is_told_and_the_job_is_still_put_back_and_billed(node, hook, modu
     until(lambda: ledger_jobs(node) == ["7"], "the ledger's line")
 
 
-def test_a_bug_before_the_worker_has_its_log(node):
+def test_a_package_so_broken_that_no_worker_starts(node):
     node.prolog(6, "1")
-    node.add_to_module("node/site.py", f"site_for = {BUG}")
-    node.prolog(7)
     node.epilog(6, "1")
+    node.assert_at_rest()
+    node.add_to_module("node/lifecycle/worker.py", "{}['planted']")
+    node.prolog(7)
     assert_told(node, "prolog")
+
+
+def test_a_bug_in_the_first_hook_after_a_boot(node):
+    node.add_to_module("policy/request.py", f"parse_request = {BUG}")
+    node.prolog(7)
+    done = node.cli("status", check=False)
+    assert (done.returncode, "KeyError: 'planted'" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("error", ["TimedOut('planted')", "OSError(5, 'planted')"])
+def test_a_slow_lock_or_a_failing_disk_is_logged_and_is_no_crash(node, error):
+    node.crashes_are_expected = False
+    code = f"from gpuhooks.system.deadline import TimedOut\ndef add(*_): raise {error}"
+    node.add_to_module("node/lifecycle/claiming.py", code)
+    assert "Traceback" not in node.prolog(7)
+    assert any("planted" in event.get("error", "") for event in node.events())
+    node.epilog(7)
+    node.cli("status")
 
 
 def test_clearing_ends_the_alarm_and_keeps_the_count(node):

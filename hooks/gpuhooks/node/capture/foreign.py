@@ -9,7 +9,7 @@ import re
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.records.totals import ForeignProcess, GpuTotals
 from gpuhooks.slurm.membership import HOLD_NAME
-from gpuhooks.system.proc import GONE, read_stat, read_uid
+from gpuhooks.system.proc import read_stat, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_NAMED = 8
@@ -32,7 +32,8 @@ def identify(pid: int, owners: Owners) -> ForeignProcess | None:
     if owner := owners.owner(pid):
         process.place = f"job {owner.job}"
     else:
-        with contextlib.suppress(*GONE), open(f"/proc/{pid}/cgroup", "rb") as file:
+        # It has ended, or its user has made its cgroup's path too long to be read.
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", "rb") as file:
             process.place = place_in(os.fsdecode(file.read()))
     return process
 

@@ -38,7 +38,7 @@ def _last_rows(path: str) -> Iterator[tuple[float, str, Values]]:
         with open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
             lines = os.fsdecode(file.read(_TAIL_BYTES)).split("\n")[1:-1]
-    except FileNotFoundError:  # as for every new job
+    except OSError:  # a new job has no rows, and those that can't be read stay a gap
         return
     columns = rows.COLUMNS[rows.SAMPLES][3:]
     for cells in (line.split(",") for line in lines):

@@ -22,7 +22,7 @@ from gpuhooks.node.capture.threads import ReaderThreads
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claim, Claims, split_id
 from gpuhooks.node.filing.request import ROLE, Request
-from gpuhooks.node.logs import Log
+from gpuhooks.node.logs import Log, crashes
 from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
@@ -78,7 +78,7 @@ class Sampler:
         """A bug in one GPU's thread comes back at every tick, and is logged once."""
         if ("", repr(error)) not in self._complaints:
             self._complaints.add(("", repr(error)))
-            self._log().error("sampler_crashed", error=repr(error), exc_info=error)
+            crashes.log_unhandled(self._log(), error, "sampler_crashed")
             if self._site and self._site.exports:
                 Request(self._site).start(self._layout)  # we may not live to publish it
 

@@ -23,11 +23,9 @@ def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
     layout = claims.layout
 
     def is_served() -> bool:
-        is_there = wake.poke(layout)
-        if is_there and _formats_read(layout) >= FORMAT:
+        if wake.poke(layout) and _formats_read(layout) >= FORMAT:
             return True
-        needed = max((claim.format for claim in claims.live() if claim.sampled), default=0)
-        return needed <= (_formats_read(layout) if is_there else 0)
+        return not any(claim.sampled for claim in claims.live())
 
     if is_served():
         return
@@ -74,7 +72,7 @@ def _announced(layout: Layout) -> list[int]:
 
 
 def _end_earlier_release(claims: Claims, deadline: Deadline) -> None:
-    """An upgrade in place leaves the old sampler running, which can't read a new job's claim."""
+    """An upgrade in place leaves the old sampler running, which can't read newer claims."""
     with contextlib.suppress(*GONE):
         if pid := announced_pid(claims.layout):
             start_ticks = read_stat(pid).start_ticks

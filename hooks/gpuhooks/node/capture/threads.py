@@ -44,7 +44,10 @@ class _Thread:
             except Exception as error:
                 self._result = _failed(str(report_crash(error)))
             self._answered.release()
-        self.reader.close()
+        try:
+            self.reader.close()
+        except Exception as error:
+            report_crash(error)
 
     def ask(self, work: _Work | None, now: float) -> None:
         """With None, end."""

@@ -63,7 +63,7 @@ def reconcile(
             with claims.lock():
                 if target_for(claims.on(uuid), baseline) != target:
                     continue
-                unsaved = _add_to_timelines(claims, uuid, outcome)
+                unsaved = _tell_jobs(claims, uuid, outcome)
                 if outcome.stuck:
                     claims.journals.mark_dirty(uuid, outcome.stuck)
                 else:
@@ -75,10 +75,16 @@ def reconcile(
             return outcome
 
 
-def _add_to_timelines(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
+def _tell_jobs(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
     try:
         if outcome.journal and timeline.tell_jobs(claims, uuid, outcome.journal):
             wake.poke(claims.layout)  # the sampler judges drift by the timeline
+        # The timeline now lacks these settings, so the sampler will not miss them.
+        holder = claims.load(outcome.holder) if outcome.holder and outcome.failed else None
+        if holder and holder.started and outcome.journal:
+            for setting, why in outcome.failed.items():
+                message = f"{setting} did not hold, and could not be set again on {uuid}: {why}"
+                claims.note(holder.id, "drift", message)
     except OSError as error:
         return error
     return None

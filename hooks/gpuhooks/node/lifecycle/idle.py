@@ -18,7 +18,7 @@ from gpuhooks.records.totals import SAVE_EVERY_S, gap_limit_s
 from gpuhooks.slurm import controller, hostlist
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import NO_ROOM, Failure
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import duration
 
@@ -38,6 +38,9 @@ def run(layout: Layout, claim_id: str) -> None:
         files.lock(f"{layout.claims}/{claim_id}/idle.lock", patience)  # for this process's life
     except (TimedOut, FileNotFoundError):  # another watches the job, or the job has ended
         return
+    except OSError as error:
+        if error.errno not in NO_ROOM:  # with no room for the lock, a job may be warned twice
+            raise
     _Watch(claims, claim, draft).run()
 
 

@@ -13,7 +13,7 @@ from gpuhooks.node.lifecycle.refusal import cancel_in_background
 from gpuhooks.policy.request import parse_request
 from gpuhooks.system import files, watchdog
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
-from gpuhooks.system.errors import EXPECTED
+from gpuhooks.system.errors import EXPECTED, NO_ROOM
 
 _NO_STATE = "gpuhooks can't keep its state: {}"
 _LAST_CHANCE_S = 0.2  # of the second by which a hook may pass its deadline
@@ -50,7 +50,7 @@ def run(hook: Hook) -> watchdog.Result:
         try:
             start_job(hook, link, pending)
         except OSError as error:
-            if error.errno not in files.NO_ROOM:
+            if error.errno not in NO_ROOM:
                 raise
             link.say(why := _NO_STATE.format(error))
             _settle_unfinished(hook, claims, why, link.deadline)

@@ -11,9 +11,8 @@ from gpuhooks.node.control.reconcile import Outcome, reconcile
 from gpuhooks.node.logs import crashes
 from gpuhooks.node.logs.queued import EventQueue
 from gpuhooks.node.site import Site
-from gpuhooks.system import files
 from gpuhooks.system.deadline import Call, Deadline, any_call_is_unfinished, calls_for
-from gpuhooks.system.errors import EXPECTED, Failure, report_crash
+from gpuhooks.system.errors import EXPECTED, NO_ROOM, Failure, report_crash
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.watchdog import Link
 
@@ -37,7 +36,7 @@ class Worker:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """What ends the work early is logged, and what it had closed by then is still filed."""
         crashed = None
-        if isinstance(error, OSError) and error.errno in files.NO_ROOM:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
             self.log.error("step_failed", step="keep the node's state", error=str(error))
         elif isinstance(error, Exception):
             crashed = report_crash(error)

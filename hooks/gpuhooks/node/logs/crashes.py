@@ -11,6 +11,7 @@ from gpuhooks.node.logs import Event, Log
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline, TimedOut
+from gpuhooks.system.errors import is_a_bug
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import printable
 
@@ -38,9 +39,16 @@ class Crashes:
         return [crash for crash in self.latest if crash.time > time.time() - _RECENT_S]
 
 
-def send_to(log: Log, event: str = "crashed") -> None:
-    """From now on, `log` gets each bug that this process reports or dies of."""
-    sys.excepthook = lambda _, error, __: log.error(event, error=repr(error), exc_info=error)
+def send_to(log: Log) -> None:
+    """From now on, `log` gets each error that this process reports or dies of."""
+    sys.excepthook = lambda _, error, __: log_unhandled(log, error)
+
+
+def log_unhandled(log: Log, error: BaseException, event: str = "crashed") -> None:
+    if is_a_bug(error):
+        log.error(event, error=repr(error), exc_info=error)
+    else:
+        log.error("step_failed", step="finish its work", error=str(error))
 
 
 def load(layout: Layout) -> Crashes:
