@@ -41,6 +41,17 @@ def test_the_gid_that_was_last_found_stands_in(node, archive, fault):
     for root in (node.spool, archive):
         assert [reads("bin", root, job) for job in (7, 8)] == [True, True]
         assert not reads("daemon", root, 8)
+    assert "admin_group_unknown" in node.logged()
+
+
+def test_admins_still_see_a_running_jobs_processes(node, archive):
+    node.prolog(7, user="nobody")
+    node.configure(admin_group="renamed")
+    with node.step(7, "cat") as step:
+        until(lambda: "7" in node.cli("ps", 7, "--json", "--no-gpu").stdout, "its process")
+        assert node.cli("ps", 7, "--no-gpu", user="daemon", check=False).returncode == 1
+        node.cli("ps", 7, "--no-gpu", user="bin")
+        step.stdin.close()
 
 
 @pytest.mark.parametrize("lost", ["group", "config"])

@@ -122,6 +122,15 @@ def test_what_the_first_release_left_undone_is_done(node, release):
     assert set(ledger_jobs(archive / "ledger/n1")) == {"6", "7"}
 
 
+def test_the_timeline_of_an_older_job_has_its_baseline(node, release):
+    node.configure(baseline=[{"power": 500}])
+    node.prolog(7, "0", "gpu-clock=1320")
+    release.upgrade()
+    node.epilog(7)
+    (entry,) = node.report(7)["gpus"][0]["timeline"]
+    assert (entry["power_w"], entry["sources"]) == (500, {"clock": "job", "power": "baseline"})
+
+
 @pytest.mark.root
 def test_an_mps_daemon_of_the_first_release_is_stopped(node, release):
     node.prolog(7, "0", "gpu-mps", user="nobody")

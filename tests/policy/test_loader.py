@@ -53,3 +53,9 @@ def test_no_command_makes_a_file_the_last_good_one(node):
     node.config_path.write_text("rules: [{")
     node.prolog(7, "0", "gpu-clock=1320")
     assert node.changed() == {0: {"clock": [1320, 1320]}}
+
+
+def test_a_broken_config_is_not_taken_for_one_without_an_archive(node):
+    node.config_path.write_text("rules: [{")
+    said = node.cli("report", 7, check=False).stderr
+    assert ("must correct" in said, "with no archive" in said) == (True, False)

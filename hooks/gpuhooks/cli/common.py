@@ -82,9 +82,17 @@ def warn(message: str) -> None:
 def search(args: argparse.Namespace) -> Search:
     from gpuhooks.analysis.report.search import Search
 
-    paths = config(args, Purpose.CARRYING_ON).paths
+    complaints: list[str] = []
+    site = config_for(
+        Purpose.CARRYING_ON, layout(args), slurm_conf(), named_config(args), complaints.append
+    )
+    for complaint in complaints:
+        warn(complaint)
+    paths, unusable = site.paths, bool(complaints) and site.path is None
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
-    return Search([root for root in roots if root], warn, paths.archive)
+    return Search(
+        [root for root in roots if root], warn, paths.archive, config_is_unusable=unusable
+    )
 
 
 def print_json(value: object) -> None:

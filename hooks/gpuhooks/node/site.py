@@ -34,6 +34,7 @@ class Site:
     textfile: str | None = None
     dcgm_mapping: str | None = None
     admins_unknown: bool = False  # there is no config to be had, or its group's gid is not
+    admin_gid_is_fresh: bool = True  # else it is the last one that a look-up found
 
     @property
     def exports(self) -> bool:
@@ -45,7 +46,7 @@ class Site:
 
 def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
     simulate, capture = config.simulate, config.capture
-    gid = admin_gid(config)
+    gid = found = admin_gid(config)
     if for_hook and config.admin_group:
         gid = _remembered_gid(layout, config.admin_group, gid)
     return Site(
@@ -53,6 +54,7 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         log=config.paths.log or layout.default_log,
         archive=config.paths.archive,
         admin_gid=gid,
+        admin_gid_is_fresh=found is not None,
         admins_unknown=gid is None and (config.admin_group is not None or config.path is None),
         simulation=(
             Simulation(layout.simulator, layout.node, simulate.gpus, simulate.minors)

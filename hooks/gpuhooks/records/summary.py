@@ -7,6 +7,9 @@ from gpuhooks.system.data import dataclass, field
 
 FORMAT = 1
 RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
+# Whose word a setting is. Of those that have a value for it, the first in PRECEDENCE decides.
+DEFAULT, BASELINE, JOB = "default", "baseline", "job"
+PRECEDENCE = (JOB, BASELINE)
 
 
 @dataclass

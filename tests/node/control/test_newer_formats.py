@@ -30,6 +30,7 @@ def test_a_claim_or_a_journal(running, pattern):
     refusal = make_newer(running, pattern, gpus=[], before={"power_limit": [200]})
     done = running.cli("status", check=False)
     assert (done.returncode, refusal in done.stdout) == (1, True)
+    assert f"state: {refusal}" in running.cli("doctor", check=False).stdout
     assert running.changed() == {0: SET}
     running.epilog(7)
     assert running.changed() == {0: {"power": 555}}

@@ -20,6 +20,7 @@ from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.capture.service import comes_up
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.filing.sink import ARCHIVE, queued
+from gpuhooks.node.logs import crashes
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
@@ -46,7 +47,9 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     config = _check_config(layout, slurm_conf, config_path, results)
     site = site_for(config, layout)
     if config.admin_group and site.admin_gid is None:
-        message = f"there is no group {config.admin_group}, so only root can read all records"
+        message = (
+            f"there is no group {config.admin_group}, so admins may be shut out of new records"
+        )
         results.append(Result(FAIL, "config", message, "correct admin_group"))
     if conf:
         results += launchers.check_launchers(conf, layout.root)
@@ -184,6 +187,15 @@ def _check_state(layout: Layout) -> Iterator[Result]:
     claims, fix = Claims(layout), "run `gpuhooks recover`"
     for uuid in claims.journals.dirty():
         yield Result(FAIL, "state", f"{uuid} is dirty", fix)
+    refused = [
+        *map(claims.problem, claims.live_ids()),
+        *map(claims.journals.problem, claims.journals.journalled()),
+    ]
+    for problem in filter(None, refused):
+        yield Result(FAIL, "state", problem, "its job's Epilog will put the GPUs back without it")
+    if recent := crashes.load(layout).recent():
+        message = f"gpuhooks has crashed in the last 24 hours: {recent[-1].error}"
+        yield Result(WARN, "state", message, "see `gpuhooks status`")
     if any(claim.sampled for claim in claims.live()) and not comes_up(layout):
         yield Result(FAIL, "state", "jobs are running, but the sampler is not", fix)
     if waiting := len(queued(layout, ARCHIVE)):

@@ -110,7 +110,10 @@ class Viewer:
 
     def _may_see(self, process: Process, claims: dict[str, PublicClaim]) -> bool:
         claim = claims.get(process.job_id or "")
-        return os.geteuid() in (0, process.uid, claim.uid if claim else None) or self._is_admin
+        if os.geteuid() in (0, process.uid, claim.uid if claim else None):
+            return True
+        # The claim's word holds while the group can't be looked up.
+        return bool(claim and claim.admin_gid in (os.getegid(), *os.getgroups())) or self._is_admin
 
     @functools.cached_property
     def _is_admin(self) -> bool:

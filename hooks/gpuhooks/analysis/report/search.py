@@ -25,14 +25,19 @@ _JOB_ID = re.compile(r"[0-9]{1,10}")
 
 class Search:
     def __init__(
-        self, roots: Sequence[str], warn: Callable[[str], None], archive: str | None = None
+        self,
+        roots: Sequence[str],
+        warn: Callable[[str], None],
+        archive: str | None = None,
+        *,
+        config_is_unusable: bool = False,
     ) -> None:
         """The first copy of a record is preferred, so the spool comes first among `roots`.
 
         `archive` says which of them is the archive.
         """
         self._places = list(dict.fromkeys(roots))
-        self.archive = archive
+        self.archive, self._config_is_unusable = archive, config_is_unusable
         self.warn = functools.cache(warn)  # Each warning is given once, however often we look.
         self.look_again()
 
@@ -63,6 +68,8 @@ class Search:
         what = f"of job {job} that you may read" if job else "of any job of yours"
         looked = "".join(f"; looked in {root}" for root in self.roots)
         elsewhere = "" if self.archive else "; with no archive, records stay on the job's nodes"
+        if self._config_is_unusable:
+            elsewhere = "; any archive is named in the config, which an admin must correct first"
         return Failure(f"no record {what}{looked}{elsewhere}")
 
     def elements(self, array: str, task: str | None = None) -> dict[int, list[Run]]:

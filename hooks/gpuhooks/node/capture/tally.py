@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuhooks.hardware.readings import Reading, Reason, Values
-from gpuhooks.node.control.target import JOB
-from gpuhooks.records.summary import GpuRecord, InForce
+from gpuhooks.records.summary import JOB, GpuRecord, InForce
 from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Series, Stat, gap_limit_s
 
 _SUMMED = (

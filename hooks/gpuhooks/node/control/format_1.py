@@ -4,8 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuhooks.records.summary import Applied, InForce, Summary
+from gpuhooks.node.control.journal import Journal
+from gpuhooks.records.summary import JOB, Summary
 from gpuhooks.system import schema
+from gpuhooks.system.data import dataclass
+
+
+@dataclass
+class _Gpu:
+    uuid: str
+    journal: Journal | None = None
+
+
+@dataclass
+class _Claim:
+    holds: list[_Gpu]
+    summary: Summary
 
 
 def claim_in(data: Any) -> Any:
@@ -21,19 +35,16 @@ def claim_in(data: Any) -> Any:
 
 
 def draft_in(data: Any) -> Summary | None:
-    """The settings that its Prolog applied stand for the timeline, which it lacks."""
+    """It lacks a timeline, but the claim has each GPU's journal as the Prolog left it."""
     if not _is_format_1(data) or data.get("summary") is None:
         return None
-    draft = schema.decode(Summary, data["summary"])
-    for gpu in draft.gpus:
-        applied = {name: found.applied for name, found in gpu.settings.items() if found.applied}
-        clock, memory, power, mode = (
-            applied.get(name, Applied()) for name in ("clock", "mem_clock", "power", "compute_mode")
-        )
-        if applied:
-            values = clock.max_mhz, clock.min_mhz, memory.max_mhz, memory.min_mhz, power.watts
-            gpu.timeline = [InForce(0, "job", *values, mode.mode, dict.fromkeys(applied, "job"))]
-    return draft
+    claim = schema.decode(_Claim, data)
+    journals = {gpu.uuid: gpu.journal for gpu in claim.holds}
+    for gpu in claim.summary.gpus:
+        if journal := journals.get(gpu.uuid):
+            journal.sources = {name: JOB for name, its in gpu.settings.items() if its.applied}
+            gpu.timeline = [journal.timeline_entry(at_s=0)]
+    return claim.summary
 
 
 def _is_format_1(data: Any) -> bool:

@@ -7,6 +7,7 @@ import json
 import os
 
 from gpuhooks.hardware.device import Settings, Simulation
+from gpuhooks.records.summary import BASELINE, DEFAULT, JOB, PRECEDENCE, InForce
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.layout import Layout
@@ -23,6 +24,23 @@ class Journal:
     in_force: Settings = field(default_factory=Settings)
     before: dict[str, list[float]] = field(default_factory=dict)  # by control
     sources: dict[str, str] = field(default_factory=dict)  # of each setting in force
+
+    def timeline_entry(self, at_s: float) -> InForce:
+        settings = self.in_force
+        # Version 0.1 journalled no sources.
+        of_baseline = self.baseline.given().items()
+        sources = {
+            name: self.sources.get(name) or (BASELINE if (name, value) in of_baseline else JOB)
+            for name, value in settings.given().items()
+        }
+        highest = next((source for source in PRECEDENCE if source in sources.values()), DEFAULT)
+        entry = InForce(at_s, highest, sources=sources)
+        entry.power_w, entry.compute_mode = settings.power, settings.compute_mode
+        if clock := settings.clock:
+            entry.clock_min_mhz, entry.clock_mhz = clock.min_mhz, clock.max_mhz
+        if clock := settings.mem_clock:
+            entry.mem_clock_min_mhz, entry.mem_clock_mhz = clock.min_mhz, clock.max_mhz
+        return entry
 
 
 class Journals:

@@ -28,6 +28,7 @@ class PublicClaim:
     sluid: str | None = None
     runner_pid: int | None = None
     simulated: bool = False
+    admin_gid: int | None = None  # as the Prolog knew it
 
 
 def write(layout: Layout, claim: Claim) -> None:
@@ -43,6 +44,7 @@ def write(layout: Layout, claim: Claim) -> None:
         },
         sluid=claim.job.sluid,
         runner_pid=claim.job.runner_pid,
+        admin_gid=claim.site.admin_gid,
         simulated=claim.site.simulation is not None,
     )
     with contextlib.suppress(OSError):  # no reason to stop a job

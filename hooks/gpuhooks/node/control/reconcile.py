@@ -11,8 +11,9 @@ from gpuhooks.hardware.errors import DriverError, NotInDriver, NotSupported, Rej
 from gpuhooks.node.control import timeline, wake
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.journal import Journal, Journals
-from gpuhooks.node.control.target import JOB, Target, target_for
+from gpuhooks.node.control.target import Target, target_for
 from gpuhooks.node.logs import Log
+from gpuhooks.records.summary import JOB
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import Deadline

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.device import Settings
+from gpuhooks.records.summary import BASELINE, JOB, PRECEDENCE
 from gpuhooks.system.data import dataclass
 
 if TYPE_CHECKING:
     from gpuhooks.hardware.backend import SettingValue
     from gpuhooks.node.control.claims import Claim, ClaimedGpu
-
-# Whose word a setting is. Journals and records store these.
-DEFAULT, BASELINE, JOB = "default", "baseline", "job"
-PRECEDENCE = (JOB, BASELINE)  # the first that has a value for a setting decides it
 
 
 @dataclass(frozen=True)

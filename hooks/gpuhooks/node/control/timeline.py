@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.journal import Journal
-from gpuhooks.node.control.target import BASELINE, DEFAULT, JOB, PRECEDENCE
-from gpuhooks.records.summary import GpuRecord, InForce
+from gpuhooks.records.summary import GpuRecord
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import boot_time
 
@@ -14,7 +13,7 @@ MAX_ENTRIES = 256
 
 def add(gpu: GpuRecord, journal: Journal, at_s: float) -> bool:
     """Return whether anything has changed. A full timeline keeps its first and latest entries."""
-    entry = _entry(journal, at_s)
+    entry = journal.timeline_entry(at_s)
     if gpu.timeline and replace(gpu.timeline[-1], at_s=at_s) == entry:
         return False
     gpu.timeline.append(entry)
@@ -40,17 +39,3 @@ def tell_jobs(claims: Claims, uuid: str, journal: Journal) -> bool:
                 claims.drafts.save(claim.id, draft)
                 changed = True
     return changed
-
-
-def _entry(journal: Journal, at_s: float) -> InForce:
-    settings = journal.in_force
-    unnamed = JOB if journal.holder else BASELINE  # version 0.1 journalled no sources
-    sources = {name: journal.sources.get(name, unnamed) for name in settings.given()}
-    highest = next((source for source in PRECEDENCE if source in sources.values()), DEFAULT)
-    entry = InForce(at_s, highest, sources=sources)
-    entry.power_w, entry.compute_mode = settings.power, settings.compute_mode
-    if clock := settings.clock:
-        entry.clock_min_mhz, entry.clock_mhz = clock.min_mhz, clock.max_mhz
-    if clock := settings.mem_clock:
-        entry.mem_clock_min_mhz, entry.mem_clock_mhz = clock.min_mhz, clock.max_mhz
-    return entry

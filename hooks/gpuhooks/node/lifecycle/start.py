@@ -63,6 +63,10 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
     if loaded.problem:
         worker.log.error("config_unusable", error=loaded.problem)
         out.node_notices.append(printable(loaded.problem))
+    if config.admin_group and not worker.site.admin_gid_is_fresh:
+        worker.log.warning(
+            "admin_group_unknown", group=config.admin_group, using=worker.site.admin_gid
+        )
     out.summary = config.summary
     if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
         out.required |= not parse_request(hook.job.comment, hook.job.options).optional
