@@ -43,6 +43,11 @@ test-matrix:
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
+# CHECK_PYTHON names a Python that has the dependencies, for a node that can't reach an index.
+.PHONY: check-gpu
+check-gpu: $(if $(CHECK_PYTHON),,$(VENV)/.installed)
+	$(or $(CHECK_PYTHON),$(BIN)/python) -m benchmarks.check_gpu $(CHECK_ARGS)
+
 srpm:
 	@$(ON_DEBIAN) tests/install-packages rpm
 	$(SRPM_PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
