@@ -86,7 +86,8 @@ def main(argv=None):
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that the jobs are ended in order
     # In memory, as /run is, and short enough for the paths of sockets.
-    with tempfile.TemporaryDirectory(prefix="check-gpu-", dir="/dev/shm") as folder:
+    place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/var/tmp"
+    with tempfile.TemporaryDirectory(prefix="check-gpu-", dir=place) as folder:
         results = run(dict.fromkeys(args.subjects or SUBJECTS), gpu, Path(folder))
         print(*table.lines(results), sep="\n")
         verdicts = [check.result.partition(":")[0] for each in results.values() for check in each]

@@ -6,9 +6,9 @@ import time
 from .gpu import dmon_rows, joules_during, polled, unix_time
 from .table import failed, judged, near, same, skipped
 
-PHASE_S = 8
+PHASE_S = 9
 # dmon's ticks are not ours, and power is a mean over a second, so a phase's edges are left out.
-_SETTLE_S, _EDGE_S = 2.5, 0.5
+_SETTLE_S, _EDGE_S = 3.5, 0.5
 # Our column, dmon's, the unit, and how far their means over the same seconds may differ.
 _COLUMNS = (
     ("power_w", "pwr", "W", {"by": 2, "percent": 3}),
