@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import zlib
+import traceback
 from dataclasses import dataclass
 
-from elftools.common.exceptions import ELFError
-from elftools.construct.core import ConstructError
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_E_MACHINE, ENUM_E_TYPE
@@ -24,11 +22,6 @@ _MACHINES = {
     "EM_386": "i386", "EM_PPC64": "ppc64", "EM_ARM": "arm", "EM_X86_64": "x86-64",
     "EM_AARCH64": "aarch64", "EM_RISCV": "riscv",
 }  # fmt: skip
-# pyelftools trusts a file's offsets and sizes, so a wrong one also ends in a built-in error.
-_SIGNS_OF_DAMAGE = (
-    ELFError, ConstructError, zlib.error,
-    AssertionError, MemoryError, OSError, OverflowError, ValueError,
-)  # fmt: skip
 
 
 class DamagedElf(Failure):
@@ -58,8 +51,16 @@ def summary(path: str) -> ElfSummary | None:
             return None
         try:
             return _summary(ELFFile(file))
-        except _SIGNS_OF_DAMAGE:
+        except Exception as error:
+            if not _arose_in_pyelftools(error):
+                raise
             raise DamagedElf from None
+
+
+def _arose_in_pyelftools(error: Exception) -> bool:
+    """It trusts a file's offsets and sizes, so a wrong one can end in any built-in error."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals["__name__"].startswith("elftools.") for frame in frames)
 
 
 def _summary(elf: ELFFile) -> ElfSummary:
