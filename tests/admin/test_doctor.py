@@ -241,7 +241,7 @@ def test_a_dirty_gpu_and_a_dead_sampler_are_reported_and_not_repaired(node):
     node.prolog(8, "1")
     node.sim().set_faults(Fault("*SetPower*", "error"))
     node.epilog(7)
-    until(lambda: not node.processes("filing"), "the archiver")
+    until(lambda: not node.processes("filing"), "the filing step")
     node.end_processes()
     node.sim().set_faults()
     before = tree(node.folder)

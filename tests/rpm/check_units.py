@@ -66,7 +66,7 @@ def test_the_hardened_units_do_their_work_from_install_to_erase():
 
     hook("epilog", 7, 1)
     assert report(7)["complete"]
-    until(lambda: not node.processes(), "the sampler and the archiver to end")
+    until(lambda: not node.processes(), "the sampler and the filing step to end")
     assert shown(SAMPLER, "ActiveState") == "inactive"
     run("systemctl", "start", "gpuhooks-prune.service")
     assert list(Path("/var/spool/gpuhooks").rglob("summary.json")) == []

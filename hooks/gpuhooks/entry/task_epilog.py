@@ -12,8 +12,8 @@ import time
 
 from gpuhooks.entry.task_prolog import read_verdicts
 from gpuhooks.system import files
-from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
+from gpuhooks.system.schema import Unreadable
 
 _JOBS_STDERR = "/proc/self/fd/3"  # the launcher puts it there
 _TAIL_BYTES = 2**16
@@ -28,11 +28,11 @@ _STATES = {
 def task_epilog(root: str, node: str) -> int:
     job_id = os.environ.get("SLURM_JOB_ID", "")
     for verdict in read_verdicts(Layout(root, node), job_id):
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with contextlib.suppress(OSError):  # the job has removed its output, or its labels
             _note_ending(f"{verdict['drop']}/job.json", job_id)
         if verdict["summary"] == "never" or verdict["refusals"] or not verdict["record"]:
             continue
-        with contextlib.suppress(Failure):
+        with contextlib.suppress(Unreadable):  # the spool had no room for the record
             _tell(verdict["record"], always=verdict["summary"] == "always")
     return 0
 
@@ -48,8 +48,12 @@ def _tell(record: str, always: bool) -> None:
 def _note_ending(labels_path: str, job_id: str) -> None:
     """When Slurm ends a job, it gives the Epilog an exit code of 0, and tells only the output."""
     if state := _ending_in(_tail(_JOBS_STDERR), job_id, since=os.stat(labels_path).st_mtime):
-        labels = json.loads(files.read(labels_path, _TAIL_BYTES))
-        files.write(labels_path, json.dumps({**labels, "ended_by": state}))
+        try:
+            labels = json.loads(files.read(labels_path, _TAIL_BYTES))
+        except ValueError:  # the job has damaged them
+            return
+        if isinstance(labels, dict):
+            files.write(labels_path, json.dumps({**labels, "ended_by": state}))
 
 
 def _tail(path: str) -> str:

@@ -73,7 +73,7 @@ def append(folder: str, marks: Sequence[Mark], readers: files.Readers) -> None:
 
 def read(folder: str) -> list[Mark]:
     """A mark is there twice if its collector was killed, or the sampler and the Epilog raced."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # most jobs have no such file
         lines = files.read(os.path.join(folder, FILE), 2 * MAX_BYTES).splitlines()
         return [mark for line in dict.fromkeys(lines) if (mark := parse(line))]
     return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import os
@@ -46,12 +45,16 @@ def detached(
     )
 
 
-def service(role: str, layout: Layout, deadline: Deadline) -> None:
-    """Start a long-lived helper outside slurmd's cgroup where systemd runs, else detached."""
+def service(role: str, layout: Layout, deadline: Deadline) -> str | None:
+    """Start a long-lived helper outside slurmd's cgroup where systemd runs, else detached.
+
+    If systemd runs and would not start it, return why.
+    """
+    refusal = None
     if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
         passed = [name for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
         if systemd.start(role, layout, passed, deadline):
-            return
+            return None
         command = [
             "systemd-run",
             "--quiet",
@@ -64,7 +67,13 @@ def service(role: str, layout: Layout, deadline: Deadline) -> None:
             *python_command(),
             *(role, layout.root, layout.node),
         ]
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
+        try:
             subprocess.run(command, capture_output=True, timeout=deadline.left(), check=True)
-            return
+        except subprocess.CalledProcessError as error:
+            refusal = os.fsdecode(error.stderr).strip() or f"exit status {error.returncode}"
+        except (OSError, subprocess.TimeoutExpired) as error:
+            refusal = str(error)
+        else:
+            return None
     detached(role, layout)
+    return refusal

@@ -33,7 +33,7 @@ def run_job(node, job, code=0, **more):
 
 
 def settle(node):
-    until(lambda: not node.processes(), "the archiver to end")
+    until(lambda: not node.processes(), "the filing step to end")
 
 
 def contents(record):
@@ -193,7 +193,7 @@ def test_a_hung_archive_holds_one_archiver_and_nothing_else(node, archive):
     with mounts.hung(archive):
         for job in (7, 8):
             run_job(node, job)
-        until(lambda: len(node.processes()) == 1, "all but one archiver to leave")
+        until(lambda: len(node.processes()) == 1, "all but one lane to leave")
         doctor = subprocess.Popen(
             [node.installation.gpuhooks, "doctor"], env=node.env, stdout=subprocess.PIPE, text=True
         )

@@ -73,7 +73,7 @@ def test_an_idle_node_does_not_go_on_saying_that_records_wait(node):
     for job, waiting in ((7, [1]), (8, [0])):
         node.prolog(job)
         node.epilog(job)
-        until(lambda: not node.processes(), "the archiver to end")
+        until(lambda: not node.processes(), "the filing step to end")
         assert values(path, "unarchived_records") == values(path, "ledger_unsent") == waiting
         archive.mkdir(exist_ok=True)
 

@@ -134,7 +134,7 @@ def test_a_folder_that_a_user_made_or_can_write_is_neither_written_nor_read(
 
 
 def settle(node):
-    until(lambda: not node.processes(), "the archiver to end")
+    until(lambda: not node.processes(), "the filing step to end")
 
 
 @pytest.mark.slow
@@ -187,7 +187,7 @@ def test_lines_wait_for_a_hung_ledger_and_a_lost_job_gets_one(node):
         for job in (7, 8):
             node.prolog(job)
             node.epilog(job)
-        until(lambda: len(node.processes()) == 1, "all but one archiver to leave")
+        until(lambda: len(node.processes()) == 1, "all but one lane to leave")
     settle(node)
     node.prolog(9)
     node.wait_for_rows(9)

@@ -52,7 +52,7 @@ def test_what_the_archive_lacks_is_kept_and_named_and_then_shipped(node):
     assert "Kept 1 that are due but not yet archived" in done.stdout
 
     node.cli("recover")
-    until(lambda: not node.leftovers(), "the archiver")
+    until(lambda: not node.leftovers(), "the filing step")
     assert "no copy" not in node.cli("prune").stdout
     assert (jobs(node.spool), jobs(archive)) == ([], [2])
 

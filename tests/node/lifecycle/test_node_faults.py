@@ -165,7 +165,7 @@ def test_records_wait_for_the_archive_while_the_config_is_away(node):
     node.epilog(7)
     node.config_path.rename(aside := node.folder / "aside")
     for step in (lambda: None, lambda: (aside.rename(node.config_path), archive.mkdir())):
-        until(lambda: not node.processes(), "the archiver to end")
+        until(lambda: not node.processes(), "the filing step to end")
         step()
         node.cli("recover")
     node.assert_at_rest()

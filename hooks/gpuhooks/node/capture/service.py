@@ -35,7 +35,8 @@ def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
         if wake.poke(layout):
             _end_earlier_release(claims, deadline.part(0.5))
             log.info("sampler_replaced")
-        spawn.service("sampler", layout, deadline.part(0.5))
+        if refusal := spawn.service("sampler", layout, deadline.part(0.5)):
+            log.warning("sampler_outside_systemd", error=refusal)
         log.info("sampler_started")
         deadline.poll(is_served, every=0.02)
 

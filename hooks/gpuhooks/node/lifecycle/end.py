@@ -28,7 +28,7 @@ def end_job(
     claims = Claims(hook.layout)
     loaded = {name: claims.load(name) for name in claim_ids}
     site = next((claim.site for claim in loaded.values() if claim), None)
-    site = site or hook.config_and_site(link.deadline.part(0.3))[1]
+    site = site or hook.site_for(hook.load_config(link.deadline.part(0.3)).config)
     link.set_deadline(site.deadline_s)
     ending = closing.Ending(exit_code, exit_signal)
 

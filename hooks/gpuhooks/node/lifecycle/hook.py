@@ -37,13 +37,15 @@ class Hook:
     def claim_id(self) -> str:
         return claim_id(self.job.id, self.born)
 
-    def config_and_site(self, patience: Deadline) -> tuple[Loaded, Site]:
+    def load_config(self, patience: Deadline) -> Loaded:
         from gpuhooks.policy.loader import Loaded, load  # an Epilog mostly does without
 
         if self.given:
-            return Loaded(self.given[0]), self.given[1]
-        loaded = load(self.layout, self.job.slurm_conf, self.config_path, patience)
-        return loaded, site_for(loaded.config, self.layout, for_hook=True)
+            return Loaded(self.given[0])
+        return load(self.layout, self.job.slurm_conf, self.config_path, patience)
+
+    def site_for(self, config: Config) -> Site:
+        return self.given[1] if self.given else site_for(config, self.layout, for_hook=True)
 
     def print(self, result: Result) -> None:
         """slurmd logs this if the hook fails, or at debug2."""

@@ -66,8 +66,7 @@ def _may_enforce(hook: Hook, patience: Deadline) -> bool:
     """True also if there is no telling, as with a half-upgraded package."""
 
     def ask() -> bool:
-        loaded, _ = hook.config_and_site(patience.part(0.5))
-        return loaded.config.may_enforce_for(hook.job)
+        return hook.load_config(patience.part(0.5)).config.may_enforce_for(hook.job)
 
     try:
         return Call(ask).result(Deadline(max(patience.left(), _LAST_CHANCE_S)))

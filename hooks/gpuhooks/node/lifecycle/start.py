@@ -30,7 +30,8 @@ _HAND_OVER_S = 5.0
 
 
 def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
-    loaded, site = hook.config_and_site(link.deadline.part(0.3))
+    loaded = hook.load_config(link.deadline.part(0.3))
+    site = hook.site_for(loaded.config)
     if not hook.given:
         watchdog.remember_deadline(hook.layout, site.deadline_s)
     link.set_deadline(site.deadline_s)
