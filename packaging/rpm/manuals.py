@@ -105,10 +105,11 @@ def _from_markdown(text: str) -> Iterator[str]:
             continue
         for block in filter(str.strip, re.split(r"\n{2,}", part.strip("\n"))):
             if heading := re.fullmatch(r"(#+) (.*)", block):
-                title = _escape(heading[2].replace("`", ""))
-                yield {1: ".SH DESCRIPTION", 2: f".SH {title.upper()}"}.get(
-                    len(heading[1]), f".SS {title}"
-                )
+                level, title = len(heading[1]), heading[2].replace("`", "")
+                if level <= 2:  # in capitals before it is escaped, as roff's escapes have a case
+                    yield f".SH {_escape(title.upper()) if level == 2 else 'DESCRIPTION'}"
+                else:
+                    yield f".SS {_escape(title)}"
             elif block.startswith("|"):
                 yield from _table(block)
             elif block.startswith("    "):

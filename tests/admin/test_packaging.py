@@ -50,6 +50,7 @@ def test_the_manuals_have_every_command_option_and_request(tool):
     # man drops a line of text that it takes for an unknown macro.
     strays = r"(?m)^\.(?!(?:TH|SH|SS|PP|TP|IP|RS|RE|nf|fi|br|nh|ad)\b).*"
     assert re.findall(strays, "".join(pages.values())) == []
+    assert "\\(AQ" not in "".join(pages.values())
     assert all(f"--{name}" in plain["gpuhooks-job.7"] for name in common._REQUESTS)
     shipped = (CHECKOUT / "etc/slurm/gpuhooks.yaml").read_text().partition("# The rest")[0]
     keys = re.findall(r"(?m)^#? *(\w+):(?: |$)", shipped)

@@ -59,8 +59,8 @@ class Worker:
         try:
             yield
         except Exception as error:
-            is_a_bug = not isinstance(error, EXPECTED)
-            self.log.error("step_failed", step=what, error=str(error), exc_info=is_a_bug)
+            unexpected = not isinstance(error, EXPECTED)
+            self.log.error("step_failed", step=what, error=str(error), exc_info=unexpected)
             self.link.say(f"could not {what}: {error}")
             self.link.failed()
 
