@@ -44,6 +44,12 @@ def until(ready, what, timeout=30):
     return value
 
 
+def _pids():
+    """While the first ones are read, a process may start another and end. So look once more."""
+    yield from (first := psutil.pids())
+    yield from sorted(set(psutil.pids()).difference(first))
+
+
 def as_user(name):
     """Arguments for subprocess that run a command as another account."""
     account = pwd.getpwnam(name) if name else None
@@ -175,7 +181,7 @@ class Site:
     def processes(self, role=None):
         """Our hooks and helpers that are still running for this folder."""
         found = []
-        for pid in psutil.pids():
+        for pid in _pids():
             with contextlib.suppress(OSError, psutil.Error):
                 # Tests poll this, and psutil takes five times as long.
                 with open(f"/proc/{pid}/cmdline", "rb") as file:
@@ -207,7 +213,7 @@ class Site:
     def assert_at_rest(self, *nodes):
         until(lambda: not self.processes(), "our processes to end")
         for node in nodes or ["n1"]:
-            assert self.leftovers(node) == []
+            assert self.leftovers(node) == [], self.leftovers(node)
             assert "baseline" in self.config or self.changed(node) == {}
             assert [event for event in self.events(node) if "exception" in event] == []
 

@@ -195,6 +195,8 @@ def test_each_component_of_a_heterogeneous_job_has_its_own_settings_and_gpus(lab
     second = ("-wn2", "--gres=gpu:2", "--comment=gpu-power=300")
     script = "srun --het-group=0 ./show; srun --het-group=1 ./show; ./hold"
     job = lab.start(*first, ":", *second, script=script)
+    # The script may begin while the second component's Prolog is still at work.
+    lab.until(lambda: len(lab.changed("n2")) == 2, "the second component's Prolog")
     assert lab.changed("n1") == {0: {"power": 250}}
     assert lab.changed("n2") == {minor: {"power": 300} for minor in (0, 1)}
     assert lab.finish(job) == "COMPLETED"
