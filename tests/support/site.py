@@ -213,6 +213,8 @@ class Site:
     def assert_at_rest(self, *nodes):
         until(lambda: not self.processes(), "our processes to end")
         for node in nodes or ["n1"]:
+            # A process has no command line in the middle of an exec, so one may have been missed.
+            Deadline(5).poll(lambda node=node: not (self.leftovers(node) or self.processes()), 0.05)
             assert self.leftovers(node) == [], self.leftovers(node)
             assert "baseline" in self.config or self.changed(node) == {}
             assert [event for event in self.events(node) if "exception" in event] == []

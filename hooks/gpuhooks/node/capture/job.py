@@ -36,6 +36,9 @@ class JobCapture:
         marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
         follows_a_crash = os.path.exists(marker)
         self._lock = files.lock(marker, Deadline(0))  # the Epilog waits for it
+        if not claims.is_live(claim.id):  # its Epilog had the lock first, and closes the record
+            os.close(self._lock)
+            raise Failure("the job has ended")
         self.totals = totals = store.load_totals(claim.record) or Totals(FORMAT)
         totals.sampler_restarts += follows_a_crash
         self.job_gpus = {

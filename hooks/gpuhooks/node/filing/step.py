@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -108,6 +109,7 @@ class Filing:
             while lock is not None:
                 for sink in sinks:
                     self._deliver(sink)
+                fcntl.flock(lock, fcntl.LOCK_UN)  # our parent may not have closed its copy yet
                 os.close(lock)
                 # A record may have come meanwhile, whose own filing found the lane taken.
                 lock = self._lock_if_due(lane, sinks)
