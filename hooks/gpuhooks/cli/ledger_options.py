@@ -10,7 +10,7 @@ from gpuhooks.analysis.usage import ledgers
 from gpuhooks.analysis.usage.period import Period
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.values import parse_duration
-from gpuhooks.records import ledger
+from gpuhooks.records import ledger_folders
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -56,4 +56,6 @@ def period(args: argparse.Namespace) -> Period:
 def find_ledgers(args: argparse.Namespace, config: Config) -> ledgers.Ledgers:
     if args.ledger:
         return ledgers.find(None, args.ledger)
-    return ledgers.find(args.root, ledger.shared_folder(config.paths.archive, config.paths.ledger))
+    return ledgers.find(
+        args.root, ledger_folders.shared_folder(config.paths.archive, config.paths.ledger)
+    )

@@ -11,7 +11,7 @@ from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, OK, WARN, Result
 from gpuhooks.node.filing.exporters.publish import textfile_path
 from gpuhooks.policy.config import Config
-from gpuhooks.records import ledger
+from gpuhooks.records import ledger_folders
 from gpuhooks.system import systemd
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 
@@ -20,7 +20,7 @@ _ANSWER_S = 5.0
 
 def check_paths(config: Config, node: str) -> Iterator[Result]:
     paths = config.paths
-    if folder := ledger.shared_folder(paths.archive, paths.ledger):
+    if folder := ledger_folders.shared_folder(paths.archive, paths.ledger):
         yield from _check_ledger(folder, paths.archive, named=paths.ledger is not None)
     if paths.textfile:
         folder = os.path.dirname(textfile_path(paths.textfile, node))
@@ -50,7 +50,7 @@ def _check_ledger(folder: str, archive: str | None, named: bool) -> Iterator[Res
         if named and (fault := _unwritable("ledger", nearest)):
             return fault
         if os.path.lexists(folder):
-            ledger.check(folder)
+            ledger_folders.check(folder)
         return Result(OK, "ledger", folder)
 
     try:
@@ -58,7 +58,7 @@ def _check_ledger(folder: str, archive: str | None, named: bool) -> Iterator[Res
             yield result
     except TimedOut as error:
         yield Result(FAIL, "ledger", str(error), "repair the mount; its lines wait on the node")
-    except ledger.Forgeable as error:
+    except ledger_folders.Forgeable as error:
         yield Result(FAIL, "ledger", error.fault, error.fix)
     except OSError as error:
         yield Result(FAIL, "ledger", f"{folder}: {error.strerror}", "correct paths.ledger")

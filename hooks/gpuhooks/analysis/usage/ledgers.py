@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from gpuhooks.analysis.optional_libraries import needed_for
 from gpuhooks.analysis.usage.period import Period
-from gpuhooks.records import ledger
+from gpuhooks.records import ledger, ledger_folders
 from gpuhooks.system import decoding, files
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import Failure
@@ -76,14 +76,14 @@ def find(root: str | None, shared: str | None) -> Ledgers:
 
 def _shared_nodes(shared: str) -> list[str]:
     try:
-        ledger.wait_for_mount(shared)
+        ledger_folders.wait_for_mount(shared)
         os.statvfs(shared)  # NFS answers stat from its cache when its server is gone
     except FileNotFoundError:
         raise Failure(
             f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
             "was configured"
         ) from None
-    ledger.check(shared)
+    ledger_folders.check(shared)
     with _as_admin():
         nodes = [name for name in files.names_in(shared) if name != "lost+found"]
         for node in nodes[:1]:  # so that a user isn't first told to install DuckDB

@@ -10,7 +10,8 @@ import time
 from gpuhooks.node.filing.sink import LEDGER, RecordSink
 from gpuhooks.node.site import Site
 from gpuhooks.records import store
-from gpuhooks.records.ledger import KEY, Entry, entry_for, file_name, parse, shared_folder
+from gpuhooks.records.ledger import KEY, Entry, entry_for, file_name, parse
+from gpuhooks.records.ledger_folders import shared_folder
 from gpuhooks.records.summary import Summary
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline

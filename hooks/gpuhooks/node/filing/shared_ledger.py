@@ -9,7 +9,8 @@ import stat
 from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.ledger import DayFile, Ledger, waiting
 from gpuhooks.node.filing.sink import Sink
-from gpuhooks.records.ledger import MAX_FILE_BYTES, check, parse, shared_folder, wait_for_mount
+from gpuhooks.records.ledger import MAX_FILE_BYTES, parse
+from gpuhooks.records.ledger_folders import check, shared_folder, wait_for_mount
 from gpuhooks.system import files
 from gpuhooks.system.layout import Layout
 
