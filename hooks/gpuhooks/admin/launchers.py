@@ -50,12 +50,9 @@ _TASK_PROLOG = """\
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
     [ -r "$1" ] || return 0
     case $CUDA_MPS_PIPE_DIRECTORY in */run/gpuhooks/*) inherited=1 ;; *) inherited= ;; esac
-    # Once a task has passed on the job's name, the others mostly need nothing.
+    # Mostly there is nothing to tell a task.
     if [ "$#$inherited$SLURM_GPU_FREQ$SLURMD_TRES_FREQ" = 1 ] && read -r verdict <"$1"; then
-        claim=${{1##*/}}
-        case $verdict in '{{"format":1,'*',"quiet":true'[,}}]*)
-            [ ! -e "$state/drop/${{claim#*.}}/job.json" ] || return 0
-        esac
+        case $verdict in '{{"format":1,'*',"quiet":true'[,}}]*) return 0 ;; esac
     fi
 {which_step}\
     SLURM_STEP_ID=$step {command} "$root" "$SLURMD_NODENAME" 2>/dev/null
@@ -89,7 +86,7 @@ _TASK_EPILOG = """\
     [ -z "$step" ] || return 0
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
     [ -r "$1" ] && [ -x "$python" ] || return 0
-    {command} "$root" "$SLURMD_NODENAME" 3>&2 2>&1 | while IFS= read -r line; do
+    {command} "$root" "$SLURMD_NODENAME" 2>&1 | while IFS= read -r line; do
         case $line in gpuhooks:*) printf '%s\\n' "$line" >&2 ;; esac
     done
 """

@@ -87,11 +87,10 @@ def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], in
     """The lines for slurmstepd, and the exit status."""
     lines = []
     for verdict in verdicts:
-        _drop_labels(verdict, env)
         if refusals := refusals_in(verdict):
             # Once a node, and again for each later step, or it would fail with no word.
-            leave_once(verdict, REFUSAL_TOLD)
-            if leave_once(verdict, f"{REFUSAL_TOLD}-{env.get('SLURM_STEP_ID')}"):
+            _leave_once(verdict, REFUSAL_TOLD)
+            if _leave_once(verdict, f"{REFUSAL_TOLD}-{env.get('SLURM_STEP_ID')}"):
                 lines += [f"print gpuhooks: stopping the job on {node}: {why}" for why in refusals]
             return lines, STOP
     lines += _notices(verdicts, env, node)
@@ -129,7 +128,7 @@ def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
             key = f"{zlib.crc32(notice.encode()):08x}"
             if key not in told:
                 told += "," + key
-                if leave_once(verdict, f"told-{key}"):
+                if _leave_once(verdict, f"told-{key}"):
                     lines.append(f"print gpuhooks: {notice}")
     if told and not in_step_of_script:
         lines.append(f"export {_TOLD}={env.get('SLURM_JOB_ID')}:{told}")
@@ -182,28 +181,13 @@ def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
     return [uuid for uuid in uuids if uuid in verdict["allocated"]]
 
 
-def leave_once(verdict: Verdict, name: str, text: str = "") -> bool:
+def _leave_once(verdict: Verdict, name: str) -> bool:
     """Whether no task on this node has left this file before."""
     try:
         flags = posix.O_WRONLY | posix.O_CREAT | posix.O_EXCL
-        fd = posix.open(f"{verdict['drop']}/{name}", flags, 0o600)
-        posix.write(fd, text.encode())
-        posix.close(fd)
+        posix.close(posix.open(f"{verdict['drop']}/{name}", flags, 0o600))
     except FileExistsError:
         return False
     except OSError:
         pass
     return True
-
-
-def _drop_labels(verdict: Verdict, env: Env) -> None:
-    names = {
-        "name": "SLURM_JOB_NAME",
-        "array_job_id": "SLURM_ARRAY_JOB_ID",
-        "array_task_id": "SLURM_ARRAY_TASK_ID",
-        "array_task_count": "SLURM_ARRAY_TASK_COUNT",
-        "shards": "SLURM_SHARDS_ON_NODE",
-    }
-    quoted = _json.encode_basestring_ascii
-    pairs = [f'"{key}":{quoted(env[name][:200])}' for key, name in names.items() if name in env]
-    leave_once(verdict, "job.json", "{" + ",".join(pairs) + "}")

@@ -23,7 +23,7 @@ class Site:
     archive: str | None = None
     admin_gid: int | None = None
     simulation: Simulation | None = None
-    deadline_s: float = 10.0
+    deadline_s: float = 60.0
     drain_unrestored: bool = False
     command_lines: bool = False
     max_processes: int = 1000
@@ -35,6 +35,7 @@ class Site:
     dcgm_mapping: str | None = None
     admins_unknown: bool = False  # there is no config to be had, or its group's gid is not
     admin_gid_is_fresh: bool = True  # else it is the last one that a look-up found
+    slurm_conf: str | None = None  # where a hook or `recover` knew it
 
     @property
     def exports(self) -> bool:

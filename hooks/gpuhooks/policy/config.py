@@ -77,7 +77,7 @@ class Config:
     path: str | None = None
     sha256: str | None = field(default=None, compare=False)  # of the file
     mode: str = "observe"
-    deadline_s: float = 10.0
+    deadline_s: float = 60.0
     drain_unrestored: bool = False
     kill_leftovers: bool = False
     summary: str = "always"
@@ -99,9 +99,17 @@ class Config:
         matches = (*(rule.match for rule in self.rules), *self.idle.exempt)
         return any("group" in match.job for match in matches)
 
-    @property
-    def matches_qos(self) -> bool:
-        return any("qos" in rule.match.job for rule in self.rules)
+    def needs_qos_of(self, job: Job) -> bool:
+        """Whether a rule may turn on a QOS that Slurm has not passed, as before 26.05."""
+        if job.qos is not None or job.runner_pid or self.all_off:
+            return False
+        for rule in self.rules:
+            missed = rule.match.misses(job, groups=())
+            if set(missed) - {"group"} == {"qos"}:
+                return True
+            if not missed and rule.match.devices is None:
+                break
+        return False
 
     def mode_under(self, rule: Rule | None) -> str:
         return rule.mode if rule and rule.mode else self.mode
@@ -111,10 +119,11 @@ class Config:
         return "enforce" in (self.mode, *(rule.mode for rule in self.rules))
 
     def may_enforce_for(self, job: Job) -> bool:
-        """Whatever its GPUs and its user's groups turn out to be."""
+        """Whatever its GPUs, its user's groups and an unknown QOS turn out to be."""
+        unknown = {"group"} if job.qos is not None else {"group", "qos"}
         for rule in self.rules:
             missed = rule.match.misses(job, groups=())
-            if missed in ([], ["group"]) and self.mode_under(rule) == "enforce":
+            if unknown.issuperset(missed) and self.mode_under(rule) == "enforce":
                 return True
             if not missed and rule.match.devices is None:
                 return False

@@ -33,6 +33,8 @@ class Policing:
     kill_leftovers: bool = False
     idle_warn_s: float | None = None
     idle_cancel_s: float | None = None
+    # Patterns that the job's QOS is still to be held against, since Slurm did not pass it.
+    idle_exempt_qos: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,6 @@ class _Planner:
 
         for message in self.request.malformed:
             (self.refusals if self.strict else self.notices).append(message)
-        self._warn_of_qos(targets)
         self._check_profile()
         self._apply_filter(targets)
         self._report_unreached(targets, modes)
@@ -95,11 +94,14 @@ class _Planner:
         if self.job.runner_pid or {target.mode for target in targets} != {"enforce"}:
             return Policing()
         idle, kill = self.config.idle, self.config.kill_leftovers
+        exempt_qos: list[str] = []
         for match in idle.exempt:
-            fits = any(match.fits_gpu(target.gpu) for target in targets)
-            if fits and not match.misses(self.job, self.groups):
-                return Policing(kill)
-        return Policing(kill, idle.warn_after_s, idle.cancel_after_s)
+            if any(match.fits_gpu(target.gpu) for target in targets):
+                if not (missed := match.misses(self.job, self.groups)):
+                    return Policing(kill)
+                if missed == ["qos"] and self.job.qos is None:
+                    exempt_qos += match.job["qos"]
+        return Policing(kill, idle.warn_after_s, idle.cancel_after_s, exempt_qos)
 
     def _target(self, gpu: Gpu) -> _Target:
         rule = next((rule for rule in self.rules if rule.match.fits_gpu(gpu)), None)
@@ -111,9 +113,11 @@ class _Planner:
     def _possible_modes(self) -> set[str]:
         """The modes that the config could give a GPU of this job, whatever its model."""
         modes = set()
-        for rule in self.rules:
-            modes.add(self.config.mode_under(rule))
-            if rule.match.devices is None:
+        for rule in self.config.rules:
+            missed = rule.match.misses(self.job, self.groups)
+            if not missed or (missed == ["qos"] and self.job.qos is None):
+                modes.add(self.config.mode_under(rule))
+            if not missed and rule.match.devices is None:
                 return modes
         return modes | {self.config.mode}
 
@@ -141,18 +145,6 @@ class _Planner:
         if wish.source == "profile" and self.request.profile:
             return f"gpu-profile={self.request.profile.text} ({setting} {wish.text})"
         return f"{request_name(setting)}={wish.text}"
-
-    def _warn_of_qos(self, targets: Sequence[_Target]) -> None:
-        if self.job.qos is not None or self.job.runner_pid is not None or self.config.all_off:
-            return
-        for rule in self.config.rules:
-            reached = (t for t in targets if t.rule is None or t.rule.number > rule.number)
-            only_qos = rule.match.misses(self.job, self.groups) == ["qos"]
-            if only_qos and any(rule.match.fits_gpu(target.gpu) for target in reached):
-                self.notices.append(
-                    f"rule {rule.number} is skipped: it matches on qos, "
-                    "which this Slurm does not pass to hooks (26.05 and later do)"
-                )
 
     def _check_profile(self) -> None:
         wish = self.request.profile

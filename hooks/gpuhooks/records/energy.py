@@ -20,8 +20,10 @@ def add_totals(summary: Summary, totals: Totals | None) -> None:
 def weight(summary: Summary, gpu: GpuRecord) -> float:
     """The part of the GPU that the job had: times its hours, that gives its GPU-hours.
 
-    Only a job's own tasks know its number of shards, so shard jobs count as equals.
+    Until Slurm has told a job's shards, the jobs on a GPU count as equals.
     """
+    if summary.slurm and gpu.uuid in summary.slurm.gpu_shares:
+        return summary.slurm.gpu_shares[gpu.uuid]
     if gpu.mig_share is not None:
         return gpu.mig_share
     if summary.mps_pct:

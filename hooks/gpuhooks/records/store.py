@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
 from collections.abc import Iterator
 
-from gpuhooks.records import arrays, energy
+from gpuhooks.records import arrays, energy, slurm_facts
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.records.totals import Totals
 from gpuhooks.system import files, schema
@@ -51,9 +53,17 @@ def load_totals(folder: str) -> Totals | None:
 def load_summary(folder: str) -> Summary:
     path = os.path.join(folder, SUMMARY)
     try:
-        return schema.read(Summary, path, _MAX_JSON_BYTES)
+        summary = schema.read(Summary, path, _MAX_JSON_BYTES)
     except FileNotFoundError as error:
         raise schema.unreadable(path, error) from None
+    add_slurm_facts(folder, summary)
+    return summary
+
+
+def add_slurm_facts(folder: str, summary: Summary) -> None:
+    """Until Slurm has answered, and if the file is torn, the summary stays as it is."""
+    with contextlib.suppress(FileNotFoundError, schema.Unreadable):
+        summary.learn(schema.read(SlurmFacts, os.path.join(folder, slurm_facts.FILE), 2**20))
 
 
 def load(folder: str) -> Summary:

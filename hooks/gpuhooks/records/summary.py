@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.totals import Totals
 from gpuhooks.system.data import dataclass, field
 
@@ -112,11 +113,12 @@ class Summary:
     account: str | None = None
     nodelist: str | None = None
     node_count: int = 1
+    # These four are copied from `slurm`. In a record of 0.1 or 0.2 they are the job's own word.
     name: str | None = None
     array_job_id: str | None = None
     array_task_id: str | None = None
-    array_task_count: str | None = None
-    shards: str | None = None  # SLURM_SHARDS_ON_NODE, as its tasks tell it
+    shards: str | None = None
+    array_task_count: str | None = None  # only in a record of 0.1 or 0.2, like `ended_by`
     mps_pct: int | None = None  # what gres/mps granted
     config_path: str | None = None
     config_sha256: str | None = None
@@ -126,9 +128,16 @@ class Summary:
     duration_s: float | None = None
     exit_code: int | None = None
     exit_signal: int | None = None
-    ended_by: str | None = None  # CANCELLED, TIMEOUT and so on; known only for a batch job
+    ended_by: str | None = None
     notices: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     gpus: list[GpuRecord] = field(default_factory=list)
     totals: Totals | None = None
+    slurm: SlurmFacts | None = None  # it has a file of its own, which may be newer
+
+    def learn(self, facts: SlurmFacts) -> None:
+        self.slurm, self.name = facts, facts.name
+        self.array_job_id, self.array_task_id = facts.array_job_id, facts.array_task_id
+        if facts.shards is not None:
+            self.shards = str(facts.shards) if facts.shards else None

@@ -1,4 +1,4 @@
-"""Questions for slurmctld. Only background helpers and commands ask them, never a hook."""
+"""Questions for slurmctld. No hook asks one, but a Prolog that needs its job's QOS."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import subprocess
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure
 
 _TIMEOUT_S = 20
@@ -25,6 +26,7 @@ class Queued:
     reason: str
     nodes: str
     time_used: str = ""  # [[DAYS-]HOURS:]MINUTES:SECONDS, less any time suspended
+    qos: str = ""
 
     @property
     def run_s(self) -> int | None:
@@ -51,17 +53,25 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> Failure:
 
 def _parts(slurm_conf: str, job_id: str) -> dict[str, Queued]:
     """By id. For an array's or a heterogeneous job's own id, all its parts are listed."""
-    done = _run(slurm_conf, "squeue", "-ahr", "-tall", "-j", job_id, "-o", "%A|%i|%T|%r|%N|%M")
+    done = _run(slurm_conf, "squeue", "-ahr", "-tall", "-j", job_id, "-o", "%A|%i|%T|%r|%N|%M|%q")
     if done.returncode and "Invalid job id" not in done.stderr:
         raise _complaint(done)
     rows = (line.split("|") for line in done.stdout.splitlines())
-    listed = [(row[0], Queued(*row[1:6])) for row in rows if len(row) >= 5]
+    listed = [(row[0], Queued(*row[1:7])) for row in rows if len(row) >= 5]
     return dict(reversed(listed))  # an array's waiting elements share its id
 
 
 def look_up(job: Job) -> Queued | None:
     """None if the controller says that there is no such job. Raise Failure if it says nothing."""
     return _parts(job.slurm_conf, job.id).get(job.id)
+
+
+def qos_of(job: Job, deadline: Deadline) -> str:
+    """Empty on a cluster that has no QOS."""
+    patience = Deadline(min(_TIMEOUT_S, deadline.left()))
+    if (queued := Call(lambda: look_up(job)).result(patience, "the controller")) is None:
+        raise Failure("the controller does not know the job")
+    return queued.qos.removeprefix("(null)")
 
 
 def is_starting(job: Job, queued: Queued) -> bool:

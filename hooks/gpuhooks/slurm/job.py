@@ -11,6 +11,7 @@ from gpuhooks.system.errors import InputError
 
 OPTION_PREFIX = "SPANK_GPUHOOKS_"
 DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"
+OUT_OF_MEMORY_SIGNAL = 125  # no real signal: it is how Slurm's status 253 reads
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Job:
     options: dict[str, str] = field(default_factory=dict)  # {"gpu-clock": "1320"}
     # `gpuhooks run` has no controller: its job lives as long as this process.
     runner_pid: int | None = None
+    name: str | None = None  # of its command. Slurm does not tell a hook the name of a job
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Job:
@@ -79,9 +81,12 @@ def node_name(env: Mapping[str, str]) -> str:
 
 
 def exit_status(env: Mapping[str, str]) -> tuple[int | None, int | None]:
-    """The job's exit code or fatal signal, from the wait status that the Epilog is given."""
+    """The job's exit code or fatal signal, where the status that the Epilog is given tells it.
+
+    A job that timed out or was cancelled has 0 there, and one whose node failed has 1.
+    """
     raw = env.get("SLURM_JOB_EXIT_CODE", "")
-    if not raw.isdecimal() or int(raw) > 0xFFFF:  # NO_VAL: there was no status
+    if not raw.isdecimal() or not 1 < int(raw) <= 0xFFFF:  # above is NO_VAL: there was no status
         return None, None
     return split_wait_status(int(raw))
 

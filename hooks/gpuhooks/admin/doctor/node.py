@@ -97,11 +97,6 @@ def _check_config(
         results.append(Result(FAIL, "config", str(loaded.error), fix))
         return config
     results.append(Result(OK, "config", f"{path}, mode {config.mode}"))
-    if config.matches_qos:
-        message = "a rule matches on qos, which Slurm passes to hooks only from 26.05"
-        results.append(
-            Result(WARN, "config", message, "before that, match on partition or account")
-        )
     return config
 
 

@@ -42,7 +42,7 @@ def outcome(report: JobReport) -> str:
         return printable(report.ended_by, 20)
     if number := report.exit_signal:
         return next((s.name for s in signal.Signals if s == number), f"signal {number}")
-    return "end not seen" if report.exit_code is None else f"exit {report.exit_code}"
+    return "end unknown" if report.exit_code is None else f"exit {report.exit_code}"
 
 
 def known(values: Iterable[float | None]) -> list[float]:

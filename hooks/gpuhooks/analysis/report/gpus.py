@@ -11,6 +11,7 @@ from gpuhooks.analysis.report.model import (
     SettingReport,
     TimelineEntry,
 )
+from gpuhooks.records.energy import weight
 from gpuhooks.records.summary import GpuRecord, Setting, Summary
 from gpuhooks.records.totals import POWER_CAP, GpuTotals, ProcessTotals, Stat
 
@@ -43,6 +44,7 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         rule=gpu.rule,
         baseline=gpu.baseline,
         vendor=gpu.vendor,
+        share=round(weight(node, gpu), 6),
         timeline=[TimelineEntry(**vars(entry)) for entry in gpu.timeline],
         samples=seen.samples,
         energy_j=energy.joules if energy else None,

@@ -23,9 +23,13 @@ def heading(report: JobReport) -> list[str]:
         title += f" ({report.name})"
     if report.array_job_id:
         title += f", array element {report.array_job_id}_{report.array_task_id}"
+    if report.het_job_id:
+        title += f", component {report.het_job_id}+{report.het_job_offset}"
     if report.attempt:
         title += f", attempt {report.attempt}"
     title += f" of {report.user}: {outcome(report)}"
+    if report.steps_failed and report.exit_code == 0:
+        title += ", but a step failed"
     if not report.complete and not report.running:
         title += ", record incomplete"
     if report.simulated:
@@ -35,6 +39,8 @@ def heading(report: JobReport) -> list[str]:
         where += f" ({models})"
     where += f" on {count(len(report.nodes), 'node')}"
     when = f"{duration(report.duration_s)} from {local_time(report.started_at)}"
+    if report.suspended_s:
+        when += f", suspended for {duration(report.suspended_s)} of that"
     lines = (title, f"{where}, {when}", _energy_line(report, report.gpus))
     return [printable(line) for line in lines]
 

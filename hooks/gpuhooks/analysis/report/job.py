@@ -6,11 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpuhooks.analysis.report.findings import findings
+from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.gpus import gpu_report, process_reports
 from gpuhooks.analysis.report.model import Attempt, Finding, JobReport, MissingNodes, NodeWindow
 from gpuhooks.analysis.report.nodes import fold, missing, natural, windows
 from gpuhooks.analysis.report.run import Run, attempts_of
+from gpuhooks.records import suspension
+from gpuhooks.records.energy import weight
+from gpuhooks.records.slurm_facts import BY_ITSELF, SlurmFacts
 from gpuhooks.records.summary import COMPLETE, Summary
+from gpuhooks.slurm.job import OUT_OF_MEMORY_SIGNAL
 
 
 def full_report(runs: Sequence[Run], chosen: Run, exact: bool = False) -> JobReport:
@@ -33,7 +38,19 @@ def build_report(run: Run, exact: bool = False) -> JobReport:
 
 def report_without_marks(run: Run) -> JobReport:
     """This is quick for any job, since only phases may need every sample to be read."""
-    nodes = sorted(run.nodes, key=lambda node: natural(node.node))
+    facts = run.slurm or SlurmFacts()
+    suspended = [suspension.suspended_s(node, run.slurm) for node in run.nodes]
+    nodes = [
+        # Until Slurm has said, a job whose processes were all stopped is not accused of waste.
+        suspension.without(
+            node,
+            seconds
+            if facts.state and seconds is not None
+            else max(seconds or 0, suspension.stopped_s(node)),
+        )
+        for node, seconds in zip(run.nodes, suspended)
+    ]
+    nodes.sort(key=lambda node: natural(node.node))
     gpus = [gpu_report(node, gpu) for node in nodes for gpu in node.gpus]
     node_windows = windows(nodes)
     exit_code, exit_signal, ended_by = _ending(run, nodes, node_windows)
@@ -73,6 +90,18 @@ def report_without_marks(run: Run) -> JobReport:
         gpus=gpus,
         processes=process_reports(nodes),
         findings=findings(nodes) + _missing_nodes(run),
+        state=facts.state,
+        steps_failed=facts.steps_failed,
+        qos=facts.qos,
+        het_job_id=facts.het_job_id,
+        het_job_offset=facts.het_job_offset,
+        submitted_at=facts.submitted_at,
+        time_limit_s=facts.time_limit_s,
+        elapsed_s=facts.elapsed_s if facts.state else None,
+        suspended_s=max(known(suspended), default=None),
+        cpus=facts.cpus,
+        memory_mib=facts.memory_mib,
+        gpu_hours=round(sum(_gpu_s(node, run.slurm) for node in nodes) / 3600, 9),
         marks_read=False,
     )
 
@@ -87,15 +116,24 @@ def _ending(
     run: Run, nodes: Sequence[Summary], node_windows: Sequence[NodeWindow]
 ) -> tuple[int | None, int | None, str | None]:
     """The exit code, the signal, and Slurm's reason for ending the job."""
+    if (facts := run.slurm) and facts.state:
+        if facts.state in BY_ITSELF:
+            return facts.exit_code, facts.exit_signal, None
+        return None, None, facts.state
     # A node that a shrink drops has its Epilog at once, with a status that is not the job's.
     stayed = Run([node for node, window in zip(nodes, node_windows) if not window.left_early])
     code = stayed.any_node(lambda node: node.exit_code)
-    signal = stayed.any_node(lambda node: node.exit_signal)
-    # The code comes from Slurm, and so it outranks a reason that the job's own tasks gave.
+    if (signal := stayed.any_node(lambda node: node.exit_signal)) == OUT_OF_MEMORY_SIGNAL:
+        return None, None, "OUT_OF_MEMORY"
+    # In a record of 0.1 or 0.2 the reason is the job's own word, which a failure outranks.
     ended_by = None if code else run.any_node(lambda node: node.ended_by)
     if signal or ended_by or (run.running and not code):
         code = None
     return code, signal, ended_by
+
+
+def _gpu_s(node: Summary, facts: SlurmFacts | None) -> float:
+    return (suspension.billed_s(node, facts) or 0) * sum(weight(node, gpu) for gpu in node.gpus)
 
 
 def _missing_nodes(run: Run) -> list[Finding]:

@@ -89,6 +89,7 @@ class GpuReport:
     series: dict[str, list[float | None]]  # Means over equal stretches of the job, by column.
     vendor: str
     timeline: list[TimelineEntry]  # It is empty for a record of version 0.1.
+    share: float  # The job's part of the GPU.
 
     @property
     def place(self) -> str:
@@ -267,6 +268,19 @@ class JobReport:
     gpus: list[GpuReport]
     processes: list[ProcessReport]
     findings: list[Finding]
+    # Slurm's own word.
+    state: str | None
+    steps_failed: bool | None
+    qos: str | None
+    het_job_id: str | None
+    het_job_offset: int | None
+    submitted_at: int | None
+    time_limit_s: int | None
+    elapsed_s: int | None
+    suspended_s: float | None
+    cpus: int | None
+    memory_mib: int | None
+    gpu_hours: float  # As the ledger has them.
     # A list of jobs leaves out the marks and the attempts, and its JSON has no keys for them.
     marks_read: bool
     attempts: list[Attempt] = field(default_factory=list)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gpuhooks.analysis.report.nodes import missing
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 
 T = TypeVar("T")
@@ -46,6 +47,12 @@ class Run:
         """How many nodes have no record here. A record may give their number without names."""
         unnamed = max(node.node_count for node in self.nodes) - len(self.nodes)
         return max(unnamed, len(missing(self.nodes)))
+
+    @property
+    def slurm(self) -> SlurmFacts | None:
+        """Only the job's first node asks, and those with shards. The last word counts."""
+        told = [node.slurm for node in self.nodes if node.slurm]
+        return max(told, key=lambda facts: facts.state is not None, default=None)
 
     @property
     def name(self) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import stat
 from collections.abc import Callable, Mapping
 
 from gpuhooks.hardware.readings import Reading
@@ -31,7 +30,7 @@ Complain = Callable[[Claim, str, Exception], None]  # logs what could not be don
 class JobCapture:
     def __init__(self, claims: Claims, claim: Claim, summary: Summary, complain: Complain) -> None:
         self.claim, self.summary = claim, summary
-        self._claims, self._complain, self._labelled = claims, complain, False
+        self._claims, self._complain = claims, complain
         self._drop = f"{claims.layout.drop}/{claim.id}"
         marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
         follows_a_crash = os.path.exists(marker)
@@ -46,6 +45,7 @@ class JobCapture:
             for gpu in summary.gpus
             if gpu.captured
         }
+        store.add_slurm_facts(claim.record, summary)
         resume.catch_up(claim.record, totals, self.job_gpus)
         self.interval_s = summary.interval_s
         self.due = 0.0
@@ -113,6 +113,11 @@ class JobCapture:
             for gpu in self.summary.gpus:
                 gpu.timeline = timelines.get(gpu.uuid, gpu.timeline)
 
+    def follow_slurm_facts(self) -> None:
+        """They come after the job's start, with the shards by which a shared GPU is split."""
+        if self.summary.slurm is None and any(gpu.shareable for gpu in self.claim.gpus):
+            store.add_slurm_facts(self.claim.record, self.summary)
+
     def new_idle_stage(self) -> int | None:
         """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
         policing = self.claim.policing
@@ -129,38 +134,11 @@ class JobCapture:
         return stage
 
     def sweep_drop_folder(self) -> None:
-        if self._drop_is_as_it_was():
-            return
+        with contextlib.suppress(OSError), os.scandir(self._drop) as entries:
+            if next(entries, None) is None:  # as it usually is
+                return
         drop.collect_marks(self._drop, self.claim, self.summary.started_boot_s)
         drop.sweep(self._drop)
-        if not self._labelled and (labels := drop.labels(self._drop, self.claim.job.uid)):
-            self._label(labels)
-
-    def _drop_is_as_it_was(self) -> bool:
-        """Usually it is empty, or holds one small file that has been read."""
-        try:
-            with os.scandir(self._drop) as entries:
-                for entry in entries:
-                    if entry.name != "job.json" or not self._labelled:
-                        return False
-                    status = entry.stat(follow_symlinks=False)
-                    if not stat.S_ISREG(status.st_mode) or status.st_size > drop.MAX_FILE_BYTES:
-                        return False
-        except OSError:
-            return False
-        return True
-
-    def _label(self, labels: dict[str, str]) -> None:
-        """Name a running job's record, under the lock of whoever opens or closes it."""
-        claims, claim = self._claims, self.claim
-        self.summary.shards = labels.get("shards")
-        # If the lock is taken or the spool is full, the next second brings another try.
-        with contextlib.suppress(Failure, OSError), claims.lock_one(claim.id, Deadline(0)):
-            if claims.is_live(claim.id):
-                summary = store.load_summary(claim.record)
-                vars(summary).update(labels)
-                store.save(claim.record, summary, claim.readers)
-                self._labelled = True
 
     def close(self) -> None:
         self.save()

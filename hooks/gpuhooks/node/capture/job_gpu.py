@@ -7,8 +7,6 @@ from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals
 
-_MAX_SHARDS = 1024
-
 
 class JobGpu:
     def __init__(self, claim: Claim, summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> None:
@@ -28,5 +26,4 @@ class JobGpu:
         """What Slurm gave it, in whichever unit this GPU is shared out."""
         if granted := self.gpu.mig_share or self.summary.mps_pct:
             return granted
-        shards = self.summary.shards or ""  # the job's own word
-        return min(_MAX_SHARDS, max(1, int(shards))) if shards.isdecimal() else 1
+        return (self.summary.slurm and self.summary.slurm.shards) or 1

@@ -114,6 +114,7 @@ class Sampler:
         ]
         for job in self._jobs.values():
             job.follow_timelines()
+            job.follow_slurm_facts()
         new = [claim for claim in live if claim.sampled and claim.id not in self._jobs]
         self._waiting = {claim.id for claim in new if not self._take_up(claim, now)}
         if self._threads:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import stat
 from collections.abc import Iterator
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
 MARK_PREFIX = "mark."
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
-_LABELS = ("name", "array_job_id", "array_task_id", "array_task_count", "ended_by", "shards")
-_ENDINGS = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -39,18 +36,6 @@ def _opened(path: str, dir_fd: int | None = None) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
-
-
-def labels(path: str, uid: int) -> dict[str, str]:
-    """What only the tasks know: the job's name, its array ids and whether Slurm ended it."""
-    with contextlib.suppress(OSError, ValueError, RecursionError), _opened(path) as fd:
-        found = json.loads(files.read("job.json", MAX_FILE_BYTES, dir_fd=fd, owner=uid))
-        if isinstance(found, dict):
-            texts = {key: found[key] for key in _LABELS if isinstance(found.get(key), str)}
-            if texts.get("ended_by") not in _ENDINGS:
-                texts.pop("ended_by", None)
-            return {key: printable(text, 200) for key, text in texts.items()}
-    return {}
 
 
 def task_crash(path: str, uid: int) -> str | None:

@@ -95,14 +95,14 @@ class RecordSink(Sink):
 
 
 # An entry with none of these waits for the archive.
-LEDGER, COMPRESSION, ARCHIVE = ".ledger", ".compress", ""
+LEDGER, COMPRESSION, SLURM, ARCHIVE = ".ledger", ".compress", ".slurm", ""
 
 
 def queued(layout: Layout, suffix: str) -> dict[str, str]:
     """The record of each entry that waits for one sink."""
 
     def suffix_of(name: str) -> str:
-        return next((known for known in (LEDGER, COMPRESSION) if name.endswith(known)), ARCHIVE)
+        return next(filter(name.endswith, (LEDGER, COMPRESSION, SLURM, ARCHIVE)))
 
     entries = Index(layout.outbox).entries()
     return {name: folder for name, folder in entries.items() if suffix_of(name) == suffix}

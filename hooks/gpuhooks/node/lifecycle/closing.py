@@ -50,6 +50,7 @@ def new_summary(hook: Hook, site: Site) -> Summary:
         cluster=job.cluster,
         partition=job.partition,
         account=job.account,
+        name=job.name,
         nodelist=job.nodelist,
         mps_pct=job.mps_pct,
         simulated=site.simulation is not None,
@@ -156,7 +157,6 @@ def close(
     if draft is not None:
         if draft.state == RUNNING:
             stamp_summary(draft, Ending(why_incomplete="the Epilog did not finish"))
-        vars(draft).update(drop.labels(drop_folder, claim.job.uid))
         if traceback := drop.task_crash(drop_folder, claim.job.uid):
             worker.log.warning("task_hook_crashed", job=claim.job.id, said=traceback)
         restored = _update_restores(claims, draft, outcomes)
@@ -195,6 +195,10 @@ def write_closed(worker: Worker, claim_id: str, folder: str, summary: Summary, s
         earlier = store.load_summary(folder)
     if earlier and (earlier.state, summary.state) == (COMPLETE, INCOMPLETE):
         summary = earlier  # its Epilog came, but could not end the claim
+    if earlier and not earlier.slurm:  # it began under 0.1 or 0.2, whose sampler named it
+        for key in ("name", "array_job_id", "array_task_id", "array_task_count", "shards"):
+            setattr(summary, key, getattr(summary, key) or getattr(earlier, key))
+    store.add_slurm_facts(folder, summary)
     energy.add_totals(summary, store.load_totals(folder) or (earlier and earlier.totals) or None)
     if summary != earlier:
         files.remove(f"{folder}/{store.ARCHIVED}")

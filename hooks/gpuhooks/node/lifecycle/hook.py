@@ -45,7 +45,11 @@ class Hook:
         return load(self.layout, self.job.slurm_conf, self.config_path, patience)
 
     def site_for(self, config: Config) -> Site:
-        return self.given[1] if self.given else site_for(config, self.layout, for_hook=True)
+        if self.given:
+            return self.given[1]
+        site = site_for(config, self.layout, for_hook=True)
+        site.slurm_conf = self.job.slurm_conf
+        return site
 
     def print(self, result: Result) -> None:
         """slurmd logs this if the hook fails, or at debug2."""

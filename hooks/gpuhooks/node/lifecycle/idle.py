@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from fnmatch import fnmatchcase
 
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.filing import archive
@@ -86,6 +87,9 @@ class _Watch:
         queued = controller.look_up(self._job)
         if queued is None or queued.state != "RUNNING" or queued.run_s is None:
             return queued is None
+        exempt = self._claim.policing.idle_exempt_qos
+        if any(fnmatchcase(queued.qos.lower(), pattern) for pattern in exempt):
+            return True
         if queued.reason == "Prolog":  # on another node: a warning would have nowhere to go
             return False
         if not hostlist.contains(queued.nodes, self._job.node):

@@ -40,6 +40,13 @@ def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> A
     else:
         allocation, in_job = _slurms_gpus(hook, worker)
     doubts = list(allocation.doubts)
+    if allocation.slots and config.needs_qos_of(job):
+        from gpuhooks.slurm import controller
+
+        try:
+            job = replace(job, qos=controller.qos_of(job, worker.deadline))
+        except Failure as error:
+            doubts.append(f"the rules can't be matched without the job's QOS: {error}")
     groups: list[str] = []
     if config.matches_groups and allocation.slots:
         try:

@@ -45,7 +45,9 @@ def _recover(
         config = loaded.config
         if loaded.problem:
             link.say(loaded.problem)
-    with Worker(layout, _site(claims, config), link, "recover", None) as worker:
+    site = _site(claims, config)
+    site.slurm_conf = slurm_conf or site.slurm_conf
+    with Worker(layout, site, link, "recover", None) as worker:
         _repair(worker, config, slurm_conf)
 
 

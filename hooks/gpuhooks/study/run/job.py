@@ -30,6 +30,7 @@ from gpuhooks.system import files
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import read_stat
+from gpuhooks.system.text import printable
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _job(launch: Launch, node: str, simulated: bool) -> Job:
         user=psutil.Process().username(),
         cuda_visible_devices=launch.gpus or visible or "",
         options=launch.options,
+        name=printable(os.path.basename(launch.argv[0]), 200),
         runner_pid=os.getpid(),
     )
 
@@ -103,9 +105,6 @@ def _start(hook: Hook, argv: list[str], warn: Callable[[str], None]) -> dict[str
     # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
     if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
         env["CUDA_VISIBLE_DEVICES"] = shown
-    task_prolog.leave_once(
-        verdict, "job.json", json.dumps({"name": os.path.basename(argv[0])[:200]})
-    )
     return env
 
 
