@@ -80,15 +80,15 @@ def test_every_general_key():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("mode: off", (True, False, False)),
-        ("mode: off\nrules: [{match: {qos: a}, mode: off}]", (True, False, True)),
-        ("mode: off\nrules: [{match: {group: a}, mode: observe}]", (False, True, False)),
-        ("rules: [{match: {}, mode: off}]", (False, False, False)),
+        ("mode: off", (True, False)),
+        ("mode: off\nrules: [{match: {qos: a}, mode: off}]", (True, False)),
+        ("mode: off\nrules: [{match: {group: a}, mode: observe}]", (False, True)),
+        ("rules: [{match: {}, mode: off}]", (False, False)),
     ],
 )
 def test_what_the_hooks_may_skip(text, expected):
     config = load(text)
-    assert (config.all_off, config.matches_groups, config.matches_qos) == expected
+    assert (config.all_off, config.matches_groups) == expected
 
 
 def test_named_files_are_read_once_through_the_reader_from_the_config_folder():
@@ -152,6 +152,8 @@ def rule(text):
         ("retention: {max_size: 10}", "needs a unit"),
         ("simulate: 4xh1000", "line 1: simulate: can't simulate"),
         ("simulate: {gpus: 2xh100, minors: [1, 1]}", "2 different numbers"),
+        ("simulate: {gpus: h100, timing: fast}", "simulate.timing"),
+        ("simulate: {gpus: h100, init: 2h}", "at most 1h"),
         ("simulate: {gpus: 2xh100, minors: [1]}", "2 different numbers"),
         ("profiles: {eco: {}, ECO: {}}", "duplicate name"),
         ("profiles: {a b: {}}", "is not a name"),

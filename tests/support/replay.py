@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.device import TIMINGS, Simulation
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.node.capture.sampler import Sampler
 from gpuhooks.node.control import drop
@@ -35,7 +35,7 @@ class Replay:
 
     def __init__(self, folder, gpus="h100", **site):
         self.layout = Layout(str(folder), "n1")
-        self.sim = Node(Simulation(self.layout.simulator, "n1", gpus))
+        self.sim = Node(Simulation(self.layout.simulator, "n1", gpus, timing=TIMINGS["instant"]))
         self.site = Site(f"{folder}/spool", f"{folder}/log", simulation=self.sim.simulation, **site)
         self.claims, self.helpers, self.pids = Claims(self.layout), [], {}
         self.now, self._shells, self._shown = 1000.0, [], {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import gzip
 import json
 import os
@@ -13,8 +14,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.policy.config_file import parse_config
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running, read_stat
@@ -48,6 +49,11 @@ def _pids():
     """While the first ones are read, a process may start another and end. So look once more."""
     yield from (first := psutil.pids())
     yield from sorted(set(psutil.pids()).difference(first))
+
+
+@functools.cache
+def _simulate(text):
+    return parse_config("gpuhooks.yaml", lambda _: text.encode()).simulate
 
 
 def as_user(name):
@@ -124,8 +130,7 @@ class Site:
 
     def sim(self, node="n1"):
         spec = self.config.get("simulate", CONFIG["simulate"])
-        spec = spec if isinstance(spec, dict) else {"gpus": spec}
-        return Node(Simulation(self.layout(node).simulator, node, spec["gpus"], spec.get("minors")))
+        return Node(_simulate(json.dumps({"simulate": spec})).at(self.layout(node).simulator, node))
 
     def index(self, minor, node="n1"):
         return self.sim(node).minors.index(minor)

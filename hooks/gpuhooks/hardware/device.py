@@ -83,6 +83,25 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """How long a simulated driver takes. The defaults are an H100's, bar the last two times."""
+
+    init_s: float = 0.012
+    setter_s: float = 0.001
+    attach_s: float = 0.0  # for a GPU that has neither a client nor persistence mode
+    serial: bool = False  # those three share one lock, among all processes
+    getters: bool = True  # each takes its recorded time
+
+
+TIMINGS = {
+    "instant": Timing(0, 0, 0, getters=False),
+    "recorded": Timing(),
+    # NVIDIA says only that an init without persistence mode takes seconds.
+    "slow": Timing(init_s=1.5, setter_s=0.3, attach_s=1.5, serial=True),
+}
+
+
+@dataclass(frozen=True)
 class Simulation:
     """Selects the simulator. Claims carry it, so that undoing needs no config."""
 
@@ -90,3 +109,5 @@ class Simulation:
     node: str
     gpus: str  # such as 4xh100
     minors: list[int] | None = None
+    timing: Timing | None = None  # None: the recorded times
+    persistence: bool = True  # the mode that the GPUs start in

@@ -57,11 +57,7 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         admin_gid=gid,
         admin_gid_is_fresh=found is not None,
         admins_unknown=gid is None and (config.admin_group is not None or config.path is None),
-        simulation=(
-            Simulation(layout.simulator, layout.node, simulate.gpus, simulate.minors)
-            if simulate
-            else None
-        ),
+        simulation=simulate.at(layout.simulator, layout.node) if simulate else None,
         deadline_s=config.deadline_s,
         drain_unrestored=config.drain_unrestored,
         command_lines=capture.command_lines,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuhooks.hardware.device import Simulation, Timing
 from gpuhooks.policy import values
 from gpuhooks.policy.filters import ALL, Filter
 from gpuhooks.policy.request import SETTINGS
@@ -68,6 +69,11 @@ class Retention:
 class Simulate:
     gpus: str
     minors: list[int] | None = None
+    timing: Timing | None = None
+    persistence: bool = True
+
+    def at(self, folder: str, node: str) -> Simulation:
+        return Simulation(folder, node, self.gpus, self.minors, self.timing, self.persistence)
 
 
 @dataclass(frozen=True)

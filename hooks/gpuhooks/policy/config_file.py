@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuhooks.hardware.device import TIMINGS, Timing
 from gpuhooks.hardware.vendors import count_simulated
 from gpuhooks.policy import migparted, values
 from gpuhooks.policy.config import Capture, Config, Idle, Mps, Paths, Retention, Simulate, Usage
@@ -23,10 +24,12 @@ from gpuhooks.policy.rules import (
     parse_rule,
     parse_settings,
 )
+from gpuhooks.system.data import replace
 from gpuhooks.system.errors import InputError
 
 # For each YAML key, the attribute that it sets and how its value is read.
 Keys = Mapping[str, tuple[str, Callable[[Node], Any]]]
+_TIMES = ("init", "setter", "attach")  # of a simulated driver
 
 
 def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Config:
@@ -132,14 +135,24 @@ def _parse_simulate(node: Node) -> Simulate | None:
         return None
     fields = {"gpus": node}
     if isinstance(node.value, dict):
-        fields = node.fields("gpus", "minors", required=["gpus"])
-    count = fields["gpus"].parse(count_simulated)
-    if "minors" not in fields:
-        return Simulate(fields["gpus"].text())
-    minors = [item.integer() for item in fields["minors"].items()]
-    if not len(set(minors)) == len(minors) == count:
-        raise fields["minors"].error(f"expected {count} different numbers, one for each GPU")
-    return Simulate(fields["gpus"].text(), minors)
+        fields = node.fields("gpus", "minors", "timing", *_TIMES, "persistence", required=["gpus"])
+    count, minors = fields["gpus"].parse(count_simulated), None
+    if "minors" in fields:
+        minors = [item.integer() for item in fields["minors"].items()]
+        if not len(set(minors)) == len(minors) == count:
+            raise fields["minors"].error(f"expected {count} different numbers, one for each GPU")
+    persistence = "persistence" not in fields or fields["persistence"].boolean()
+    return Simulate(fields["gpus"].text(), minors, _parse_timing(fields), persistence)
+
+
+def _parse_timing(fields: Mapping[str, Node]) -> Timing | None:
+    timing = TIMINGS[fields["timing"].choice(TIMINGS)] if "timing" in fields else None
+    times: dict[str, Any] = {}
+    for key in fields.keys() & _TIMES:
+        times[f"{key}_s"] = fields[key].parse(values.parse_duration)
+        if times[f"{key}_s"] > 3600:
+            raise fields[key].error("expected at most 1h")
+    return replace(timing or Timing(), **times) if times else timing
 
 
 def _text(node: Node) -> str:

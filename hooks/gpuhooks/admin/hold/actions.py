@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 from gpuhooks.admin.hold.holds import Hold, amount_of, end_of, names_gpu, own_holds
 from gpuhooks.admin.processes import all_end, signal_all
-from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.vendors import has_simulator, open_reserver, start_simulator
 from gpuhooks.node.control import public
 from gpuhooks.node.hold.process import READY
@@ -48,7 +47,7 @@ def simulator_in_use(layout: Layout, load_config: Callable[[], Config]) -> str |
     if not (simulate := load_config().simulate):
         return None
     if not has_simulator(layout.simulator):
-        start_simulator(Simulation(layout.simulator, layout.node, simulate.gpus, simulate.minors))
+        start_simulator(simulate.at(layout.simulator, layout.node))
     return layout.simulator
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fnmatch
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +14,12 @@ from typing import Any
 import pynvml
 
 from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.simulator import kernel, timing
 from gpuhooks.hardware.simulator.device import Refused, SimulatedDevice, put_handle
-from gpuhooks.hardware.simulator.node import Fault, Node
+from gpuhooks.hardware.simulator.node import Fault, Node, bus_id
 
 _Function = Callable[..., Any]
+_NO_ATTACH = 2
 
 
 def install(simulation: Simulation) -> None:
@@ -30,7 +34,8 @@ class Library:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self._client: int | None = None
+        self._open: dict[int, int] = {}  # the descriptor of each GPU that is attached
+        self._attaching = [threading.Lock() for _ in node.cards]
         self.open_inits = 0
         self._reloads = 0
         self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
@@ -42,7 +47,10 @@ class Library:
         if not (own or on_device) or any(f.effect == "missing" for f in self._faults(name, None)):
             raise AttributeError(name)
 
+        recorded_s = 0 if timing.is_setter(name) else timing.recorded_s(name)
+
         def function(*args: Any) -> Any:
+            due = time.monotonic() + recorded_s
             try:
                 if name == "nvmlErrorString":
                     return b"Error %d" % args[0]
@@ -54,6 +62,9 @@ class Library:
                     self._on_device(name, on_device, *args)
             except Refused as refusal:
                 return refusal.code
+            finally:
+                if (left := due - time.monotonic()) > 0 and self.node.timing().getters:
+                    time.sleep(left)
             return pynvml.NVML_SUCCESS
 
         return function
@@ -67,8 +78,9 @@ class Library:
             raise Refused(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
     def _faults(self, name: str, index: int | None) -> list[Fault]:
+        fits = str.__eq__ if name == "attach" else fnmatch.fnmatchcase
         faults = self.node.faults().faults
-        return [f for f in faults if f.gpu in (None, index) and fnmatch.fnmatchcase(name, f.call)]
+        return [f for f in faults if f.gpu in (None, index) and fits(name, f.call)]
 
     def _inject(self, name: str, index: int | None) -> bool:
         """Fail, hang or dawdle as the faults say. False: pretend to succeed, and do nothing."""
@@ -88,25 +100,41 @@ class Library:
         device = self._device(handle)
         if any(part in name for part in device.model.unsupported):
             raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        setter = not name.startswith("nvmlDeviceGet")
+        setter = timing.is_setter(name)
         if setter and not self.node.privileged:
             raise Refused(pynvml.NVML_ERROR_NO_PERMISSION)
         if self._inject(name, device.index):
+            if setter:
+                kernel.spend(self.node, self.node.timing().setter_s)
             method(device, *args)
             if setter:
-                self.node.log_write(device.index, name)
+                self.node.log("writes", device.index, name)
 
     def _nvmlInitWithFlags(self, flags: int) -> None:
         """As in NVML, an init within another is only counted, and does not reconnect."""
         if not self.open_inits:
-            self._client, self._reloads = self.node.attach(), self.node.faults().reloads
+            kernel.spend(self.node, self.node.timing().init_s)
+            self._reloads = self.node.faults().reloads
+            if self.node.privileged:
+                self.node.log("inits", os.getpid())
+            # nvml.h says that an init leaves the GPUs alone, yet it has a flag to ask for that.
+            # We take the dearer reading.
+            for index in () if flags & _NO_ATTACH else range(len(self.node.cards)):
+                with contextlib.suppress(Refused):  # a bad GPU does not fail the init
+                    self._attach(index)
         self.open_inits += 1
 
+    def _attach(self, index: int) -> None:
+        with self._attaching[index]:
+            if index not in self._open:
+                self._inject("attach", index)
+                self._open[index] = kernel.open_gpu(self.node, index)
+
     def _nvmlShutdown(self) -> None:
+        """NVML has no other way to let go of a GPU."""
         self.open_inits -= 1
-        if not self.open_inits and self._client is not None:
-            os.close(self._client)
-            self._client = None
+        while self._open and not self.open_inits:
+            os.close(self._open.popitem()[1])
 
     def _nvmlSystemGetDriverVersion(self, text: Any, size: Any) -> None:
         text.value = b"580.178.04"
@@ -117,19 +145,29 @@ class Library:
     def _nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> None:
         if index.value >= len(self.node.cards):
             raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        self._inject("nvmlDeviceGetHandleByIndex_v2", index.value)
-        put_handle(handle, 1 + 8 * index.value)
+        self._give("nvmlDeviceGetHandleByIndex_v2", index.value, handle)
+
+    def _nvmlDeviceGetHandleByPciBusId_v2(self, text: Any, handle: Any) -> None:
+        ids = [bus_id(index) for index in range(len(self.node.cards))]
+        if (wanted := text.value.decode().lower()[-len(ids[0]) :]) not in ids:
+            raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
+        self._give("nvmlDeviceGetHandleByPciBusId_v2", ids.index(wanted), handle)
+
+    def _give(self, name: str, index: int, handle: Any) -> None:
+        self._inject(name, index)
+        self._attach(index)
+        put_handle(handle, 1 + 8 * index)
 
     def _nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> None:
         for other in range(len(self.node.cards)):  # as nvml.h says: if any GPU is lost
             for fault in self._faults("nvmlDeviceGetHandleByUUID", other):
                 if fault.code == pynvml.NVML_ERROR_GPU_IS_LOST:
                     raise Refused(fault.code)
-        if uuid.value.decode() not in self.node.uuids:
-            raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
-        index = self.node.uuids.index(uuid.value.decode())
-        self._inject("nvmlDeviceGetHandleByUUID", index)
-        put_handle(handle, 1 + 8 * index)
+        for index, found in enumerate(self.node.uuids):  # it attaches each GPU that it looks at
+            if found == uuid.value.decode():
+                return self._give("nvmlDeviceGetHandleByUUID", index, handle)
+            self._attach(index)
+        raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
 
     def _nvmlGpmQueryDeviceSupport(self, handle: Any, support: Any) -> None:
         device = self._device(handle)

@@ -11,17 +11,19 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from gpuhooks.hardware.device import Simulation
+from gpuhooks.hardware.device import TIMINGS, Simulation, Timing
 from gpuhooks.hardware.simulator import physics
 from gpuhooks.hardware.simulator.models import parse_spec
 from gpuhooks.hardware.simulator.physics import Load, State
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.data import dataclass, field, replace
+
+_UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
 
 
 @dataclass
 class Fault:
-    call: str  # a pattern for the C function's name, such as "*Set*"
+    call: str  # a pattern for the C function's name, such as "*Set*"; or "attach"
     effect: str  # error | hang (until the fault is lifted) | delay | ignore | missing
     gpu: int | None = None  # NVML index; None for all
     code: int = 999
@@ -32,6 +34,7 @@ class Fault:
 class Faults:
     faults: list[Fault] = field(default_factory=list)
     reloads: int = 0
+    timing: Timing | None = None  # in place of the Simulation's
 
 
 @functools.cache
@@ -41,6 +44,10 @@ def _sha256() -> Any:
         with contextlib.suppress(ImportError):
             return __import__(name).sha256
     return __import__("hashlib").sha256
+
+
+def bus_id(index: int) -> str:
+    return f"0000:{index:02x}:06.0"
 
 
 def _has_memory(pid: int) -> bool:
@@ -58,10 +65,14 @@ class Node:
         self.cards = parse_spec(simulation.gpus)
         self.minors = simulation.minors or list(range(len(self.cards)))
         self.uuids = [self.uuid("GPU", index) for index in range(len(self.cards))]
-        if self._described() != simulation:
+        self.proc = f"{self.folder}/proc"  # stands for /proc/driver/nvidia
+        found = self._described()
+        if not self._is_this(found):
             self._create()
         # The account that made the node plays root: it alone may change settings.
         self.privileged = os.stat(self.folder).st_uid == os.geteuid()
+        if found != simulation and self.privileged:
+            self._save("node.json", simulation)
 
     @classmethod
     def at(cls, folder: str) -> Node:
@@ -91,17 +102,41 @@ class Node:
             return schema.loads(Simulation, files.read(f"{self.folder}/node.json", 2**16))
         return None
 
+    def _is_this(self, found: Simulation | None) -> bool:
+        """Another timing is no reason to make the GPUs anew."""
+        return bool(found and replace(found, timing=self.simulation.timing) == self.simulation)
+
     def _create(self) -> None:
         files.make_folder(self.folder)
         with self._locked():
-            if self._described() == self.simulation:
+            if self._is_this(self._described()):
                 return
             os.chmod(files.make_folder(f"{self.folder}/loads"), 0o1777)
             for index, card in enumerate(self.cards):
-                self._save(f"gpu{index}.json", physics.default_state(card.model, time.monotonic()))
+                state = physics.default_state(card.model, time.monotonic())
+                state.persistence = int(self.simulation.persistence)
+                self._save(f"gpu{index}.json", state)
+                self.publish(index, is_known=self.simulation.persistence)
             self._save("faults.json", Faults())
-            self._save("clients", None)
+            for name in ("clients", "driver.lock", *(f"nvidia{minor}" for minor in self.minors)):
+                self._save(name, None)
             self._save("node.json", self.simulation)
+
+    def publish(self, index: int, *, is_known: bool) -> None:
+        """The driver learns a GPU's UUID only when the GPU is first attached."""
+        text = (
+            f"Model: \t\t {self.cards[index].model.name}\n"
+            f"GPU UUID: \t {self.uuids[index] if is_known else _UNKNOWN_UUID}\n"
+            f"Bus Location: \t {bus_id(index)}\n"
+            f"Device Minor: \t {self.minors[index]}\n"
+            "GPU Excluded:\t No\n"
+        )
+        folder = files.make_folder(f"{self.proc}/gpus/{bus_id(index)}")
+        files.write(f"{folder}/information", text, mode=0o644)
+
+    def open(self, name: str) -> int:
+        """A client holds a shared lock on the file of each GPU that it has attached."""
+        return os.open(f"{self.folder}/{name}", os.O_RDONLY | os.O_CREAT, 0o644)
 
     def _save(self, name: str, value: object) -> None:
         files.write(f"{self.folder}/{name}", schema.dumps(value), mode=0o644)
@@ -178,37 +213,66 @@ class Node:
             state.xids = [*(state.xids or []), [xid, mig]]
 
     def set_faults(self, *faults: Fault) -> None:
-        self._save("faults.json", Faults(list(faults), self.faults().reloads))
+        self._save("faults.json", replace(self.faults(), faults=list(faults)))
+
+    def timing(self) -> Timing:
+        return self.faults().timing or self.simulation.timing or TIMINGS["recorded"]
+
+    def set_timing(self, timing: Timing | None) -> None:
+        """For every process, from its next call. None goes back to the Simulation's."""
+        self._save("faults.json", replace(self.faults(), timing=timing))
+
+    def set_persistence(self, is_on: bool) -> None:
+        for index in range(len(self.cards)):
+            with self.changing(index) as state:
+                state.persistence = int(is_on)
 
     def reload_driver(self) -> None:
         """Lose every setting, restart the counters and invalidate all handles."""
         for index in range(len(self.cards)):
-            self._unload(index)
+            self.unload(index)
         faults = self.faults()
-        self._save("faults.json", Faults(faults.faults, faults.reloads + 1))
+        self._save("faults.json", replace(faults, reloads=faults.reloads + 1))
 
-    def _unload(self, index: int) -> None:
+    def unload(self, index: int) -> None:
         with self.changing(index) as state:
             fresh = physics.default_state(self.cards[index].model, state.energy_at)
             vars(state).update(vars(fresh), persistence=state.persistence)
 
     def attach(self) -> int:
-        """Become a client. GPUs that were left with no client and no persistence were unloaded."""
-        fd = os.open(f"{self.folder}/clients", os.O_RDONLY)
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for index in range(len(self.cards)):
-                if self.privileged and not self.state(index).persistence:
-                    self._unload(index)
+        """Keep every GPU loaded, as a monitor does, until the descriptor is closed."""
+        fd = self.open("clients")
         fcntl.flock(fd, fcntl.LOCK_SH)
         return fd
 
-    def log_write(self, index: int, call: str) -> None:
-        with open(f"{self.folder}/writes.log", "a") as log:
-            log.write(f"{index} {call}\n")
+    def clients(self, index: int) -> set[int]:
+        """The PIDs that have this GPU open through NVML, as `fuser /dev/nvidiaN` would list."""
+        path, found = os.path.realpath(f"{self.folder}/nvidia{self.minors[index]}"), set()
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):  # it has ended, or is another user's
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    with contextlib.suppress(FileNotFoundError):
+                        if os.readlink(f"/proc/{pid}/fd/{fd}") == path:
+                            found.add(int(pid))
+        return found
+
+    def log(self, name: str, *words: object) -> None:
+        with open(f"{self.folder}/{name}.log", "a") as log:
+            log.write(" ".join(map(str, words)) + "\n")
+
+    def _logged(self, name: str) -> list[list[str]]:
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/{name}.log") as log:
+            return [line.split() for line in log]
+        return []
 
     def writes(self) -> list[tuple[int, str]]:
         """Every setter call that took effect, with its GPU's NVML index."""
-        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/writes.log") as log:
-            return [(int(index), call) for index, call in map(str.split, log)]
-        return []
+        return [(int(index), call) for index, call in self._logged("writes")]
+
+    def inits(self) -> list[int]:
+        """The PID of every init that connected, among the processes of the node's maker."""
+        return [int(pid) for (pid,) in self._logged("inits")]
+
+    def attaches(self) -> list[int]:
+        """The NVML index of every cold attach, likewise."""
+        return [int(index) for (index,) in self._logged("attaches")]
