@@ -7,7 +7,7 @@ import pytest
 from gpuhooks.hardware.device import Gpu, Inventory, MigDevice
 from gpuhooks.hardware.device_files import mig_files
 from gpuhooks.slurm.job import Job
-from gpuhooks.slurm.mapping import node_slots, resolve
+from gpuhooks.slurm.mapping import JobMapping, node_slots, resolve
 from gpuhooks.system.errors import Failure
 
 # The letter is the place in NVML's order.
@@ -67,7 +67,36 @@ def test_a_uuid_stands_whatever_the_files_say(job, gres_conf):
     found = resolve(job(gres_conf, "1", "GPU-B"), NODE)
     assert [(s.position, s.gpu, s.uuid) for s in found.slots] == [(1, B, "GPU-b")]
     assert found.doubts == []
-    assert uuids(found.numbering) == ("a b c d" if gres_conf == NVML else "")
+    assert uuids(found.numbering) == ("a b c d" if gres_conf == NVML else "? b")
+
+
+@pytest.mark.parametrize("gres_conf", [None, NVML, "AutoDetect=full"])
+def test_slurms_own_pairs_number_a_dynamic_nodes_gpus(job, gres_conf):
+    found = resolve(job(gres_conf, "1,3", "GPU-b,GPU-d", gres=None), SLICED)
+    assert (uuids(found.numbering), found.positions, found.doubts) == ("? b ? d", [1, 3], [])
+
+
+@pytest.mark.parametrize(
+    ("gres_conf", "cuda", "wanted"),
+    [
+        (FILES, "2", [(2, 2)]),
+        ("Name=gpu File=/dev/nvidia[0-1]\nName=gpu File=/dev/kfd,/dev/nvidia2", "2", []),
+        (NVML, "GPU-a", [(2, "GPU-a")]),
+        (None, "GPU-a", [(2, "GPU-a")]),
+    ],
+)
+def test_the_gpus_that_are_wanted_are_enough(job, gres_conf, cuda, wanted):
+    mapping = JobMapping(job(gres_conf, "2", cuda), {})
+    assert mapping.wanted() == wanted
+    found = mapping.resolve(Inventory([A], dict.fromkeys(range(1, 16), "not asked")))
+    assert (uuids(found.slots), found.doubts) == ("a" * len(wanted), [])
+    assert found.numbering[2].uuid == ("GPU-a" if wanted else None)
+
+
+@pytest.mark.parametrize("gres_conf", [NVML, None, "Name=gpu File=/dev/nvidia0", "nonsense"])
+def test_a_number_that_the_files_do_not_place_needs_every_gpu(job, gres_conf):
+    mapping = JobMapping(job(gres_conf, "2", "2"), {})
+    assert (mapping.wanted(), mapping.resolve(Inventory([])).unidentified) == (None, [2])
 
 
 def test_uuids_need_no_positions(job):
@@ -184,6 +213,7 @@ def test_a_lost_gpu_spoils_only_what_it_must(job, gres_conf, gres, inventory, ex
     assert uuids(found.numbering) == expected
     assert uuids(found.slots).split() == expected.replace("?", "").split()
     assert len(found.doubts) == expected.count("?")
+    assert found.unidentified == [n for n, name in enumerate(expected.split()) if name == "?"]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from gpuhooks.hardware.device import Gpu, Inventory, MigDevice
 from gpuhooks.hardware.device_files import gpu_minor, is_foreign, is_mig_cap, mig_files
 from gpuhooks.slurm import gpu_list
-from gpuhooks.slurm.conf import read_slurm_conf
-from gpuhooks.slurm.gres import Device, NodeGres, read_gres
+from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
+from gpuhooks.slurm.gres import MAX_DEVICES, Device, NodeGres, read_gres
 from gpuhooks.slurm.job import Job
-from gpuhooks.system.data import dataclass, replace
+from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
+
+_NUMBER = r"[0-9]{1,6}"
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,10 @@ class Slot:
 @dataclass(frozen=True)
 class Allocation:
     slots: list[Slot]  # the job's NVIDIA GPUs that are identified for certain
-    numbering: list[Slot]  # the list that the job's numbers index; empty if unknown
+    numbering: list[Slot]  # the list that the job's numbers index, as far as it is known
     doubts: list[str]
+    positions: list[int] = field(default_factory=list)  # the job's in that list, identified or not
+    unidentified: list[int] = field(default_factory=list)  # those of them that are in doubt
 
 
 class _Given(NamedTuple):
@@ -48,59 +52,128 @@ class _Given(NamedTuple):
 def node_slots(
     slurm_conf_path: str, node: str, inventory: Inventory, env: Mapping[str, str] | None = None
 ) -> list[Slot]:
-    """slurmd's gpu list for the node. `env` is as for `resolve`."""
+    """slurmd's gpu list for the node. `env` is as for `JobMapping`."""
     gres = read_gres(read_slurm_conf(slurm_conf_path), node)
     return _agreed(_possible_slots(gres, inventory, env))
 
 
 def resolve(job: Job, inventory: Inventory, env: Mapping[str, str] | None = None) -> Allocation:
-    """The job's GPUs. What can't be identified is left out, and named in the doubts.
+    return JobMapping(job, env).resolve(inventory)
+
+
+class JobMapping:
+    """One job's numbers, with Slurm's files, which are read once.
 
     `env` is the Prolog's or Epilog's environment, which shows what kind of slurmd this is. Without
     it, the positions that moved in Slurm 23.02 (autodetected, beside MIG slices) may be in doubt.
     """
-    try:
-        given = _given(job)
-    except Failure as error:
-        return Allocation([], [], [f"The job's GPUs can't be identified: {error}."])
-    if not given:
-        return Allocation([], [], [])
 
-    gres, numbering, cause = None, [], None
-    try:
-        gres = read_gres(read_slurm_conf(job.slurm_conf), job.node)
+    def __init__(self, job: Job, env: Mapping[str, str] | None = None) -> None:
+        self._job, self._env = job, env
+        self.conf: SlurmConf | None = None
+        self._gres: NodeGres | None = None
+        self._unread: str | None = None  # why there is no _gres
+        try:
+            self.conf = read_slurm_conf(job.slurm_conf)
+            self._gres = read_gres(self.conf, job.node)
+        except Failure as error:
+            self._unread = str(error)
+
+    def wanted(self) -> list[tuple[int, int | str]] | None:
+        """The position of each of the job's NVIDIA GPUs, and its minor or the UUID that Slurm gave.
+
+        `resolve` then needs no other GPU. None: it needs them all.
+        """
+        try:
+            given = _given(self._job)
+            named = [(_place(at, one), one.uuid) for at, one in enumerate(given) if one.uuid]
+            if len(named) == len(given):
+                return [*named]
+            if self._gres is None or self._gres.autodetect:
+                return None
+            (devices,) = gpu_list.possible_lists(self._gres, Inventory([]), self._env)
+        except Failure:  # `resolve` says why
+            return None
+        wanted: list[tuple[int, int | str]] = [*named]
+        for position in (one.position or 0 for one in given if not one.uuid):
+            if position >= len(devices):
+                return None
+            if ours := [file for file in devices[position].files if not is_foreign(file)]:
+                minors = {minor for file in ours if (minor := gpu_minor(file)) is not None}
+                if len(minors) != 1:
+                    return None
+                wanted.append((position, minors.pop()))
+        return wanted
+
+    def resolve(self, inventory: Inventory) -> Allocation:
+        """The job's GPUs. What can't be identified is left out, and named in the doubts."""
+        try:
+            given = _given(self._job)
+        except Failure as error:
+            numbers = [word for word in self._job.gpus.split(",") if re.fullmatch(_NUMBER, word)]
+            doubt = f"The job's GPUs can't be identified: {error}."
+            return Allocation([], [], [doubt], unidentified=sorted(set(map(int, numbers))))
+        if not given:
+            return Allocation([], [], [])
+
+        numbering, cause = [], self._unread
+        try:
+            numbering = self._numbering(given, inventory)
+        except Failure as error:
+            cause = str(error)
+
+        own: dict[int, Slot] = {}
+        for at, one in enumerate(given):
+            if one.uuid:
+                slot = _by_uuid(one.uuid, inventory, self._gres)
+                listed = next((s for s in numbering if s.uuid and s.uuid == slot.uuid), None)
+                own[_place(at, one)] = listed or replace(slot, position=_place(at, one))
+            elif one.position is not None and one.position < len(numbering):
+                own[one.position] = numbering[one.position]
+        positions = sorted(one.position for one in given if one.position is not None)
+        doubted = [slot for slot in own.values() if slot.doubt]
+        doubts = [f"Slurm's GPU {s.position} can't be identified: {s.doubt}." for s in doubted]
+        if unlisted := [position for position in positions if position not in own]:
+            which = f"GPU{'s' * (len(unlisted) > 1)} {','.join(map(str, unlisted))}"
+            doubts.append(f"Slurm's {which} can't be identified: {cause}.")
+        if positions and positions[-1] >= MAX_DEVICES:
+            positions = []
+        return Allocation(
+            slots=list({slot.uuid: slot for slot in own.values() if slot.gpu}.values()),
+            numbering=_with_own(numbering, positions, own),
+            doubts=[printable(doubt) for doubt in doubts],
+            positions=positions,
+            unidentified=sorted([*unlisted, *(slot.position for slot in doubted)]),
+        )
+
+    def _numbering(self, given: list[_Given], inventory: Inventory) -> list[Slot]:
         # slurmd pads the mps and shard lists with the GPUs that are not shared, so one list
         # serves for all three.
-        possible = _possible_slots(gres, inventory, env)
-        numbering = _agreed(_that_fit(possible, given, inventory))
-    except Failure as error:
-        cause = str(error)
+        if self._gres is None:
+            return []
+        if self._gres.autodetect and inventory.unreadable and all(one.uuid for one in given):
+            return []  # there are many ways to place the others, and the job's UUIDs need none
+        possible = _possible_slots(self._gres, inventory, self._env)
+        return _agreed(_that_fit(possible, given, inventory))
 
-    slots: list[Slot] = []
-    doubts = []
-    for place, (position, uuid) in enumerate(given):
-        if uuid:
-            slot = _by_uuid(uuid, inventory, gres)
-            listed = next((s for s in numbering if s.uuid and s.uuid == slot.uuid), None)
-            slot = listed or replace(slot, position=place if position is None else position)
-        elif position is not None and position < len(numbering):
-            slot = numbering[position]
-        else:
-            continue
-        if slot.doubt:
-            doubts.append(f"Slurm's GPU {slot.position} can't be identified: {slot.doubt}.")
-        elif slot.gpu and slot not in slots:
-            slots.append(slot)
-    numbers = [str(position) for position, uuid in given if not uuid]
-    if cause and numbers:
-        which = f"GPU{'s' * (len(numbers) > 1)} {','.join(numbers)}"
-        doubts.append(f"Slurm's {which} can't be identified: {cause}.")
-    return Allocation(slots, numbering, [printable(doubt) for doubt in doubts])
+
+def _place(at: int, given: _Given) -> int:
+    return at if given.position is None else given.position
+
+
+def _with_own(numbering: list[Slot], positions: list[int], own: dict[int, Slot]) -> list[Slot]:
+    """Slurm's pairs of position and UUID hold, also where the files say nothing of the others."""
+    whole = numbering + [Slot(n) for n in range(len(numbering), max(positions, default=-1) + 1)]
+    for position in own.keys() & positions:
+        slot = own[position]
+        is_there = slot.file and os.path.exists(slot.file)  # else it tells a task nothing
+        whole[position] = replace(slot, position=position, file=slot.file if is_there else None)
+    return whole
 
 
 def _given(job: Job) -> list[_Given]:
     numbers = job.gpus.split(",") if job.gpus else []
-    if not all(re.fullmatch(r"[0-9]{1,6}", number) for number in numbers):
+    if not all(re.fullmatch(_NUMBER, number) for number in numbers):
         raise Failure(f"SLURM_JOB_GPUS is '{printable(job.gpus, 80)}', not a list of numbers")
     # A number in CUDA_VISIBLE_DEVICES adds nothing, and inside a cgroup it means something else.
     names = job.cuda_visible_devices.split(",")
