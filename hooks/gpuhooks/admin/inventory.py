@@ -42,7 +42,7 @@ def _simulation(
     if not config.simulate:
         return None
     folder = layout.simulator if has_simulator(layout.simulator) and os.geteuid() == 0 else spare
-    return Simulation(folder, layout.node, config.simulate.gpus, config.simulate.minors)
+    return config.simulate.at(folder, layout.node)
 
 
 def read_saved(path: str) -> Inventory:

@@ -10,6 +10,7 @@ import shutil
 from dataclasses import dataclass
 
 from gpuhooks.entry.main import STOP
+from gpuhooks.slurm.programs import SYSTEM_PATH
 from gpuhooks.system import files
 from gpuhooks.system.spawn import python_command
 
@@ -20,7 +21,6 @@ SLURM_KEYS = {
     "task-epilog": "TaskEpilog",
 }
 MARK = "# Written by `gpuhooks setup`. To change it, run that again."
-_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 _EPILOG = """\
     {test} || return 0
@@ -115,7 +115,7 @@ class Written:
 def launcher(name: str, python: str, root: str, config: str | None, chained: str | None) -> str:
     command = '"$python" ' + shlex.join([*python_command()[1:], name.replace("-", "_")])
     slurm = shutil.which("scancel")
-    path = shlex.quote(":".join(dict.fromkeys([*_SYSTEM_PATH, os.path.dirname(slurm or "/bin/")])))
+    path = shlex.quote(":".join(dict.fromkeys([*SYSTEM_PATH, os.path.dirname(slurm or "/bin/")])))
     body = {
         "prolog": _PROLOG.format(test=_HAS_GPUS, path=path, command=command),
         "epilog": _EPILOG.format(test=_HAS_CLAIM, path=path, command=command),

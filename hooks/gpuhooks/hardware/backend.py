@@ -114,6 +114,9 @@ class Backend(Protocol):
     def device_at(self, index: int) -> tuple[str, Device]:
         """With its UUID. This is much cheaper than an inventory."""
 
+    def expect(self, uuid: str, index: int | None) -> None:
+        """Have `device` look at this index first, so that it need touch no other GPU."""
+
     def device(self, uuid: str) -> Device: ...
 
     def forget(self, uuid: str) -> None:

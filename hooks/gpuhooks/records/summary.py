@@ -85,6 +85,12 @@ class GpuRecord:
     baseline: str | None = None
     timeline: list[InForce] = field(default_factory=list)  # empty in a record of version 0.1
     vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
+    shareable: bool = False  # it may be offered as shards, and only Slurm knows the job's number
+    # Why it is not known which GPU this is. `uuid` is then only a key, such as `slurm-3`, and
+    # `nvml_index` is Slurm's position.
+    unidentified: str | None = None
+    late_start_s: float = 0  # since the record's start, if it or its counter answered only then
+    late_end_s: float = 0  # since the record's end, if its counter answered only then
 
 
 @dataclass

@@ -44,6 +44,10 @@ class Deadline:
         """A deadline for one step, which leaves the rest of the time to the steps after it."""
         return Deadline(self.left() * fraction)
 
+    def within(self, seconds: float) -> Deadline:
+        """For a wait that has a reason of its own to end after `seconds`."""
+        return Deadline(min(seconds, self.left()))
+
     def poll(self, ready: Callable[[], bool], every: float = 0.005) -> bool:
         pause = every / 32  # most waits are for a lock that is held for under a millisecond
         while not ready():
@@ -95,6 +99,18 @@ _unfinished: set[Call[Any]] = set()
 
 def any_call_is_unfinished() -> bool:
     return bool(_unfinished)
+
+
+def wait_for_most(calls: Iterable[Call[Any]], deadline: Deadline, lag_s: float = 1.0) -> None:
+    """Wait for all the calls, but not for one that lags `lag_s` behind the last to finish.
+
+    While none has finished it is the driver that is slow, and that is waited for.
+    """
+    waiting, patience = list(calls), deadline
+    while waiting and patience.left():
+        waiting[0].done(patience.within(0.02))
+        if len(unfinished := [call for call in waiting if not call.done()]) < len(waiting):
+            waiting, patience = unfinished, deadline.within(lag_s)
 
 
 def calls_for(work: Callable[[K], T], keys: Iterable[K]) -> dict[K, Call[T]]:

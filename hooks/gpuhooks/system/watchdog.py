@@ -17,7 +17,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Crashed, is_a_bug, report_crash
 from gpuhooks.system.layout import Layout
 
-_DEFAULT_DEADLINE_S = 10.0
+_DEFAULT_DEADLINE_S = 60.0
 _GRACE_S = 0.3
 _TRIES = 2
 

@@ -6,7 +6,14 @@ import contextlib
 import threading
 
 from gpuhooks.hardware.device import Gpu, Inventory, Simulation
-from gpuhooks.hardware.errors import Disconnected, DriverError, NoDriver, NotInstalled
+from gpuhooks.hardware.errors import (
+    Disconnected,
+    DriverError,
+    NoDriver,
+    NotFound,
+    NotInstalled,
+    Rejected,
+)
 from gpuhooks.hardware.nvidia import nvml
 from gpuhooks.hardware.nvidia.device import NvidiaDevice
 from gpuhooks.system.deadline import Call, Deadline, calls_for
@@ -23,6 +30,7 @@ class NvidiaBackend:
         self._connecting = threading.Lock()
         self._session: nvml.Session | None = None
         self._devices: dict[str, NvidiaDevice] = {}
+        self._indices: dict[str, int | None] = {}
 
     def _connect(self) -> nvml.Session:
         with self._connecting:
@@ -80,6 +88,9 @@ class NvidiaBackend:
         device = self._at(index)
         return device.call("GetUUID"), device
 
+    def expect(self, uuid: str, index: int | None) -> None:
+        self._indices[uuid] = index
+
     def device(self, uuid: str) -> NvidiaDevice:
         session = self._connect()
         if (device := self._devices.get(uuid)) and device.session.is_open:
@@ -95,7 +106,13 @@ class NvidiaBackend:
 
     def _find(self, uuid: str) -> NvidiaDevice:
         session = self._connect()
+        if (expected := self._indices.get(uuid)) is not None:
+            with contextlib.suppress(Rejected, NotFound):  # the GPUs have been numbered anew
+                found, device = self.device_at(expected)
+                if found == uuid:
+                    return device
         try:
+            # This attaches, and so waits for, every GPU that it passes on its way.
             return NvidiaDevice(nvml.call("nvmlDeviceGetHandleByUUID", uuid), session)
         except DriverError:
             # That call fails for every GPU once any one has fallen off the bus.

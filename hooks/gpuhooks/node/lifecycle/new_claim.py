@@ -35,6 +35,7 @@ def claim_and_draft(
         claim.gpus.append(claimed := _claimed(hook, plan, gpu_plan, slots))
         if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings) and not config.all_off:
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
+            summary.gpus[-1].shareable = claimed.shareable and not job.gres_mps
             claimed.recorded = True
     if config.all_off or not (summary.gpus or summary.notes or summary.refusals):
         return claim, None
