@@ -7,7 +7,7 @@ version: 1
 mode: observe
 
 # The commented values in this part are the defaults.
-#deadline: 10s              # for each hook
+#deadline: 60s              # for each hook
 #summary: always            # at the end of a job's output: always | findings | never
 #drain_unrestored: false    # drain the node if a GPU can't be put back
 #kill_leftovers: false      # kill an ended job's processes that are still on its GPUs

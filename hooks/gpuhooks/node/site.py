@@ -15,6 +15,8 @@ from gpuhooks.system.layout import Layout
 if TYPE_CHECKING:
     from gpuhooks.policy.config import Config
 
+_LOOK_UP_S = 1.0  # after that, the last gid that was found stands in
+
 
 @dataclass
 class Site:
@@ -87,7 +89,7 @@ def admin_gid(config: Config) -> int | None:
             return None
 
     try:
-        return Call(look_up).result(Deadline(config.deadline_s / 10))
+        return Call(look_up).result(Deadline(_LOOK_UP_S))
     except TimedOut:
         return None
 
