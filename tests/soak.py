@@ -27,7 +27,7 @@ COMMENTS = (
     "",
     "gpu-clock=1320",
     "gpu-clock=900-1200 gpu-power=300",
-    "gpu-mem-clock=1593 gpu-compute-mode=exclusive",
+    "gpu-mem-clock=high gpu-compute-mode=exclusive",
     "gpu-power=250 gpu-optional",
     "gpu-mps",
     "gpu-power=900",

@@ -68,7 +68,7 @@ def in_the_shape_of(recorded, answer):
 def test_the_simulator_gives_the_recorded_values_and_errors(h100, load):
     sim, device = h100
     if load == "matmul":
-        sim.save_load(0, Load(1, "matmul", 5190, time.monotonic()))
+        sim.save_load(0, Load(1, "matmul", 5190, time.monotonic() - 1))
     for name, (function, arguments) in GETTERS.items():
         recorded = CALLS[load][name]
         try:

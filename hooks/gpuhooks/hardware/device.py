@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from gpuhooks.system.data import dataclass, field
 
-MAX_MEMORY_MIB = 2**24  # a driver that says more is wrong
+# A driver that says more is wrong.
+MAX_MEMORY_MIB, MAX_POWER_W, MAX_SM_MHZ, MAX_MEM_MHZ = 2**22, 20_000, 6000, 30_000
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,23 @@ class MigDevice:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What a model's readings mean, and what it can't do although its driver agrees to it."""
+
+    energy_covers: str = "board"  # or "module", which has the CPU too; power is the board's
+    power_is_mean: bool = False  # over the last second, and not of one instant
+    memory_is_shared: bool = False  # the OS keeps pages in it, which count as used
+    mem_clock_is_fixed: bool = False
+
+
+@dataclass(frozen=True)
 class Gpu:
     """One row of `gpuhooks devices --json`. None or an empty list: the driver would not say."""
 
     nvml_index: int
     minor: int | None
     uuid: str
-    device_id: str  # device then vendor: 0x233010DE
+    device_id: str | None  # device then vendor: 0x233010DE
     name: str
     subsystem_id: str | None = None  # packed like device_id
     pci_bus_id: str | None = None
@@ -39,6 +50,11 @@ class Gpu:
     driver_version: str | None = None
     vbios_version: str | None = None
     vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
+    # The fields of Traits.
+    energy_covers: str = "board"
+    power_is_mean: bool = False
+    memory_is_shared: bool = False
+    mem_clock_is_fixed: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,10 @@ class NotFound(DriverError):
     """There is no such thing at the moment, such as a slice or a sample."""
 
 
+class Impossible(DriverError):
+    """The driver reported success, with an answer that no GPU can give."""
+
+
 class Lost(DriverError):
     """The GPU has fallen off the bus, or needs a reset."""
 

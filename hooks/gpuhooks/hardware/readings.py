@@ -6,17 +6,19 @@ import enum
 from collections.abc import Sequence
 from typing import Protocol
 
-from gpuhooks.hardware.device import MAX_MEMORY_MIB
+from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_MEMORY_MIB, MAX_POWER_W, MAX_SM_MHZ, Traits
 
 Values = dict[str, "float | None"]  # by column of samples.csv
 Memory = dict[int, "int | None"]  # MiB, by PID
 
 # A failing driver can answer 2**32 - 1, and call that a success. Nothing is below zero either.
 _HIGHEST = {
-    "power_w": 20_000,
+    "power_w": MAX_POWER_W,
     "memory_used_mib": MAX_MEMORY_MIB,
-    **dict.fromkeys(("gpu_temp_c", "mem_temp_c"), 200),
-    **dict.fromkeys(("sm_clock_mhz", "mem_clock_mhz"), 50_000),
+    **dict.fromkeys(("gpu_temp_c", "mem_temp_c"), 150),
+    "sm_clock_mhz": MAX_SM_MHZ,
+    "mem_clock_mhz": MAX_MEM_MHZ,
+    "event_reasons": 0xFFF,
     **dict.fromkeys(("util_pct", "mem_util_pct", "enc_pct", "dec_pct", "jpg_pct", "ofa_pct"), 100),
     **dict.fromkeys(("sm_active_pct", "tensor_active_pct", "dram_active_pct"), 100),
 }
@@ -51,17 +53,22 @@ class Slice(Protocol):
 class Reading:
     """Of a GPU, or of one slice. With no `values` it is no sample, and only brings news."""
 
+    traits = Traits()
+    module_power_w: float | None = None  # of the board and its CPU, where they are one module
     # The same object until the list is read again. None: there is no list to be had.
     process_memory_mib: Memory | None = None
     # The dear calls (milliseconds, where the rest take microseconds) are not made every tick.
     energy_mj: int | None = None
-    power_limit_w: float | None = None
-    process_util_pct: dict[int, float] | None = None  # since the last such reading
+    power_limit_w: float | None = None  # as it is set
+    enforced_limit_w: float | None = None  # lower, if a BMC or the like holds the GPU down
+    process_util_asked = False
+    # Since it was last asked for. A process that is not in it was idle. None: unknown.
+    process_util_pct: dict[int, float] | None = None
     is_cut = False  # the counter and the processes' utilisation were asked for together
     slices: Sequence[tuple[Slice, Reading]] = ()
     xids: Sequence[tuple[int, int | None]] = ()
     ecc_errors = 0
-    errors: tuple[str, ...] = ()
+    errors: tuple[str, ...] = ()  # only what an admin should act on
 
     def __init__(self, values: Values) -> None:
         self.values = values

@@ -22,7 +22,7 @@ class DeviceId:
     subsystem: int | None = None
 
     def matches(self, gpu: Gpu) -> bool:
-        if self.device != int(gpu.device_id, 16):
+        if gpu.device_id is None or self.device != int(gpu.device_id, 16):
             return False
         if self.subsystem is None:
             return True

@@ -24,7 +24,12 @@ def fit(setting: str, value: Value, gpu: Gpu, limit: Limit = None) -> ClockRange
             raise Unmet(f"the allowed compute mode is {limit[0]}")
         return value
     supported = gpu.sm_clocks_mhz if setting == "clock" else gpu.mem_clocks_mhz
-    return _fit_clock(value, sorted(supported), gpu.name, limit)
+    fitted = _fit_clock(value, sorted(supported), gpu.name, limit)
+    top = max(supported, default=None)
+    if setting == "mem_clock" and gpu.mem_clock_is_fixed and fitted.max_mhz != top:
+        stays = f", which stays at {top} MHz" if top else ""
+        raise Unmet(f"{gpu.name} can't change its memory clock{stays}")
+    return fitted
 
 
 def was_snapped(value: Value, fitted: object) -> bool:

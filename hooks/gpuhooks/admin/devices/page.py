@@ -16,7 +16,7 @@ def gpu_table(gpus: Sequence[Gpu]) -> list[str]:
                 str(gpu.nvml_index),
                 "-" if gpu.minor is None else str(gpu.minor),
                 gpu.pci_bus_id or "-",
-                gpu.device_id + (f":{gpu.subsystem_id}" if gpu.subsystem_id else ""),
+                (gpu.device_id or "-") + (f":{gpu.subsystem_id}" if gpu.subsystem_id else ""),
                 _mib(gpu.memory_mib),
                 {None: "-", False: "off", True: "on"}[gpu.mig_enabled],
                 gpu.uuid,

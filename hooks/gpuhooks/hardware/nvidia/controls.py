@@ -6,14 +6,16 @@ import contextlib
 import functools
 
 from gpuhooks.hardware.backend import Control, ControlValue, SettingValue, Writer
-from gpuhooks.hardware.device import ClockRange
+from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_POWER_W, MAX_SM_MHZ, ClockRange
 from gpuhooks.hardware.errors import NotSupported
-from gpuhooks.hardware.nvidia.nvml import GRAPHICS_CLOCK, MEMORY_CLOCK, Handle, optional
+from gpuhooks.hardware.nvidia.nvml import GRAPHICS_CLOCK, MEMORY_CLOCK, Handle, number, optional
+from gpuhooks.system.deadline import Deadline
 
 COMPUTE_MODES = {"default": 0, "exclusive": 3}
 _PERSISTENCE, _POWER_LIMIT, _COMPUTE_MODE = "persistence_mode", "power_limit", "compute_mode"
 _GPU_LOCK, _MEMORY_LOCK = "gpu_locked_clocks", "memory_locked_clocks"
 _APPLICATION_CLOCKS = "application_clocks"
+_SETTLE_S = 1  # a change of clock takes up to half of that
 
 
 def of(gpu: Handle) -> dict[str, Control]:
@@ -30,19 +32,19 @@ def of(gpu: Handle) -> dict[str, Control]:
         _POWER_LIMIT: Control(
             ("power",),
             write=lambda value: gpu.call("SetPowerManagementLimit", round(value[0] * 1000)),
-            read=lambda: [gpu.call("GetPowerManagementLimit") / 1000],
-            default=lambda: [gpu.call("GetPowerManagementDefaultLimit") / 1000],
+            read=lambda: [power_limit_w(gpu)],
+            default=lambda: [power_limit_w(gpu, "PowerManagementDefaultLimit")],
         ),
         _COMPUTE_MODE: Control(
             ("compute_mode",),
             write=lambda value: gpu.call("SetComputeMode", int(value[0])),
-            read=lambda: [gpu.call("GetComputeMode")],
+            read=lambda: [gpu.need("ComputeMode", 0, 3)],
             default=lambda: [COMPUTE_MODES["default"]],
         ),
         _PERSISTENCE: Control(
             ("persistence",),
             write=lambda value: gpu.call("SetPersistenceMode", int(value[0])),
-            read=lambda: [gpu.call("GetPersistenceMode")],
+            read=lambda: [gpu.need("PersistenceMode", 0, 1)],
             default=None,
             unreadable_after=[0],  # turning it off can void the handle
         ),
@@ -75,18 +77,41 @@ def _apply_application_clock(
 ) -> tuple[ClockRange, str]:
     """Application clocks come as a pair, and take no range."""
     pair = writer.in_use(_APPLICATION_CLOCKS) or writer.before(_APPLICATION_CLOCKS)
-    mem_mhz, sm_mhz = map(int, pair or _application_clocks(gpu))
+    pair = pair or _application_clocks(gpu)
+    mem_mhz, sm_mhz = map(int, pair)
     if setting == "clock":
         sm_mhz = mhz
     else:
         mem_mhz = mhz
         sm_mhz = min(sm_clocks(gpu, mem_mhz) or [sm_mhz], key=lambda near: abs(near - sm_mhz))
     writer.put(_APPLICATION_CLOCKS, [mem_mhz, sm_mhz])
+    if setting == "mem_clock" and not Deadline(_SETTLE_S).poll(lambda: _obeys(gpu, mhz), 0.05):
+        writer.put(_APPLICATION_CLOCKS, pair)
+        raise NotSupported(
+            f"the driver accepts a memory clock of {mhz} MHz, but the GPU ignores it"
+        )
     return ClockRange(mhz, mhz), _APPLICATION_CLOCKS
 
 
+def _obeys(gpu: Handle, mem_mhz: int) -> bool:
+    """An idle GPU may go below its application clock, but not above."""
+    return (number(gpu.get("ClockInfo", MEMORY_CLOCK), 0, MAX_MEM_MHZ) or 0) <= mem_mhz * 1.02
+
+
+def power_limit_w(gpu: Handle, getter: str = "PowerManagementLimit") -> float:
+    """A limit that the setter would not take could never be put back."""
+    low, high = gpu.power_range_w() or (0, 0)
+    low, high = (low, high) if low < high else (1, MAX_POWER_W)
+    return gpu.need(getter, round(low * 1000), round(high * 1000)) / 1000
+
+
+def mem_clocks(gpu: Handle) -> list[int]:
+    return sorted({mhz for mhz in gpu.get("SupportedMemoryClocks") or () if 0 < mhz <= MAX_MEM_MHZ})
+
+
 def sm_clocks(gpu: Handle, mem_mhz: int) -> list[int]:
-    return sorted(set(gpu.get("SupportedGraphicsClocks", mem_mhz) or []))
+    listed = gpu.get("SupportedGraphicsClocks", mem_mhz) or ()
+    return sorted({mhz for mhz in listed if 0 < mhz <= MAX_SM_MHZ})
 
 
 def _lock(gpu: Handle, what: str, value: ControlValue) -> None:
@@ -99,8 +124,11 @@ def _lock(gpu: Handle, what: str, value: ControlValue) -> None:
 
 def _application_clocks(gpu: Handle, *, default: bool = False) -> ControlValue:
     """Memory first, as the setter takes them."""
-    name = "GetDefaultApplicationsClock" if default else "GetApplicationsClock"
-    return [gpu.call(name, MEMORY_CLOCK), gpu.call(name, GRAPHICS_CLOCK)]
+    name = "DefaultApplicationsClock" if default else "ApplicationsClock"
+    return [
+        gpu.need(name, 1, MAX_MEM_MHZ, MEMORY_CLOCK),
+        gpu.need(name, 1, MAX_SM_MHZ, GRAPHICS_CLOCK),
+    ]
 
 
 def _set_application_clocks(gpu: Handle, value: ControlValue) -> None:

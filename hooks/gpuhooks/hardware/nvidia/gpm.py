@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 
-from gpuhooks.hardware.errors import DriverError, NotFound, Rejected
+from gpuhooks.hardware.errors import DriverError
 from gpuhooks.hardware.nvidia.nvml import Handle, call, optional, pynvml
 
 METRICS = {"sm_active_pct": 2, "tensor_active_pct": 5, "dram_active_pct": 10}
@@ -46,7 +46,7 @@ class Gpm:
             if before is None:
                 return
             call("nvmlGpmMetricsGet", self._query)
-        except (Rejected, NotFound):
+        except DriverError:  # NO_DATA is routine, and the other readings tell of a lost GPU
             return
         for column, metric in self._metrics:
             if metric.nvmlReturn == 0 and math.isfinite(metric.value):  # an H100 does answer NaN

@@ -6,11 +6,12 @@ import contextlib
 from typing import Any
 
 from gpuhooks.hardware.errors import DriverError, NotSupported, Rejected
-from gpuhooks.hardware.nvidia.nvml import Handle, call
+from gpuhooks.hardware.nvidia.nvml import MAX_INSTANCE, Handle, call, number
 
 _XID_EVENT = 0x8
 _UNCORRECTED, _VOLATILE = 1, 0
-_NO_INSTANCE = 0xFFFFFFFF
+_LAST_XID = 999  # NVML's own, for one that it does not know
+_MAX_ECC_ERRORS = 2**30
 _MAX_EVENTS = 64  # at a time: a sick GPU can raise them without end
 
 
@@ -18,7 +19,8 @@ class NvidiaHealth:
     def __init__(self, device: Handle) -> None:
         self._device = device
         self._events: Any = None
-        self._has_ecc, self._ecc_errors = True, None
+        self._has_ecc = True
+        self._ecc_errors: int | None = None
         try:
             self._events = call("nvmlEventSetCreate")
             device.call("RegisterEvents", _XID_EVENT, self._events)
@@ -27,22 +29,22 @@ class NvidiaHealth:
 
     def new_xids(self) -> list[tuple[int, int | None]]:
         found: list[tuple[int, int | None]] = []
-        while self._is_listening() and len(found) < _MAX_EVENTS:
+        for _ in range(_MAX_EVENTS if self._is_listening() else 0):
             try:
                 event = call("nvmlEventSetWait_v2", self._events, 0)
             except DriverError as error:  # a timeout is routine
                 if isinstance(error, NotSupported):
                     self.close()
                 break
-            instance = None if event.gpuInstanceId == _NO_INSTANCE else event.gpuInstanceId
-            found.append((event.eventData, instance))
+            if number(event.eventData, 1, _LAST_XID):
+                found.append((event.eventData, number(event.gpuInstanceId, 0, MAX_INSTANCE)))
         return found
 
     def new_ecc_errors(self) -> int:
         if not (self._has_ecc and self._device.session.is_open):
             return 0
         try:
-            count = self._device.call("GetTotalEccErrors", _UNCORRECTED, _VOLATILE)
+            count = self._device.need("TotalEccErrors", 0, _MAX_ECC_ERRORS, _UNCORRECTED, _VOLATILE)
         except DriverError as error:
             self._has_ecc = not isinstance(error, Rejected)
             return 0

@@ -7,12 +7,25 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuhooks.hardware.errors import Disconnected, DriverError, NotFound, NotSupported, Rejected
+from gpuhooks.hardware.device import MAX_POWER_W, Traits
+from gpuhooks.hardware.errors import (
+    Disconnected,
+    DriverError,
+    Lost,
+    NotFound,
+    NotSupported,
+    Rejected,
+)
 from gpuhooks.hardware.nvidia import gpm, nvml, processes
 from gpuhooks.hardware.nvidia.nvml import Handle, optional, pynvml
 from gpuhooks.hardware.readings import Memory, Reading, forget_impossible
 
-_MEMORY_TEMPERATURE_FIELD = (82,)
+# The memory's temperature, then the module's mean and instant power.
+_BOARD_FIELDS = (82,)
+_MODULE_FIELDS = (82, (185, 1), (186, 1))
+_FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+_PEAK = 3  # times its highest limit is more than a GPU draws, even for an instant
+_COUNTER_SLACK_S = 60  # the longest interval, by which a tick's time can be out of date
 _ENGINES = {
     "enc_pct": "EncoderUtilization",
     "dec_pct": "DecoderUtilization",
@@ -32,21 +45,26 @@ class _Source:
         self.device = device
         self.gpm: gpm.Gpm | None = None
         self._bound: dict[tuple[Any, ...], Callable[[], Any]] = {}
+        self._total_mib: int | None = None
+        self.failure: DriverError | None = None  # this tick's first
         self._used: int | None = None
         self._listed_at_used: int | None = None
+        self._computing: Memory | None = None
         self._processes: Memory | None = None
 
     def _get(self, *call: Any) -> Any:
-        """None where there is no such value. What is not supported is not asked for again."""
+        """None however it fails, bar a lost GPU. What is not supported is not asked for again."""
         try:
             # Bound once, since the layers between here and the binding cost as much as it does.
             return (self._bound.get(call) or self._bind(call))()
-        except pynvml.NVMLError as cause:
+        except nvml.FAILURES as cause:
             error = nvml.error_for(f"nvmlDeviceGet{call[0]}", cause)
+        if isinstance(error, Lost):
+            raise error
         if isinstance(error, NotSupported):
             self._bound[call] = _nothing
         elif not isinstance(error, (Rejected, NotFound)):
-            raise error
+            self.failure = self.failure or error
         return None
 
     def _bind(self, call: tuple[Any, ...]) -> Callable[[], Any]:
@@ -59,15 +77,23 @@ class _Source:
         # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
         memory = self._get("MemoryInfo", pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
         if memory:
-            self._used = memory.used
-            reading.values["memory_used_mib"] = nvml.mib(memory.used)
+            self._total_mib = nvml.mib(memory.total)
+            used_mib = reading.values["memory_used_mib"] = nvml.mib(memory.used, self._total_mib)
+            self._used = None if used_mib is None else memory.used
 
     def _list_processes(self, reading: Reading) -> None:
-        """The lists cost more than all of dmon's columns, and change only when the memory does."""
-        if self._used is None or self._used != self._listed_at_used:
-            found = processes.memory_mib(self._get)
-            self._listed_at_used = self._used
-            self._processes = self._processes if found == self._processes else found
+        """The lists cost more than all of dmon's columns, so two of them wait for a change.
+
+        The memory does not show every change: one program can follow another of the same size.
+        """
+        is_same = self._used is not None and self._used == self._listed_at_used
+        if not is_same or self._processes != {}:
+            lists = (processes.listed(self._get, k, self._total_mib) for k in processes.KINDS)
+            computing = next(lists)
+            if not is_same or computing != self._computing:
+                found = processes.merged(computing, *lists)
+                self._listed_at_used, self._computing = self._used, computing
+                self._processes = self._processes if found == self._processes else found
         reading.process_memory_mib = self._processes
 
 
@@ -76,10 +102,9 @@ class Slice(_Source):
 
     def __init__(self, device: Handle) -> None:
         super().__init__(device)
-        self.uuid: str = device.call("GetUUID")
-        self.gpu_instance_id: int = device.call("GetGpuInstanceId")
-        memory = self._get("MemoryInfo")
-        self.memory_total_mib: int | None = nvml.mib(memory.total) if memory else None
+        self.uuid = device.uuid()
+        self.gpu_instance_id = device.need("GpuInstanceId", 0, nvml.MAX_INSTANCE)
+        self.memory_total_mib = device.memory_total_mib()
 
     def read(self, now: float) -> Reading:
         reading = Reading({})
@@ -98,28 +123,44 @@ class NvidiaTelemetry(_Source):
         self._slices: list[Slice] = []
         self._now, self._has_process_util = 0.0, True
         self._util_since_us = time.time_ns() // 1000
+        self._was_idle = True  # at every tick since the processes' utilisation was last read
+        self._traits: Traits | None = None
+        self._highest_w: float = MAX_POWER_W
+        self._counted: tuple[int, float, float] | None = None  # with its tick and the real time
         self._parts = (
-            self._power, self._utilization, self._clocks, self._temperatures, self._memory,
-            self._engines, self._list_processes, self._activity,
+            self._model, self._power, self._utilization, self._clocks, self._temperatures,
+            self._memory, self._engines, self._list_processes, self._activity,
         )  # fmt: skip
 
     def read(self, now: float, *, relist: bool = True) -> Reading:
         if not self.device.session.is_open:
             raise Disconnected("the driver was reloaded")
+        self.failure = None
         reading, self._now = Reading({}), now
         for source in (self, *self._slices) if relist else ():
             source._listed_at_used = None
-        _fill(reading, self._parts)
-        forget_impossible(reading.values)
-        if reading.errors and all(value is None for value in reading.values.values()):
-            raise DriverError(reading.errors[0])
+        self._fill(reading, self._parts)
+        values = reading.values
+        forget_impossible(values)
+        if self.failure and all(value is None for value in values.values()):
+            raise self.failure
+        self._was_idle &= values.get("util_pct") == 0 and not values.get("sm_active_pct")
         return reading
 
     def add_counters(self, reading: Reading) -> None:
-        _fill(reading, [self._counters])
+        self._fill(reading, [self._model, self._counters])
 
     def add_process_util(self, reading: Reading) -> None:
-        _fill(reading, [self._process_util])
+        self._fill(reading, [self._process_util])
+
+    def _fill(self, reading: Reading, parts: Iterable[Callable[[Reading], None]]) -> None:
+        for part in parts:
+            try:
+                part(reading)
+            except DriverError as error:
+                self.failure = self.failure or error
+                if isinstance(error, Lost) and not reading.errors:
+                    reading.errors = (str(error),)
 
     def close(self) -> None:
         for source in (self, *self._slices):
@@ -127,9 +168,18 @@ class NvidiaTelemetry(_Source):
                 source.gpm.free()
         self.gpm, self._slices, self._probed = None, [], False
 
+    def _model(self, reading: Reading) -> None:
+        if self._traits is None:
+            device = self.device
+            name, device_id = nvml.text(device.get("Name")), nvml.device_id(device.get("PciInfo"))
+            low, high = device.power_range_w() or (0, 0)
+            self._highest_w = min(MAX_POWER_W, _PEAK * high) if low < high else MAX_POWER_W
+            self._traits = nvml.traits_of(name, device_id)
+        reading.traits = self._traits
+
     def _power(self, reading: Reading) -> None:
-        milliwatts = self._get("PowerUsage")
-        reading.values["power_w"] = None if milliwatts is None else round(milliwatts / 1000, 1)
+        watts = nvml.watts(self._get("PowerUsage"), self._highest_w)
+        reading.values["power_w"] = watts and round(watts, 1)
 
     def _utilization(self, reading: Reading) -> None:
         if rates := self._get("UtilizationRates"):
@@ -148,9 +198,14 @@ class NvidiaTelemetry(_Source):
         if celsius is None:
             celsius = self._get("TemperatureV", 0)
         reading.values["gpu_temp_c"] = celsius
-        fields = self._get("FieldValues", _MEMORY_TEMPERATURE_FIELD)
-        if fields and (field := fields[0]).nvmlReturn == 0:
-            reading.values["mem_temp_c"] = field.value.uiVal or None  # 0: there is no sensor
+        is_module = reading.traits.energy_covers == "module"
+        if fields := self._get("FieldValues", _MODULE_FIELDS if is_module else _BOARD_FIELDS):
+            celsius, *module_mw = map(_value_of, fields)
+            reading.values["mem_temp_c"] = celsius or None  # 0: there is no sensor
+            for milliwatts in module_mw:
+                if watts := nvml.watts(milliwatts, self._highest_w):
+                    reading.module_power_w = round(watts, 1)
+                    break
 
     def _engines(self, reading: Reading) -> None:
         for column, name in _ENGINES.items():
@@ -167,7 +222,7 @@ class NvidiaTelemetry(_Source):
 
     def _probe(self) -> None:
         device = self.device
-        slices = [Slice(handle) for handle in device.mig_handles() or ()]
+        slices = [Slice(handle) for handle in device.mig()[1]]
         if self._may_use_gpm and gpm.is_supported(device):
             self.gpm = None if slices else optional(lambda: gpm.Gpm(device))
             for part in slices:
@@ -184,28 +239,45 @@ class NvidiaTelemetry(_Source):
             self.close()
 
     def _counters(self, reading: Reading) -> None:
-        reading.energy_mj = nvml.counter(self._get("TotalEnergyConsumption"))
-        reading.power_limit_w = nvml.thousandths(self._get("PowerManagementLimit"))
+        reading.energy_mj = self._energy_mj()
+        reading.power_limit_w = nvml.watts(self._get("PowerManagementLimit"), self._highest_w)
+        reading.enforced_limit_w = nvml.watts(self._get("EnforcedPowerLimit"), self._highest_w)
+
+    def _energy_mj(self) -> int | None:
+        """A leap is impossible. A fall is a restart of the counter, if it is so twice."""
+        for is_second in (False, True):
+            if (counted := nvml.counter(self._get("TotalEnergyConsumption"))) is None:
+                return None
+            before, tick, real = self._counted or (counted, self._now, time.monotonic())
+            span_s = max(self._now - tick, time.monotonic() - real) + _COUNTER_SLACK_S
+            if counted - before <= self._highest_w * 1000 * span_s and (
+                is_second or counted >= before
+            ):
+                self._counted = counted, self._now, time.monotonic()
+                return counted
+        return None
 
     def _process_util(self, reading: Reading) -> None:
+        reading.process_util_asked = True
+        was_idle, self._was_idle = self._was_idle, True
         if not self._has_process_util:
             return
         # If the wall clock stepped back, the old mark would hide every new sample.
-        since = min(self._util_since_us, time.time_ns() // 1000)
+        now_us = time.time_ns() // 1000
+        since = min(self._util_since_us, now_us)
         try:
-            samples = self.device.call("GetProcessUtilization", since)
-        except Rejected as error:
-            self._has_process_util = not isinstance(error, NotSupported)
+            samples = processes.samples_since(self.device, since)
+        except NotSupported:
+            self._has_process_util = False
             return
-        except NotFound:  # routine: every process was idle
-            samples = []
-        self._util_since_us = max((s.timeStamp for s in samples), default=time.time_ns() // 1000)
-        reading.process_util_pct = {s.pid: s.smUtil for s in samples if s.pid and s.smUtil <= 100}
+        self._util_since_us = max(
+            (s.timeStamp for s in samples if s.timeStamp > since), default=now_us
+        )
+        if (utils := processes.utilization(samples, was_idle)) is not None:
+            reading.process_util_pct = {**utils}
 
 
-def _fill(reading: Reading, parts: Iterable[Callable[[Reading], None]]) -> None:
-    for part in parts:
-        try:
-            part(reading)
-        except DriverError as error:
-            reading.errors += (str(error),)
+def _value_of(field: Any) -> Any:
+    if field.nvmlReturn or field.valueType >= len(_FIELD_TYPES):
+        return None
+    return getattr(field.value, _FIELD_TYPES[field.valueType])

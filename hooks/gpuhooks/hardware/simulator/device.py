@@ -68,7 +68,7 @@ class SimulatedDevice:
 
     def shown(self) -> dict[str, float]:
         state = self.state
-        shown = physics.readings(self.model, state, self.loads())
+        shown = physics.readings(self.model, state, self.loads(), time.monotonic())
         if state.pinned and "processes" in state.pinned:
             shown["mem_used_mib"] = sum(self._pinned("processes").values())
         for name, text in (state.pinned or {}).items():
@@ -102,6 +102,24 @@ class SimulatedDevice:
         pinned = (self.state.pinned or {}).get("energy_mj")
         return int(pinned) if pinned else self.node.energy_mj(self.index)
 
+    def _power_mw(self, *, mean: bool, module: bool = False) -> float:
+        pinned = self.state.pinned or {}
+        if module and "module_power_mw" in pinned:
+            return float(pinned["module_power_mw"])
+        board = (
+            self.node.mean_power_mw(self.index) if mean and not pinned else self.shown()["power_mw"]
+        )
+        return board + module * self.model.cpu_w * 1000
+
+    def _field(self, number: int, scope: int) -> float | None:
+        if number == pynvml.NVML_FI_DEV_MEMORY_TEMP:
+            return self.shown()["temp_c"] + 3
+        mean = number == pynvml.NVML_FI_DEV_POWER_AVERAGE
+        is_power = self.model.power_is_mean if mean else number == pynvml.NVML_FI_DEV_POWER_INSTANT
+        if is_power and scope in ((0, 1) if self.model.cpu_w else (0,)):
+            return self._power_mw(mean=mean, module=scope == 1)
+        return None
+
     def _video_engine(self) -> tuple[int, int]:
         self._whole_gpu_only()
         return int((self.state.pinned or {}).get("video_util", 0)), 100_000
@@ -115,9 +133,10 @@ class SimulatedDevice:
     GetGpuInstanceId = _getter(lambda d: d.mig)
     GetComputeInstanceId = _getter(lambda d: 0)
     GetFanSpeed = _getter(lambda d: 30)
-    GetPowerUsage = _getter(lambda d: d.shown()["power_mw"])
+    GetPowerUsage = _getter(lambda d: d._power_mw(mean=d.model.power_is_mean))
     GetTotalEnergyConsumption = _getter(_energy)
-    GetPowerManagementLimit = GetEnforcedPowerLimit = _getter(lambda d: d.state.power_limit_mw)
+    GetPowerManagementLimit = _getter(lambda d: d.state.power_limit_mw)
+    GetEnforcedPowerLimit = _getter(lambda d: d.state.limit_mw)
     GetPowerManagementDefaultLimit = _getter(lambda d: d.model.power_limits_w[1] * 1000)
     GetPowerManagementLimitConstraints = _getter(
         lambda d: tuple(watts * 1000 for watts in d.model.power_limits_w)
@@ -174,9 +193,9 @@ class SimulatedDevice:
     def GetFieldValues(self, count: Any, reference: Any) -> None:
         for field in reference._obj:
             field.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
-            if field.fieldId == pynvml.NVML_FI_DEV_MEMORY_TEMP:
+            if (value := self._field(field.fieldId, field.scopeId)) is not None:
                 field.nvmlReturn, field.valueType = 0, pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
-                field.value.uiVal = round(self.shown()["temp_c"]) + 3
+                field.value.uiVal = round(value)
 
     def GetClockInfo(self, kind: Any, mhz: Any) -> None:
         mhz._obj.value = int(self.shown()["mem_mhz" if kind.value == 2 else "sm_mhz"])

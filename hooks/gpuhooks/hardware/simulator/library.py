@@ -20,6 +20,10 @@ from gpuhooks.hardware.simulator.node import Fault, Node, bus_id
 
 _Function = Callable[..., Any]
 _NO_ATTACH = 2
+_TAKE_A_HANDLE = (
+    "nvmlGpmQueryDeviceSupport", "nvmlGpmSampleGet", "nvmlGpmMigSampleGet",
+    "nvmlDeviceRegisterEvents",
+)  # fmt: skip
 
 
 def install(simulation: Simulation) -> None:
@@ -38,6 +42,7 @@ class Library:
         self._attaching = [threading.Lock() for _ in node.cards]
         self.open_inits = 0
         self._reloads = 0
+        self._met: dict[str, int] = {}  # how many calls each fault has fitted
         self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
         self._event_sets: dict[int, list[int]] = {}  # the GPU, and how many Xids it has had
 
@@ -55,11 +60,15 @@ class Library:
                 if name == "nvmlErrorString":
                     return b"Error %d" % args[0]
                 self._check(name)
-                if own:
-                    self._inject(name, None)
+                if not own:
+                    self._on_device(name, on_device, *args)
+                elif "GetHandleBy" in name:  # these know which GPU is meant
                     own(self, *args)
                 else:
-                    self._on_device(name, on_device, *args)
+                    index = self._device(args[0]).index if name in _TAKE_A_HANDLE else None
+                    faults = self._inject(name, index)
+                    own(self, *args)
+                    _lie(faults, name, args)
             except Refused as refusal:
                 return refusal.code
             finally:
@@ -82,16 +91,22 @@ class Library:
         faults = self.node.faults().faults
         return [f for f in faults if f.gpu in (None, index) and fits(name, f.call)]
 
-    def _inject(self, name: str, index: int | None) -> bool:
-        """Fail, hang or dawdle as the faults say. False: pretend to succeed, and do nothing."""
-        faults = self._faults(name, index)
+    def _is_due(self, fault: Fault) -> bool:
+        key = repr(fault)
+        met = self._met[key] = self._met.get(key, 0) + 1
+        strikes, since = divmod(met, fault.every)
+        return not since and (fault.times is None or strikes <= fault.times)
+
+    def _inject(self, name: str, index: int | None) -> list[Fault]:
+        """Fail, hang or dawdle as the faults say. Return all that strike this call."""
+        faults = [fault for fault in self._faults(name, index) if self._is_due(fault)]
         for fault in faults:
             if fault.effect == "error":
                 raise Refused(fault.code)
             time.sleep(fault.seconds)
             while fault.effect == "hang" and fault in self._faults(name, index):
                 time.sleep(0.02)
-        return all(fault.effect != "ignore" for fault in faults)
+        return faults
 
     def _device(self, handle: Any) -> SimulatedDevice:
         return SimulatedDevice(self.node, *divmod(_address(handle) - 1, 8))
@@ -103,10 +118,12 @@ class Library:
         setter = timing.is_setter(name)
         if setter and not self.node.privileged:
             raise Refused(pynvml.NVML_ERROR_NO_PERMISSION)
-        if self._inject(name, device.index):
+        faults = self._inject(name, device.index)
+        if all(fault.effect != "ignore" for fault in faults):
             if setter:
                 kernel.spend(self.node, self.node.timing().setter_s)
             method(device, *args)
+            _lie(faults, name, args)
             if setter:
                 self.node.log("writes", device.index, name)
 
@@ -170,9 +187,7 @@ class Library:
         raise Refused(pynvml.NVML_ERROR_NOT_FOUND)
 
     def _nvmlGpmQueryDeviceSupport(self, handle: Any, support: Any) -> None:
-        device = self._device(handle)
-        self._inject("nvmlGpmQueryDeviceSupport", device.index)
-        support._obj.isSupportedDevice = device.model.gpm
+        support._obj.isSupportedDevice = self._device(handle).model.gpm
 
     def _nvmlGpmSampleAlloc(self, sample: Any) -> None:
         address = time.monotonic_ns()
@@ -185,7 +200,6 @@ class Library:
 
     def _nvmlGpmSampleGet(self, handle: Any, sample: Any, mig: int = 0) -> None:
         device = self._device(handle)
-        self._inject("nvmlGpmSampleGet", device.index)
         if not device.model.gpm or bool(mig) != bool(device.slices):
             raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
         self._gpm_samples[_address(sample)] = (_address(handle) + mig, time.monotonic())
@@ -204,7 +218,6 @@ class Library:
 
     def _nvmlDeviceRegisterEvents(self, handle: Any, kinds: Any, events: Any) -> None:
         device = self._device(handle)
-        self._inject("nvmlDeviceRegisterEvents", device.index)
         self._event_sets[_address(events)] += [device.index, len(device.state.xids or ())]
 
     def _nvmlEventSetWait_v2(self, events: Any, reference: Any, timeout_ms: Any) -> None:
@@ -229,6 +242,14 @@ class Library:
             name = {2: "sm_active", 5: "tensor_active", 10: "dram_bw"}.get(metric.metricId)
             metric.nvmlReturn = 0 if name else pynvml.NVML_ERROR_NOT_SUPPORTED
             metric.value = shown[name] if name else 0
+
+
+def _lie(faults: list[Fault], name: str, args: tuple[Any, ...]) -> None:
+    for fault in faults:
+        if fault.effect in ("wild", "garbled"):
+            from gpuhooks.hardware.simulator import lies
+
+            lies.tell(fault, name, args)
 
 
 def _address(pointer: Any) -> int:

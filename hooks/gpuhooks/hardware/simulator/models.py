@@ -25,6 +25,10 @@ class Model:
     matmul_w: float  # more again, at the top clock, were there no power limit
     unsupported: tuple[str, ...]  # parts of the names of the calls that answer NOT_SUPPORTED
     gpm: bool = False
+    power_is_mean: bool = False  # over the last second
+    mem_clock_is_fixed: bool = False  # it accepts an application memory clock, and stays put
+    cpu_w: float = 0  # on the same module, so in the energy counter and not in the board's power
+    os_pages_mib: int = 0  # that the OS keeps in a GPU whose memory is a NUMA node
 
 
 _BEFORE_AMPERE = ("MemoryLockedClocks", "Mig", "JpgUtil", "OfaUtil")
@@ -32,7 +36,14 @@ MODELS = {
     "h100": Model(
         "NVIDIA H100 80GB HBM3", 0x233010DE, 0x16C110DE, 81559, 480,
         range(345, 1981, 15), (2619, 1593), (200, 700), 80.0, 57.0, 1250.0,
-        unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True,
+        unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True, power_is_mean=True,
+        mem_clock_is_fixed=True,
+    ),
+    "gh200": Model(
+        "NVIDIA GH200 480GB", 0x234210DE, 0x180910DE, 97871, 600,
+        range(345, 1981, 15), (2619, 1593), (100, 900), 90.0, 57.0, 1250.0,
+        unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True, power_is_mean=True,
+        mem_clock_is_fixed=True, cpu_w=110.0, os_pages_mib=3000,
     ),
     "a100": Model(
         "NVIDIA A100-SXM4-40GB", 0x20B010DE, 0x134F10DE, 40960, 512,

@@ -24,10 +24,17 @@ _UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
 @dataclass
 class Fault:
     call: str  # a pattern for the C function's name, such as "*Set*"; or "attach"
-    effect: str  # error | hang (until the fault is lifted) | delay | ignore | missing
+    # error | hang (until the fault is lifted) | delay | ignore | missing
+    # | wild (numbers become `value`) | garbled (text is not UTF-8, and metrics are NaN)
+    effect: str
     gpu: int | None = None  # NVML index; None for all
     code: int = 999
     seconds: float = 0
+    value: int = 2**32 - 1
+    member: str | None = None  # of a structure; None for all
+    # Each process counts the calls that fit.
+    every: int = 1
+    times: int | None = None
 
 
 @dataclass
@@ -115,7 +122,7 @@ class Node:
             for index, card in enumerate(self.cards):
                 state = physics.default_state(card.model, time.monotonic())
                 state.persistence = int(self.simulation.persistence)
-                self._save(f"gpu{index}.json", state)
+                self._save_state(index, state, [])
                 self.publish(index, is_known=self.simulation.persistence)
             self._save("faults.json", Faults())
             for name in ("clients", "driver.lock", *(f"nvidia{minor}" for minor in self.minors)):
@@ -153,6 +160,12 @@ class Node:
     def state(self, index: int) -> State:
         return State(**json.loads(self._read(f"gpu{index}.json")))
 
+    def _save_state(self, index: int, state: State, trail: physics.Trail) -> None:
+        if self.cards[index].model.power_is_mean:
+            recent = [span for span in trail if span[1] > state.energy_at - physics.MEAN_S]
+            self._save(f"trail{index}.json", recent[-500:])
+        self._save(f"gpu{index}.json", {k: v for k, v in vars(state).items() if v is not None})
+
     def _read(self, name: str) -> bytes:
         """Only the node's maker writes these files, so they need none of the care that loads do."""
         fd = os.open(f"{self.folder}/{name}", os.O_RDONLY)
@@ -165,21 +178,28 @@ class Node:
     def changing(self, index: int) -> Iterator[State]:
         """Yield a GPU's state with its energy up to date, and save it afterwards."""
         with self._locked():
-            state = self._advanced(index)
+            state, trail = self._advanced(index)
             yield state
-            self._save(f"gpu{index}.json", state)
+            self._save_state(index, state, trail)
             for path, load in self._loads(index):
                 if load.end is not None and load.end <= state.energy_at:
                     files.remove(path)
 
-    def _advanced(self, index: int) -> State:
+    def _advanced(self, index: int) -> tuple[State, physics.Trail]:
         state, loads = self.state(index), [load for _, load in self._loads(index)]
-        physics.advance(self.cards[index].model, state, loads, time.monotonic())
-        return state
+        trail = []
+        with contextlib.suppress(FileNotFoundError):  # this model's power is instantaneous
+            saved = json.loads(self._read(f"trail{index}.json"))
+            trail = [span for span in saved if span[1] <= state.energy_at]
+        trail += physics.advance(self.cards[index].model, state, loads, time.monotonic())
+        return state, trail
+
+    def mean_power_mw(self, index: int) -> float:
+        return physics.mean_mw(self._advanced(index)[1])
 
     def energy_mj(self, index: int) -> int:
         if not self.privileged or not any(self._loads(index)):
-            return int(self._advanced(index).energy_mj)
+            return int(self._advanced(index)[0].energy_mj)
         with self.changing(index) as state:  # saved, so that a killed load can't take energy back
             return int(state.energy_mj)
 
@@ -193,7 +213,7 @@ class Node:
             path = f"{self.folder}/loads/{name}"
             with contextlib.suppress(OSError, ValueError):  # any user can write here
                 load = schema.loads(Load, files.read(path, 4096))
-                if load.end is None and not _has_memory(load.pid):
+                if load.end is None and not (load.outlives or _has_memory(load.pid)):
                     load.end = load.seen  # killed
                 if load.work in physics.WORK:
                     yield path, load
@@ -237,7 +257,8 @@ class Node:
     def unload(self, index: int) -> None:
         with self.changing(index) as state:
             fresh = physics.default_state(self.cards[index].model, state.energy_at)
-            vars(state).update(vars(fresh), persistence=state.persistence)
+            kept = {name: getattr(state, name) for name in physics.OUTLAST_UNLOAD}
+            vars(state).update(vars(fresh), **kept)
 
     def attach(self) -> int:
         """Keep every GPU loaded, as a monitor does, until the descriptor is closed."""

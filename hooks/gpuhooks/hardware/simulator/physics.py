@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from gpuhooks.hardware.simulator.models import Model
 from gpuhooks.system.data import dataclass
 
 IDLE, POWER_CAP = 0x1, 0x4
+MEAN_S = 1.0  # what a mean power reading covers
+Trail = list[list[float]]  # the start, the end and the milliwatts of each recent span
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,17 @@ class Work:
     tensor_active: float
     dram_active: float
     power: float  # as a part of Model.matmul_w
+    duty: float = 1  # the part of each second in which it draws that power
 
 
-# Each is a phase of the H100 recording.
+# Each but the last is a phase of the H100 recording.
 WORK = {
     "hold": Work(0, 0, 0, 0, 0, 0),
     "matmul": Work(100, 34, 95, 92, 25, 1.0),
     "membw": Work(100, 100, 98, 0, 89, 0.215),
     "one_thread": Work(100, 0, 0.8, 0, 0, 0),
     "burst": Work(20, 7, 22, 20, 6, 0.125),
+    "periodic": Work(50, 17, 47, 46, 12, 1.0, duty=0.5),
 }
 
 
@@ -42,6 +47,7 @@ class Load:
     end: float | None = None
     mps_server: int | None = None  # the PID of the MPS server that it is a client of
     mig: int | None = None  # the number of its MIG device, from 1
+    outlives: bool = False  # the driver keeps its memory after it has died, as a zombie's
 
 
 @dataclass
@@ -59,36 +65,53 @@ class State:
     pinned: dict[str, str] | None = None  # readings to answer with, for replaying a trace
     xids: list[list[int]] | None = None  # all so far, each with its MIG device's number or 0
     ecc_errors: int = 0
+    # Oddities, which outlast an unload.
+    enforced_limit_mw: int | None = None  # a BMC's
+    counter_rate: float | None = None  # the part of the energy that the counter notices
+    clock_sag_mhz: int | None = None  # the SM clock is this much lower, and gives no reason
+    os_pages_mib: int | None = None  # in place of the model's
+
+    @property
+    def limit_mw(self) -> int:
+        return min(self.power_limit_mw, self.enforced_limit_mw or self.power_limit_mw)
+
+
+OUTLAST_UNLOAD = (
+    "persistence", "enforced_limit_mw", "counter_rate", "clock_sag_mhz", "os_pages_mib",
+)  # fmt: skip
 
 
 def default_state(model: Model, now: float) -> State:
     return State(model.power_limits_w[1] * 1000, [model.mem_clocks[0], model.sm_clocks[-1]], now)
 
 
-def readings(model: Model, state: State, loads: Sequence[Load]) -> dict[str, float]:
-    """What the GPU shows under `loads`, named as in the recording."""
+def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> dict[str, float]:
+    """What the GPU shows at one instant under `loads`, named as in the recording."""
     work = max((WORK[load.work] for load in loads), key=lambda w: (w.power, w.util), default=None)
+    drawing = (WORK[x.work].power for x in loads if (at - x.start) % 1 < WORK[x.work].duty)
+    power = max(drawing, default=0)
     floor, top = model.sm_clocks[0], model.sm_clocks[-1]
 
     def watts(mhz: int) -> float:
         awake = model.context_w * (mhz - floor) / (top - floor)
-        return (
-            model.idle_w + awake + (work.power if work else 0) * model.matmul_w * (mhz / top) ** 2
-        )
+        return model.idle_w + awake + power * model.matmul_w * (mhz / top) ** 2
 
     low, high = state.gpu_lock or (floor, state.application_clocks[1])
     wanted = mhz = high if work else low
-    while mhz > floor and watts(mhz) * 1000 > state.power_limit_mw:
+    while mhz > floor and watts(mhz) * 1000 > state.limit_mw:
         mhz -= model.sm_clocks.step
     reasons = POWER_CAP if mhz < wanted else 0 if work else IDLE
+    mhz = max(floor, mhz - (state.clock_sag_mhz or 0))
+    mem_mhz = (state.memory_lock or state.application_clocks[:1])[-1]
+    os_mib = model.os_pages_mib if state.os_pages_mib is None else state.os_pages_mib
     shown = work or WORK["hold"]
     return {
         "power_mw": watts(mhz) * 1000,
         "gpu_util": shown.util,
         "mem_util": shown.mem_util,
-        "mem_used_mib": sum(load.memory_mib for load in loads) + (8 if loads else 0),
+        "mem_used_mib": sum(load.memory_mib for load in loads) + (8 if loads else 0) + os_mib,
         "sm_mhz": mhz,
-        "mem_mhz": (state.memory_lock or state.application_clocks[:1])[-1],
+        "mem_mhz": model.mem_clocks[0] if model.mem_clock_is_fixed else mem_mhz,
         "temp_c": 40 + 24 * (watts(mhz) - model.idle_w) / (model.power_limits_w[1] - model.idle_w),
         "event_reasons": reasons,
         "sm_active": shown.sm_active,
@@ -97,11 +120,30 @@ def readings(model: Model, state: State, loads: Sequence[Load]) -> dict[str, flo
     }
 
 
-def advance(model: Model, state: State, loads: Sequence[Load], now: float) -> None:
-    """Bring the energy counter up to `now`, through every start and end of a load since."""
-    changes = {t for load in loads for t in (load.start, load.end) if t is not None}
+def advance(model: Model, state: State, loads: Sequence[Load], now: float) -> Trail:
+    """Bring the energy counter up to `now`, through every change of a load since."""
+    changes = {t for load in loads for t in _changes(load, state.energy_at, now)}
+    rate, trail = 1 if state.counter_rate is None else state.counter_rate, []
     for until in sorted({t for t in changes if state.energy_at < t < now} | {now}):
         at = state.energy_at
         running = [x for x in loads if x.start <= at and (x.end is None or at < x.end)]
-        state.energy_mj += readings(model, state, running)["power_mw"] * (until - at)
+        board_mw = readings(model, state, running, (at + until) / 2)["power_mw"]
+        state.energy_mj += (board_mw + model.cpu_w * 1000) * (until - at) * rate
         state.energy_at = until
+        trail.append([at, until, board_mw])
+    return trail
+
+
+def _changes(load: Load, since: float, now: float) -> list[float]:
+    changes, duty = [load.start, now if load.end is None else load.end], WORK[load.work].duty
+    if duty < 1:
+        seconds = range(math.floor(since - load.start), math.ceil(changes[1] - load.start))
+        changes += [load.start + second + part for second in seconds for part in (0, duty)]
+    return changes
+
+
+def mean_mw(trail: Trail) -> float:
+    """Over its last second. Before the trail began, the GPU drew what it did then."""
+    begins = trail[-1][1] - MEAN_S
+    spans = [[begins, trail[0][0], trail[0][2]], *trail]
+    return sum(max(0, end - max(start, begins)) * mw for start, end, mw in spans) / MEAN_S

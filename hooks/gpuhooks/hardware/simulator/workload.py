@@ -66,7 +66,8 @@ def _speed(node: Node, index: int, workload: Workload) -> float:
     if not workload.follows_clock or workload.work in ("hold", "membw"):
         return 1
     model = node.cards[index].model
-    return readings(model, node.state(index), node.running(index))["sm_mhz"] / model.sm_clocks[-1]
+    shown = readings(model, node.state(index), node.running(index), time.monotonic())
+    return shown["sm_mhz"] / model.sm_clocks[-1]
 
 
 def _end(node: Node, index: int, load: Load) -> None:
