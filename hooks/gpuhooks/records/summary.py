@@ -57,6 +57,8 @@ class Energy:
     idle_j: float | None = None
     unattributed_j: float | None = None
     split: str | None = None  # use | grant | mixed
+    missing_s: float = 0.0  # of the job's time, which the joules leave out
+    covers: str = "board"  # or `module`, which has the CPU too
 
 
 @dataclass
@@ -70,6 +72,7 @@ class GpuRecord:
     mig_share: float | None = None  # its slices' part of the GPU's memory
     memory_total_mib: int | None = None
     power_default_w: float | None = None
+    energy_covers: str = "board"  # what its counter measures
     captured: bool = True
     withheld: bool = False  # the site hides it from the job's tasks
     jobs_at_start: int = 1  # on this GPU, with this one

@@ -237,6 +237,7 @@ class Totals:
     thinned: bool = False
     rows_lost: int = 0
     sampler_restarts: int = 0
+    stopped_s: float = 0.0  # in which all its processes here were stopped or frozen
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

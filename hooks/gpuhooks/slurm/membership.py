@@ -53,14 +53,32 @@ def owner_in_cgroups(text: str) -> Owner | None:
     return None
 
 
+def cgroups_of(pid: int) -> dict[str, str]:
+    """The path of a process's cgroup, by controller. That of cgroup v2 is under the empty name."""
+    lines = (line.partition(":")[2].partition(":") for line in read_text(pid, "cgroup").split("\n"))
+    return {name: path for names, _, path in lines if path for name in names.split(",")}
+
+
 def job_cgroups(pid: int) -> dict[str, str]:
-    """The whole job's cgroup, by controller. That of cgroup v2 is under the empty name."""
-    found = {}
-    for line in read_text(pid, "cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if match := _job_in(path):
-            found.update(dict.fromkeys(controllers.split(","), path[: match.end("job")]))
-    return found
+    """Those of the whole job that the process is in."""
+    matches = {controller: _job_in(path) for controller, path in cgroups_of(pid).items()}
+    return {name: match.string[: match.end("job")] for name, match in matches.items() if match}
+
+
+def cgroup_folder(controller: str, path: str, mountinfo: str) -> str | None:
+    """Where a cgroup's files are. In a container only a branch of the tree is mounted."""
+    for line in mountinfo.split("\n"):
+        mount, _, source = line.partition(" - ")
+        kind, options = source.partition(" ")[0], source.rpartition(" ")[2].split(",")
+        if (kind == "cgroup" and controller in options) if controller else kind == "cgroup2":
+            branch, point = map(_unescaped, mount.split(" ")[3:5])
+            if not (below := os.path.relpath(path, branch)).startswith(".."):
+                return f"{point}/{below}"
+    return None
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
 
 
 class Snapshot:

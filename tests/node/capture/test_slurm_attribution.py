@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
+from gpuhooks.records import store
+from gpuhooks.records.totals import Totals
 from support.cluster import NODES
 from support.site import kinds
 from support.slurm_site import USER, open_lab
@@ -98,3 +101,24 @@ def test_an_outsider_with_the_jobs_variables_and_a_stepds_name_is_foreign(lab):
     found = pids_in(lab, job)
     assert own in found
     assert not {outsider, poser.pid} & set(found)
+
+
+def test_the_time_for_which_a_job_is_suspended_is_counted_and_a_sleep_is_not(lab):
+    job = lab.start("-wn1", "--gres=gpu:1", script="srun sleep 600 & sleep 600")
+    (record,) = lab.records(job)
+
+    def saved():
+        return store.load_totals(record) or Totals(1)
+
+    lab.until(lambda: saved().elapsed_s > 2, "some totals")
+    assert saved().stopped_s == 0
+    began = time.monotonic()
+    lab.slurm.run("scontrol", "suspend", job, check=True)
+    lab.until(lambda: saved().stopped_s > 0.5, "the stop to be seen")
+    lab.slurm.run("scontrol", "resume", job, check=True)
+    suspended_s = time.monotonic() - began
+    lab.wait_for_samples(job, ticks=10)
+    lab.slurm.run("scancel", job, check=True)
+    lab.slurm.wait(job)
+    lab.slurm.wait_idle()
+    assert 0.5 < store.load(record).totals.stopped_s < suspended_s + 1

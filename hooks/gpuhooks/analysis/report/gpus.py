@@ -54,6 +54,8 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         energy_idle_j=energy.idle_j if energy else None,
         energy_unattributed_j=energy.unattributed_j if energy else None,
         energy_integrated_j=energy.integrated_j if energy else None,
+        energy_missing_s=energy.missing_s if energy else None,
+        energy_covers=energy.covers if energy else None,
         power_mean_w=_rounded(watts),
         power_peak_w=_rounded(stat("power_w").peak),
         power_default_w=gpu.power_default_w,

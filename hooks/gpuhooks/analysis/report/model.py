@@ -72,6 +72,8 @@ class GpuReport:
     energy_idle_j: float | None
     energy_unattributed_j: float | None
     energy_integrated_j: float | None
+    energy_missing_s: float | None  # Of the job's time, which the energy leaves out.
+    energy_covers: str | None  # board | module
     power_mean_w: float | None
     power_peak_w: float | None
     power_default_w: float | None
@@ -95,6 +97,10 @@ class GpuReport:
     def place(self) -> str:
         """The GPU as findings name it, such as n1:0."""
         return f"{self.node}:{self.nvml_index}"
+
+    @property
+    def energy_partial(self) -> bool:
+        return self.energy_j is None or bool(self.energy_missing_s)
 
     @property
     def energy_estimated(self) -> bool:

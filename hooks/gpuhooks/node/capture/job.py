@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import resume, tally
@@ -13,16 +13,18 @@ from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
 from gpuhooks.node.capture.sampled_gpu import SampledGpu
+from gpuhooks.node.capture.stopped import are_stopped
 from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.records import rows, store
 from gpuhooks.records.summary import FORMAT, Summary
-from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals
+from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
 
 _SELDOM_S = 30.0  # between saves, once that is a small part of the job
+_LOOK_EVERY_S = 0.9
 
 Complain = Callable[[Claim, str, Exception], None]  # logs what could not be done for a job
 
@@ -51,6 +53,7 @@ class JobCapture:
         self.due = 0.0
         self._save_at_s = 0.0
         self._idle_stage = 0
+        self._stopped, self._look_at_s, self._gap_s = False, 0.0, gap_limit_s(self.interval_s)
         self._processes = JobProcesses(claim, totals, self.interval_s)
         half = claim.site.max_bytes // 2
         self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
@@ -65,6 +68,7 @@ class JobCapture:
     ) -> bool:
         """Record one tick. Return whether the job has a process on this node."""
         totals = self.totals
+        before_s = totals.elapsed_s
         totals.elapsed_s = elapsed_s = round(max(0, now - self.summary.started_boot_s), 3)
         stamp = f"{unix_time},{elapsed_s},"
         ours = {uuid: readings[uuid] for uuid in self.job_gpus if uuid in readings}
@@ -74,9 +78,22 @@ class JobCapture:
         self._append(rows.SAMPLES, stamp, samples)
         if pids := owners.of(self.claim):
             totals.attribution = next(iter(pids.values())).by
+            if self._is_stopped(pids, elapsed_s) and elapsed_s - before_s <= self._gap_s:
+                totals.stopped_s += elapsed_s - before_s
         if elapsed_s >= self._save_at_s or any(j.needs_save for j in self.job_gpus.values()):
             self.save()
         return bool(pids)
+
+    def _is_stopped(self, pids: Iterable[int], elapsed_s: float) -> bool:
+        """A job that works, on its GPUs or its CPUs, is not looked at. Others are once a second."""
+        was_stopped = self._stopped
+        if self._processes.busiest_cpu_pct or any(j.worked for j in self.job_gpus.values()):
+            self._stopped = False
+        elif elapsed_s >= self._look_at_s:
+            self._stopped, self._look_at_s = are_stopped(pids), elapsed_s + _LOOK_EVERY_S
+        if was_stopped and not self._stopped:
+            self._save_at_s = 0  # it may end at once, and its TaskEpilog must know
+        return self._stopped
 
     def _append(self, name: str, stamp: str, new: list[str]) -> None:
         if not new:

@@ -14,6 +14,7 @@ class JobGpu:
         claimed = claim.gpu(gpu.uuid)
         # A passive job watches the whole GPU, and shares nothing.
         self.passive = claimed is None or claimed.passive
+        self.worked: bool | None = None  # at the last sample
         self.pids: list[int] = []  # its processes on this GPU
         self.memory_mib: int | None = None  # theirs
         self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series

@@ -182,6 +182,7 @@ class SampledGpu:
             theirs = set(pids).intersection(self._foreign).difference(job_gpu.pids)
             others_mib = sum([(self._listed or {})[pid] or 0 for pid in theirs])
         values = part.values if part else reading.values
+        job_gpu.worked = part.worked if part else self._busy
         job_gpu.ticks.append((elapsed_s, values))
         if (used_mib := values.get("memory_used_mib") or 0) > job_gpu.memory_saved_mib:
             job_gpu.needs_save, job_gpu.memory_saved_mib = True, used_mib * _NEW_PEAK
