@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import time
 
 import pynvml
@@ -44,8 +45,9 @@ class Bench:
         telemetry = telemetry or self.device.telemetry()
         reading = telemetry.read(now, relist=False)
         telemetry.add_counters(reading)
+        telemetry.add_enforced_limit(reading)
         telemetry.add_process_util(reading)
-        return reading
+        return pickle.loads(pickle.dumps(reading))
 
     def known(self):
         reading = self.read()
@@ -154,7 +156,8 @@ def test_only_a_lost_or_silent_gpu_is_an_error(bench):
     gpu = bench()
     telemetry = gpu.device.telemetry()
     gpu.sim.set_faults(Fault("*GetPowerUsage", "error", code=LOST))
-    assert gpu.read(telemetry).errors == ("nvmlDeviceGetPowerUsage: GPU is lost",)
+    reading = gpu.read(telemetry)
+    assert (reading.lost, reading.errors) == (True, ("nvmlDeviceGetPowerUsage: GPU is lost",))
     gpu.sim.set_faults(Fault("*", "error", code=UNKNOWN))
     with pytest.raises(errors.DriverError, match="Unknown Error"):
         telemetry.read(1)

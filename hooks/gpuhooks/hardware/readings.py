@@ -68,6 +68,7 @@ class Reading:
     slices: Sequence[tuple[Slice, Reading]] = ()
     xids: Sequence[tuple[int, int | None]] = ()
     ecc_errors = 0
+    lost = False  # a call said that the GPU is off the bus, or needs a reset
     errors: tuple[str, ...] = ()  # only what an admin should act on
 
     def __init__(self, values: Values) -> None:

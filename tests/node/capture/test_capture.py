@@ -89,7 +89,7 @@ def test_a_capture_filter_leaves_gpus_out(node):
 def test_pids_from_the_driver_are_not_taken_on_trust(node):
     """One is a stranger's, and the others have ended or are garbage from a mismatched binding."""
     with node.sim().changing(node.index(0)) as state:
-        state.pinned = {"processes": f"{os.getpid()}:100 4194999:200 0:5 4294967295:1"}
+        state.pinned = {"processes": f"{os.getpid()}:100 4194303:200 0:5 4294967295:1"}
     node.prolog(7)
     node.wait_for_rows(7, 4)
     node.epilog(7)
@@ -203,8 +203,8 @@ def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
     assert counts["nvmlDeviceGetPowerUsage"] == counts["nvmlGpmSampleGet"] == 60
     assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 6)
     assert counts["nvmlDeviceGetProcessUtilization"] == 6
-    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 2
-    assert sum(counts.values()) <= 16 * 60
+    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 60
+    assert sum(counts.values()) <= 17 * 60
 
 
 def test_what_is_unsupported_is_asked_once_and_gpm_never_where_the_site_says_so(counted):

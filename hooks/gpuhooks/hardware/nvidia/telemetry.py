@@ -150,6 +150,9 @@ class NvidiaTelemetry(_Source):
     def add_counters(self, reading: Reading) -> None:
         self._fill(reading, [self._model, self._counters])
 
+    def add_enforced_limit(self, reading: Reading) -> None:
+        self._fill(reading, [self._model, self._enforced_limit])
+
     def add_process_util(self, reading: Reading) -> None:
         self._fill(reading, [self._process_util])
 
@@ -159,8 +162,8 @@ class NvidiaTelemetry(_Source):
                 part(reading)
             except DriverError as error:
                 self.failure = self.failure or error
-                if isinstance(error, Lost) and not reading.errors:
-                    reading.errors = (str(error),)
+                if isinstance(error, Lost) and not reading.lost:
+                    reading.errors, reading.lost = (str(error),), True
 
     def close(self) -> None:
         for source in (self, *self._slices):
@@ -241,6 +244,8 @@ class NvidiaTelemetry(_Source):
     def _counters(self, reading: Reading) -> None:
         reading.energy_mj = self._energy_mj()
         reading.power_limit_w = nvml.watts(self._get("PowerManagementLimit"), self._highest_w)
+
+    def _enforced_limit(self, reading: Reading) -> None:
         reading.enforced_limit_w = nvml.watts(self._get("EnforcedPowerLimit"), self._highest_w)
 
     def _energy_mj(self) -> int | None:
