@@ -22,8 +22,11 @@ class CudaError(Failure):
 class Cuda:
     """For a process of its own: it changes the environment, and can't be used after a fork."""
 
-    def __init__(self, simulator: str | None, only: str | None = None) -> None:
-        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as NVML and nvidia-smi number them
+    def __init__(
+        self, simulator: str | None, only: str | None = None, order: str = "PCI_BUS_ID"
+    ) -> None:
+        """The default order is that of NVML and nvidia-smi."""
+        os.environ["CUDA_DEVICE_ORDER"] = order
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.pop("CUDA_MPS_PIPE_DIRECTORY", None)
         if only:

@@ -36,6 +36,8 @@ class Library:
     def cuInit(self, flags: int) -> int:
         only = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._visible = [at for at, name in enumerate(self._node.uuids) if only in (None, name)]
+        if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":  # the hungriest counts as fastest
+            self._visible.sort(key=lambda at: -self._node.cards[at].model.power_limits_w[-1])
         return 0 if self._visible else _NO_DEVICE
 
     def cuDeviceGetCount(self, count: Any) -> int:
