@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTEST_ARGS ?=
 BIN = $(VENV)/bin
 PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3 \
-	prometheus prometheus-node-exporter
+	slurmdbd mariadb-server-core prometheus prometheus-node-exporter
 RPM_PACKAGES = rpm rpmlint cpio libslurm-dev gcc libc6-dev python3
 # For the source RPM: host, el8, el9 or el10; x86_64 or aarch64.
 TARGET = host

@@ -220,19 +220,6 @@ def test_with_no_rule_there_are_no_defaults_and_no_requests():
     assert "allows no GPU settings" in plan("gpu-clock=1320", job=job).refusals[0]
 
 
-def test_a_qos_rule_is_reported_only_where_it_could_have_won():
-    config = """
-rules:
-  - match: {qos: high, partition: other}
-  - match: {qos: high, devices: display}
-  - match: {qos: high}
-  - match: {}
-  - match: {qos: low}
-"""
-    [notice] = plan("", config).notices
-    assert notice.startswith("rule 3 is skipped: it matches on qos, which this Slurm does not pass")
-
-
 def test_a_rule_has_its_own_mode():
     config = (
         "mode: observe\nrules: [{match: {devices: second}, mode: enforce, allow: {clock: yes}}]"

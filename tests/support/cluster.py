@@ -38,6 +38,8 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PACKAGES = {
     "slurmctld": "slurmctld",
     "slurmd": "slurmd",
+    "slurmdbd": "slurmdbd",
+    "mariadbd": "mariadb-server-core",
     "sbatch": "slurm-client",
     "munged": "munge",
     "cc": "gcc",
@@ -82,6 +84,26 @@ NodeName=DEFAULT CPUs=16 Gres={node_gres}
 PartitionName=p Nodes=ALL Default=YES
 PartitionName=other Nodes=ALL
 {extra_conf}
+"""
+
+ACCOUNTING_CONF = """\
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost={address}
+AccountingStoragePort={port}
+AccountingStoragePass={folder}/munge/socket
+"""
+SLURMDBD_CONF = """\
+DbdHost=localhost
+DbdAddr={address}
+DbdPort={port}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge/socket
+LogFile={folder}/slurm-log/slurmdbd.log
+PidFile={folder}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=localhost
+StorageUser=root
 """
 
 T = TypeVar("T")
@@ -134,6 +156,7 @@ class Cluster:
         node_gres: str = "gpu:4",
         cgroups: bool = True,
         plugstack: str | None = None,
+        accounting: bool = False,
     ) -> None:
         self.folder = folder
         self.conf = folder / "slurm.conf"
@@ -146,6 +169,7 @@ class Cluster:
         )
         self._node_gres = node_gres
         self._plugstack = plugstack
+        self._accounting = accounting
         self._logs = folder / "slurm-log"
         self._hurry = folder / "slurmctld" / "hurry"
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
@@ -160,12 +184,14 @@ class Cluster:
 
     def start(self) -> None:
         try:
-            port = self._undo.enter_context(_free_ports(1 + len(NODES)))
+            port = self._undo.enter_context(_free_ports(2 + len(NODES)))
             # Clusters see each other's processes, and a cgroup is named by node and job alone.
             job_ids = range(port * JOBS_A_PORT, (port + PORT_STEP) * JOBS_A_PORT)
             self._lay_out(job_ids)
             self._configure(port, job_ids[0])
             self._start_munged()
+            if self._accounting:
+                self._start_accounting(port + 1 + len(NODES))
             self._start_slurmctld()
             self._undo.callback(self._end_steps)
             for node in NODES:
@@ -408,6 +434,23 @@ class Cluster:
         self._spawn("munged", ["munged", "--foreground", "--force", *where, *files])
         self._undo.callback(self._end, "munged")
         self.until((home / "socket").exists, "munged to start")
+
+    def _start_accounting(self, port: int) -> None:
+        """The database has no accounts, so it listens only in a folder that is closed to users."""
+        (data := self.folder / "mariadb").mkdir(0o700)
+        options = ["--skip-networking", "--skip-grant-tables", "--innodb-log-file-size=8M"]
+        where = [f"--datadir={data}", f"--socket={data}/socket", "--user=root"]
+        self._spawn("mariadbd", ["mariadbd", "--no-defaults", *where, *options])
+        self._undo.callback(self._end, "mariadbd")
+        values = {"folder": self.folder, "address": _host_address() or "127.0.0.1", "port": port}
+        self._write("slurm.conf", self.conf.read_text() + ACCOUNTING_CONF.format(**values))
+        self._write("slurmdbd.conf", SLURMDBD_CONF.format(**values))
+        (self.folder / "slurmdbd.conf").chmod(0o600)
+        self.until((data / "socket").exists, "mariadbd to start")
+        self._spawn("slurmdbd", ["env", f"MYSQL_UNIX_PORT={data}/socket", "slurmdbd", "-D"])
+        self._undo.callback(self._end, "slurmdbd")
+        self.until(lambda: _listens(self._daemons["slurmdbd"].pid), "slurmdbd to start")
+        self.run("sacctmgr", "--immediate", "add", "cluster", "lab", check=True)
 
     def _start_slurmctld(self) -> None:
         library = self._hurry.with_suffix(".so")

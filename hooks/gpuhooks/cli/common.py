@@ -81,6 +81,7 @@ def warn(message: str) -> None:
 
 def search(args: argparse.Namespace) -> Search:
     from gpuhooks.analysis.report.search import Search
+    from gpuhooks.slurm.enquiry import Enquiry
 
     complaints: list[str] = []
     site = config_for(
@@ -91,7 +92,11 @@ def search(args: argparse.Namespace) -> Search:
     paths, unusable = site.paths, bool(complaints) and site.path is None
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
     return Search(
-        [root for root in roots if root], warn, paths.archive, config_is_unusable=unusable
+        [root for root in roots if root],
+        warn,
+        paths.archive,
+        config_is_unusable=unusable,
+        slurm=Enquiry(slurm_conf(), warn),
     )
 
 

@@ -17,7 +17,7 @@ gpuhooks usage --since 30d --by user --sort wasted
 gpuhooks usage --by job --account physics --sort wasted -n 10
 gpuhooks usage --since 2026-03-01 --until 2026-04-01 --by account,user --csv"""
 _TABLE_ROWS = 50
-_FILTERS = ("user", "account", "partition")
+_FILTERS = ("user", "account", "partition", "cluster")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--by",
         metavar="GROUP",
         default="user",
-        help="user (the default), account, partition, node or job; or several, with commas",
+        help="user (the default), account, partition, node, cluster or job; or several: a,b",
     )
     parser.add_argument("--sort", choices=sums.SORTS, default="hours", help="default: hours")
     for name in _FILTERS:

@@ -12,7 +12,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuhooks.records import energy, faults
+from gpuhooks.records import energy, faults, suspension
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat
 from gpuhooks.system.text import printable
@@ -28,35 +29,59 @@ def file_name(ended_at: float) -> str:
 
 
 def entry_for(summary: Summary) -> Entry:
+    facts = summary.slurm or SlurmFacts()
+    suspended_s = suspension.suspended_s(summary, facts)
+    billed_s = suspension.billed_s(summary, facts)
+    summary = suspension.without(summary, suspended_s or 0)
     totals = summary.totals.gpus if summary.totals else {}
     gpus = [(gpu, totals.get(gpu.uuid) or GpuTotals()) for gpu in summary.gpus]
     weights = [(energy.weight(summary, gpu), seen) for gpu, seen in gpus if not gpu.withheld]
-    duration_s = summary.duration_s
     metered = [gpu.energy for gpu in summary.gpus if gpu.energy]
+    unmetered_s = sum(_unmetered_s(summary, gpu, billed_s or 0) for gpu in summary.gpus)
+    identified = [(gpu, seen) for gpu, seen in gpus if not gpu.unidentified]
 
     def gpu_seconds(of: Iterable[GpuRecord]) -> float | None:
-        return duration_s and duration_s * sum(energy.weight(summary, gpu) for gpu in of)
+        return billed_s and billed_s * sum(energy.weight(summary, gpu) for gpu in of)
 
     return _tidy({
         "format": FORMAT,
         **{name: getattr(summary, name) for name in KEY},
-        "duration_s": duration_s,
+        "duration_s": summary.duration_s,
         "cluster": summary.cluster,
         "user": summary.user or str(summary.uid),
         "account": summary.account,
         "partition": summary.partition,
         "name": summary.name,
+        "node_count": summary.node_count if summary.node_count > 1 else None,
+        "state": facts.state,
+        "qos": facts.qos,
+        "submitted_at": facts.submitted_at,
+        "elapsed_s": facts.elapsed_s if facts.state else None,
+        "suspended_s": suspended_s or None,
         "incomplete": summary.state != COMPLETE or None,
         "simulated": summary.simulated or None,
         "gpu_s": gpu_seconds(summary.gpus),
         "measured_s": sum(weight * seen.measured_s for weight, seen in weights),
         "wasted_s": sum(weight * seen.wasted_s for weight, seen in weights),
         "energy_j": sum(map(_joules, metered)) if metered else None,
-        "unmetered_s": gpu_seconds(gpu for gpu in summary.gpus if not gpu.energy) or None,
+        "unmetered_s": unmetered_s or None,
+        "estimated_j": sum(_joules(used) for used in metered if used.method != "counter") or None,
+        "estimated_s": gpu_seconds(g for g in summary.gpus if share_is_unknown(summary, g)) or None,
         "written_at": 0,
         # Last, so that readers can cut it off.
-        "gpus": [_gpu_entry(gpu, seen, summary.interval_s) for gpu, seen in gpus],
+        "gpus": [_gpu_entry(gpu, seen, summary.interval_s) for gpu, seen in identified],
     })  # fmt: skip
+
+
+def share_is_unknown(summary: Summary, gpu: GpuRecord) -> bool:
+    """It may be offered as shards, and Slurm has not said how many the job had."""
+    told = summary.slurm.gpu_shares if summary.slurm else {}
+    return gpu.shareable and gpu.uuid not in told and gpu.mig_share is None
+
+
+def _unmetered_s(summary: Summary, gpu: GpuRecord, billed_s: float) -> float:
+    seconds = min(billed_s, gpu.energy.missing_s) if gpu.energy else billed_s
+    return seconds * energy.weight(summary, gpu)
 
 
 def _joules(used: Energy) -> float:
@@ -81,6 +106,7 @@ def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
         "uuid": gpu.uuid,
         "index": gpu.nvml_index,
         "model": gpu.name,
+        "covers": gpu.energy.covers if gpu.energy and gpu.energy.covers != "board" else None,
         "limits": ", ".join(filter(None, [gpu.baseline, *applied])) or None,
         "sampled_s": round(seen.samples * interval_s, 1),
         "loaded_s": round(clock.weight * interval_s, 1) or None,

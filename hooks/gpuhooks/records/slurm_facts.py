@@ -7,6 +7,7 @@ from gpuhooks.system.data import dataclass, field
 FILE = "slurm.json"
 # The states in which the job's own exit status tells how it ended.
 BY_ITSELF = ("COMPLETED", "FAILED")
+OUT_OF_MEMORY_SIGNAL = 125  # no real signal: it is how the status 253 reads
 
 
 @dataclass
@@ -35,3 +36,8 @@ class SlurmFacts:
     # These two are of the record's own node, and are asked only where GPUs are offered as shards.
     shards: int | None = None
     gpu_shares: dict[str, float] = field(default_factory=dict)  # by UUID; 1 for a whole GPU
+
+    @property
+    def is_final(self) -> bool:
+        """Of a requeued attempt, the controller knows only that: the rest is in the accounting."""
+        return self.state is not None and self.elapsed_s is not None

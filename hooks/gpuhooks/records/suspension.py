@@ -31,7 +31,7 @@ def suspended_s(summary: Summary, facts: SlurmFacts | None) -> float | None:
 
 
 def stopped_s(summary: Summary) -> float:
-    return getattr(summary.totals, "stopped_s", 0)
+    return summary.totals.stopped_s if summary.totals else 0
 
 
 def without(summary: Summary, seconds: float) -> Summary:

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-
-from gpuhooks.slurm import hostlist
+from gpuhooks.slurm import hostlist, job_rows
+from gpuhooks.slurm.clients import TIMEOUT_S, Clients, Refused
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure
 
-_TIMEOUT_S = 20
-_SILENT = ("Unable to contact", "timed out", "Zero Bytes", "Communication")
-_ENDED = frozenset((
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
-    "PREEMPTED", "TIMEOUT", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT",
-))  # fmt: skip
+_FORMAT = "%A|%i|%T|%r|%N|%M|%q"
 
 
 @dataclass(frozen=True)
@@ -30,33 +23,13 @@ class Queued:
 
     @property
     def run_s(self) -> int | None:
-        parts = self.time_used.replace("-", ":").split(":")[::-1]
-        if not all(map(str.isdecimal, parts)):
-            return None
-        return sum(int(part) * size for part, size in zip(parts, (1, 60, 3600, 86400)))
-
-
-def _run(slurm_conf: str, *argv: str) -> subprocess.CompletedProcess[str]:
-    # A clean environment, as SQUEUE_* and SCANCEL_* variables would filter the jobs.
-    env = {"PATH": os.environ.get("PATH", os.defpath), "SLURM_CONF": slurm_conf}
-    try:
-        return subprocess.run(
-            argv, env=env, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Failure(f"can't ask the controller: {error}") from None
-
-
-def _complaint(done: subprocess.CompletedProcess[str]) -> Failure:
-    return Failure(f"{done.args[0]} failed: {' '.join(done.stderr.split())}")
+        return job_rows.seconds(self.time_used)
 
 
 def _parts(slurm_conf: str, job_id: str) -> dict[str, Queued]:
     """By id. For an array's or a heterogeneous job's own id, all its parts are listed."""
-    done = _run(slurm_conf, "squeue", "-ahr", "-tall", "-j", job_id, "-o", "%A|%i|%T|%r|%N|%M|%q")
-    if done.returncode and "Invalid job id" not in done.stderr:
-        raise _complaint(done)
-    rows = (line.split("|") for line in done.stdout.splitlines())
+    text = Clients(slurm_conf).run("squeue", "-ahr", "-tall", "-j", job_id, "-o", _FORMAT)
+    rows = (line.split("|") for line in text.splitlines())
     listed = [(row[0], Queued(*row[1:7])) for row in rows if len(row) >= 5]
     return dict(reversed(listed))  # an array's waiting elements share its id
 
@@ -68,7 +41,7 @@ def look_up(job: Job) -> Queued | None:
 
 def qos_of(job: Job, deadline: Deadline) -> str:
     """Empty on a cluster that has no QOS."""
-    patience = Deadline(min(_TIMEOUT_S, deadline.left()))
+    patience = Deadline(min(TIMEOUT_S, deadline.left()))
     if (queued := Call(lambda: look_up(job)).result(patience, "the controller")) is None:
         raise Failure("the controller does not know the job")
     return queued.qos.removeprefix("(null)")
@@ -83,20 +56,24 @@ def is_starting(job: Job, queued: Queued) -> bool:
 def has_left(job: Job) -> bool:
     """Whether the controller says that the job is no longer on its node."""
     queued = look_up(job)
-    if queued is None or queued.state in _ENDED:
+    if queued is None or queued.state in job_rows.ENDED | job_rows.WAITING:
         return True
     return queued.state == "RUNNING" and not hostlist.contains(queued.nodes, job.node)
 
 
 def notify(job: Job, message: str) -> None:
     """Raise Failure if the controller is silent. It may refuse, as for a job that is ending."""
-    done = _run(job.slurm_conf, "scontrol", "notify", job.het_leader or job.id, message)
-    if any(words in done.stderr for words in _SILENT):
-        raise _complaint(done)
+    try:
+        Clients(job.slurm_conf).run("scontrol", "notify", job.het_leader or job.id, message)
+    except Refused:
+        return
 
 
 def cancel(job: Job, queued: Queued) -> None:
     # One element of an array has the array's own id, and that number would cancel them all.
-    done = _run(job.slurm_conf, "scancel", job.het_leader or queued.name)
-    if done.returncode:
-        raise _complaint(done)
+    Clients(job.slurm_conf).run("scancel", job.het_leader or queued.name)
+
+
+def drain(job: Job, reason: str) -> None:
+    update = (f"nodename={job.node}", "state=drain", f"reason={reason}")
+    Clients(job.slurm_conf).run("scontrol", "update", *update)

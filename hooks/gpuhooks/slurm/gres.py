@@ -8,7 +8,7 @@ import re
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf import SlurmConf, names_node
 from gpuhooks.slurm.conf_file import MIB, Line, read_lines
-from gpuhooks.system.data import dataclass, replace
+from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -41,6 +41,8 @@ class NodeGres:
     devices: list[Device]
     counts: dict[str | None, int] | None  # Gres=gpu by type; None if the node is dynamic
     shared_files: list[str] | None  # offered as mps or shard; None: any GPU may be
+    shards: int = 0  # in all
+    shards_by_file: dict[str, int] = field(default_factory=dict)  # empty: they are spread evenly
 
 
 def read_gres(conf: SlurmConf, node: str) -> NodeGres:
@@ -50,7 +52,7 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
 
     devices: list[Device] = []
     shares: list[list[str]] = []
-    spellings = set()
+    shards, shards_by_file, spellings = 0, {}, set()
     for line, record in records:
         try:
             if record["name"].lower() == "gpu":
@@ -60,7 +62,10 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
                     raise InputError("write Name=gpu in lower case on every line")
                 devices += _devices(record)
             elif record["name"].lower() in _SHARED:
-                shares.append(_files(record))
+                shares.append(files := _files(record))
+                if record["name"].lower() == "shard" and "count" in record:
+                    shards += (count := _count(record["count"]))
+                    shards_by_file.update({file: count // len(files) for file in files})
             _check_size(max(len(devices), sum(map(len, shares))))
         except InputError as error:
             raise line.error(error) from error
@@ -71,13 +76,15 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
     items = [item.partition("(")[0].split(":") for item in (offer or "").split(",")]
     try:
         counts = None if entry is None else _gpu_counts(items)
+        offered = [item[-1] for item in items if item[0].lower() == "shard" and item[1:]]
+        shards = sum(_count(count) for count in offered if count[:1].isdigit()) or shards
     except InputError as error:
         raise InputError(f"{conf.path}: Gres= of node {node}: {error}") from error
 
     shared_files: list[str] | None = [file for files in shares for file in files]
     if not all(shares) or (not shares and any(item[0].lower() in _SHARED for item in items)):
         shared_files = None
-    return NodeGres(path, autodetect, devices, counts, shared_files)
+    return NodeGres(path, autodetect, devices, counts, shared_files, shards, shards_by_file)
 
 
 def select(devices: list[Device], counts: dict[str | None, int]) -> list[Device]:
@@ -157,7 +164,7 @@ def _gpu_counts(items: list[list[str]]) -> dict[str | None, int]:
             continue
         # A type may start with a digit (1g.5gb), but then Slurm needs a count after it.
         count = _count(fields.pop()) if fields and fields[-1][:1].isdigit() else 1
-        gpu_type = next((field for field in fields if field != "no_consume"), None)
+        gpu_type = next((word for word in fields if word != "no_consume"), None)
         counts[gpu_type] = counts.get(gpu_type, 0) + count
     if None in counts and len(counts) > 1:
         raise InputError("some GPUs have a type and some have none")

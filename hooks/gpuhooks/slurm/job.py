@@ -11,7 +11,6 @@ from gpuhooks.system.errors import InputError
 
 OPTION_PREFIX = "SPANK_GPUHOOKS_"
 DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"
-OUT_OF_MEMORY_SIGNAL = 125  # no real signal: it is how Slurm's status 253 reads
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ OF_MARKS = ["phases", "metrics", "provenance", "mark_problems"]
 TAIL = [
     "complete", "running", "started_at", "duration_s", "nodes", "missing_nodes", "node_windows",
     "energy_j", "energy_partial", "notices", "refusals", "gpus", "processes", "findings",
+    "state", "steps_failed", "qos", "het_job_id", "het_job_offset",
+    "submitted_at", "time_limit_s", "elapsed_s", "suspended_s", "cpus", "memory_mib", "gpu_hours",
 ]  # fmt: skip
 
 
@@ -49,7 +51,7 @@ def test_a_report_is_typed_down_to_its_parts(report):
 
 def test_to_dict_is_what_report_prints(search, report, cli):
     assert report.to_dict() == json.loads(cli("report", "20_1", "--json").out)
-    whole = array_report("20", search.elements("20"))
+    whole = array_report("20", search.submissions("20")[-1].elements())
     assert whole.to_dict() == json.loads(cli("report", 20, "--json").out)
 
 

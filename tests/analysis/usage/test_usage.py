@@ -11,6 +11,7 @@ import pytest
 
 from gpuhooks.cli.main import main
 from gpuhooks.node.filing import ledger, shared_ledger
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import INCOMPLETE, Applied, Setting
 from gpuhooks.system.layout import Layout
 from support.ledgers import gpu_of, summary_of
@@ -72,10 +73,11 @@ def test_shares_are_weighted_and_unmeasured_is_not_wasted(month, cli):
         "jobs": 4, "gpu_hours": 6.25, "measured_gpu_hours": 5.25, "wasted_gpu_hours": 1.625,
         "wasted_pct": 100 * 1.625 / 5.25, "energy_kwh": 2.15, "unmetered_gpu_hours": 1,
         "cost": 0.5375, "co2_kg": 0.43, "incomplete_records": 1, "simulated": False,
+            "energy_partial": True, "estimated_gpu_hours": 0,
     })  # fmt: skip
     lines = cli("usage -n 2").splitlines()
     assert " ".join(lines[1].split()) == "User Jobs GPU-hours Wasted Wasted % kWh Cost EUR CO2 kg"
-    assert lines[4].split() == ["Total", "4", "6.25", "1.62", "31", "2.15", "0.537", "0.430"]
+    assert lines[4].split() == ["Total", "4", "6.25", "1.62", "31", "2.15+", "0.537", "0.430"]
     assert "first 2 rows" in lines[5]
     assert "16 % of the GPU-hours were not measured" in lines[6]
 
@@ -215,3 +217,40 @@ def test_the_manuals_commands_run(close, cli):
     commands = re.findall(r"(?m)^gpuhooks ([^#\n]*)", text)
     assert len(commands) == 4
     assert all(map(cli, commands))
+
+
+def test_jobs_that_had_one_id_count_apart_and_a_jobs_nodes_and_attempts_together(cli, close):
+    close(7, [gpu_of("n1", 0)], 20)
+    close(7, [gpu_of("n1", 0)], 19, attempt=1)
+    for node in ("n1", "n2"):  # the id has come round
+        close(7, [gpu_of(node, 0)], 10, node, node_count=2)
+    close(7, [gpu_of("n2", 1)], 10, "n2", cluster="other")
+    assert cli("usage --json")["total"]["jobs"] == 3
+    assert picked(cli("usage --by job --json"), "gpu_hours") == [(2,), (2,), (1,)]
+    assert picked(cli("usage --by cluster --json"), "cluster", "jobs") == [("lab", 2), ("other", 1)]
+    assert cli("usage --cluster other --json")["total"]["gpu_hours"] == 1
+
+
+def test_suspended_time_is_neither_billed_nor_wasted_on_any_node(cli, close):
+    told = SlurmFacts(state="COMPLETED", elapsed_s=900, suspended_s=2700)
+    close(7, [gpu_of("n1", 0, wasted=0.8)], node_count=2, slurm=told)
+    close(7, [gpu_of("n2", 0, wasted=0.8)], node="n2", node_count=2)
+    for node in ("n1", "n2"):
+        figures = picked(
+            cli(f"usage --node {node} --json"), "gpu_hours", "wasted_gpu_hours", "wasted_pct"
+        )
+        assert figures == [pytest.approx((0.25, 0.05, 20))]
+
+
+def test_a_total_says_what_it_lacks_however_little(cli, close):
+    for job in range(30):
+        close(job, [gpu_of("n1", index) for index in range(4)])
+    assert not cli("usage --json")["total"]["energy_partial"]
+    close(40, [gpu_of("n1", 0, watts=None), gpu_of("n1", 1, shareable=True)], user="u2")
+    assert picked(cli("usage --json"), "energy_partial", "estimated_gpu_hours") == [
+        (False, 0),
+        (True, 1),
+    ]
+    page = cli("usage")
+    assert "The energy of under 1 % of the GPU-hours is unknown" in page
+    assert "under 1 % of the GPU-hours are an estimate" in page

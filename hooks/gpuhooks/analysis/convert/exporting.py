@@ -10,7 +10,7 @@ from gpuhooks.analysis.convert import record_rows
 from gpuhooks.analysis.convert.destination import Destination
 from gpuhooks.analysis.convert.record_rows import Record
 from gpuhooks.analysis.report import nodes
-from gpuhooks.analysis.report.run import Run, attempts_of
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import rows
 from gpuhooks.records.summary import Summary
@@ -42,12 +42,12 @@ def select(
 
 
 def _runs(search: Search, job: str, attempt: int | None, warn: Warn) -> list[Run]:
-    found = list(search.elements(job).values()) or [search.runs_of(job)]
-    if not found[0]:
+    if not (found := search.submissions(job)):
         raise search.no_record(job)
-    runs = [run for its in found for run in attempts_of(its, its[-1])]
-    if len(runs) < sum(map(len, found)):
+    if found[1:]:
         warn(f"the id {job} has come round again; only its last job is exported")
+    last = found[-1]
+    runs = [run for its in last.elements().values() for run in its] if last.is_array else last.runs
     if not (runs := [run for run in runs if attempt in (None, run.attempt)]):
         raise Failure(f"no record of attempt {attempt} of job {job}")
     return runs

@@ -12,9 +12,13 @@ Elements = Mapping[int, Sequence[Run]]  # The runs of each element, by its task 
 
 
 def unrecorded(elements: Elements) -> int:
-    """How many of an array's elements have no record, as far as the others tell."""
-    told = (runs[-1].any_node(lambda n: n.array_task_count) or "" for runs in elements.values())
-    return max([0, *(int(count) - len(elements) for count in told if count.isdecimal())])
+    """How many of an array's elements are known to have no record."""
+    sizes = [len(elements)]
+    for run in (run for runs in elements.values() for run in runs):
+        told = run.any_node(lambda node: node.array_task_count) or ""
+        sizes += [run.array_size, int(told) if told.isdecimal() else 0]
+        sizes.append((run.slurm and run.slurm.array_size) or 0)
+    return max(sizes) - len(elements)
 
 
 def array_report(array: str, elements: Elements) -> ArrayReport:

@@ -13,9 +13,8 @@ from gpuhooks.analysis.report.nodes import fold, missing, natural, windows
 from gpuhooks.analysis.report.run import Run, attempts_of
 from gpuhooks.records import suspension
 from gpuhooks.records.energy import weight
-from gpuhooks.records.slurm_facts import BY_ITSELF, SlurmFacts
+from gpuhooks.records.slurm_facts import BY_ITSELF, OUT_OF_MEMORY_SIGNAL, SlurmFacts
 from gpuhooks.records.summary import COMPLETE, Summary
-from gpuhooks.slurm.job import OUT_OF_MEMORY_SIGNAL
 
 
 def full_report(runs: Sequence[Run], chosen: Run, exact: bool = False) -> JobReport:
@@ -84,7 +83,7 @@ def report_without_marks(run: Run) -> JobReport:
         missing_nodes=missing(nodes),
         node_windows=node_windows,
         energy_j=total_energy(gpu.energy_j for gpu in gpus),
-        energy_partial=any(gpu.energy_j is None for gpu in gpus) or bool(run.missing_count),
+        energy_partial=any(gpu.energy_partial for gpu in gpus) or bool(run.missing_count),
         notices=list(dict.fromkeys(text for node in nodes for text in node.notices)),
         refusals=list(dict.fromkeys(text for node in nodes for text in node.refusals)),
         gpus=gpus,

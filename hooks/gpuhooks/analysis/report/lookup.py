@@ -7,10 +7,10 @@ import re
 import time
 from dataclasses import dataclass
 
-from gpuhooks.analysis.report import nodes
+from gpuhooks.analysis.report import identity, nodes
 from gpuhooks.analysis.report.array import unrecorded
-from gpuhooks.analysis.report.run import Run, attempts_of
-from gpuhooks.analysis.report.search import Search
+from gpuhooks.analysis.report.run import Run
+from gpuhooks.analysis.report.search import Search, own_runs
 from gpuhooks.records.summary import RUNNING
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure, InputError
@@ -58,6 +58,8 @@ class Lookup:
             return printable(nodes.fold(names))
         if unrecorded(self.elements):
             return "more of the array's elements"
+        if any(run.is_completing and run.job_id != _this_job() for run in wanted):
+            return "Slurm to say how the job ended"
         return "more nodes" if any(run.missing_count for run in wanted) else None
 
     def choose(self) -> Run:
@@ -71,23 +73,30 @@ class Lookup:
             raise Failure(f"no record of attempt {query.attempt} of job {job}, only of {there}")
         if not 0 <= query.earlier < len(runs):
             raise InputError(f"--earlier can be 0 to {len(runs) - 1} for this job")
-        if not query.earlier and len(runs) > len(attempts_of(runs, runs[-1])):
-            self._search.warn(f"job {job} ran {len(runs)} times; this is the last (see --earlier)")
         return runs[-1 - query.earlier]
 
     def _find(self) -> tuple[list[Run], dict[int, list[Run]]]:
         search, query = self._search, self._query
         one_run = query.attempt is not None or query.earlier
-        if query.job and not one_run and (elements := search.elements(query.job)):
-            return [], elements
-        if job := query.job or _this_job():
-            runs = search.runs_of(job)
-            if runs or query.job or query.will_wait:
-                return runs, {}
+        job = query.job or _this_job()
+        found = search.submissions(job) if job else []
+        if job and not found and not query.job and not query.will_wait:
             # This happens in an editor or a notebook that runs in a job of its own.
             search.warn(f"this job ({job}) has no record here, so this is your latest")
-        latest = search.recent(os.getuid(), 1)
-        return search.runs_of(latest[0].job_id) if latest else [], {}
+            job = None
+        if job is None and (latest := search.recent(os.getuid(), 1)):
+            found = search.submissions(job := latest[0].job_id)
+        if not job or not found:
+            return [], {}
+        if found[1:] and not query.earlier:
+            search.warn(identity.others_note(job, found[:-1]))
+        if (its := found[-1].runs[0].cluster) and search.cluster not in (None, its.lower()):
+            search.warn(
+                printable(f"this is job {job} of the cluster {its}, not of {search.cluster}")
+            )
+        if query.job and found[-1].is_array and not one_run:
+            return [], found[-1].elements()
+        return own_runs(found, job), {}
 
     def _of_attempt(self) -> list[Run]:
         return [run for run in self.runs if self._query.attempt in (None, run.attempt)]

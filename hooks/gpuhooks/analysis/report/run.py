@@ -17,10 +17,16 @@ T = TypeVar("T")
 class Run:
     nodes: list[Summary]
     folders: dict[str, str] = field(default_factory=dict)  # Where each node's record is.
+    is_completing: bool = False  # Slurm will soon say how it ended.
+    array_size: int = 0  # As Slurm has just listed it.
 
     @property
     def job_id(self) -> str:
         return self.nodes[0].job_id
+
+    @property
+    def cluster(self) -> str | None:
+        return self.nodes[0].cluster
 
     @property
     def attempt(self) -> int:
@@ -52,7 +58,7 @@ class Run:
     def slurm(self) -> SlurmFacts | None:
         """Only the job's first node asks, and those with shards. The last word counts."""
         told = [node.slurm for node in self.nodes if node.slurm]
-        return max(told, key=lambda facts: facts.state is not None, default=None)
+        return max(told, key=lambda f: (f.is_final, bool(f.state), bool(f.name)), default=None)
 
     @property
     def name(self) -> str | None:
@@ -71,12 +77,12 @@ def attempts_of(runs: Sequence[Run], chosen: Run) -> list[Run]:
     """Those of `runs` that are one job with `chosen`, whose id may have come round again."""
     jobs: list[list[Run]] = []
     for run in runs:
-        if not jobs or not _is_requeue(run.nodes[0], jobs[-1][-1].nodes[0]):
+        if not jobs or not is_requeue(run, jobs[-1][-1]):
             jobs.append([])
         jobs[-1].append(run)
     return next(attempts for attempts in jobs if any(run is chosen for run in attempts))
 
 
-def _is_requeue(record: Summary, before: Summary) -> bool:
-    same_owner = (before.uid, before.cluster) == (record.uid, record.cluster)
-    return same_owner and before.attempt < record.attempt
+def is_requeue(run: Run, before: Run) -> bool:
+    same_owner = (before.nodes[0].uid, before.cluster) == (run.nodes[0].uid, run.cluster)
+    return same_owner and before.attempt < run.attempt

@@ -9,7 +9,10 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
+from gpuhooks.analysis.report import identity
+from gpuhooks.analysis.report.identity import Submission
 from gpuhooks.analysis.report.nodes import ended_at, listed
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import arrays, store
@@ -21,6 +24,19 @@ from gpuhooks.system.text import printable
 _ANSWER_S = 5.0
 _CLOCK_SLACK_S = 600.0
 _JOB_ID = re.compile(r"[0-9]{1,10}")
+_Listing = list[tuple["int | None", str, "str | None"]]
+
+
+class Slurm(Protocol):
+    """For what the records lack. Where it can't be asked, it says nothing."""
+
+    cluster: str | None  # In lower case.
+
+    def complete(self, runs: Sequence[Sequence[Summary]]) -> set[str]:
+        """Add the facts that these runs lack. Return the ids of the jobs still completing."""
+
+    def listing(self, job_id: str) -> _Listing:
+        """The uid, id and array task id of the job that last had this id, or of each element."""
 
 
 class Search:
@@ -31,11 +47,13 @@ class Search:
         archive: str | None = None,
         *,
         config_is_unusable: bool = False,
+        slurm: Slurm | None = None,
     ) -> None:
         """The first copy of a record is preferred, so the spool comes first among `roots`.
 
         `archive` says which of them is the archive.
         """
+        self._slurm, self.cluster = slurm, slurm.cluster if slurm else None
         self._places = list(dict.fromkeys(roots))
         self.archive, self._config_is_unusable = archive, config_is_unusable
         self.warn = functools.cache(warn)  # Each warning is given once, however often we look.
@@ -51,18 +69,61 @@ class Search:
             self.warn(f"{error}; its records are left out")
             return False
 
-    def runs_of(self, job: str) -> list[Run]:
-        """The job's runs, oldest first: one for each attempt, and each time its id came round."""
+    def submissions(self, job: str) -> list[Submission]:
+        """The jobs and arrays that have had this id. The last is the one that it now means."""
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?|run-[0-9-]{1,60}", job):
             raise InputError(f"'{printable(job, 80)}' is not a job id such as 4242 or 4242_7")
-        array, _, task = job.partition("_")
-        if task:
-            return self.elements(array, str(int(task))).get(int(task), [])
+        number, _, task = job.partition("_")
+        task = task and str(int(task))
+        listing = functools.cache(lambda: self._slurm.listing(number) if self._slurm else [])
         for uid in _whose():
-            folders = (path for root in self.roots for path in store.job_folders(root, job, uid))
-            if runs := self._runs(folders):
-                return runs
+            if found := self._submissions(number, task, uid, listing):
+                # Any user can put any id into their own folder of the archive.
+                owners = listing() if len({each.uid for each in found}) > 1 else []
+                return identity.ranked(found, self.cluster, owners[0][0] if owners else None)
         return []
+
+    def _submissions(
+        self, number: str, task: str, uid: int | None, listing: Callable[[], _Listing]
+    ) -> list[Submission]:
+        folders = [path for root in self.roots for path in store.job_folders(root, number, uid)]
+        runs = [] if task else self._completed(self._runs(folders))
+        if not _JOB_ID.fullmatch(number):
+            return identity.jobs_among(runs)
+        plain = [run for run in runs if run.array_ids[0] != number]
+        jobs = self._indexed(number, task, uid)
+        # An element is in the index only once its first node has had Slurm's answer.
+        is_array = jobs or len(plain) < len(runs) or not runs
+        listed = listing() if is_array and not (task and jobs) else []
+        jobs.update(
+            (str(owner), job)
+            for owner, job, its_task in listed
+            if its_task and task in ("", its_task) and uid in (None, owner)
+        )
+        elements = [run for run in runs if run.array_ids[0] == number]
+        elements += self._completed([
+            run
+            for owner, job in jobs
+            if task or job != number
+            for run in self._runs(f"{root}/{owner}/{job}" for root in self.roots)
+        ])  # fmt: skip
+        elements = [run for run in elements if _is_element(run, number, task)]
+        if task:
+            return identity.jobs_among(elements)
+        found = identity.ranked(identity.arrays_among(elements), self.cluster, None)
+        if found and listed and found[-1].uid == listed[0][0]:
+            found[-1].runs[0].array_size = len({its for _, _, its in listed if its})
+        return [*identity.jobs_among(plain), *found]
+
+    def runs_of(self, job: str) -> list[Run]:
+        """One for each attempt of each job with this id. The last is the one that it now means."""
+        return own_runs(self.submissions(job), job)
+
+    def _completed(self, runs: list[Run]) -> list[Run]:
+        completing = self._slurm.complete([run.nodes for run in runs]) if self._slurm else ()
+        for run in runs:
+            run.is_completing = run.job_id in completing
+        return runs
 
     def no_record(self, job: str | None) -> Failure:
         what = f"of job {job} that you may read" if job else "of any job of yours"
@@ -72,36 +133,15 @@ class Search:
             elsewhere = "; any archive is named in the config, which an admin must correct first"
         return Failure(f"no record {what}{looked}{elsewhere}")
 
-    def elements(self, array: str, task: str | None = None) -> dict[int, list[Run]]:
-        """The runs of each of an array's elements, by task id. Empty if it is no array."""
-        if not _JOB_ID.fullmatch(array):
-            return {}
-        for uid in _whose():
-            found: dict[int, list[Run]] = {}
-            for folders in self._element_folders(array, task, uid).values():
-                for run in self._runs(folders):
-                    its_array, its_task = run.array_ids
-                    wanted = its_array == array and task in (None, its_task)
-                    if wanted and its_task and _JOB_ID.fullmatch(its_task):
-                        found.setdefault(int(its_task), []).append(run)
-            if found:
-                return {n: sorted(found[n], key=lambda run: run.started_at) for n in sorted(found)}
-            if task is None and uid is not None and self._has_job(array, uid):
-                break
-        return {}
-
-    def _has_job(self, job: str, uid: int) -> bool:
-        return any(any(store.job_folders(root, job, uid)) for root in self.roots)
-
-    def _element_folders(
-        self, array: str, task: str | None, uid: int | None
-    ) -> dict[str, list[str]]:
-        jobs: set[tuple[str, str]] = set()
-        for root in self.roots:
-            for owner in _owners(root) if uid is None else [str(uid)]:
-                indexed = arrays.elements(f"{root}/{owner}", array)
-                jobs.update((owner, job) for its_task, job in indexed if task in (None, its_task))
-        return {f"{o}/{job}": [f"{root}/{o}/{job}" for root in self.roots] for o, job in jobs}
+    def _indexed(self, array: str, task: str, uid: int | None) -> set[tuple[str, str]]:
+        """The owner and the job id of each element that an index names."""
+        return {
+            (owner, job)
+            for root in self.roots
+            for owner in (_owners(root) if uid is None else [str(uid)])
+            for its_task, job in arrays.elements(f"{root}/{owner}", array)
+            if task in ("", its_task)
+        }
 
     def recent(
         self, uid: int | None, count: int | None, since: float = 0, name: str | None = None
@@ -114,19 +154,23 @@ class Search:
         earliest = time.strftime("%Y%m%dT%H%M%S", time.gmtime(max(0, since)))
         newest = sorted((f for f in by_job.values() if max(f)[0] >= earliest), key=max)[::-1]
 
+        nameless: list[Run] = []  # Slurm may know their names.
+
         def wanted(found: list[tuple[str, str]]) -> list[Run]:
-            return [
-                run
-                for run in self._runs(path for _, path in found)
-                if run.started_at >= since
-                and (name is None or fnmatch.fnmatchcase(run.name or "", name))
-            ]
+            runs = [run for run in self._runs(path for _, path in found) if run.started_at >= since]
+            nameless.extend(run for run in runs if name and not run.name)
+            return [run for run in runs if is_named(run)]
+
+        def is_named(run: Run) -> bool:
+            return name is None or fnmatch.fnmatchcase(run.name or "", name)
 
         jobs = itertools.islice(
             filter(None, map(wanted, newest)), count and min(count, len(newest))
         )
         runs = [run for of_job in jobs for run in of_job]
-        return sorted(runs, key=lambda run: run.started_at, reverse=True)[:count]
+        runs += [run for run in nameless if not is_named(run)]
+        self._completed(runs)
+        return sorted(filter(is_named, runs), key=lambda run: run.started_at, reverse=True)[:count]
 
     def _runs(self, job_folders: Iterable[str]) -> list[Run]:
         found: dict[tuple[int, str], tuple[Summary, str]] = {}
@@ -162,6 +206,16 @@ class Search:
         return summary
 
 
+def own_runs(found: Sequence[Submission], job: str) -> list[Run]:
+    """Of an array, only the element that has the array's own id."""
+    return [run for each in found for run in each.runs if not each.is_array or run.job_id == job]
+
+
+def _is_element(run: Run, array: str, task: str) -> bool:
+    its_array, its_task = run.array_ids
+    return its_array == array and task in ("", its_task) and bool(_JOB_ID.fullmatch(its_task or ""))
+
+
 def _is_there(root: str) -> bool:
     """NFS answers stat from its cache when its server is gone, but not statfs."""
     try:
@@ -193,6 +247,8 @@ def _belongs(summary: Summary, run: Run) -> bool:
         return False
     if any(node.node == summary.node for node in run.nodes):
         return False
+    if summary.slurm and run.slurm and summary.slurm.submitted_at and run.slurm.submitted_at:
+        return summary.slurm.submitted_at == run.slurm.submitted_at
     # No two jobs have one id at the same time, so this holds for a node that joined later too.
     if any(summary.started_at < ended_at(node) for node in run.nodes):
         return True

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.usage import jobs
 from gpuhooks.analysis.usage.ledgers import Ledgers, Records
 from gpuhooks.analysis.usage.period import Period
 from gpuhooks.slurm import hostlist
@@ -15,6 +16,7 @@ GROUPS = {
     "account": ("account",),
     "partition": ("partition",),
     "node": ("node",),
+    "cluster": ("cluster",),
     "job": ("job_id", "user", "account"),
 }
 SORTS = {
@@ -25,8 +27,9 @@ SORTS = {
     "jobs": "jobs",
     "name": None,
 }
-_SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "energy_j")
-_JOBS = 'count(DISTINCT hash(job_id, "user"))'
+_SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "estimated_s", "energy_j")
+_JOB = ", ".join(f'"{column}"' for column in jobs.KEY)
+_JOBS = f"count(DISTINCT hash({_JOB}))"
 # These are in the order of the fields of Figures, after `jobs`.
 _FIGURES = """
     CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END AS gpu_hours,
@@ -38,7 +41,9 @@ _FIGURES = """
     energy_kwh * $1::DOUBLE AS cost,
     energy_kwh * $2::DOUBLE / 1000 AS co2_kg,
     count(*) FILTER (incomplete) AS incomplete_records,
-    coalesce(bool_or(simulated), false) AS simulated
+    coalesce(bool_or(simulated), false) AS simulated,
+    unmetered_gpu_hours > 0 AS energy_partial,
+    coalesce(sum(estimated_s), 0) / 3600 AS estimated_gpu_hours
 """
 
 
@@ -82,6 +87,8 @@ class Figures:
     co2_kg: float | None
     incomplete_records: int
     simulated: bool
+    energy_partial: bool
+    estimated_gpu_hours: float
 
     def to_dict(self) -> JsonObject:
         return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}
@@ -121,13 +128,13 @@ class UsageReport:
 def usage(
     ledgers: Ledgers, query: UsageQuery, tariff: Tariff, warn: Callable[[str], None]
 ) -> UsageReport:
-    folders = [
-        folder
-        for node, folder in ledgers.node_folders
-        if query.nodelist is None or hostlist.contains(query.nodelist, node)
-    ]
-    records = Records("usage", folders, query.period)
+    # Those of other nodes too, since a job's first node alone knows how long it was suspended.
+    records = Records("usage", [folder for _, folder in ledgers.node_folders], query.period)
     records.load(_columns(query), warn)
+    jobs.join(records)
+    if (nodelist := query.nodelist) is not None:
+        nodes = [node for node, _ in ledgers.node_folders if hostlist.contains(nodelist, node)]
+        records.query("DELETE FROM records WHERE NOT list_contains(?::VARCHAR[], node)", nodes)
     for column, values in query.only.items():
         unwanted = f'NOT coalesce(list_contains(?, "{column}"), false)'
         records.query(f"DELETE FROM records WHERE {unwanted}", list(values))
@@ -151,16 +158,17 @@ def usage(
 
 def _columns(query: UsageQuery) -> dict[str, str]:
     """What to load. Text that is not needed would take much of the time."""
-    texts = dict.fromkeys(["user", *query.labels, *query.only], "VARCHAR")
-    return {**texts, **dict.fromkeys(_SUMMED, "DOUBLE"), "incomplete": "BOOLEAN"}
+    texts = dict.fromkeys([*query.labels, *query.only], "VARCHAR")
+    return {**jobs.COLUMNS, **texts, **dict.fromkeys(_SUMMED, "DOUBLE"), "incomplete": "BOOLEAN"}
 
 
 def _rows_sql(query: UsageQuery) -> str:
     """It asks for one row more than the limit, to learn whether there are more."""
     keys = ", ".join(f'"{key}"' for key in query.keys)
     if "job" in query.by:
-        # Only nodes that ran a task know the name. Counting in a million groups takes a second.
+        # Only a job's first node knows its name. Counting in a million groups takes a second.
         selected = f"{keys}, max(name) AS name, 1 AS jobs"
+        keys += ', "cluster", reuse'
     else:
         selected = f"{keys}, {_JOBS} AS jobs"
     order = []

@@ -42,8 +42,9 @@ def _table(report: UsageReport) -> list[str]:
     decimals = [_decimals(least, total) for _, total, least in totals]
 
     def cells(figures: Figures) -> Iterator[str | None]:
-        for (_, value, _), places in zip(_columns(report, figures), decimals):
-            yield None if value is None else f"{value:,.{places}f}"
+        for (title, value, _), places in zip(_columns(report, figures), decimals):
+            lacks = "+" if title == "kWh" and figures.energy_partial else ""
+            yield None if value is None else f"{value:,.{places}f}{lacks}"
 
     names = [label.removesuffix("_id").title() for label in labels]
     rows: list[Sequence[object]] = [
@@ -80,6 +81,10 @@ def _decimals(least: int, total: float | None) -> int:
     return next(enough, _MAX_DECIMALS)
 
 
+def _percent(part: float) -> str:
+    return f"{100 * part:.0f} %" if part >= _NOTABLE_PART else "under 1 %"
+
+
 def _notes(report: UsageReport) -> Iterator[str]:
     if report.has_more_rows:
         shown = len(report.rows)
@@ -87,7 +92,11 @@ def _notes(report: UsageReport) -> Iterator[str]:
     total, hours = report.total, report.total.gpu_hours
     if hours and (part := 1 - total.measured_gpu_hours / hours) >= _NOTABLE_PART:
         yield f"{100 * part:.0f} % of the GPU-hours were not measured, and don't count as wasted."
-    if hours and (part := total.unmetered_gpu_hours / hours) >= _NOTABLE_PART:
-        yield f"The energy of {100 * part:.0f} % of the GPU-hours is unknown, and is left out."
+    if hours and total.energy_partial:
+        part_text = _percent(total.unmetered_gpu_hours / hours)
+        yield f"The energy of {part_text} of the GPU-hours is unknown, and is left out (+)."
+    if hours and total.estimated_gpu_hours:
+        part_text = _percent(total.estimated_gpu_hours / hours)
+        yield f"{part_text} of the GPU-hours are an estimate: Slurm did not tell the jobs' shards."
     if count := total.incomplete_records:
         yield f"Records that had no Epilog, and so an estimated end: {count}."

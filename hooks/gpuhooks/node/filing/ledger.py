@@ -86,7 +86,15 @@ def _revised(earlier: Entry, entry: Entry, lost_totals: bool) -> Entry:
     """A restore that once failed stays so. The totals are lost if the record was pruned."""
     both = [*earlier.get("gpus", []), *entry["gpus"]]
     failed = {gpu["uuid"]: {"restore_failed": True} for gpu in both if "restore_failed" in gpu}
-    if lost_totals and earlier.get("incomplete") == entry.get("incomplete"):
+    if (
+        "elapsed_s" in earlier and "elapsed_s" not in entry
+    ):  # ours was read before Slurm's answer came
+        entry = earlier
+    if (
+        lost_totals
+        and earlier.get("incomplete") == entry.get("incomplete")
+        and earlier.get("measured_s")
+    ):
         entry = earlier
     gpus = [gpu | failed.get(gpu["uuid"], {}) for gpu in entry.get("gpus", [])]
     return entry | {"gpus": gpus, "written_at": earlier["written_at"]}

@@ -1,15 +1,16 @@
-"""The filing step: one background process that hands each closed record to every sink."""
+"""The filing step: it asks Slurm about each job, and hands each closed record to every sink."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.index import Index
+from gpuhooks.node.filing import asking
 from gpuhooks.node.filing.archive import ArchiveSink
 from gpuhooks.node.filing.compression import CompressionSink
 from gpuhooks.node.filing.exporters.publish import ExportersSink
@@ -18,14 +19,15 @@ from gpuhooks.node.filing.request import ROLE, Request
 from gpuhooks.node.filing.shared_ledger import SharedLedgerSink
 from gpuhooks.node.filing.sink import Sink, Undelivered
 from gpuhooks.node.logs import crashes, structured
-from gpuhooks.records import rows, store
+from gpuhooks.records import rows, slurm_facts, store
 from gpuhooks.records.summary import RUNNING
-from gpuhooks.system import files
+from gpuhooks.system import files, schema
 from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.errors import EXPECTED, report_crash
 from gpuhooks.system.layout import Layout
 
 SINKS = (LedgerSink, CompressionSink, SharedLedgerSink, ArchiveSink)
+_LOCK_S = 5.0
 _SMALL_BYTES = 2**20  # of rows, which take no time to compress
 
 
@@ -38,10 +40,13 @@ class Filing:
     def run(self) -> None:
         """Return once the node's own disks have all. The lanes' processes go on from there."""
         crashes.send_to(self._log)
-        for claim_id, folder in Index(self._layout.open_records).entries().items():
-            if claim_id in self._request.closed or not self._claims.is_live(claim_id):
-                with self._trying("file a record", job=claim_id.rpartition(".")[0]):
-                    self._take_in(claim_id, folder)
+        opened = Index(self._layout.open_records).entries()
+        closed = [c for c in opened if c in self._request.closed or not self._claims.is_live(c)]
+        with self._trying("ask Slurm about jobs"):
+            self._ask_slurm(opened, closed)
+        for claim_id in closed:
+            with self._trying("file a record", job=claim_id.rpartition(".")[0]):
+                self._take_in(claim_id, opened[claim_id])
         lanes: dict[str, list[Sink]] = {}
         for sink in self._sinks:
             if sink.lane:
@@ -54,11 +59,23 @@ class Filing:
         # Last, since the metrics say what still waits, and their folder may hang too.
         self._deliver(ExportersSink(self._layout, self._request))
 
+    def _ask_slurm(self, opened: Mapping[str, str], closed: Collection[str]) -> None:
+        sink, awaited = asking.SlurmSink(self._layout, self._request, self._log), []
+        for claim_id, folder in opened.items():
+            if claim_id in closed or not os.path.exists(f"{folder}/{slurm_facts.FILE}"):
+                with contextlib.suppress(schema.Unreadable):  # taking it in will report that
+                    entry = sink.ask_about(claim_id, folder, store.load_summary(folder))
+                    awaited += [entry] if entry and claim_id in closed else []
+        self._start_lane(sink.lane, [sink])
+        # Under RunInJob the Epilog waits for us, and its job can't end until it returns.
+        if self._request.hook or self._request.retry_all:
+            asking.wait_for(awaited)
+
     def _take_in(self, claim_id: str, folder: str) -> None:
         """Move a record from the open ones to the sinks' queues, if it is closed."""
         layout, site = self._layout, self._request.closed.get(claim_id, self._request.site)
         with contextlib.ExitStack() as locks:
-            patience = Deadline(site.deadline_s / 2)
+            patience = Deadline(_LOCK_S)
             try:
                 locks.enter_context(files.locked(layout.lock("open-records"), patience))
                 with contextlib.suppress(FileNotFoundError):  # usually the claim is gone by now

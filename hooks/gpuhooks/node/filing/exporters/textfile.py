@@ -54,12 +54,13 @@ def job_samples(claims: Claims, jobs: list[Claim], counters: Counters) -> list[S
         if (summary := claims.drafts.load(claim.id)) is None:
             continue
         totals = _totals(claim)
+        store.add_slurm_facts(claim.record, summary)
         now_s = boot_time() - summary.started_boot_s
         if totals:
             tick = round(time.time() - now_s + totals.elapsed_s, 1)
             counters.last_tick = max(tick, min(counters.last_tick or 0, time.time()))
         energy.add_totals(summary, totals)
-        for gpu in summary.gpus:
+        for gpu in (gpu for gpu in summary.gpus if not gpu.unidentified):
             labels = {"job_id": summary.job_id, "gpu": gpu.nvml_index, "uuid": gpu.uuid}
             samples.append(("job_gpu_info", {**labels, **_about(summary), "model": gpu.name}, 1))
             samples.append(("job_gpu_share_ratio", labels, energy.weight(summary, gpu)))

@@ -1,0 +1,61 @@
+"""Puts together the ledger's lines that are of one job, in the table `records`."""
+
+from __future__ import annotations
+
+from gpuhooks.analysis.usage.ledgers import Records
+
+# No line has `reuse`: it is filled in here.
+COLUMNS = {
+    "cluster": "VARCHAR", "user": "VARCHAR", "node_count": "INTEGER", "elapsed_s": "DOUBLE",
+    "suspended_s": "DOUBLE", "reuse": "INTEGER",
+}  # fmt: skip
+KEY = ("cluster", "job_id", "user", "reuse")
+_ID = 'hash(cluster, job_id, "user")'
+_END = "started_at + coalesce(duration_s, 0)"
+_SKEW_S = 5  # between the clocks of a job's nodes
+
+# All of an attempt's lines overlap in time, and a requeue raises the attempt.
+_AMBIGUOUS = f"SELECT {_ID} FROM records GROUP BY 1 HAVING max(started_at) > min({_END})"
+_HAS_ONE_NODE = "node = lag(node) OVER earlier OR (node_count IS NULL AND elapsed_s IS NOT NULL)"
+_IS_NEW = f"""
+    attempt <= lag(attempt) OVER earlier
+    AND started_at > max({_END}) OVER earlier + if({_HAS_ONE_NODE}, 0, {_SKEW_S})
+"""
+_NUMBER_REUSES = f"""
+    UPDATE records SET reuse = numbered.reuse FROM (
+        SELECT line, sum(is_new::INTEGER) OVER (PARTITION BY id ORDER BY started_at, line) AS reuse
+        FROM (
+            SELECT rowid AS line, {_ID} AS id, started_at, coalesce({_IS_NEW}, false) AS is_new
+            FROM records
+            WHERE {_ID} IN ({_AMBIGUOUS})
+            WINDOW earlier AS (
+                PARTITION BY {_ID} ORDER BY started_at, rowid
+                ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+            )
+        )
+    ) AS numbered
+    WHERE records.rowid = numbered.line
+"""
+# The same sums as in records/suspension.py.
+_BILLED = "least(greatest(0, duration_s - told.suspended_s), told.elapsed_s + 1) / duration_s"
+_QUIET = "least(wasted_s, gpu_s * told.suspended_s / duration_s)"
+_PASS_ON_SLURMS_TIMES = f"""
+    UPDATE records SET
+        gpu_s = gpu_s * {_BILLED},
+        unmetered_s = unmetered_s * {_BILLED},
+        measured_s = measured_s - {_QUIET},
+        wasted_s = wasted_s - {_QUIET}
+    FROM (
+        SELECT {_ID} AS id, attempt, reuse, max(elapsed_s) AS elapsed_s,
+            coalesce(max(suspended_s), 0) AS suspended_s
+        FROM records WHERE node_count > 1 AND elapsed_s IS NOT NULL GROUP BY ALL
+    ) AS told
+    WHERE node_count > 1 AND records.elapsed_s IS NULL AND duration_s > 0 AND {_ID} = told.id
+        AND records.attempt = told.attempt AND records.reuse IS NOT DISTINCT FROM told.reuse
+"""
+
+
+def join(records: Records) -> None:
+    """Number the jobs that have had one id, and pass on what each job's first node was told."""
+    records.query(_NUMBER_REUSES)
+    records.query(_PASS_ON_SLURMS_TIMES)

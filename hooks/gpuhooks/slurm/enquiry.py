@@ -1,0 +1,74 @@
+"""Asks Slurm, for a command that finds a record without its facts. It never fails."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from gpuhooks.records.summary import RUNNING, Summary
+from gpuhooks.slurm.clients import Clients
+from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
+from gpuhooks.slurm.facts import Slurm, needs_shards
+from gpuhooks.system.errors import Failure
+
+_TIMEOUT_S = 5.0
+_MAX_JOBS = 500  # in one question
+
+
+class Enquiry:
+    def __init__(self, slurm_conf: str, warn: Callable[[str], None]) -> None:
+        try:
+            conf = read_slurm_conf(slurm_conf)
+        except Failure:  # as on a workstation
+            conf = SlurmConf(slurm_conf, [])
+        self._slurm = Slurm(conf, Clients(slurm_conf, _TIMEOUT_S, by_path=True))
+        self._warn, self._is_silent = warn, not self._slurm.exists
+        self._settled: set[tuple[str, float]] = set()  # records of which it has no more to say
+        self.cluster = self._slurm.cluster
+
+    def complete(self, runs: Sequence[Sequence[Summary]]) -> set[str]:
+        """Each run is its nodes' records. Return the ids of the jobs that are still completing."""
+        records = [record for nodes in runs for record in self._lacking(nodes)][:_MAX_JOBS]
+        completing = set()
+        if records and not self._is_silent:
+            with self._asking():
+                for record, answer in zip(records, self._slurm.about(records)):
+                    if answer.facts:
+                        record.learn(answer.facts)
+                    elif record.state != RUNNING:
+                        self._settled.add((record.job_id, record.started_at))
+                    if not answer.is_all:
+                        completing.add(record.job_id)
+        return completing
+
+    def listing(self, job_id: str) -> list[tuple[int | None, str, str | None]]:
+        """The uid, id and array task id of the job that last had this id, or of each element."""
+        if not self._is_silent:
+            with self._asking():
+                rows = self._slurm.listing(job_id)
+                return [
+                    (row.uid, row.job_id, row.array_task_id if row.array_job_id == job_id else None)
+                    for row in rows
+                    if row.uid == rows[-1].uid
+                ]
+        return []
+
+    def _lacking(self, nodes: Sequence[Summary]) -> list[Summary]:
+        first = next((node for node in nodes if node.slurm and node.slurm.name), nodes[0])
+        if not self._slurm.may_know(first) or (first.job_id, first.started_at) in self._settled:
+            return []
+        if first.name and not first.slurm and first.state != RUNNING:
+            return []  # a record of 0.1 or 0.2 keeps the facts that it has
+        if first.state == RUNNING:
+            is_told = first.slurm and first.name and not (first.totals and first.totals.stopped_s)
+        else:
+            is_told = any(node.slurm and node.slurm.is_final for node in nodes)
+        return [node for node in nodes if needs_shards(node) or (node is first and not is_told)]
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as error:
+            self._is_silent = True
+            self._warn(f"what only Slurm knows may be missing: {error}")
