@@ -27,6 +27,16 @@ def tmpfs(folder):
 
 
 @contextlib.contextmanager
+def without_acls(folder, mode=0o755):
+    folder.mkdir(exist_ok=True)
+    _mount("-t", "ramfs", "-o", f"mode={mode:o}", "test", folder)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "-l", folder], check=True)
+
+
+@contextlib.contextmanager
 def hung(folder):
     """A FUSE mount whose server never answers, so that every access blocks until the end."""
     if not os.path.exists("/dev/fuse"):

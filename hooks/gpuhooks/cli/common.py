@@ -91,13 +91,19 @@ def search(args: argparse.Namespace) -> Search:
         warn(complaint)
     paths, unusable = site.paths, bool(complaints) and site.path is None
     roots = [paths.spool or layout(args).default_spool, user_records(), paths.archive]
-    return Search(
+    found = Search(
         [root for root in roots if root],
         warn,
         paths.archive,
         config_is_unusable=unusable,
         slurm=Enquiry(slurm_conf(), warn),
     )
+    if os.getuid() == 0 and site.admin_group and paths.archive and paths.archive in found.roots:
+        from gpuhooks.node.filing.access import join_admins_if_squashed
+        from gpuhooks.node.site import admin_gid
+
+        join_admins_if_squashed(paths.archive, admin_gid(site))
+    return found
 
 
 def print_json(value: object) -> None:

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from gpuhooks.analysis.usage import ledgers
 from gpuhooks.analysis.usage.period import Period
+from gpuhooks.cli import common
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.values import parse_duration
 from gpuhooks.records import ledger_folders
@@ -55,7 +56,6 @@ def period(args: argparse.Namespace) -> Period:
 
 def find_ledgers(args: argparse.Namespace, config: Config) -> ledgers.Ledgers:
     if args.ledger:
-        return ledgers.find(None, args.ledger)
-    return ledgers.find(
-        args.root, ledger_folders.shared_folder(config.paths.archive, config.paths.ledger)
-    )
+        return ledgers.find(None, args.ledger, common.warn)
+    shared = ledger_folders.shared_folder(config.paths.archive, config.paths.ledger)
+    return ledgers.find(args.root, shared, common.warn)

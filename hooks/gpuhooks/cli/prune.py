@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
         limits = replace(limits, max_bytes=parse_size(_with_unit(args.max_size, "10GiB")))
     node = None if args.mine else common.need_node_owner(args)
     spool = (config.paths.spool or node.default_spool) if node else user_records()
-    keep = bool(node and config.paths.archive and not args.unarchived)
-    pruned = prune(spool, limits, node, keep_unarchived=keep, dry_run=args.dry_run)
+    archive = config.paths.archive if node and not args.unarchived else None
+    pruned = prune(spool, limits, node, archive, dry_run=args.dry_run)
     if node and pruned.removed and not args.dry_run:
         log = structured.logger(node, config.paths.log or node.default_log, "prune")
         log.info("records_pruned", records=pruned.removed, unarchived=pruned.removed_unarchived)

@@ -1,11 +1,14 @@
-"""Where the shared ledger is, and whether its folders can be trusted."""
+"""Where the shared ledger is, and which of its folders no user can have written."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import pwd
 import stat
+from collections.abc import Iterable
+
+from gpuhooks.records import places
+from gpuhooks.system import files
+from gpuhooks.system.data import dataclass, field
 
 _WRITABLE = stat.S_IWGRP | stat.S_IWOTH
 
@@ -15,36 +18,69 @@ def shared_folder(archive: str | None, named: str | None) -> str | None:
 
 
 class Forgeable(PermissionError):
-    """A user may have made the shared folder, or can write in it."""
+    """Users can write in a ledger that only an admin can have made."""
 
     def __init__(self, fault: str, fix: str) -> None:
         super().__init__(f"{fault}: {fix}")
         self.fault, self.fix = fault, fix
 
 
-def check(folder: str) -> None:
-    """Raise Forgeable unless the shared folder is root's alone."""
-    folder = os.path.abspath(folder)
-    owner = os.lstat(folder).st_uid
-    if os.stat(os.path.dirname(folder)).st_mode & _WRITABLE and not _is_roots(owner):
+@dataclass
+class Folders:
+    trusted: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # each a sentence that names a folder
+
+
+def ledgers_at(shared: str) -> Folders:
+    """The ledger and its stand-ins. Raise Forgeable for a fault that only an admin can mend."""
+    parent, name = os.path.split(shared := os.path.abspath(shared))
+    if is_open_to_users(parent):
+        return _judged(parent, places.names_for(name, parent), may_be_sticky=True)
+    if not os.path.lexists(shared):
+        return Folders()
+    if _is_open(os.stat(f"{shared}/").st_mode, may_be_sticky=True):
         raise Forgeable(
-            f"{folder} belongs to uid {owner}, who could forge the ledger",
-            "move it away, or set paths.ledger",
-        )
-    if os.stat(f"{folder}/").st_mode & _WRITABLE:
-        raise Forgeable(
-            f"{folder} can be written by users, who could forge the ledger",
+            f"{shared} can be written by users, who could forge the ledger",
             "give it a folder of its own, with mode 755",
         )
+    return Folders([shared])
 
 
-def _is_roots(uid: int) -> bool:
-    """A server that squashes root gives its files to nobody."""
-    if uid in (0, os.geteuid(), 65534, 2**32 - 2):
-        return True
-    with contextlib.suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name in ("nobody", "nfsnobody")
-    return False
+def is_open_to_users(folder: str) -> bool:
+    return bool(os.stat(folder).st_mode & _WRITABLE)
+
+
+def nodes_in(ledger: str, node: str | None = None) -> Folders:
+    """The folders of one node in a trusted ledger, or of all."""
+    if node:
+        return _judged(ledger, places.names_for(node, ledger))
+    return _judged(ledger, (name for name in files.names_in(ledger) if name != "lost+found"))
+
+
+def node_of(folder: str) -> str:
+    return places.stands_for(os.path.basename(folder))
+
+
+def _judged(parent: str, names: Iterable[str], may_be_sticky: bool = False) -> Folders:
+    """The parent's owner is trusted, since nothing in it is safe from that account anyway."""
+    found, keeper = Folders(), os.stat(parent).st_uid
+    for path in (os.path.join(parent, name) for name in names):
+        if (status := places.status_of(path)) is None:
+            continue
+        if status.st_uid != keeper and not places.is_roots(status.st_uid):
+            found.left_out.append(f"{path} belongs to uid {status.st_uid}")
+        elif not os.path.isdir(path):
+            found.left_out.append(f"{path} is not a folder")
+        elif _is_open(os.stat(path).st_mode, may_be_sticky):
+            found.left_out.append(f"{path} can be written by users")
+        else:
+            found.trusted.append(path)
+    return found
+
+
+def _is_open(mode: int, may_be_sticky: bool) -> bool:
+    """In a sticky ledger users can add folders, which don't count, but can't touch a node's."""
+    return bool(mode & _WRITABLE) and not (may_be_sticky and mode & stat.S_ISVTX)
 
 
 def wait_for_mount(shared: str) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import time
 from collections.abc import Iterator
 
-from gpuhooks.records import arrays, energy, slurm_facts
+from gpuhooks.records import arrays, energy, places, slurm_facts
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.records.totals import Totals
@@ -74,24 +73,42 @@ def load(folder: str) -> Summary:
     return summary
 
 
+def owner_folders(root: str, uid: int | None = None) -> list[str]:
+    """The folders of one user, or of all, without any that another user has made."""
+    names = places.listable(root) if uid is None else places.names_for(str(uid), root)
+    found = []
+    for name in names:
+        owner, path = uid_of(name), f"{root}/{name}"
+        status = None if owner is None else places.status_of(path)
+        if status and owner is not None and _may_speak_for(owner, status.st_uid):
+            found.append(path)
+    return found
+
+
+def uid_of(owner_folder: str) -> int | None:
+    name = places.stands_for(os.path.basename(owner_folder))
+    return int(name) if name.isascii() and name.isdecimal() else None
+
+
+def is_in_place(folder: str, summary: Summary) -> bool:
+    """In the archive users can write their own folders, but must not speak for others."""
+    owner, job = folder.split("/")[-3:-1]
+    status = places.status_of(folder)
+    is_theirs = status is not None and _may_speak_for(summary.uid, status.st_uid)
+    return is_theirs and (summary.uid, summary.job_id) == (uid_of(owner), job)
+
+
+def _may_speak_for(uid: int, owner: int) -> bool:
+    return owner == 0 or places.was_made_by(uid, owner)
+
+
 def job_folders(root: str, job_id: str | None = None, uid: int | None = None) -> Iterator[str]:
     """The folder of each job that the caller may list."""
-    for owner in _listable(root) if uid is None else [str(uid)]:
-        if owner.isdecimal():
-            for job in _listable(f"{root}/{owner}") if job_id is None else [job_id]:
-                if os.path.isdir(path := f"{root}/{owner}/{job}"):
-                    yield path
+    for owner in owner_folders(root, uid):
+        for job in places.listable(owner) if job_id is None else [job_id]:
+            if os.path.isdir(path := f"{owner}/{job}"):
+                yield path
 
 
 def records_in(job_folder: str) -> list[str]:
-    return [f"{job_folder}/{name}" for name in _listable(job_folder)]
-
-
-def _listable(folder: str) -> list[str]:
-    try:
-        return files.names_in(folder)
-    except OSError as error:
-        # In the archive any user can leave a link that leads nowhere.
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG):
-            raise
-        return []
+    return [f"{job_folder}/{name}" for name in places.listable(job_folder)]

@@ -16,6 +16,7 @@ from gpuhooks.system.deadline import Deadline, TimedOut
 
 _ACL = "system.posix_acl_access"
 _ACL_GROUP = 0x08
+_ORIGINAL = ".original"
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,19 @@ class Readers:
         """If the admins are unknown, a folder keeps those that it has."""
         if not self.admins_unknown:
             return self
-        try:
-            entries = struct.iter_unpack("<HHI", os.getxattr(folder, _ACL)[4:])
-        except OSError as error:
-            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
-                raise
-            return self
-        return Readers(self.uid, next((gid for tag, _, gid in entries if tag == _ACL_GROUP), None))
+        groups = acl_groups(folder)
+        return Readers(self.uid, groups[0]) if groups else self
+
+
+def acl_groups(target: int | str) -> list[int]:
+    """The groups that its POSIX ACL names."""
+    try:
+        entries = struct.iter_unpack("<HHI", os.getxattr(target, _ACL)[4:])
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+        return []
+    return [gid for tag, _, gid in entries if tag == _ACL_GROUP]
 
 
 def make_folder(path: str, mode: int = 0o755) -> str:
@@ -85,12 +92,28 @@ def write(
 ) -> None:
     with replacing(path, readers, mode=mode, sync=sync) as fd, open(fd, "wb", closefd=False) as out:
         out.write(text.encode())
+        if readers and os.fstat(fd).st_uid == readers.uid != os.geteuid():
+            write(_original_of(path), text, sync=sync)
+
+
+def original(path: str) -> str:
+    """Where to read what `write` wrote. Without ACLs the file is its user's, who can edit it."""
+    with contextlib.suppress(OSError):  # almost no file has a second copy
+        if os.lstat(path).st_uid != os.geteuid() == os.lstat(kept := _original_of(path)).st_uid:
+            return kept
+    return path
+
+
+def _original_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}{_ORIGINAL}")
 
 
 def remove_unfinished(folder: str, name: str = "") -> None:
     """Clear away what killed writers left. The caller must be the only writer of `name`."""
     with contextlib.suppress(FileNotFoundError):
-        for entry in os.listdir(folder):
+        entries = os.listdir(folder)
+        for entry in set(entries).difference(map(_original_of, entries)):
             if entry.startswith("." + name):
                 remove(os.path.join(folder, entry))
 
@@ -123,6 +146,8 @@ def append(path: str, text: str, readers: Readers | None = None) -> None:
 
 def read(path: str, limit: int, dir_fd: int | None = None, owner: int | None = None) -> bytes:
     """Read a plain file that a user may have swapped for a link, a FIFO or something huge."""
+    if dir_fd is None and owner is None:
+        path = original(path)
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=dir_fd)
     try:
         status = os.fstat(fd)
@@ -173,7 +198,7 @@ def grant(target: int | str, readers: Readers) -> None:
         if error.errno != errno.EOPNOTSUPP:
             raise
         # With no ACLs the folder stays ours, so that no link can be planted in it, and shows
-        # only names. Each file is then protected by its ownership.
+        # only names. Each file is then its user's, and `write` keeps the original for us.
         if is_folder:
             os.chmod(target, 0o755)
         else:

@@ -44,6 +44,8 @@ class Layout:
         self.open_records = f"{self.lib}/open"
         self.ledger = f"{self.lib}/ledger"
         self.outbox = f"{self.lib}/outbox"
+        self.backlog = f"{self.lib}/backlog"
+        self.last_archive = f"{self.lib}/archive.json"
 
     def lock(self, name: str) -> str:
         return f"{self.private}/{name}.lock"

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from gpuhooks.node.filing import archive as archiving
+from gpuhooks.node.filing import archive_copy
 from gpuhooks.node.site import Site
 from support import mounts
 from support.records import write_record
@@ -108,7 +108,7 @@ def test_a_running_job_can_be_followed_from_the_archive(node, archive):
 
 def test_a_record_that_is_still_being_closed_is_not_taken_for_archived(tmp_path):
     record = write_record(tmp_path / "spool", 7)
-    archiving.copy_running(str(record), Site("", "", archive=str(tmp_path)))
+    archive_copy.copy_running(str(record), str(tmp_path), Site("", ""))
     assert os.listdir(record) == ["summary.json"]
     assert os.listdir(tmp_path) == ["spool"]
 
@@ -134,8 +134,8 @@ def test_links_and_fifos_in_the_users_folder_are_not_followed(node, archive):
     settle(node)
     assert contents(bait) == {"file": b"untouched"}
     assert contents(first) == contents(node.records(1)[0])
-    assert [(node.records(job)[0] / "archived").exists() for job in (1, 2, 3)] == [1, 0, 0]
-    assert f"uid {UID} can't write {archive}/{UID}/2/" in failures(node)[0]
+    assert sorted(path.name for path in archive.glob(f"{UID}~*/*")) == ["2", "3"]
+    assert failures(node) == []
 
     (first / "summary.json").unlink()
     os.mkfifo(first / "summary.json")
@@ -143,20 +143,33 @@ def test_links_and_fifos_in_the_users_folder_are_not_followed(node, archive):
 
 
 @pytest.mark.root
-def test_a_squatter_gets_nothing_and_the_record_waits(node, archive):
-    (squat := archive / str(UID)).mkdir()
-    squat.chmod(0o777)
-    shutil.chown(squat, OTHER)
-    run_job(node, 7, user=OWNER)
-    settle(node)
-    assert os.listdir(squat) == []
-    assert f"{UID} belongs to uid {squat.stat().st_uid}" in failures(node)[0]
-    assert f"uid {UID}'s records can't go there" in node.cli("doctor", check=False).stdout
-
-    squat.rmdir()
+def test_a_squatter_gets_nothing_and_keeps_nothing_out(node, archive):
+    victims = {"bin": "mkdir -m 777", "sys": "touch", OWNER: f"ln -s {archive}/2"}
+    for job, (user, command) in enumerate(victims.items(), 1):
+        uid, gid = pwd.getpwnam(user)[2:4]
+        for name in (uid, f"{uid}~0"):
+            subprocess.run([*command.split(), f"{archive}/{name}"], check=True, **as_user(OTHER))
+        for days in (1, 2):
+            ids = {"array_job_id": f"{job}0", "array_task_id": str(days)}
+            record = write_record(node.spool, f"{job}{days}", days, uid=uid, gid=gid, **ids)
+            (record / "samples.csv").write_text("time,gpu,power_w\n1,GPU-a,250\n")
+    forged = write_record(node.folder / "forged", 13, uid=2, name="forged").parent
+    subprocess.run(["cp", "-r", forged, archive / "2"], check=True)
+    subprocess.run(["chmod", "-R", "a+rX", archive / "2"], check=True)
+    node.cli("prune", "--max-age", "0", check=False)
     node.cli("recover")
     node.assert_at_rest()
-    assert list(archive.glob(f"{UID}/7/*/summary.json"))
+    assert os.listdir(archive / "2") == ["13"]
+    assert len(list(archive.glob("*~" + "?" * 16))) == len(victims)
+
+    shutil.rmtree(node.spool)
+    for job, user in enumerate(victims, 1):
+        assert listed(node, user=user) == [(f"{job}1", 0), (f"{job}2", 0)]
+    assert len(listed(node, "--all-users")) == 6
+    assert node.report(31, user=OWNER)["job_id"] == node.report("30_1")["job_id"] == "31"
+    assert "250" in node.cli("export", 31, user=OWNER).stdout
+    assert "no record" in node.cli("report", 13, check=False).stderr
+    assert f"belongs to uid 1 and not to uid {UID}" in node.cli("doctor", check=False).stdout
 
 
 @pytest.mark.root

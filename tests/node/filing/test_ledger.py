@@ -12,10 +12,10 @@ import pytest
 from gpuhooks.cli.main import main
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.node.control.index import Index
-from gpuhooks.node.filing import ledger, shared_ledger
+from gpuhooks.node.filing import access, ledger, shared_ledger
 from gpuhooks.records.summary import Setting
 from gpuhooks.system.layout import Layout
-from support import mounts
+from support import cluster, mounts
 from support.ledgers import gpu_of, summary_of
 from support.site import as_user, until
 
@@ -99,38 +99,60 @@ def test_what_went_to_a_bare_mount_point_or_another_place_is_sent_again(layout, 
 
 
 @pytest.mark.root
-def test_a_folder_that_a_user_made_or_can_write_is_neither_written_nor_read(
-    layout, tmp_path, capsys
-):
-    (archive := tmp_path / "archive").mkdir()
-    archive.chmod(0o1777)
-    (shared := archive / "ledger").mkdir()
-    close(layout, 1)
+@pytest.mark.parametrize("root", [0, 65534], ids=["root", "squashed"])
+@pytest.mark.parametrize("squat", ["folder", "file", "link", "node", "open", "servers"])
+def test_no_user_can_keep_lines_out_or_forge_one(squat, root, cli):
+    with cluster.public_folder() as folder:
+        (archive := folder / "archive").mkdir()
+        archive.chmod(0o1777)
+        layout, shared = Layout(str(folder), "n1"), archive / "ledger"
+        close(forger := Layout(str(folder / "forger"), "n1"), 666)
+        forged = shutil.copytree(forger.ledger, archive / "theirs/n1").parent
+        subprocess.run(["chown", "-R", "daemon", forged], check=True)
+        if squat in ("node", "open", "servers"):
+            shared.mkdir()
+            shared.chmod({"node": 0o1777, "open": 0o777, "servers": 0o755}[squat])
+        command = {
+            "folder": f"cp -r {forged} {shared}; cp -r {forged} {shared}~0",
+            "file": f"touch {shared}",
+            "link": f"ln -s {forged} {shared}",
+            "node": f"cp -r {forged}/n1 {shared}; touch {shared}/{DAY_FILE}",
+            "open": f"cp -r {forged}/n1 {shared}",
+            "servers": "true",
+        }[squat]
+        subprocess.run(command, shell=True, check=True, **as_user("daemon"))
 
-    def refused(why):
-        with pytest.raises(OSError, match=why):
-            shared_ledger.send(layout, str(shared), None)
-        assert main(["usage", "--ledger", str(shared)]) == 1
-        assert why in capsys.readouterr().err
-        assert os.listdir(shared) == []
-        assert ledger.waiting(layout, str(archive), None)
+        for job in (1, 2):
+            close(layout, job)
+            subprocess.run(["chown", "-R", str(root), layout.lib], check=True)
+            with access.acting_as(root, root):
+                shared_ledger.send(layout, str(shared), None)
+        assert not ledger.waiting(layout, str(archive), None)
+        assert len(list(archive.rglob("*~" + "?" * 16))) == (squat != "servers" or root != 0)
+        said = cli("usage", "--ledger", shared, "--since", "2026-02-01", "--by", "job", "--json")
+        assert sorted(row["job_id"] for row in json.loads(said.out)["rows"]) == ["1", "2"]
+        assert ("left out of the ledger" in said.err) == (squat != "servers")
 
-    shutil.chown(shared, "daemon")
-    refused("belongs to uid 1")
-    shutil.chown(shared, "root")
-    shared.chmod(0o777)
-    refused("can be written by users")
-    shared.chmod(0o755)
-    shared.rename(archive / "roots")
-    shared.symlink_to("roots")
-    os.lchown(shared, 1, 1)
-    refused("belongs to uid 1")
 
-    shared.unlink()
+def test_a_ledger_that_an_admin_left_open_is_neither_written_nor_read(layout, shared, cli):
     shared.mkdir()
-    shutil.chown(shared, "nobody")  # as where root is squashed
-    shared_ledger.send(layout, str(shared), None)
-    assert jobs_in(shared / "n1") == ["1"]
+    shared.chmod(0o777)
+    close(layout, 1)
+    with pytest.raises(OSError, match="can be written by users"):
+        shared_ledger.send(layout, str(shared), None)
+    assert "can be written by users" in cli("usage", "--ledger", shared, status=1).err
+    assert os.listdir(shared) == []
+
+
+@pytest.mark.root
+def test_a_server_that_maps_root_to_an_account_gets_no_ledger_that_nobody_would_count():
+    with cluster.public_folder() as folder:
+        (archive := folder / "archive").mkdir()
+        archive.chmod(0o1777)
+        close(layout := Layout(str(folder), "n1"), 1)
+        with access.acting_as(1, 1), pytest.raises(OSError, match=r"set paths\.ledger"):
+            shared_ledger.send(layout, str(archive / "ledger"), None)
+        assert os.listdir(archive) == []
 
 
 def settle(node):

@@ -1,6 +1,7 @@
 """gpuhooks prune"""
 
 import json
+import subprocess
 
 import pytest
 
@@ -93,3 +94,35 @@ def test_the_array_index_goes_with_its_records_and_scripts_get_the_counts(node):
     result = json.loads(node.cli("prune", "--json").stdout)
     assert (result["records"], result["removed"], result["kept_unarchived"]) == (2, 1, 0)
     assert [path.name for path in own.glob(".arrays/10/*")] == ["2.12"]
+
+
+def du(folder):
+    return int(subprocess.check_output(["du", "-sB1", folder]).split()[0])
+
+
+def test_the_size_is_the_one_that_du_gives(tmp_path, cli):
+    """pytest's folder is on a disk, where a folder takes a block too."""
+    spool = tmp_path / "xdg/gpuhooks"
+    for job in range(40):
+        ids = {"array_job_id": str(job - job % 2), "array_task_id": str(job % 2)}
+        for attempt in (0, 1):
+            record = write_record(spool, job, 50 - job - attempt / 2, attempt=attempt, **ids)
+            (record / "events.jsonl").write_text("{}\n")
+    before = du(spool)
+    assert "Removed 0 of 80" in cli("prune", "--mine", "--max-size", f"{before}B").out
+    result = json.loads(cli("prune", "--mine", "--json", "--max-size", f"{before // 3}B").out)
+    assert result["removed_bytes"] == before - du(spool)
+    assert before // 3 - before / 40 < du(spool) <= before // 3
+    assert list(spool.glob("*/39/*"))
+
+
+def test_records_that_the_archive_refuses_cost_other_users_none_of_theirs(node):
+    node.configure(paths={"archive": str(node.folder / "archive")})
+    for job in range(1, 9):
+        record = write_record(node.spool, job, 10 - job)
+        (record / "samples.csv.gz").write_bytes(bytes(2**20))
+        if job <= 3:
+            (record / "archived").touch()
+    done = node.cli("prune", "--max-size", "2.5MiB", "--json", check=False)
+    assert jobs(node.spool) == [2, 3, 4, 5, 6, 7, 8]
+    assert (done.returncode, json.loads(done.stdout)["kept_unarchived"]) == (1, 5)

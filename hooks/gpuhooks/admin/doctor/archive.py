@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from gpuhooks.admin.doctor.access import closed_to_users
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.node.filing.access import admins_can_read
+from gpuhooks.records import ledger_folders, places, store
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 
 _ANSWER_S = 5.0
@@ -43,9 +45,41 @@ def _faults(archive: str, make: str) -> Iterator[Result]:
         yield Result(WARN, "archive", "users can't make their folders there", fix)
     elif not mode & stat.S_ISVTX:
         yield Result(FAIL, "archive", "users can remove each other's records", make)
-    with contextlib.suppress(PermissionError):  # an ordinary user may be unable to list it
-        for name in sorted(filter(str.isdecimal, os.listdir(archive))):
-            path = os.path.join(archive, name)
-            if (owner := os.lstat(path).st_uid) != int(name):
-                message = f"{path} belongs to uid {owner}, so uid {name}'s records can't go there"
-                yield Result(FAIL, "archive", message, "move it away, then run `gpuhooks recover`")
+    elif not mode & stat.S_IROTH:
+        message = "users can't list it, so one could keep another's records out"
+        yield Result(WARN, "archive", message, make)
+    owners = set(store.owner_folders(archive))
+    for name in places.listable(archive):
+        path, uid = f"{archive}/{name}", store.uid_of(name)
+        if uid is not None and path not in owners and (status := places.status_of(path)):
+            message = f"{path} belongs to uid {status.st_uid} and not to uid {uid}, and is ignored"
+            yield Result(WARN, "archive", message, "remove it, and ask its owner why it was made")
+
+
+def check_admins_access(archive: str | None, ledger: str | None, gid: int) -> list[Result]:
+    def closed() -> list[str]:
+        folders: list[str] = []
+        with contextlib.suppress(OSError):  # the other checks report it
+            if archive:
+                os.statvfs(archive)
+                folders += filter(os.path.isdir, store.owner_folders(archive))
+        with contextlib.suppress(OSError):
+            if ledger:
+                ledger_folders.wait_for_mount(ledger)
+                for trusted in ledger_folders.ledgers_at(ledger).trusted:
+                    folders += ledger_folders.nodes_in(trusted).trusted
+        return [folder for folder in folders if not admins_can_read(folder, gid)]
+
+    try:
+        found = Call(closed).result(Deadline(_ANSWER_S))
+    except (TimedOut, OSError):  # the other checks report it
+        return []
+    if not found:
+        return []
+    more = f" and {len(found) - 1} more folders" if found[1:] else ""
+    fix = (
+        "each is opened when its next record comes. If it stays closed, the server refuses our "
+        f"choice of group: there, give these folders and {os.path.dirname(found[0])} the group "
+        f"{gid} with g+rxs"
+    )
+    return [Result(WARN, "admin_group", f"admin_group can't read {found[0]}{more}", fix)]

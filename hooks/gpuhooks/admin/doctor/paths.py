@@ -8,8 +8,10 @@ import stat
 from collections.abc import Iterator
 
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
+from gpuhooks.admin.doctor.archive import check_admins_access
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, OK, WARN, Result
 from gpuhooks.node.filing.exporters.publish import textfile_path
+from gpuhooks.node.site import admin_gid
 from gpuhooks.policy.config import Config
 from gpuhooks.records import ledger_folders
 from gpuhooks.system import systemd
@@ -22,6 +24,8 @@ def check_paths(config: Config, node: str) -> Iterator[Result]:
     paths = config.paths
     if folder := ledger_folders.shared_folder(paths.archive, paths.ledger):
         yield from _check_ledger(folder, paths.archive, named=paths.ledger is not None)
+    if folder and (gid := admin_gid(config)) is not None:
+        yield from check_admins_access(paths.archive, folder, gid)
     if paths.textfile:
         folder = os.path.dirname(textfile_path(paths.textfile, node))
         yield _check_exported("textfile", folder, "node_exporter's --collector.textfile.directory")
@@ -43,14 +47,17 @@ def _check_ledger(folder: str, archive: str | None, named: bool) -> Iterator[Res
         if archive and folder.startswith(f"{archive}/"):
             with contextlib.suppress(OSError):  # check_archive reports it
                 os.statvfs(archive)
-        nearest = nearest_existing(folder)
-        if nearest not in (os.path.normpath(folder), os.path.dirname(os.path.normpath(folder))):
+        if not os.path.isdir(parent := os.path.dirname(os.path.abspath(folder))):
             message = f"the folder above {folder} does not exist"
             return Result(FAIL, "ledger", message, "mount it, or make it") if named else None
-        if named and (fault := _unwritable("ledger", nearest)):
+        ledgers = ledger_folders.ledgers_at(folder)
+        if named and (fault := _unwritable("ledger", [*ledgers.trusted, parent][0])):
             return fault
-        if os.path.lexists(folder):
-            ledger_folders.check(folder)
+        for trusted in ledgers.trusted:
+            ledgers.left_out += ledger_folders.nodes_in(trusted).left_out
+        if ledgers.left_out:
+            message = f"{'; '.join(ledgers.left_out[:3])}: nothing in such a folder is counted"
+            return Result(WARN, "ledger", message, "move it away; the nodes write to another")
         return Result(OK, "ledger", folder)
 
     try:

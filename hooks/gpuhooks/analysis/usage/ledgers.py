@@ -21,6 +21,7 @@ from gpuhooks.system import decoding, files
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import printable
 
 _ANSWER_S = 5.0
 _DAY_S = 86400
@@ -54,7 +55,7 @@ class Ledgers:
         return "Only this host's jobs: for the cluster's, set paths.archive or paths.ledger."
 
 
-def find(root: str | None, shared: str | None) -> Ledgers:
+def find(root: str | None, shared: str | None, warn: Callable[[str], None]) -> Ledgers:
     """The shared ledger, and this host's own under `root`, which may be ahead of it."""
     found = []
     if shared:
@@ -62,9 +63,10 @@ def find(root: str | None, shared: str | None) -> Ledgers:
             nodes = Call(lambda: _shared_nodes(shared)).result(Deadline(_ANSWER_S), shared)
         except TimedOut as error:
             raise Failure(f"{error}; repair the mount") from None
-        if any(map(_DAY_FILE.fullmatch, nodes)):
-            raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
-        found += [(node, f"{shared}/{node}") for node in nodes]
+        if left_out := nodes.left_out:
+            more = f" (and {len(left_out) - 1} more)" if left_out[1:] else ""
+            warn(printable(f"{left_out[0]}, so it is left out of the ledger{more}"))
+        found += [(ledger_folders.node_of(folder), folder) for folder in nodes.trusted]
     if root is not None:
         with _as_admin():
             for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
@@ -74,20 +76,28 @@ def find(root: str | None, shared: str | None) -> Ledgers:
     return Ledgers(found, is_shared=bool(shared))
 
 
-def _shared_nodes(shared: str) -> list[str]:
-    try:
+def _shared_nodes(shared: str) -> ledger_folders.Folders:
+    ledgers = ledger_folders.Folders()
+    with contextlib.suppress(FileNotFoundError):
         ledger_folders.wait_for_mount(shared)
-        os.statvfs(shared)  # NFS answers stat from its cache when its server is gone
-    except FileNotFoundError:
+        ledgers = ledger_folders.ledgers_at(shared)
+    if not (ledgers.trusted or ledgers.left_out):
         raise Failure(
             f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
             "was configured"
-        ) from None
-    ledger_folders.check(shared)
+        )
+    nodes = ledger_folders.Folders(left_out=ledgers.left_out)
     with _as_admin():
-        nodes = [name for name in files.names_in(shared) if name != "lost+found"]
-        for node in nodes[:1]:  # so that a user isn't first told to install DuckDB
-            files.names_in(f"{shared}/{node}")
+        for folder in ledgers.trusted:
+            os.statvfs(folder)  # NFS answers stat from its cache when its server is gone
+            has_days = any(map(_DAY_FILE.fullmatch, files.names_in(folder)))
+            if has_days and not ledger_folders.is_open_to_users(folder):
+                raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
+            inside = ledger_folders.nodes_in(folder)
+            nodes.trusted += inside.trusted
+            nodes.left_out += inside.left_out
+        for node in nodes.trusted[:1]:  # so that a user isn't first told to install DuckDB
+            files.names_in(node)
     return nodes
 
 

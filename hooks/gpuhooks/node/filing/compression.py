@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuhooks.node.filing import destination
 from gpuhooks.node.filing.sink import COMPRESSION, RecordSink
 from gpuhooks.node.site import Site
 from gpuhooks.records import rows, store
@@ -13,7 +14,9 @@ class CompressionSink(RecordSink):
 
     def wants(self, folder: str, summary: Summary, site: Site) -> bool:
         """The archive's sink compresses its own records, and the filing step the small ones."""
-        return not site.archive and rows.plain_bytes(folder) > 0
+        if site.archive or not rows.plain_bytes(folder):
+            return False
+        return not destination.current(self.layout, self.site)
 
     def take(self, folder: str) -> None:
         rows.compress(folder, self.site.readers(store.load_summary(folder).uid))

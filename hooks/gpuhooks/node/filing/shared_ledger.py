@@ -5,12 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from gpuhooks.node.filing import backoff
+from gpuhooks.node.filing.access import open_path_to_admins
 from gpuhooks.node.filing.ledger import DayFile, Ledger, waiting
 from gpuhooks.node.filing.sink import Sink
+from gpuhooks.records import places
 from gpuhooks.records.ledger import MAX_FILE_BYTES, parse
-from gpuhooks.records.ledger_folders import check, shared_folder, wait_for_mount
+from gpuhooks.records.ledger_folders import (
+    Folders,
+    is_open_to_users,
+    ledgers_at,
+    nodes_in,
+    shared_folder,
+    wait_for_mount,
+)
 from gpuhooks.system import files
 from gpuhooks.system.layout import Layout
 
@@ -48,7 +59,10 @@ class SharedLedgerSink(Sink):
 def send(layout: Layout, shared: str, admin_gid: int | None) -> None:
     """Raise OSError on failure; what was not sent goes the next time."""
     ledger = Ledger(layout)
-    target = _own_folder(shared, layout.node, admin_gid)
+    target = _own_folder(shared, layout.node)
+    if admin_gid is not None:  # else it stays as it is, which an admin may have arranged
+        with contextlib.suppress(OSError):  # the lines must go all the same, and `doctor` tells
+            open_path_to_admins(target, admin_gid)
     # A new inode: the ledger was moved or lost, or what we wrote to was a bare mount point.
     destination = f"{os.stat(target).st_ino} {shared}"
     if destination != ledger.destination():
@@ -75,17 +89,37 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _own_folder(shared: str, node: str, admin_gid: int | None) -> str:
+def _own_folder(shared: str, node: str) -> str:
     """It is the node's folder that keeps users out: the one above may hold other things."""
     wait_for_mount(shared)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(shared, 0o755)
-    os.statvfs(shared)  # it may be a mount of its own
-    check(shared)
-    target = os.path.join(shared, node)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(target, 0o750 if os.stat(shared).st_mode & stat.S_ISGID else 0o700)
-    if admin_gid is not None:
-        with contextlib.suppress(OSError):  # a shared file system may lack POSIX ACLs
-            files.set_acl(target, files.Readers(os.geteuid(), admin_gid), 0o5)
-    return target
+    errors = []
+    for ledger in _trusted_or_new(os.path.abspath(shared), 0o755, lambda: ledgers_at(shared)):
+        os.statvfs(ledger)  # it may be a mount of its own
+        mode = 0o750 if os.stat(ledger).st_mode & stat.S_ISGID else 0o700
+        try:
+            return next(_trusted_or_new(f"{ledger}/{node}", mode, partial(nodes_in, ledger, node)))
+        except PermissionError as error:  # the server's root made it, and ours is squashed
+            errors.append(error)
+            if not is_open_to_users(os.path.dirname(ledger)):
+                break
+    raise errors[0]
+
+
+def _trusted_or_new(path: str, mode: int, look: Callable[[], Folders]) -> Iterator[str]:
+    """The trusted folders for `path`, and after them one new one."""
+    yield from (known := look().trusted)
+    try:
+        os.mkdir(made := path, mode)
+    except FileExistsError:
+        if path not in known and path in look().trusted:  # another node has just made it
+            yield path
+            return
+        os.mkdir(made := places.new_stand_in(path), mode)
+    if made not in look().trusted:
+        owner = os.lstat(made).st_uid
+        os.rmdir(made)
+        raise PermissionError(
+            f"{path} can't be trusted, as the server gives root's files to uid {owner}: "
+            "set paths.ledger to a folder of that account's, in a place that users can't write"
+        )
+    yield made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
 
 from gpuhooks.node.control.index import Index
@@ -10,6 +11,7 @@ from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.request import Request
 from gpuhooks.node.site import Site
 from gpuhooks.records.summary import Summary
+from gpuhooks.system import files
 from gpuhooks.system.errors import EXPECTED, Failure, report_crash
 from gpuhooks.system.layout import Layout
 
@@ -66,43 +68,71 @@ class RecordSink(Sink):
         if self.wants(folder, summary, site):
             self._outbox.add(claim_id + self.suffix, folder)
 
-    def _due(self) -> dict[str, str]:
-        return {
-            name: folder
-            for name, folder in queued(self.layout, self.suffix).items()
-            if name not in self._tried
-            and (self.request.retry_all or backoff.is_over(f"{self.layout.outbox}/{name}"))
-        }
+    def _due(self, suffix: str) -> list[str]:
+        return [
+            entry
+            for entry in in_outbox(self.layout, suffix)
+            if entry not in self._tried and (self.request.retry_all or backoff.is_over(entry))
+        ]
 
     def is_due(self) -> bool:
-        return bool(self._due())
+        return bool(self._due(self.suffix))
 
     def deliver(self) -> None:
-        errors: list[Exception] = []
-        for name, folder in self._due().items():
-            self._tried.add(name)
-            try:
-                backoff.note_try(f"{self.layout.outbox}/{name}")
-                if os.path.isdir(folder):  # else it has been removed by hand
-                    self.take(folder)
-                self._outbox.remove(name)
-            except EXPECTED as error:
-                errors.append(error)
-            except Exception as error:
-                errors.append(report_crash(error))
-        if errors:
+        tries = (self._try(self._take_up(entry)) for entry in self._due(self.suffix))
+        if errors := [error for error in tries if error]:
             raise Undelivered(errors)
+
+    def _take_up(self, entry: str) -> str:
+        """The entry gets another name, so that an offer which comes meanwhile makes a new one."""
+        taken = entry.removesuffix(self.suffix).removesuffix(_TAKEN) + _TAKEN + self.suffix
+        with contextlib.suppress(OSError):  # the disk is full, or another process was quicker
+            os.rename(entry, taken)
+            entry = taken
+        self._tried.add(entry)
+        return entry
+
+    def _try(self, entry: str) -> Exception | None:
+        try:
+            backoff.note_try(entry)
+            folder = record_of(entry)
+            if folder and os.path.isdir(folder):  # else it has been removed by hand
+                self.take(folder)
+            files.remove(entry)
+        except EXPECTED as error:
+            return error
+        except Exception as error:
+            return report_crash(error)
+        self._tried.discard(entry)
+        return None
 
 
 # An entry with none of these waits for the archive.
-LEDGER, COMPRESSION, SLURM, ARCHIVE = ".ledger", ".compress", ".slurm", ""
+LEDGER, COMPRESSION, SLURM, BACKLOG, ARCHIVE = ".ledger", ".compress", ".slurm", ".backlog", ""
+_SUFFIXES = (LEDGER, COMPRESSION, SLURM, BACKLOG)
+_TAKEN = ".taken"
 
 
-def queued(layout: Layout, suffix: str) -> dict[str, str]:
-    """The record of each entry that waits for one sink."""
+def in_outbox(layout: Layout, suffix: str) -> list[str]:
+    """The paths of one kind of entry. No link is read, since every hook's filing comes here."""
+    return [
+        f"{layout.outbox}/{name}"
+        for name in files.names_in(layout.outbox)
+        if (name.endswith(suffix) if suffix else not name.endswith(_SUFFIXES))
+    ]
 
-    def suffix_of(name: str) -> str:
-        return next(filter(name.endswith, (LEDGER, COMPRESSION, SLURM, ARCHIVE)))
 
-    entries = Index(layout.outbox).entries()
-    return {name: folder for name, folder in entries.items() if suffix_of(name) == suffix}
+def queued(layout: Layout, suffix: str) -> list[str]:
+    """The path of each entry that waits for one sink."""
+    entries = in_outbox(layout, suffix)
+    if suffix == ARCHIVE:
+        for folder in (f"{layout.backlog}/{owner}" for owner in files.names_in(layout.backlog)):
+            entries += [f"{folder}/{name}" for name in files.names_in(folder)]
+    return entries
+
+
+def record_of(entry: str) -> str | None:
+    try:
+        return os.readlink(entry)
+    except FileNotFoundError:  # another process has just dealt with it
+        return None
