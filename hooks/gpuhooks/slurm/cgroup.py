@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 
-from gpuhooks.slurm.membership import job_cgroups
+from gpuhooks.slurm.membership import cgroup_folder, job_cgroups
 from gpuhooks.system.proc import GONE, read_text
 
-# By controller: the file system's type, and the counter. The empty name is cgroup v2's.
-_COUNTERS = {"memory": ("cgroup", "memory.usage_in_bytes"), "": ("cgroup2", "memory.current")}
+# By controller. The empty name is cgroup v2's.
+_COUNTERS = {"memory": "memory.usage_in_bytes", "": "memory.current"}
 
 
 def memory_bytes(pid: int) -> int | None:
@@ -23,17 +22,10 @@ def memory_bytes(pid: int) -> int | None:
 
 
 def memory_in(cgroups: dict[str, str], mountinfo: str) -> int | None:
-    for line in mountinfo.split("\n"):
-        mount, _, source = line.partition(" - ")
-        for controller, (kind, counter) in _COUNTERS.items():
-            options = ("", *source.rpartition(" ")[2].split(","))
-            if controller in cgroups and source.startswith(kind + " ") and controller in options:
-                # In a container only a branch of the tree is mounted.
-                branch, point = map(_unescaped, mount.split(" ")[3:5])
-                below = os.path.relpath(cgroups[controller], branch)
-                is_mounted = not below.startswith("..")
-                if is_mounted and (used := _count(f"{point}/{below}/{counter}")) is not None:
-                    return used
+    for controller, counter in _COUNTERS.items():
+        folder = controller in cgroups and cgroup_folder(controller, cgroups[controller], mountinfo)
+        if folder and (used := _count(f"{folder}/{counter}")) is not None:
+            return used
     return None
 
 
@@ -46,7 +38,3 @@ def _count(path: str) -> int | None:
         if error.errno in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENODEV):
             return None
         raise
-
-
-def _unescaped(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
