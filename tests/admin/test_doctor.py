@@ -147,6 +147,14 @@ def test_flags_and_time_outs(node, line, wanted):
     expect(doctor(node), *wanted)
 
 
+def test_defer_batch_implies_alloc_from_26_05(node):
+    edit_conf(node, "Alloc,DeferBatch", "DeferBatch")
+    set_release(node, "26.05.0")
+    assert doctor(node) == []
+    set_release(node, "25.11.7")
+    expect(doctor(node), ("fail PrologFlags", "=DeferBatch,Alloc"))
+
+
 def test_the_config(node):
     node.cli("recover")  # leaves a last good config, so that the simulator stays in use
     paths = node.config["paths"]

@@ -22,7 +22,7 @@ _IMPORTS = "gpuhooks.node.lifecycle.start, gpuhooks.node.lifecycle.end, gpuhooks
 
 def _lines_in_use(conf: SlurmConf, key: str) -> list[str]:
     lines = conf.all(key)
-    if lines[1:] and (key.startswith("Task") or (slurm_release() or "99") < "24.05"):
+    if lines[1:] and (key.startswith("Task") or (slurm_release(conf) or "99") < "24.05"):
         return lines[-1:]
     return lines
 

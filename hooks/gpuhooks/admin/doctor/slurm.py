@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.slurm import programs
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.system import files
 
 _MARGIN_S = 2
+_SBIN = "/usr/local/sbin:/usr/sbin"
+_IMPLY_ALLOC = {"alloc", "contain", "x11", "nohold", "forcerequeueonfail", "runinjob"}
 
 
 def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterator[Result]:
     flags = conf.prolog_flags
-    at_allocation = flags & {"alloc", "contain", "x11", "nohold", "forcerequeueonfail", "runinjob"}
+    at_allocation = _has_alloc(conf)
     if "runinjob" in flags:
         message = "with RunInJob the hooks only observe, and see no exit codes"
         yield Result(FAIL, "PrologFlags", message, "replace RunInJob with Contain")
@@ -55,6 +56,11 @@ def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterat
         yield Result(OK, "time-outs", f"Slurm waits longer than the {deadline_s:g} s deadline")
 
 
+def _has_alloc(conf: SlurmConf) -> bool:
+    flags = conf.prolog_flags
+    return bool(flags & _IMPLY_ALLOC) or ("deferbatch" in flags and is_at_least(conf, "26.05"))
+
+
 def check_plugin(conf: SlurmConf) -> Iterator[Result]:
     folder = os.path.dirname(conf.path)
     lines = _plugstack(conf.get("PlugStackConfig") or os.path.join(folder, "plugstack.conf"))
@@ -67,7 +73,7 @@ def check_plugin(conf: SlurmConf) -> Iterator[Result]:
             yield Result(FAIL, "SPANK", message, "list it as optional in plugstack.conf")
         places = [os.path.join(top, path) for top in _plugin_folders(conf)]
         built = _built_for(next(filter(os.path.exists, places), path))
-        release = slurm_release()
+        release = slurm_release(conf)
         rebuild = "rebuild its RPM, or run `make -C hooks/spank`, against this Slurm's spank.h"
         if built is None:
             yield Result(FAIL, "SPANK", f"{path} is missing or is not a plugin", rebuild)
@@ -79,22 +85,28 @@ def check_plugin(conf: SlurmConf) -> Iterator[Result]:
             yield Result(OK, "SPANK", f"{path}, built for Slurm {built}")
 
 
-def _slurmd() -> str | None:
-    return shutil.which("slurmd") or shutil.which("slurmd", path="/usr/local/sbin:/usr/sbin")
+def _slurmd(conf: SlurmConf) -> str | None:
+    """The one on the PATH may be a distribution's, left behind."""
+    running = programs.running_slurmd(conf.path)
+    return running or shutil.which("slurmd") or shutil.which("slurmd", path=_SBIN)
 
 
-@functools.cache
-def slurm_release() -> str | None:
+def slurm_release(conf: SlurmConf) -> str | None:
     """As in 24.05. Unlike scontrol, slurmd says so with no config and no controller."""
-    found = re.search(r"\d+\.\d+", _output(_slurmd() or "scontrol", "-V"))
-    return found[0] if found else None
+    program = _slurmd(conf) or shutil.which("scontrol")
+    return programs.release(program, conf.path) if program else None
+
+
+def is_at_least(conf: SlurmConf, release: str) -> bool:
+    """False also if there is no telling."""
+    return (slurm_release(conf) or "") >= release
 
 
 def _plugin_folders(conf: SlurmConf) -> list[str]:
     if named := conf.get("PluginDir"):
         return named.split(":")
     # The default is compiled in: lib/slurm, lib64/slurm, or Debian's lib/ARCH/slurm-wlm.
-    program = os.path.realpath(_slurmd() or "/usr/sbin/slurmd")
+    program = os.path.realpath(_slurmd(conf) or "/usr/sbin/slurmd")
     prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
     return glob.glob(f"{prefix}/lib*/slurm") + glob.glob(f"{prefix}/lib/*/slurm-wlm")
 
@@ -120,10 +132,3 @@ def _built_for(plugin: str) -> str | None:
         return None
     found = re.search(rb"gpuhooks built for Slurm 0x([0-9a-f]{2})([0-9a-f]{2})", data)
     return f"{int(found[1], 16)}.{int(found[2], 16):02}" if found else None
-
-
-def _output(*argv: str) -> str:
-    try:
-        return subprocess.run(argv, capture_output=True, text=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
