@@ -16,6 +16,7 @@ from gpuhooks.analysis.report.job import build_report
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.entry import task_prolog
+from gpuhooks.hardware.visible_devices import ORDER, VISIBLE
 from gpuhooks.node.lifecycle import epilog, prolog
 from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.site import Site
@@ -51,8 +52,9 @@ class Ended:
 def run_as_job(launch: Launch, node: Layout, config: Config, warn: Callable[[str], None]) -> Ended:
     command = Command(launch.argv, keep_stdout=launch.keep_stdout)
     with command, state_for(node, config, launch.simulate) as (layout, site):
-        job = _job(launch, node.node, simulated=site.simulation is not None)
-        hook = Hook(layout, job, read_stat(os.getpid()).start_ticks, {}, given=(config, site))
+        cuda = _cuda_variables(launch)
+        job = _job(launch, node.node, launch.gpus or cuda.get(VISIBLE, ""))
+        hook = Hook(layout, job, read_stat(os.getpid()).start_ticks, cuda, given=(config, site))
         code = number = None
         try:
             env = _start(hook, launch.argv, warn)
@@ -65,17 +67,23 @@ def run_as_job(launch: Launch, node: Layout, config: Config, warn: Callable[[str
     return Ended(code if code is not None else 128 + (number or 0), _report(site, job, warn))
 
 
-def _job(launch: Launch, node: str, simulated: bool) -> Job:
-    visible = None if simulated else os.environ.get("CUDA_VISIBLE_DEVICES")
-    if launch.gpus is None and visible == "":
-        raise InputError("CUDA_VISIBLE_DEVICES is empty, so there is no GPU to watch")
+def _cuda_variables(launch: Launch) -> dict[str, str]:
+    """Those that choose the GPUs. They are about the machine's own, and not those of --simulate."""
+    if launch.gpus or launch.simulate:
+        return {}
+    if os.environ.get(VISIBLE) == "":
+        raise InputError(f"{VISIBLE} is empty, so there is no GPU to watch")
+    return {name: os.environ[name] for name in (VISIBLE, ORDER) if name in os.environ}
+
+
+def _job(launch: Launch, node: str, gpus: str) -> Job:
     return Job(
         id=f"run-{time.strftime('%y%m%d-%H%M%S')}-{os.getpid()}",
         node=node,
         uid=os.getuid(),
         gid=os.getgid(),
         user=psutil.Process().username(),
-        cuda_visible_devices=launch.gpus or visible or "",
+        cuda_visible_devices=gpus,
         options=launch.options,
         name=printable(os.path.basename(launch.argv[0]), 200),
         runner_pid=os.getpid(),
@@ -104,7 +112,7 @@ def _start(hook: Hook, argv: list[str], warn: Callable[[str], None]) -> dict[str
     env[this_job.RUN] = json.dumps([hook.layout.root, hook.layout.node, hook.job.id, script])
     # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
     if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
-        env["CUDA_VISIBLE_DEVICES"] = shown
+        env[VISIBLE] = shown
     return env
 
 
