@@ -15,6 +15,7 @@ CONTROL = "nvidia-cuda-mps-control"
 PIPES, LOGS = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
 _CONTROL_DEVICE = "/dev/nvidiactl"
 _SOCKET_PATH_BYTES = 107
+_SCOPE_S = 5.0  # after which systemd is taken to be silent
 
 
 class Control:
@@ -23,20 +24,26 @@ class Control:
     def __init__(self, folder: str, simulation: Simulation | None, uid: int, gid: int) -> None:
         self._folder, self._simulation, self._uid, self._gid = folder, simulation, uid, gid
 
-    def start(self, uuids: Sequence[str], deadline: Deadline) -> None:
-        """Return once it answers: a client that can't reach it runs on, without a word."""
+    def start(self, uuids: Sequence[str], deadline: Deadline, way_in: Sequence[str] = ()) -> None:
+        """Return once it answers: a client that can't reach it runs on, without a word.
+
+        `way_in` is a command of root's that runs the rest of its words in other namespaces.
+        """
         if len(os.fsencode(f"{self._folder}/control_privileged")) > _SOCKET_PATH_BYTES:
             raise Failure(f"{self._folder} is too long a path for the MPS daemon's sockets")
         # Only the daemon is told the log folder, so that marks it and its servers.
         env = {LOGS: self._folder, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
-        command, groups = [*self._command(), "-d"], self._groups(deadline.part(0.3))
+        command, groups = [*self._command(), "-d"], self._groups(deadline)
+        as_user = [*way_in, *self._setpriv(groups), *command]
         scoped = False
         if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
             # systemd-run is missing, or systemd is silent: it is then started without a scope.
             with contextlib.suppress(FileNotFoundError, PermissionError, TimedOut):
-                in_scope = [*self._scope(groups), *command]
-                scoped = self._run(in_scope, deadline.part(0.6), env, groups=None)
-        if not scoped:
+                in_scope = [*_scope(), *as_user]
+                scoped = self._run(in_scope, deadline.within(_SCOPE_S), env, groups=None)
+        if not scoped and way_in:
+            self._run(as_user, deadline, env, groups=None)
+        elif not scoped:
             self._run(command, deadline, env, groups)
         if not self.answers(deadline):
             raise Failure("the MPS daemon did not start, or did not answer")
@@ -58,14 +65,9 @@ class Control:
             return [found]
         raise Failure(f"{CONTROL} is not installed on this node")
 
-    def _scope(self, groups: Sequence[int]) -> list[str]:
-        """Outside slurmd's cgroup, where a restart of slurmd could end it under its clients."""
+    def _setpriv(self, groups: Sequence[int]) -> list[str]:
         listed = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
-        return [
-            *("systemd-run", "--scope", "--quiet", "--collect", "--description=gpuhooks MPS"),
-            f"--unit=gpuhooks-mps-{os.urandom(6).hex()}",
-            *("setpriv", f"--reuid={self._uid}", f"--regid={self._gid}", listed),
-        ]
+        return ["setpriv", f"--reuid={self._uid}", f"--regid={self._gid}", listed]
 
     def _groups(self, deadline: Deadline) -> list[int]:
         """Listing them may ask the network, so only where the GPUs are kept for a group."""
@@ -119,6 +121,14 @@ class Control:
             process.kill()  # and no wait: its user could be holding it under a debugger
             raise TimedOut("the MPS daemon did not answer in time")
         return process.returncode == 0
+
+
+def _scope() -> list[str]:
+    """Outside slurmd's cgroup, where a restart of slurmd could end it under its clients."""
+    return [
+        *("systemd-run", "--scope", "--quiet", "--collect", "--description=gpuhooks MPS"),
+        f"--unit=gpuhooks-mps-{os.urandom(6).hex()}",
+    ]
 
 
 def _is_kept_for_a_group(device: str) -> bool:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpuhooks.hardware.simulator import mps_control
+from gpuhooks.hardware.simulator import mps_control, mps_daemon
 from gpuhooks.system.errors import Failure
 
 
@@ -33,6 +33,9 @@ def connect(env: Mapping[str, str]) -> Client | None:
     if not (answer := connection.recv(2**16).decode().split()):
         connection.close()
         raise Failure("the MPS daemon would not start a server for this process")
+    if answer[2] != mps_daemon.shm():
+        connection.close()
+        raise Failure("this process can't reach its MPS server, which has another /dev/shm")
     uuids = served = answer[1].split(",")
     if (names := env.get("CUDA_VISIBLE_DEVICES")) is not None:
         # A number counts the daemon's GPUs, not the node's.

@@ -23,6 +23,12 @@ def _devices() -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
 
 
+def shm() -> str:
+    """A real client maps files that its server has made in /dev/shm."""
+    status = os.stat("/dev/shm")
+    return f"{status.st_dev}:{status.st_ino}"
+
+
 def be_daemon(simulator: str, folder: str, detach: bool) -> int:
     with open(f"{simulator}/faults.json") as file:
         effects = [fault["effect"] for fault in json.load(file)["faults"] if fault["call"] == "mps"]
@@ -127,7 +133,8 @@ class _Daemon:
             self._server = self._server or (self._start_server(uid, gid), uid)
             self._clients[self._queue.pop(0)] = pid
             with contextlib.suppress(ConnectionError):
-                connection.sendall(f"{self._server[0]} {','.join(_devices())}\n".encode())
+                answer = f"{self._server[0]} {','.join(_devices())} {shm()}\n"
+                connection.sendall(answer.encode())
 
     def _start_server(self, uid: int, gid: int) -> int:
         reading, writing = os.pipe()

@@ -21,6 +21,7 @@ from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import GONE, all_pids, is_running, read_stat, send_signal
 
 _QUIT_S = 3.0  # a running Epilog keeps new jobs off the whole node
+_KILLED_S = 10.0  # a server has to give back its memory on the GPU
 
 
 @dataclass
@@ -39,6 +40,8 @@ class State:
     process: list[int] | None = None  # PID and start time, while it is to be kept running
     restarts: int = 0
     outlived: bool = False  # by a server, which in exclusive mode would lock the next one out
+    way_in: list[str] = field(default_factory=list)  # to the job's namespaces, if it runs there
+    init: list[int] | None = None  # of the job's PID namespace, whose end is the daemon's too
 
 
 def shared_name(uuid: str) -> str:
@@ -95,20 +98,24 @@ class Daemon:
         """Replace any earlier daemon, but spare its servers, which may have clients at work."""
         self.state.process = None
         self.save()
-        if found := self.processes(deadline.part(0.3)):
-            daemons = self._daemons(deadline.part(0.3))
+        if found := self.processes(deadline):
+            daemons = self._daemons(deadline)
             self.state.outlived |= bool(found - daemons)
-            self._kill(daemons, deadline.part(0.3))
+            self._kill(daemons, deadline)
         files.make_folder(os.path.dirname(self.folder))
         files.make_folder(self.folder, 0o700)
         drop.sweep(self.folder, keep=0)
         self.admit()
-        self.control.start(self.state.uuids, deadline.part(0.9))
+        self.control.start(self.state.uuids, deadline, self.state.way_in)
         self.note_process(deadline)
 
     def note_process(self, deadline: Deadline) -> None:
         found = sorted(self._daemons(deadline), key=lambda process: process[::-1])
         self.state.process = list(found[0]) if found else None
+        if found and any(word.startswith("--pid=") for word in self.state.way_in):
+            with contextlib.suppress(*GONE):
+                init = read_stat(found[0][0]).parent  # it has adopted the daemon
+                self.state.init = [init, read_stat(init).start_ticks]
         self.save()
 
     def stop(self, deadline: Deadline) -> None:
@@ -116,14 +123,14 @@ class Daemon:
         self.state.process = None
         with contextlib.suppress(OSError):  # a full /run must not keep it running
             self.save()
-        found = self.processes(deadline.part(0.3))
-        patience = Deadline(min(_QUIT_S, deadline.left() / 2))
+        found = self.processes(deadline)
+        patience = deadline.within(_QUIT_S)
         with contextlib.suppress(Failure, OSError):  # if it will not quit, it is killed
             if self.has_socket() and self.control.quit(patience):
                 patience.poll(lambda: not any(is_running(*process) for process in found))
         # The folder goes first: one that a killed hook has only just started then can't come up.
         drop.remove(self.folder)
-        self._kill({*found, *self.processes(deadline.part(0.5))}, deadline)
+        self._kill({*found, *self.processes(deadline)}, deadline)
         drop.remove(self.folder)
         if os.path.lexists(self.folder):
             raise Failure(f"{self.folder} can't be removed yet")
@@ -159,7 +166,8 @@ class Daemon:
 
         for pid, ticks in processes:
             send_signal(pid, ticks, signal.SIGKILL)
-        if not deadline.poll(lambda: not any(is_running(*process) for process in processes)):
+        patience = deadline.within(_KILLED_S)
+        if not patience.poll(lambda: not any(is_running(*process) for process in processes)):
             left = ", ".join(str(pid) for pid, ticks in sorted(processes) if is_running(pid, ticks))
             raise Failure(f"MPS is still running, though killed (PID {left})")
 

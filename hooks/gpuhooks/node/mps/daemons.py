@@ -22,13 +22,23 @@ from gpuhooks.node.mps.daemon import (
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
 from gpuhooks.system.data import replace
-from gpuhooks.system.deadline import Deadline, TimedOut
+from gpuhooks.system.deadline import Deadline, TimedOut, calls_for
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running
 
+SECOND_USER = (
+    "another user's job has MPS on this GPU too. MPS serves one user at a time, so this job's CUDA "
+    "processes will wait until that user's have ended"
+)
+ONE_DAEMON = (
+    "each of the job's GPUs has its own MPS daemon and a process can use only one, so a task is "
+    "shown only its first GPU: bind one to each task"
+)
+NOTICES = (SECOND_USER, ONE_DAEMON)  # for a job that has joined
 _MAX_RESTARTS = 3
-_HUNG_S = 2.0  # a healthy daemon answers in milliseconds
+_HUNG_S = 5.0  # a healthy daemon answers in milliseconds
+_CLEAN_UP_S = 5.0  # after a start that has failed, perhaps for lack of time
 
 
 def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline) -> Daemon:
@@ -44,18 +54,18 @@ def join(claims: Claims, claim: Claim, uuids: Sequence[str], deadline: Deadline)
         daemon = _find(claims, name, claim.site)
         if daemon:
             daemon.state.claims.pop(claim.id, None)  # a killed worker may have come this far
-            daemon = daemon if _settle(claims, daemon, deadline.part(0.5)) else None
+            daemon = daemon if _settle(claims, daemon, deadline) else None
         daemon = daemon or fresh
         if daemon.state.uuids != list(uuids):
             raise Failure(f"another GPU's MPS daemon has the name {name}")
         try:
-            _serve(claims, daemon, claim, deadline.part(0.8))
+            _serve(claims, daemon, claim, deadline)
             if not claims.is_live(claim.id):
                 raise Failure("the job has ended")
         except (Failure, OSError):
             daemon.state.claims.pop(claim.id, None)
             with contextlib.suppress(Failure, OSError):  # the first error is the one to tell
-                _settle(claims, daemon, Deadline(max(0.5, deadline.left())))
+                _settle(claims, daemon, Deadline(_CLEAN_UP_S))
             raise
     return daemon
 
@@ -64,7 +74,7 @@ def _serve(claims: Claims, daemon: Daemon, claim: Claim, deadline: Deadline) -> 
     others = list(daemon.state.claims)
     daemon.state.claims[claim.id] = claim.job.uid
     daemon.save()
-    if others and _answers(daemon, deadline.part(0.5)):
+    if others and _answers(daemon, deadline):
         daemon.admit()
         if not daemon.is_running():
             daemon.note_process(deadline)
@@ -75,14 +85,27 @@ def _serve(claims: Claims, daemon: Daemon, claim: Claim, deadline: Deadline) -> 
     _tell(claims, others, daemon, message, lift=daemon.state.outlived)
 
 
-def _answers(daemon: Daemon, patience: Deadline) -> bool:
-    long_enough = patience.left() >= _HUNG_S
+def _answers(daemon: Daemon, deadline: Deadline) -> bool:
+    long_enough = deadline.left() >= _HUNG_S
     try:
-        return daemon.control.answers(patience)
+        return daemon.control.answers(deadline.within(_HUNG_S))
     except TimedOut:
         if long_enough:
             return False
         raise  # it is this hook that is late, so leave the daemon to the jobs that it serves
+
+
+def move(claims: Claims, claim_id: str, site: Site, way_in: list[str], deadline: Deadline) -> None:
+    """Start a job's private daemon anew in its namespaces, before it has any client."""
+    name = private_name(claim_id)
+    if (found := _find(claims, name, site)) is None:
+        raise Failure("the job has ended")
+    with found.lock(deadline):
+        daemon = _find(claims, name, site)
+        if daemon is None or not claims.is_live(claim_id):
+            raise Failure("the job has ended")
+        daemon.state.way_in = way_in
+        daemon.start(deadline)
 
 
 def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
@@ -113,14 +136,17 @@ def _settle_each(
     deadline: Deadline,
     leaving: str = "",
 ) -> None:
-    chosen, troubles = list(filter(concerned, daemons(claims, site))), []
-    for done, found in enumerate(chosen):
-        part = deadline.part(1 / (len(chosen) - done))
+    def settle(found: Daemon) -> None:
+        with found.lock(deadline):
+            if daemon := _find(claims, found.name, site):
+                daemon.state.claims.pop(leaving, None)
+                _settle(claims, daemon, deadline)
+
+    troubles = []
+    for call in calls_for(settle, filter(concerned, daemons(claims, site))).values():
         try:
-            with found.lock(part):
-                if daemon := _find(claims, found.name, site):
-                    daemon.state.claims.pop(leaving, None)
-                    _settle(claims, daemon, part)
+            call.join()  # each of its waits keeps to the deadline
+            call.result(deadline)
         except (Failure, OSError) as error:
             troubles.append(str(error))
     if troubles:
@@ -148,7 +174,7 @@ def has_died(layout: Layout) -> bool:
 
 def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str | None:
     """Stop a daemon that no job needs, or replace one that has died. Return what happened."""
-    with found.lock(deadline.part(0.5)):
+    with found.lock(deadline):
         if (daemon := _find(claims, found.name, site)) is None:
             return None
         if not _settle(claims, daemon, deadline):
@@ -157,12 +183,14 @@ def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str
         if state.process is None or daemon.is_running():
             return None
         with contextlib.suppress(Failure, OSError):  # it is dead, as we thought
-            if daemon.control.answers(deadline.part(0.3)):  # a user has started it again
+            if _answers(daemon, deadline):  # a user has started it again
                 daemon.note_process(deadline)
                 return None
         state.process = None
         daemon.save()
         if not (daemon.shared or daemon.has_socket()):  # the job told its own daemon to quit
+            return None
+        if state.init and not is_running(*state.init):  # the job is ending
             return None
         message, usable = "the MPS daemon died, and was started again", True
         try:
@@ -182,21 +210,24 @@ def _tell(claims: Claims, ids: Sequence[str], daemon: Daemon, message: str, lift
     for claim_id in ids:
         with claims.lock():
             claims.note(claim_id, "fault", message)
-            if lift and claims.is_live(claim_id):
-                _lift_exclusive_mode(claims, claim_id, daemon.state.uuids)
+            if lift:
+                lift_exclusive_mode(claims, claim_id, daemon.state.uuids)
 
 
-def _lift_exclusive_mode(claims: Claims, claim_id: str, uuids: Collection[str]) -> None:
-    """A mode that the job asked for itself stays."""
+def lift_exclusive_mode(claims: Claims, claim_id: str, only: Collection[str] | None) -> list[str]:
+    """With the claims' lock held. Return the GPUs. A mode that the job asked for itself stays."""
     claim, draft = claims.load(claim_id), claims.drafts.load(claim_id)
-    if claim is None or draft is None:
-        return
+    if claim is None or draft is None or not claims.is_live(claim_id):
+        return []
+    lifted = []
     for recorded in draft.gpus:
         gpu, mode = claim.gpu(recorded.uuid), recorded.settings.get("compute_mode")
-        if recorded.uuid in uuids and gpu and mode and mode.source == "default":
+        if gpu and (only is None or gpu.uuid in only) and mode and mode.source == "default":
             gpu.settings = replace(gpu.settings, compute_mode=None)
             claims.journals.mark_dirty(gpu.uuid)
+            lifted.append(gpu.uuid)
     claims.save(claim)
+    return lifted
 
 
 def daemons(claims: Claims, site: Site) -> Iterator[Daemon]:
