@@ -82,7 +82,6 @@ def test_no_python_starts_without_a_gpu_or_with_nothing_to_say(node, imports):
 
     node.configure(mode="off")
     node.prolog(7)
-    assert imports(node.task_prolog, 7)  # it passes on the job's name
     assert imports(node.task_prolog, 7, SLURM_STEP_ID=0) is None
     assert imports(node.task_epilog, 7, SLURM_STEP_ID=0) is None
     assert imports(node.task_prolog, 7, SLURM_GPU_FREQ="low")

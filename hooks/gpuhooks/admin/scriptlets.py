@@ -22,7 +22,7 @@ from gpuhooks.node.control.claims import ClaimedGpu, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
 from gpuhooks.node.filing.exporters.publish import textfile_path
 from gpuhooks.node.filing.sink import ARCHIVE, queued
-from gpuhooks.node.lifecycle import closing, last_steps
+from gpuhooks.node.lifecycle import closing, last_steps, releasing
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.site import site_for
 from gpuhooks.policy import loader
@@ -163,16 +163,17 @@ def _put_back(worker: Worker) -> None:
     claims = worker.claims
     if live := claims.live_ids():
         why = "gpuhooks was removed while the job ran: its record and its settings end there"
-        closing.end_claims(worker, live, closing.Ending(why_incomplete=why))
+        releasing.end_claims(worker, live, closing.Ending(why_incomplete=why))
         jobs = ", ".join(split_id(name)[0] for name in live)
         worker.link.say(f"these jobs run on without their settings: {jobs}")
     uuids = {*claims.journals.journalled(), *claims.journals.dirty()}
     no_baseline = {uuid: ClaimedGpu(uuid, baseline=Settings()) for uuid in uuids}
-    for uuid, outcome in worker.reconcile(uuids, worker.deadline.part(0.7), no_baseline).items():
+    for uuid, outcome in worker.reconcile(uuids, no_baseline).items():
         if trouble := why_not_restored(outcome):
             worker.link.say(f"could not put back {uuid}: {trouble}")
             worker.link.failed()
     last_steps.run(worker, after_return=False)
+    last_steps.linger(worker)
 
 
 def _remove_textfile(layout: Layout) -> None:

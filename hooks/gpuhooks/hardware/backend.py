@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol, Union
 
-from gpuhooks.hardware.device import ClockRange, Inventory, Simulation
+from gpuhooks.hardware.device import ClockRange, Gpu, Inventory, Simulation
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Deadline
 
@@ -48,6 +48,8 @@ class Telemetry(Protocol):
 
     def add_counters(self, reading: Reading) -> None: ...
 
+    def add_enforced_limit(self, reading: Reading) -> None: ...
+
     def add_process_util(self, reading: Reading) -> None: ...
 
     def find_slices(self, uuids: Iterable[str]) -> None:
@@ -78,6 +80,9 @@ class Device(Protocol):
 
     def power_limit_w(self) -> float: ...
 
+    def enforced_limit_w(self) -> float | None:
+        """The limit in force, which a BMC can hold below the one that is set."""
+
     def compute_mode(self) -> str | None: ...
 
     def clocks(self) -> tuple[int | None, int | None]:
@@ -106,10 +111,13 @@ class Backend(Protocol):
     vendor_name: str  # for messages
     simulation: Simulation | None
 
-    def inventory(self, deadline: Deadline) -> Inventory:
-        """List the GPUs. One that fails or hangs is named in `unreadable` and spares the rest."""
+    def inventory(self, deadline: Deadline, lag_s: float = ...) -> Inventory:
+        """List the GPUs. One that fails, or lags `lag_s` behind the others, is in `unreadable`."""
 
     def count(self) -> int: ...
+
+    def describe(self, index: int) -> Gpu:
+        """One row of the inventory. It touches no other GPU."""
 
     def device_at(self, index: int) -> tuple[str, Device]:
         """With its UUID. This is much cheaper than an inventory."""

@@ -19,6 +19,7 @@ class Applied:
     max_mhz: int | None = None
     watts: float | None = None
     mode: str | None = None
+    enforced_watts: float | None = None  # if the GPU was held to less, as by its BMC
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from gpuhooks.system.errors import EXPECTED, Crashed, Failure, report_crash
@@ -62,35 +62,41 @@ class Call(Generic[T]):
 
     def __init__(self, work: Callable[[], T], *, start: bool = True) -> None:
         self._work = work
-        self._error: Exception | None = None
+        self.error: Exception | None = None
+        self.took_s = 0.0
         self._finished = threading.Event()
         _unfinished.add(self)
         if start:
             threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
+        began = time.monotonic()
         try:
             self._value = self._work()
         except EXPECTED as error:
-            self._error = error
+            self.error = error
         except Exception as error:  # reported at once, since nobody may ever ask for the result
-            self._error = Crashed(repr(error))  # should even the report fail
-            self._error = report_crash(error)
+            self.error = Crashed(repr(error))  # should even the report fail
+            self.error = report_crash(error)
         finally:
+            self.took_s = time.monotonic() - began
             _unfinished.discard(self)
             self._finished.set()
 
     def done(self, deadline: Deadline | None = None) -> bool:
-        return self._finished.wait(deadline.left() if deadline else 0)
+        return self._finished.wait(deadline.left()) if deadline else self._finished.is_set()
 
     def join(self) -> None:
         self._finished.wait()
 
+    def succeeded(self) -> bool:
+        return self._finished.is_set() and self.error is None
+
     def result(self, deadline: Deadline, what: str = "the driver") -> T:
         if not self.done(deadline):
             raise TimedOut(f"{what} did not answer in time")
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         return self._value
 
 
@@ -101,16 +107,23 @@ def any_call_is_unfinished() -> bool:
     return bool(_unfinished)
 
 
+def wait_for_any(calls: Sequence[Call[Any]], deadline: Deadline) -> bool:
+    """Return whether one of them has finished."""
+    while not any(call.done() for call in calls):
+        if not (calls and deadline.left()):
+            return False
+        calls[0].done(deadline.within(0.02))
+    return True
+
+
 def wait_for_most(calls: Iterable[Call[Any]], deadline: Deadline, lag_s: float = 1.0) -> None:
     """Wait for all the calls, but not for one that lags `lag_s` behind the last to finish.
 
     While none has finished it is the driver that is slow, and that is waited for.
     """
     waiting, patience = list(calls), deadline
-    while waiting and patience.left():
-        waiting[0].done(patience.within(0.02))
-        if len(unfinished := [call for call in waiting if not call.done()]) < len(waiting):
-            waiting, patience = unfinished, deadline.within(lag_s)
+    while wait_for_any(waiting, patience):
+        waiting, patience = [call for call in waiting if not call.done()], deadline.within(lag_s)
 
 
 def calls_for(work: Callable[[K], T], keys: Iterable[K]) -> dict[K, Call[T]]:

@@ -18,7 +18,7 @@ from gpuhooks.system.errors import Crashed, is_a_bug, report_crash
 from gpuhooks.system.layout import Layout
 
 _DEFAULT_DEADLINE_S = 60.0
-_GRACE_S = 0.3
+_GRACE_S = 0.6  # past the deadline, for a child that has given up waiting to write what it knows
 _TRIES = 2
 
 
@@ -50,6 +50,11 @@ class Link:
     def extend(self, seconds: float) -> None:
         """Set the deadline to `seconds` from now."""
         self.set_deadline(time.monotonic() - self.started + seconds)
+
+    def shorten(self, seconds: float) -> None:
+        """Set the deadline to `seconds` from now, if that is sooner."""
+        if seconds < self.deadline.left():
+            self.extend(seconds)
 
     def say(self, text: str) -> None:
         self._send(say=text)
@@ -95,7 +100,7 @@ def supervise(work: Callable[[Link], None], seconds: float, started: float) -> R
             while not result.done:
                 left = Deadline(seconds + _GRACE_S, started).left()
                 if not select.select([pipe], [], [], left)[0]:
-                    result.said.append(f"gave up waiting after {seconds:g} s")
+                    result.said.append(f"gave up waiting after {seconds:.3g} s")
                     return result
                 if not (data := pipe.read(2**16)):
                     break

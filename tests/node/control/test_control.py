@@ -80,7 +80,6 @@ def test_a_rules_default_needs_no_request(node):
     ("model", "comment", "expected", "method"),
     [
         ("a100", "gpu-mem-clock=405", {"mem_clock": [405, 405]}, "memory_locked_clocks"),
-        ("h100", "gpu-mem-clock=1593", {"application": [1593, 1980]}, "application_clocks"),
         ("display", "gpu-clock=600-900", {"application": [5001, 900]}, "application_clocks"),
         (
             "display",

@@ -51,7 +51,8 @@ def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
     trials, (mem_now, sm_now) = {}, device.clocks()
     if clocks := [mhz for mhz in gpu.sm_clocks_mhz if mhz != sm_now]:
         trials["clock"] = Settings(clock=ClockRange(*[clocks[len(clocks) // 2]] * 2))
-    if clocks := [mhz for mhz in gpu.mem_clocks_mhz if mhz != mem_now]:
+    clocks = [mhz for mhz in gpu.mem_clocks_mhz if mhz != mem_now]
+    if clocks and not gpu.mem_clock_is_fixed:
         trials["mem_clock"] = Settings(mem_clock=ClockRange(clocks[0], clocks[0]))
     limits = (gpu.power_min_w, gpu.power_default_w)
     if watts := next((w for w in limits if w and w != device.power_limit_w()), None):

@@ -9,15 +9,22 @@ from gpuhooks.hardware.device import Gpu, Inventory, Simulation
 from gpuhooks.hardware.errors import (
     Disconnected,
     DriverError,
+    Impossible,
     NoDriver,
     NotFound,
     NotInstalled,
+    NotPermitted,
     Rejected,
 )
 from gpuhooks.hardware.nvidia import nvml
 from gpuhooks.hardware.nvidia.device import NvidiaDevice
-from gpuhooks.system.deadline import Call, Deadline, calls_for
+from gpuhooks.system.deadline import Call, Deadline, calls_for, wait_for_most
 from gpuhooks.system.errors import Failure
+
+# A plain init attaches every GPU of the node, so it waits for those that are cold or hang.
+_NO_ATTACH = 2
+_ATTACH_S = 10.0  # so long after the last GPU that answered, one that has not is taken to hang
+_MAX_GPUS = 64
 
 
 class NvidiaBackend:
@@ -30,6 +37,8 @@ class NvidiaBackend:
         self._connecting = threading.Lock()
         self._session: nvml.Session | None = None
         self._devices: dict[str, NvidiaDevice] = {}
+        self._flags = _NO_ATTACH
+        self._unproven: nvml.Session | None = None  # it has that flag, and has shown no GPU yet
         self._indices: dict[str, int | None] = {}
 
     def _connect(self) -> nvml.Session:
@@ -40,12 +49,22 @@ class NvidiaBackend:
 
                     library.install(self.simulation)
                 try:
-                    nvml.call("nvmlInit")
+                    self._init()
                 except DriverError as error:
                     kind = NotInstalled if isinstance(error, NotInstalled) else NoDriver
                     raise kind(f"no usable NVIDIA driver ({error})") from None
                 self._session = nvml.Session()
+                self._unproven = self._session if self._flags else None
             return self._session
+
+    def _init(self) -> None:
+        try:
+            nvml.call("nvmlInitWithFlags", self._flags)
+        except Rejected:
+            if not self._flags:
+                raise
+            self._flags = 0
+            self._init()
 
     def _disconnect(self, session: nvml.Session | None) -> None:
         """Each thread that finds the driver gone comes here, and only the first has work to do."""
@@ -58,35 +77,59 @@ class NvidiaBackend:
     def close(self) -> None:
         self._disconnect(self._session)
 
-    def inventory(self, deadline: Deadline) -> Inventory:
-        count = Call(self.count).result(deadline.part(0.8))
-        reads = calls_for(self._describe, range(count))
-        patience = deadline.part(0.5)
+    def inventory(self, deadline: Deadline, lag_s: float = _ATTACH_S) -> Inventory:
+        reads = calls_for(self.describe, range(Call(self.count).result(deadline)))
+        wait_for_most(reads.values(), deadline, lag_s)
         inventory = Inventory([])
         for index, read in reads.items():
             try:
-                inventory.gpus.append(read.result(patience))
+                inventory.gpus.append(read.result(Deadline(0)))
             except Failure as error:
                 inventory.unreadable[index] = str(error)
         return inventory
 
     def count(self) -> int:
-        self._connect()
-        return int(nvml.call("nvmlDeviceGetCount"))
-
-    def _at(self, index: int) -> NvidiaDevice:
         session = self._connect()
-        return NvidiaDevice(nvml.call("nvmlDeviceGetHandleByIndex", index), session)
+        try:
+            count = int(nvml.call("nvmlDeviceGetCount"))
+        except (Rejected, NotFound, Disconnected):
+            if not self._attach_all(session):
+                raise
+            return self.count()
+        if not count and self._attach_all(session):
+            return self.count()
+        if count > _MAX_GPUS:
+            raise Impossible(f"nvmlDeviceGetCount: no node has {count} GPUs")
+        return count
 
-    def _describe(self, index: int) -> Gpu:
-        device = self._at(index)
+    def _attach_all(self, session: nvml.Session) -> bool:
+        """For a driver that shows no GPU until its init has attached it. False: that was tried."""
+        if session is not self._unproven:
+            return not session.is_open
+        self._flags = 0
+        self._disconnect(session)
+        return True
+
+    def _handle(self, by: str, key: int | str) -> NvidiaDevice:
+        session = self._connect()
+        try:
+            handle = nvml.call(f"nvmlDeviceGetHandleBy{by}", key)
+        except (Rejected, NotFound, Disconnected) as error:
+            if isinstance(error, NotPermitted) or not self._attach_all(session):
+                raise
+            return self._handle(by, key)
+        self._unproven = None
+        return NvidiaDevice(handle, session)
+
+    def describe(self, index: int) -> Gpu:
+        device = self._handle("Index", index)
         gpu = device.describe(index, simulated=self.simulation is not None)
         self._devices[gpu.uuid] = device
         return gpu
 
     def device_at(self, index: int) -> tuple[str, NvidiaDevice]:
-        device = self._at(index)
-        return device.call("GetUUID"), device
+        device = self._handle("Index", index)
+        return device.uuid(), device
 
     def expect(self, uuid: str, index: int | None) -> None:
         self._indices[uuid] = index
@@ -105,7 +148,6 @@ class NvidiaBackend:
         return device
 
     def _find(self, uuid: str) -> NvidiaDevice:
-        session = self._connect()
         if (expected := self._indices.get(uuid)) is not None:
             with contextlib.suppress(Rejected, NotFound):  # the GPUs have been numbered anew
                 found, device = self.device_at(expected)
@@ -113,7 +155,7 @@ class NvidiaBackend:
                     return device
         try:
             # This attaches, and so waits for, every GPU that it passes on its way.
-            return NvidiaDevice(nvml.call("nvmlDeviceGetHandleByUUID", uuid), session)
+            return self._handle("UUID", uuid)
         except DriverError:
             # That call fails for every GPU once any one has fallen off the bus.
             for index in range(self.count()):

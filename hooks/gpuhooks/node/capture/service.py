@@ -15,7 +15,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import GONE, is_running, read_stat, send_signal
 
-_COMES_UP_S = 10.0
+_COMES_UP_S, _ENDS_S = 10.0, 5.0
 
 
 def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
@@ -33,9 +33,9 @@ def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
         if is_served():
             return
         if wake.poke(layout):
-            _end_earlier_release(claims, deadline.part(0.5))
+            _end_earlier_release(claims, deadline.within(_ENDS_S))
             log.info("sampler_replaced")
-        if refusal := spawn.service("sampler", layout, deadline.part(0.5)):
+        if refusal := spawn.service("sampler", layout, deadline.within(_COMES_UP_S)):
             log.warning("sampler_outside_systemd", error=refusal)
         log.info("sampler_started")
         deadline.poll(is_served, every=0.02)

@@ -30,6 +30,7 @@ class Outcome:
     failed: dict[str, Exception] = field(default_factory=dict)  # the holder's settings, and why
     stuck: dict[str, str] = field(default_factory=dict)  # what could not be put back, and why
     journal: Journal | None = None
+    enforced_w: float | None = None  # the power limit in force, if the holder set one
 
 
 def why_not_restored(outcome: Outcome | None) -> str | None:
@@ -155,6 +156,9 @@ class _Pass:
             journal.holder = target.holder
         with contextlib.suppress(OSError):  # an entry that outlives its change is harmless
             self._journals.save(self._uuid, journal)
+        if "power" in outcome.applied:
+            with contextlib.suppress(DriverError):  # the limit is set all the same
+                outcome.enforced_w = self._device.enforced_limit_w()
         return outcome
 
     def _apply(self, setting: str, source: str, value: SettingValue, outcome: Outcome) -> bool:

@@ -41,6 +41,7 @@ class Verdict:
     record: str | None = None
     summary: str = "never"
     quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
+    deadline_s: float = 10.0  # for the TaskEpilog
 
 
 def _job_ids(job: Job) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from gpuhooks.hardware.backend import SettingValue
 from gpuhooks.hardware.device import ClockRange
 from gpuhooks.hardware.errors import NotPermitted
@@ -15,8 +17,11 @@ from gpuhooks.policy.planner import GRES_MPS
 from gpuhooks.policy.request import request_name
 from gpuhooks.records.summary import Applied, GpuRecord
 from gpuhooks.system.data import dataclass, field, replace
+from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
 
+_EVICTED_S = 1.0  # for an evicted job's other GPUs, which this job does not need
+_CLEAR_S = 10.0  # for a daemon to quit, or else to be killed
 _SECOND_USER = (
     "another user's job has MPS on this GPU too. MPS serves one user at a time, so this job's CUDA "
     "processes will wait until that user's have ended"
@@ -40,11 +45,16 @@ class Application:
     faults: list[str] = field(default_factory=list)
     exports: dict[str, str] = field(default_factory=dict)
     to_undo: set[str] = field(default_factory=set)  # GPUs, once the claim is saved
+    late: set[str] = field(default_factory=set)  # GPUs whose reconcile is still at work
 
-    def run(self, affected: set[str]) -> None:
+    def run(self, affected: set[str], deadline: Deadline) -> None:
         self.refusals += self.plan.refusals
         self._clear_mps()
-        outcomes = self.worker.reconcile(affected, self.worker.deadline.part(0.7))
+        calls = self.worker.start_reconcile(affected)
+        ours = {uuid: calls.pop(uuid) for uuid in list(calls) if self.claim.gpu(uuid)}
+        outcomes = self.worker.outcomes(ours, deadline)
+        self.worker.outcomes(calls, deadline.within(_EVICTED_S))
+        self.late = {uuid for uuid, outcome in outcomes.items() if outcome is None}
         for gpu_plan, claimed in zip(self.plan.gpus, self.claim.gpus):
             if claimed.uuid in outcomes:
                 self._take_in(claimed, outcomes[claimed.uuid], self.plan.with_mps(gpu_plan).asked)
@@ -66,9 +76,11 @@ class Application:
             why = Failure("another job shares the GPU" if outcome else NO_ANSWER)
             failed = dict.fromkeys(claimed.settings.given(), why)
         if trouble := why_not_restored(outcome):
-            self.faults.append(f"{claimed.uuid} may not be at its baseline: {trouble}")
+            message = f"{claimed.uuid} may not be at its baseline: {trouble}"
+            if outcome:  # else it is only late
+                self.faults.append(message)
             if not failed:  # else the job is told of that instead
-                self.notices.append(self.faults[-1])
+                self.notices.append(message)
         claimed.journal = outcome.journal if outcome else None
         for name, wanted in claimed.settings.given().items():
             gpu = self.recorded[claimed.uuid]
@@ -76,6 +88,7 @@ class Application:
             if outcome and name not in failed:
                 value, setting.method = outcome.applied[name]
                 setting.applied = _applied(value)
+                self._note_cap(gpu, setting.applied, outcome.enforced_w)
                 if value != wanted:
                     self.notices.append(f"{gpu.name} takes no range: {wanted} becomes {value}")
             else:
@@ -84,6 +97,14 @@ class Application:
                 claimed.settings = replace(claimed.settings, **{name: None})
         if outcome is None and failed:
             self.to_undo.add(claimed.uuid)
+
+    def _note_cap(self, gpu: GpuRecord, applied: Applied, enforced_w: float | None) -> None:
+        if applied.watts and enforced_w and enforced_w < applied.watts - 0.5:
+            applied.enforced_watts = enforced_w
+            self.notices.append(
+                f"the power limit is set to {applied.watts:g} W, but {gpu.name} is held to "
+                f"{enforced_w:g} W from outside, as by its BMC"
+            )
 
     def _unmet(self, what: str, cause: Exception, asked: Asked) -> None:
         why = "only root can change a GPU's settings" if isinstance(cause, NotPermitted) else cause
@@ -98,7 +119,7 @@ class Application:
         uuids = [claimed.uuid for claimed in self.claim.gpus]
         uuids += [uuid for slices in self.plan.slices.values() for uuid in slices]
         try:
-            daemons.clear(worker.claims, uuids, worker.site, worker.deadline.part(0.4))
+            daemons.clear(worker.claims, uuids, worker.site, worker.deadline.within(_CLEAR_S))
         except (Failure, OSError) as error:
             self.faults.append(f"an earlier job's MPS daemon could not be stopped: {error}")
             self.notices.append(self.faults[-1])
@@ -107,16 +128,18 @@ class Application:
         worker, shared = self.worker, self.claim.job.gres_mps
         shown = [gpu.uuid for gpu in self.plan.gpus if gpu.shown]
         uuids = [uuid for gpu in shown for uuid in self.plan.slices.get(gpu, [gpu])]
-        deadline = worker.deadline.part(0.7)
         try:
             joined = [
-                daemons.join(worker.claims, self.claim, served, deadline)
+                daemons.join(worker.claims, self.claim, served, worker.deadline)
                 for served in ([[uuid] for uuid in uuids] if shared else [uuids])
             ]
         except (Failure, OSError) as error:
             self._unmet(GRES_MPS if shared else "gpu-mps", error, asked)
-            with worker.trying("stop the MPS daemons of the job's other GPUs"):
-                daemons.stop(worker.claims, self.claim.id, worker.site, worker.deadline.part(0.3))
+            stop = functools.partial(
+                daemons.stop, worker.claims, self.claim.id, worker.site, Deadline(_CLEAR_S)
+            )
+            stopping = worker.start("stop the MPS daemons of the job's other GPUs", stop)
+            worker.wait_for(stopping, worker.deadline)
             self._withdraw_exclusive()
             return
         if any(daemon.state.outlived for daemon in joined):

@@ -2,42 +2,71 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from gpuhooks.node.control import public, timeline
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.target import has_job_settings
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.mps import daemons
 from gpuhooks.records.summary import Summary
+from gpuhooks.system.deadline import boot_time
 
 _EVICTED = "no Epilog had come when the next job took its GPUs, so its end is not known"
 
 
 def add(worker: Worker, claim: Claim, draft: Summary | None) -> set[str] | None:
     """Return the GPUs that need a reconcile, or None if the job has ended meanwhile."""
-    claims, journals, affected = worker.claims, worker.claims.journals, set()
-    with claims.lock():
-        if not claims.is_live(claim.id):
+    with worker.claims.lock():
+        if not worker.claims.is_live(claim.id):
             return None
-        evicted = [name for name in claims.live_ids() if _replaces(claims, claim, name)]
-        for name in evicted:
-            worker.log.warning("claim_evicted", claim=name)
-            closing.stamp(claims, name, closing.Ending(why_incomplete=_EVICTED))
-            affected.update(claims.end(name))
-            claim.follows_same_id |= split_id(name)[0] == claim.job.id
-        for gpu in claim.gpus:
-            lapses = not gpu.passive and _join(claims, claim, draft, gpu)
-            changed_before = gpu.baseline is not None and gpu.uuid in journals.journalled()
-            dirty = not claim.job.runner_pid and gpu.uuid in journals.dirty()
-            if gpu.settings or gpu.baseline or lapses or changed_before or dirty:
-                affected.add(gpu.uuid)
-        if draft:
-            claims.drafts.save(claim.id, draft)
-        claims.save(claim)
-        for uuid in affected:
-            journals.mark_dirty(uuid)
-    for name in evicted:
-        with worker.trying("stop an MPS daemon"):
-            daemons.stop(claims, name, worker.site, worker.deadline.part(0.3))
+        return _enter(worker, claim, draft, claim.gpus)
+
+
+def extend(worker: Worker, now: Claim, its_draft: Summary | None, positions: set[int]) -> set[str]:
+    """Add the GPUs at these positions, which `now` has, to the running job's claim and draft."""
+    claims = worker.claims
+    with claims.lock():
+        claim, draft = claims.load(now.id), claims.drafts.load(now.id)
+        if not (claim and draft and claims.is_live(now.id)):
+            return set()
+        new = {gpu.uuid: gpu for gpu in now.gpus if not claim.gpu(gpu.uuid)}
+        claim.gpus += new.values()
+        draft.gpus = [g for g in draft.gpus if not (g.unidentified and g.nvml_index in positions)]
+        for gpu in its_draft.gpus if its_draft else []:
+            if gpu.uuid in new:
+                gpu.late_start_s = round(boot_time() - draft.started_boot_s, 3)
+                if journal := claims.journals.load(gpu.uuid):
+                    timeline.add(gpu, journal, at_s=gpu.late_start_s)
+                draft.gpus.append(gpu)
+        draft.gpus.sort(key=lambda gpu: gpu.slurm_positions)
+        affected = _enter(worker, claim, draft, new.values())
+        public.write(worker.layout, claim)
+        return affected
+
+
+def _enter(
+    worker: Worker, claim: Claim, draft: Summary | None, new: Iterable[ClaimedGpu]
+) -> set[str]:
+    """With the claims lock held."""
+    claims, journals, affected = worker.claims, worker.claims.journals, set()
+    for name in [name for name in claims.live_ids() if _replaces(claims, claim, name)]:
+        worker.log.warning("claim_evicted", claim=name)
+        closing.stamp(claims, name, closing.Ending(why_incomplete=_EVICTED))
+        worker.expect(old.gpus if (old := claims.load(name)) else [])
+        affected.update(claims.end(name))
+        claim.follows_same_id |= split_id(name)[0] == claim.job.id
+    for gpu in new:
+        lapses = not gpu.passive and _join(claims, claim, draft, gpu)
+        changed_before = gpu.baseline is not None and gpu.uuid in journals.journalled()
+        dirty = not claim.job.runner_pid and gpu.uuid in journals.dirty()
+        if gpu.settings or gpu.baseline or lapses or changed_before or dirty:
+            affected.add(gpu.uuid)
+    if draft:
+        claims.drafts.save(claim.id, draft)
+    claims.save(claim)
+    for uuid in affected:
+        journals.mark_dirty(uuid)
     return affected
 
 

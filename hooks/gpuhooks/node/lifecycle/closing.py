@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
-from gpuhooks.node.control import drop, wake
+from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.control.index import Index
-from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
+from gpuhooks.node.control.reconcile import EVERYTHING, Outcome
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site
 from gpuhooks.records import energy, store
-from gpuhooks.records.summary import COMPLETE, FORMAT, INCOMPLETE, RUNNING, Note, Summary
+from gpuhooks.records.summary import COMPLETE, FORMAT, INCOMPLETE, RUNNING, GpuRecord, Note, Summary
 from gpuhooks.slurm import hostlist
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, replace
-from gpuhooks.system.deadline import Deadline, TimedOut, boot_id, boot_time
+from gpuhooks.system.deadline import Deadline, boot_id, boot_time
 from gpuhooks.system.errors import InputError
+
+_LAST_TOTALS_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,17 @@ def new_summary(hook: Hook, site: Site) -> Summary:
     return summary
 
 
+def unidentified_gpu(position: int, why: str) -> GpuRecord:
+    return GpuRecord(
+        uuid=f"slurm-{position}",
+        name="unknown",
+        nvml_index=position,
+        slurm_positions=[position],
+        captured=False,
+        unidentified=why,
+    )
+
+
 def stamp(claims: Claims, claim_id: str, ending: Ending) -> None:
     """With the claims lock held: note in the draft how the job ended, unless it says already."""
     claim, draft = claims.load(claim_id), claims.drafts.load(claim_id)
@@ -76,77 +89,10 @@ def stamp_summary(summary: Summary, ending: Ending) -> None:
     summary.state = INCOMPLETE if ending.why_incomplete else COMPLETE
     if ending.why_incomplete:
         summary.notes.append(Note(time.time(), "gap", ending.why_incomplete))
-
-
-def end_claims(
-    worker: Worker,
-    claim_ids: Sequence[str],
-    ending: Ending,
-    on_unrestored: Callable[[list[str]], None] | None = None,
-) -> None:
-    """End claims, put their GPUs back and close their records.
-
-    `on_unrestored` hears of the GPUs not put back before the spool, which may hang, is touched.
-    """
-    claims, deadline = worker.claims, worker.deadline
-    with contextlib.ExitStack() as stack:
-        for claim_id in claim_ids:
-            # The lock keeps other hooks from closing the record half done. GPUs don't wait for it.
-            with contextlib.suppress(TimedOut, FileNotFoundError):
-                stack.enter_context(claims.lock_one(claim_id, deadline.part(0.2)))
-        # We become the GPUs' client before the sampler lets go of them.
-        found = (claim for claim_id in claim_ids if (claim := claims.load(claim_id)))
-        worker.attach(
-            {uuid for claim in found for uuid in claim.recorded_gpus}, deadline.part(0.15)
-        )
-        with claims.lock():
-            affected = set()
-            for claim_id in claim_ids:
-                stamp(claims, claim_id, ending)
-                affected.update(claims.end(claim_id))
-        wake.poke(worker.layout)
-
-        ended = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
-        drafts = {claim.id: claims.drafts.load(claim.id) for claim in ended}
-        recorded = [(claim, draft) for claim in ended if (draft := drafts[claim.id])]
-        gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
-        affected.update(uuid for uuid in claims.journals.dirty() if uuid in gpus)
-        for claim, draft in recorded:
-            with worker.trying("read the energy counters"):
-                _count_energy(worker, claim, draft, ending)
-        if ending.by_own_epilog:
-            from gpuhooks.node.lifecycle import leftovers  # a Prolog has no use for it
-
-            for claim, draft in recorded:
-                with worker.trying("look for leftover processes"):
-                    leftovers.handle(worker, claim, draft, deadline.part(0.2))
-        for claim_id in claim_ids:
-            with worker.trying("stop the MPS daemon"):
-                daemons.stop(claims, claim_id, worker.site, deadline.part(0.4))
-        outcomes = worker.reconcile(affected, deadline.part(0.75), gpus)
-        unrestored = [uuid for uuid, outcome in outcomes.items() if why_not_restored(outcome)]
-        if unrestored and on_unrestored:
-            on_unrestored(unrestored)
-        worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
-        for claim in ended:
-            with worker.trying("close the job's record"):
-                close(worker, claim, drafts[claim.id], outcomes)
-
-
-def _count_energy(worker: Worker, claim: Claim, draft: Summary, ending: Ending) -> None:
-    if draft.duration_s is not None:  # an earlier worker has done this
-        return
-    if draft.state == RUNNING:  # the draft could not be written to
-        stamp_summary(draft, ending)
-    if worker.link.retry:
-        message = "the Epilog's worker died, and its work was repeated"
-        draft.notes.append(Note(time.time(), "fault", message))
-    uuids = [gpu.uuid for gpu in draft.gpus if gpu.energy_start_mj is not None]
-    counters = worker.counters(uuids, worker.deadline.part(0.4))
-    draft.duration_s = round(boot_time() - draft.started_boot_s, 3)
-    for gpu in draft.gpus:
-        gpu.energy_end_mj = counters.get(gpu.uuid)
-    worker.claims.drafts.save(claim.id, draft)
+    # A GPU that has been silent from the job's start to its end was not merely late.
+    never = {gpu.unidentified for gpu in summary.gpus}
+    for note in summary.notes:
+        note.kind = "fault" if note.message in never else note.kind
 
 
 def close(
@@ -164,7 +110,8 @@ def close(
             claims.drafts.save(claim.id, draft)
         drop.collect_marks(drop_folder, claim, draft.started_boot_s)
         drop.remove(drop_folder)
-        claims.wait_for_sampler(claim.id, Deadline(min(3, worker.deadline.left() / 2)))
+        os.path.exists(claim.record)  # on a spool that hangs, the sampler's last totals wait too
+        claims.wait_for_sampler(claim.id, Deadline(_LAST_TOTALS_S))
         write_closed(worker, claim.id, claim.record, draft, claim.site)
         if not restored:
             return

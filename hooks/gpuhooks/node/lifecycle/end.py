@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
+from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.index import Index
-from gpuhooks.node.lifecycle import closing, last_steps
+from gpuhooks.node.control.reconcile import Outcome
+from gpuhooks.node.lifecycle import closing, last_steps, releasing
 from gpuhooks.node.lifecycle.hook import Hook
-from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.lifecycle.worker import SPOOL_S, Worker
 from gpuhooks.records import store
 from gpuhooks.records.summary import INCOMPLETE, Note, Summary
 from gpuhooks.system import schema, watchdog
+from gpuhooks.system.deadline import boot_time
 
 DRAIN = 1  # the status of an Epilog that is to fail, so that Slurm drains the node
 
@@ -28,13 +31,28 @@ def end_job(
     claims = Claims(hook.layout)
     loaded = {name: claims.load(name) for name in claim_ids}
     site = next((claim.site for claim in loaded.values() if claim), None)
-    site = site or hook.site_for(hook.load_config(link.deadline.part(0.3)).config)
+    site = site or hook.site_for(hook.load_config(link.deadline).config)
     link.set_deadline(site.deadline_s)
     ending = closing.Ending(exit_code, exit_signal)
 
-    def give_up(uuids: list[str]) -> None:
-        link.say(f"could not put back {', '.join(uuids)}; see `gpuhooks status`")
-        link.set_status(DRAIN if site.drain_unrestored else 0)
+    # Under RunInJob this process dies with the job, as soon as the hook returns.
+    in_job = any(claim and claim.run_in_job for claim in loaded.values())
+    after_return = not (hook.job.runner_pid or in_job)
+
+    def on_outcomes(outcomes: Mapping[str, Outcome | None]) -> None:
+        if failed := [uuid for uuid, outcome in outcomes.items() if outcome and outcome.stuck]:
+            link.say(f"could not put back {', '.join(failed)}; see `gpuhooks status`")
+            link.set_status(DRAIN if site.drain_unrestored else 0)
+        if late := [uuid for uuid, outcome in outcomes.items() if outcome is None]:
+            from gpuhooks.node.lifecycle.late_end import watch_restores
+
+            link.say(f"could not put back {', '.join(late)} in time, and goes on trying")
+            drain = site.drain_unrestored and not hook.job.runner_pid
+            worker.start(
+                "watch the late GPUs", lambda: watch_restores(worker, hook.job, late, drain)
+            )
+        if after_return:
+            link.shorten(SPOOL_S)
 
     with Worker(hook.layout, site, link, "epilog", hook.job.id) as worker:
         for name, claim in loaded.items():
@@ -43,10 +61,9 @@ def end_job(
                 with worker.trying("rebuild a claim"):
                     _rebuild(hook, worker, name, claim, ending)
 
-        closing.end_claims(worker, claim_ids, ending, on_unrestored=give_up)
-        # Under RunInJob this process dies with the job, as soon as the hook returns.
-        in_job = any(claim and claim.run_in_job for claim in loaded.values())
-        last_steps.run(worker, after_return=not (hook.job.runner_pid or in_job))
+        releasing.end_claims(worker, claim_ids, ending, on_outcomes)
+        last_steps.run(worker, after_return=after_return)
+        last_steps.linger(worker)
 
 
 def _rebuild(
@@ -64,9 +81,12 @@ def _rebuild(
         why = "the job's Prolog did not finish, or its state was lost: nothing was measured"
         draft = closing.new_summary(hook, worker.site)
         draft.state = INCOMPLETE
+        draft.gpus = [closing.unidentified_gpu(at, why) for at in hook.positions]
+        draft.started_boot_s = split_id(name)[1] / os.sysconf("SC_CLK_TCK")
+        draft.started_at -= boot_time() - draft.started_boot_s
         draft.exit_code, draft.exit_signal = ending.exit_code, ending.exit_signal
     if claim is None:
-        recorded = {gpu.uuid: gpu.nvml_index for gpu in draft.gpus}
+        recorded = {gpu.uuid: gpu.nvml_index for gpu in draft.gpus if not gpu.unidentified}
         claim = Claim(Claim.FORMAT, name, hook.job, worker.site, started=True)
         claim.record = folder or store.folder_for(worker.site.spool, draft)
         claim.gpus = [

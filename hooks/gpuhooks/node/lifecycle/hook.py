@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpuhooks.policy.loader import Loaded
 
 NO_DRIVER = 3  # a Prolog's status under `gpuhooks run`, beside the exit codes of errors
+CONFIG_S = 3.0  # then its mount is taken to hang, and the last good config stands in
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,18 @@ class Hook:
     def claim_id(self) -> str:
         return claim_id(self.job.id, self.born)
 
-    def load_config(self, patience: Deadline) -> Loaded:
+    @property
+    def positions(self) -> list[int]:
+        """Of the job's GPUs in slurmd's list, for when nothing more can be learnt of them."""
+        numbers = self.job.gpus.split(",")
+        return list(dict.fromkeys(int(n) for n in numbers if n.isascii() and n.isdecimal()))
+
+    def load_config(self, deadline: Deadline) -> Loaded:
         from gpuhooks.policy.loader import Loaded, load  # an Epilog mostly does without
 
         if self.given:
             return Loaded(self.given[0])
-        return load(self.layout, self.job.slurm_conf, self.config_path, patience)
+        return load(self.layout, self.job.slurm_conf, self.config_path, deadline.within(CONFIG_S))
 
     def site_for(self, config: Config) -> Site:
         if self.given:

@@ -8,6 +8,7 @@ import time
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.lifecycle import unfinished
 from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.system.deadline import Deadline
 
 
 def run(worker: Worker, *, after_return: bool, refused: bool = False) -> None:
@@ -20,15 +21,23 @@ def run(worker: Worker, *, after_return: bool, refused: bool = False) -> None:
     with worker.trying("start the sampler"):
         from gpuhooks.node.capture import service
 
-        service.ensure(worker.claims, worker.log, worker.deadline.part(0.7))
-    worker.release_driver()
+        service.ensure(worker.claims, worker.log, Deadline(worker.site.deadline_s))
+    if worker.hook != "prolog":  # which is the GPUs' client until the sampler is
+        worker.release_driver()
     with worker.trying("file the records"):
         _file(worker, seconds if after_return else None, refused)
     worker.events.flush()
-    if worker.linger():
+    worker.link.done()
+
+
+def linger(worker: Worker) -> None:
+    """Stay for whatever is late, and file the records that it completes."""
+    for _ in worker.linger():
+        worker.link.extend(worker.site.deadline_s)
         unfinished.finish(worker)
-        with worker.trying("file the records"):
-            _file(worker, None, False)
+        if worker.closed:
+            with worker.trying("file the records"):
+                _file(worker, None, False)
 
 
 def _file(worker: Worker, hook_s: float | None, refused: bool) -> None:
@@ -39,13 +48,14 @@ def _file(worker: Worker, hook_s: float | None, refused: bool) -> None:
 
     if not _has_anything_to_file(worker):
         return
-    request = Request(worker.site, worker.closed, refused=refused)
+    closed, worker.closed = worker.closed, {}
+    request = Request(worker.site, closed, refused=refused)
     request.retry_all = worker.hook not in ("prolog", "epilog")
     if hook_s is not None:
         request.hook, request.hook_s = worker.hook, hook_s
     filing = request.start(worker.layout, piped=True)
     try:
-        said, _ = filing.communicate(timeout=worker.deadline.left() * 0.9)
+        said, _ = filing.communicate(timeout=worker.deadline.left())
     except subprocess.TimeoutExpired:
         return  # it goes on by itself
     for line in os.fsdecode(said).splitlines():
@@ -63,6 +73,7 @@ def _has_anything_to_file(worker: Worker) -> bool:
     return bool(
         worker.closed
         or site.exports
+        or (worker.hook == "prolog" and site.slurm_conf)  # Slurm is asked about the new job
         or not all(map(worker.claims.is_live, Index(layout.open_records).entries()))
         or Index(layout.outbox).entries()
         or ledger.waiting(layout, site.archive, site.ledger)

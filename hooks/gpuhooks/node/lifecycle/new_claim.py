@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
-from gpuhooks.node.lifecycle.closing import new_summary
+from gpuhooks.node.lifecycle.closing import new_summary, unidentified_gpu
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.planning import Assessment
 from gpuhooks.node.site import Site
@@ -27,7 +27,8 @@ def claim_and_draft(
     summary.interval_s = plan.interval_s
     summary.config_path, summary.config_sha256 = config.path, config.sha256
     summary.notices, summary.refusals = list(plan.notices), list(plan.refusals)
-    summary.notes = [Note(hook.started_at, "fault", doubt) for doubt in found.allocation.doubts]
+    kind, doubts = "gap" if found.is_late else "fault", found.allocation.doubts
+    summary.notes = [Note(hook.started_at, kind, doubt) for doubt in doubts]
 
     for gpu_plan in plan.gpus:
         gpu_plan = plan.with_mps(gpu_plan)
@@ -37,6 +38,7 @@ def claim_and_draft(
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
             summary.gpus[-1].shareable = claimed.shareable and not job.gres_mps
             claimed.recorded = True
+    summary.gpus += [unidentified_gpu(at, " ".join(doubts)) for at in found.allocation.unidentified]
     if config.all_off or not (summary.gpus or summary.notes or summary.refusals):
         return claim, None
     claim.record = store.folder_for(site.spool, summary)
@@ -70,6 +72,7 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         mig_uuids=[mig.uuid for mig in slices],
         memory_total_mib=gpu.memory_mib,
         power_default_w=gpu.power_default_w,
+        energy_covers=gpu.energy_covers,
         captured=plan.captured,
         withheld=plan.withheld,
         driver_version=gpu.driver_version,

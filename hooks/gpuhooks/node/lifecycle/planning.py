@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import grp
 import os
 
-from gpuhooks.hardware.device import Inventory
 from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.search import Search
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.plan import Plan
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
-from gpuhooks.slurm import hostlist, mapping
-from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
+from gpuhooks.slurm import hostlist
+from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.slurm.job import Job
 from gpuhooks.slurm.mapping import Allocation, Slot
 from gpuhooks.system.data import dataclass, replace
-from gpuhooks.system.deadline import Call
+from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
+
+_GROUPS_S = 10.0  # then the directory service is taken to be down
 
 
 @dataclass(frozen=True)
@@ -28,84 +31,94 @@ class Assessment:
     plan: Plan
     common_notices: list[str]  # those that the job's first node has too, given the same GPUs
     in_job: bool = False
+    is_late: bool = False  # whatever is in doubt has only not answered yet
 
 
-def assess(hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> Assessment:
-    job = hook.job
-    allocation, in_job = Allocation([], [], []), False
-    if nothing_to_do:
-        allocation = Allocation([], [], ["gpuhooks is in off mode"])
-    elif job.runner_pid:
-        allocation = _visible_gpus(job, worker)
-    else:
-        allocation, in_job = _slurms_gpus(hook, worker)
-    doubts = list(allocation.doubts)
-    if allocation.slots and config.needs_qos_of(job):
-        from gpuhooks.slurm import controller
+class Planner:
+    """What it must ask of the driver, Slurm and the directory service, it asks side by side."""
 
-        try:
-            job = replace(job, qos=controller.qos_of(job, worker.deadline))
-        except Failure as error:
-            doubts.append(f"the rules can't be matched without the job's QOS: {error}")
-    groups: list[str] = []
-    if config.matches_groups and allocation.slots:
-        try:
-            groups = Call(lambda: _groups(job)).result(worker.deadline.part(0.3), "the group list")
-        except Failure as error:
-            doubts.append(f"the rules can't be matched: {error}")
+    def __init__(self, hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> None:
+        self.hook, self.worker, self.config, job = hook, worker, config, hook.job
+        self._nothing_to_do = nothing_to_do
+        self._qos = Call(lambda: _qos(job, worker.deadline)) if config.needs_qos_of(job) else None
+        self._groups = Call(lambda: _groups(job)) if config.matches_groups else None
+        self.search = None if nothing_to_do or job.runner_pid else Search(hook, worker)
 
-    gpus = {slot.gpu.uuid: slot.gpu for slot in allocation.slots if slot.gpu}
-    shared = {slot.gpu.uuid for slot in allocation.slots if slot.gpu and _shares(job, slot, worker)}
-    request = parse_request(job.comment, job.options)
+    def _allocation(self) -> tuple[Allocation, bool]:
+        """With whether the hooks run inside the job."""
+        if self._nothing_to_do:
+            return Allocation([], [], ["gpuhooks is in off mode"]), False
+        if self.search is None:
+            return _visible_gpus(self.hook.job, self.worker), False
+        allocation = self.search.allocation()
+        if conf := self.search.conf:
+            with contextlib.suppress(Failure):  # the mapping's doubts name what is wrong with it
+                in_job = "runinjob" in conf.prolog_flags
+                return _whole_unless_mps(allocation, self.hook.job, conf), in_job
+        return allocation, False
 
-    def plan_on(node: str) -> Plan:
-        return make_plan(
-            config,
-            replace(job, node=node),
-            request,
-            list(gpus.values()),
-            groups=groups,
-            shared=shared,
-            doubts=doubts,
-            observe_because="PrologFlags has RunInJob" if in_job else None,
-        )
+    def assess(self, deadline: Deadline, observe_because: str | None = None) -> Assessment:
+        """For the GPUs that the search has found by now."""
+        (allocation, in_job), job = self._allocation(), self.hook.job
+        doubts, groups = list(allocation.doubts), list[str]()
+        if self._qos and allocation.slots:
+            try:
+                job = replace(job, qos=self._qos.result(deadline, "the controller"))
+            except Failure as error:
+                doubts.append(f"the rules can't be matched without the job's QOS: {error}")
+        if self._groups and allocation.slots:
+            try:
+                groups = self._groups.result(deadline.within(_GROUPS_S), "the group list")
+            except Failure as error:
+                doubts.append(f"the rules can't be matched: {error}")
+        observe_because = "PrologFlags has RunInJob" if in_job else observe_because
+        plan, common = self._plan(job, allocation, groups, doubts, observe_because)
+        is_late = bool(self.search and self.search.is_only_late())
+        return Assessment(allocation, plan, common, in_job, is_late)
 
-    plan = plan_on(job.node)
-    for slot in allocation.slots:
-        if slot.gpu and slot.mig:
-            plan.slices.setdefault(slot.gpu.uuid, []).append(slot.mig.uuid)
-    if doubts and not nothing_to_do:  # they are this node's own
-        common = request.notices
-    else:
-        first = _first_node(job)
-        common = (plan if first == job.node else plan_on(first)).notices
-    return Assessment(allocation, plan, [n for n in plan.notices if n in common], in_job)
+    def _plan(
+        self,
+        job: Job,
+        allocation: Allocation,
+        groups: list[str],
+        doubts: list[str],
+        observe_because: str | None,
+    ) -> tuple[Plan, list[str]]:
+        config, worker = self.config, self.worker
+        gpus = {slot.gpu.uuid: slot.gpu for slot in allocation.slots if slot.gpu}
+        shared = {
+            slot.gpu.uuid for slot in allocation.slots if slot.gpu and _shares(job, slot, worker)
+        }
+        request = parse_request(job.comment, job.options)
+
+        def plan_on(node: str) -> Plan:
+            return make_plan(
+                config,
+                replace(job, node=node),
+                request,
+                list(gpus.values()),
+                groups=groups,
+                shared=shared,
+                doubts=doubts,
+                observe_because=observe_because,
+            )
+
+        plan = plan_on(job.node)
+        for slot in allocation.slots:
+            if slot.gpu and slot.mig:
+                plan.slices.setdefault(slot.gpu.uuid, []).append(slot.mig.uuid)
+        if doubts and not self._nothing_to_do:  # they are this node's own
+            common = request.notices
+        else:
+            first = _first_node(job)
+            common = (plan if first == job.node else plan_on(first)).notices
+        return plan, [notice for notice in plan.notices if notice in common]
 
 
-def _slurms_gpus(hook: Hook, worker: Worker) -> tuple[Allocation, bool]:
-    no_driver = None
-    try:
-        inventory = worker.backend.inventory(worker.deadline)
-    except Failure as error:
-        inventory, no_driver = Inventory([]), str(error)
-    for index, why in inventory.unreadable.items():
-        worker.log.error("gpu_unreadable", nvml_index=index, error=why)
+def _qos(job: Job, deadline: Deadline) -> str:
+    from gpuhooks.slurm import controller
 
-    def resolve() -> tuple[Allocation, bool]:
-        allocation = mapping.resolve(hook.job, inventory, hook.env)
-        try:
-            conf = read_slurm_conf(hook.job.slurm_conf)
-            return _whole_unless_mps(allocation, hook.job, conf), "runinjob" in conf.prolog_flags
-        except Failure:
-            return allocation, False
-
-    try:
-        allocation, in_job = Call(resolve).result(worker.deadline.part(0.5), "gres.conf's mount")
-    except Failure as error:
-        return Allocation([], [], [str(error)]), False
-    if no_driver and allocation.doubts:  # no doubt, if the job's GPUs are another vendor's
-        allocation = replace(allocation, doubts=[no_driver])
-    return allocation, in_job
+    return controller.qos_of(job, deadline)
 
 
 def _whole_unless_mps(allocation: Allocation, job: Job, conf: SlurmConf) -> Allocation:

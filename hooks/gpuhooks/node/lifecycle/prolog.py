@@ -12,7 +12,7 @@ from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.refusal import cancel_in_background
 from gpuhooks.policy.request import parse_request
 from gpuhooks.system import files, watchdog
-from gpuhooks.system.deadline import Call, Deadline, TimedOut
+from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.errors import EXPECTED, NO_ROOM
 
 _NO_STATE = "gpuhooks can't keep its state: {}"
@@ -27,6 +27,7 @@ def run(hook: Hook) -> watchdog.Result:
         state=PENDING,
         required=parse_request(hook.job.comment, hook.job.options).required,
         wait_until=time.monotonic() + seconds,
+        deadline_s=seconds,
         drop=f"{hook.layout.drop}/{hook.claim_id}",
     )
     try:
@@ -62,15 +63,20 @@ def run(hook: Hook) -> watchdog.Result:
     return result
 
 
-def _may_enforce(hook: Hook, patience: Deadline) -> bool:
-    """True also if there is no telling, as with a half-upgraded package."""
+def _may_enforce(hook: Hook, deadline: Deadline) -> bool:
+    """True also if there is no telling, as with a half-upgraded package.
+
+    A child asks, since a thread that is stuck on the config's mount would keep us from ending.
+    """
 
     def ask() -> bool:
-        return hook.load_config(patience.part(0.5)).config.may_enforce_for(hook.job)
+        return hook.load_config(deadline).config.may_enforce_for(hook.job)
+
+    from gpuhooks.system.child import Child
 
     try:
-        return Call(ask).result(Deadline(max(patience.left(), _LAST_CHANCE_S)))
-    except EXPECTED:
+        return Child(ask).result(Deadline(max(deadline.left(), _LAST_CHANCE_S)))
+    except (*EXPECTED, RuntimeError):
         return True
 
 
@@ -79,7 +85,7 @@ def _settle_unfinished(hook: Hook, claims: Claims, why: str, patience: Deadline)
     left = verdict.read(hook.layout, hook.job, hook.claim_id)
     enforced = left and left.required and _may_enforce(hook, patience)
     # If this fails, the verdict stays pending, which the tasks take as a refusal if they must.
-    with contextlib.suppress(TimedOut, OSError), claims.lock(0.3):
+    with contextlib.suppress(TimedOut, OSError), claims.lock(_LAST_CHANCE_S):
         left = verdict.read(hook.layout, hook.job, hook.claim_id)
         if left is None or left.state != PENDING:
             return

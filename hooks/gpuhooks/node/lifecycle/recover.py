@@ -8,7 +8,8 @@ import time
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
-from gpuhooks.node.lifecycle import closing, last_steps
+from gpuhooks.node.lifecycle import closing, last_steps, releasing
+from gpuhooks.node.lifecycle.hook import CONFIG_S
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site, site_for
@@ -24,14 +25,16 @@ from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running
 
-# With the default deadline, this stays within the minute that a HealthCheckProgram has.
+_HEALTH_CHECK_S = 55.0  # slurmd kills a HealthCheckProgram after a minute
 _CONTROLLER_S = 25.0
+_LAG_S = 2.0  # a GPU that is this far behind the others gets its baseline next time
+_MPS_S = 10.0  # for a daemon to be stopped or replaced
 
 
 def run(layout: Layout, slurm_conf: str | None, config_path: str | None) -> watchdog.Result:
     """The sampler names no slurm.conf: the claims then say all that is needed."""
     layout.create()
-    seconds = watchdog.remembered_deadline(layout) + _CONTROLLER_S
+    seconds = min(watchdog.remembered_deadline(layout) + _CONTROLLER_S, _HEALTH_CHECK_S)
     work = functools.partial(_recover, layout, slurm_conf, config_path)
     return watchdog.supervise(work, seconds, time.monotonic())
 
@@ -41,7 +44,7 @@ def _recover(
 ) -> None:
     claims, config = Claims(layout), Config()
     if slurm_conf:
-        loaded = loader.load(layout, slurm_conf, config_path, Deadline(5))
+        loaded = loader.load(layout, slurm_conf, config_path, Deadline(CONFIG_S))
         config = loaded.config
         if loaded.problem:
             link.say(loaded.problem)
@@ -56,11 +59,11 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
     with worker.trying("look after the MPS daemons"):
         _repair_mps(worker)
     dead = _dead_claims(worker, slurm_conf)
-    link.extend(worker.site.deadline_s)
+    link.shorten(worker.site.deadline_s)
 
     if dead:
         why = "no Epilog came: the job was found gone, and its energy is counted until then"
-        closing.end_claims(worker, dead, closing.Ending(why_incomplete=why))
+        releasing.end_claims(worker, dead, closing.Ending(why_incomplete=why))
         link.say(
             f"dropped the claims of jobs that are gone: {', '.join(split_id(d)[0] for d in dead)}"
         )
@@ -69,7 +72,9 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
         known.update(_baselines(worker, config, known))
     was_dirty = claims.journals.dirty()
     uuids = {*known, *was_dirty, *claims.journals.journalled()} - _held_by_torn_claims(claims)
-    outcomes = worker.reconcile(uuids, worker.deadline.part(0.7), known)
+    worker.expect(gpu for claim in claims.live() for gpu in claim.gpus)
+    worker.expect(gpu for gpu in known.values() if gpu.nvml_index is not None)
+    outcomes = worker.reconcile(uuids, known)
     for uuid, outcome in outcomes.items():
         if trouble := why_not_restored(outcome):
             link.say(f"{uuid} is still dirty: {trouble}")
@@ -77,6 +82,7 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")
     last_steps.run(worker, after_return=False)
+    last_steps.linger(worker)
 
 
 def _repair_mps(worker: Worker) -> None:
@@ -84,7 +90,7 @@ def _repair_mps(worker: Worker) -> None:
     claims, site = worker.claims, worker.site
     for daemon in daemons.daemons(claims, site):
         with worker.trying(f"repair the MPS daemon {daemon.name}"):
-            if done := daemons.repair(claims, daemon, site, worker.deadline.part(0.4)):
+            if done := daemons.repair(claims, daemon, site, worker.deadline.within(_MPS_S)):
                 worker.log.warning("mps_repaired", daemon=daemon.name, what=done)
                 worker.link.say(f"{daemon.name}: {done}")
 
@@ -136,7 +142,7 @@ def _baselines(
     if config.all_off:
         wanted = dict.fromkeys(claims.journals.journalled(), Settings())
     elif config.baseline or (config.path and claims.journals.journalled()):
-        gpus = worker.backend.inventory(worker.deadline.part(0.6)).gpus
+        gpus = worker.backend.inventory(worker.deadline, lag_s=_LAG_S).gpus
         baselines = {gpu.uuid: baseline_for(config, gpu, worker.layout.node) for gpu in gpus}
         wanted = {uuid: baseline for uuid, baseline in baselines.items() if baseline is not None}
     else:

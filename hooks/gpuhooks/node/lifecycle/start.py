@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-import os
 import time
+from collections.abc import Callable
 
 from gpuhooks.hardware.errors import NoDriver
 from gpuhooks.node.control import public, timeline, verdict
 from gpuhooks.node.control.claims import Claim
-from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
-from gpuhooks.node.lifecycle import claiming, last_steps, new_claim
+from gpuhooks.node.lifecycle import claiming, last_steps, new_claim, opening
 from gpuhooks.node.lifecycle.applying import Application
+from gpuhooks.node.lifecycle.counters import Counters
 from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
-from gpuhooks.node.lifecycle.planning import Assessment, assess
+from gpuhooks.node.lifecycle.planning import Assessment, Planner
 from gpuhooks.node.lifecycle.refusal import cancel_in_background
-from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.lifecycle.worker import METERING_S, SPOOL_S, Worker
+from gpuhooks.policy.config import Config
 from gpuhooks.policy.loader import Loaded
 from gpuhooks.policy.request import parse_request
-from gpuhooks.records import store
 from gpuhooks.records.summary import Note
+from gpuhooks.slurm.job import Job
 from gpuhooks.system import watchdog
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
 
-_HAND_OVER_S = 5.0
+_LAST_UNDO_S = 0.2  # of the second by which a hook may pass its deadline
 
 
 def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
-    loaded = hook.load_config(link.deadline.part(0.3))
+    loaded = hook.load_config(link.deadline)
     site = hook.site_for(loaded.config)
     if not hook.given:
         watchdog.remember_deadline(hook.layout, site.deadline_s)
     link.set_deadline(site.deadline_s)
     with Worker(hook.layout, site, link, "prolog", hook.job.id) as worker:
         worker.log.info("job_starting", uid=hook.job.uid, slurm_gpus=hook.job.gpus)
-        out = replace(pending, wait_until=link.deadline.at)
+        out = replace(pending, wait_until=link.deadline.at, deadline_s=site.deadline_s)
         try:
-            _start(hook, worker, loaded, out)
+            follow_up = _start(hook, worker, loaded, out)
         except Failure as error:
             if not hook.job.runner_pid:
                 raise
@@ -47,19 +48,13 @@ def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
             link.set_status(NO_DRIVER if isinstance(error, NoDriver) else error.exit_code)
             return
         last_steps.run(worker, after_return=not hook.job.runner_pid, refused=bool(out.refusals))
-    _hand_over(worker, hook.claim_id)
+        with worker.trying("take up the GPUs that are late"):
+            follow_up()
+        last_steps.linger(worker)
 
 
-def _hand_over(worker: Worker, claim_id: str) -> None:
-    """Stay the GPUs' client until the sampler is: without persistence mode they would unload."""
-    if (claim := worker.claims.load(claim_id)) and claim.sampled:
-        first_totals = os.path.join(claim.record, store.TOTALS)
-        Deadline(_HAND_OVER_S).poll(
-            lambda: not worker.claims.is_live(claim_id) or os.path.exists(first_totals), every=0.02
-        )
-
-
-def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
+def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable[[], None]:
+    """Return what is left to do once the hook has returned."""
     config, claims = loaded.config, worker.claims
     if loaded.problem:
         worker.log.error("config_unusable", error=loaded.problem)
@@ -75,26 +70,38 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
     _publish(hook, worker, out)
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()
-    found = assess(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
+    planner = Planner(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
+    counters, began_boot_s = Counters(worker), boot_time()
+    silence_s = worker.site.deadline_s if _depends_on_its_gpus(hook.job, config) else METERING_S
+    if search := planner.search:
+        search.wait(worker.deadline, silence_s, meanwhile=counters.ask)
+    found = planner.assess(worker.deadline)
+    if search and found.allocation.doubts:
+        for index, why in search.unreadable().items():
+            log = worker.log.warning if found.is_late else worker.log.error
+            log("gpu_unreadable", nvml_index=index, error=why)
     claim, draft = new_claim.claim_and_draft(hook, worker.site, found, config)
-    if draft:
-        counters = worker.counters(claim.recorded_gpus, worker.deadline.part(0.4))
-        for gpu in draft.gpus:
-            gpu.energy_start_mj = counters[gpu.uuid]
-        draft.started_boot_s = boot_time()
+    counters.ask(claim.recorded_gpus)
     if (affected := claiming.add(worker, claim, draft)) is None:
         worker.log.warning("job_ended_during_prolog")
-        return
+        return lambda: None
 
     recorded = {gpu.uuid: gpu for gpu in draft.gpus} if draft else {}
     done = Application(worker, found.plan, claim, recorded)
-    done.run(affected)
+    patience = worker.deadline.within(silence_s)
+    done.run(affected, patience)
+    counters.wait(patience.within(METERING_S))
+    if draft:
+        draft.started_boot_s = counters.common_moment(patience) or began_boot_s
+        counters.put_starts(draft)
     out.refusals = done.refusals
     out.node_notices += done.notices
     if worker.link.retry:
         done.faults.append("the Prolog's worker died, and its work was repeated")
-    _mark_started(worker, done, out)
-    worker.reconcile(done.to_undo, worker.deadline.part(0.5))
+    _mark_started(worker, done, out, draft.started_boot_s if draft else began_boot_s)
+    undoing = worker.start_reconcile(done.to_undo)
+    answering = {uuid: call for uuid, call in undoing.items() if uuid not in done.late}
+    worker.outcomes(answering, Deadline(max(worker.deadline.left(), _LAST_UNDO_S)))
 
     _settle(out, found, claim, done.exports)
     if hook.layout.root != "/" and not hook.job.runner_pid:
@@ -110,8 +117,27 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> None:
         refusals=out.refusals,
         notices=out.notices + out.node_notices,
     )
+    if not hook.job.runner_pid:
+        worker.link.shorten(SPOOL_S)
     with worker.trying("open the job's record"):
-        _open_record(worker, claim.id)
+        opening.save_record(worker, claim.id)
+    missing = set() if out.refusals else set(found.allocation.unidentified)
+
+    def follow_up() -> None:
+        from gpuhooks.node.lifecycle import late_start
+
+        late_start.take_up(planner, counters, missing)
+
+    return follow_up
+
+
+def _depends_on_its_gpus(job: Job, config: Config) -> bool:
+    """Whether the job would run otherwise, were its GPUs found only after it has begun."""
+    request = replace(parse_request(job.comment, job.options), optional=False, sample=None)
+    rules = [r for r in config.rules if set(r.match.misses(job, ())) <= {"group", "qos"}]
+    is_shaped = any(rule.hide or rule.defaults for rule in rules)
+    wants = request.required or is_shaped or (job.gres_mps and config.mps.gres)
+    return wants and config.may_enforce_for(job)
 
 
 def _publish(hook: Hook, worker: Worker, out: Verdict) -> None:
@@ -122,7 +148,7 @@ def _publish(hook: Hook, worker: Worker, out: Verdict) -> None:
             verdict.write(hook.layout, hook.job, hook.claim_id, out)
 
 
-def _mark_started(worker: Worker, done: Application, out: Verdict) -> None:
+def _mark_started(worker: Worker, done: Application, out: Verdict, boot_s: float) -> None:
     """Save what took effect. From here on the sampler takes the job up."""
     claims, claim = worker.claims, done.claim
     with claims.lock():
@@ -134,10 +160,11 @@ def _mark_started(worker: Worker, done: Application, out: Verdict) -> None:
         with claims.editing_draft(claim.id) as draft:  # another Prolog may have added notes to it
             if draft:
                 draft.gpus, draft.refusals = list(done.recorded.values()), out.refusals
+                draft.started_boot_s = boot_s
                 draft.notices += out.node_notices
                 draft.notes += [Note(time.time(), "fault", fault) for fault in done.faults]
                 for gpu in draft.gpus:
-                    if journal := claims.journals.load(gpu.uuid):
+                    if not gpu.unidentified and (journal := claims.journals.load(gpu.uuid)):
                         timeline.add(gpu, journal, at_s=0)
         claim.started = True
         claims.save(claim)
@@ -157,13 +184,3 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
     out.record, out.exports = claim.record or None, exports
     if claim.site.simulation:
         out.exports["GPUHOOKS_SIMULATOR"] = claim.site.simulation.folder
-
-
-def _open_record(worker: Worker, claim_id: str) -> None:
-    # Under the claim's own lock, so that this can't overwrite what its Epilog has closed.
-    with worker.claims.lock_one(claim_id, worker.deadline):
-        claim, draft = worker.claims.load(claim_id), worker.claims.drafts.load(claim_id)
-        if claim and draft and worker.claims.is_live(claim_id):
-            Index(worker.layout.open_records).add(claim_id, claim.record)
-            store.save(claim.record, draft, claim.readers)
-            worker.events.copy_to_record(claim.job.id, claim.record, claim.readers)

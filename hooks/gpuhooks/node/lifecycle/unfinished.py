@@ -15,6 +15,9 @@ from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system import files, schema
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_id
 
+_MOMENT_S = 1.0
+_RESET_S = 5.0  # for the GPUs of a lost job, which are not this hook's own
+
 
 def finish(worker: Worker) -> None:
     with worker.trying("close earlier records"):
@@ -28,7 +31,7 @@ def _close_ended(worker: Worker, claim_id: str) -> None:
     claims = worker.claims
     # Another hook is closing it, or has just done so.
     with contextlib.suppress(TimedOut, FileNotFoundError), claims.lock_one(claim_id, Deadline(0)):
-        daemons.stop(claims, claim_id, worker.site, worker.deadline.part(0.3))
+        daemons.stop(claims, claim_id, worker.site, Deadline(worker.site.deadline_s))
         if claim := claims.load(claim_id):
             closing.close(worker, claim, claims.drafts.load(claim_id), {})
         else:
@@ -58,7 +61,7 @@ def _close_orphans(worker: Worker) -> None:
             opened.remove(claim_id)
             continue
         # Whoever holds the lock is closing the same records, or filing one and soon done.
-        patience = Deadline(min(1, worker.deadline.left() / 10))
+        patience = worker.deadline.within(_MOMENT_S)
         with contextlib.suppress(TimedOut), files.locked(layout.lock("open-records"), patience):
             if (summary := store.load_summary(records[claim_id])).state == RUNNING:
                 _end_orphan(worker, summary)
@@ -73,12 +76,15 @@ def _end_orphan(worker: Worker, summary: Summary) -> None:
     worker.log.warning("record_closed_incomplete", job=summary.job_id)
     changed = [gpu for gpu in summary.gpus if any(s.restore for s in gpu.settings.values())]
     lost = [] if rebooted else [gpu.uuid for gpu in changed]
+    for gpu in changed:
+        worker.backend.expect(gpu.uuid, gpu.nvml_index)
     for uuid in lost:
         worker.claims.journals.mark_lost(uuid)
-    outcomes = worker.reconcile(lost, worker.deadline.part(0.7))
+    outcomes = worker.outcomes(worker.start_reconcile(lost), worker.deadline.within(_RESET_S))
     for gpu in changed:
-        cleared = rebooted or not why_not_restored(outcomes[gpu.uuid])
+        is_late = not rebooted and outcomes[gpu.uuid] is None
+        trouble = not (rebooted or is_late) and why_not_restored(outcomes[gpu.uuid])
         for setting in gpu.settings.values():
             if setting.restore:
-                setting.restore = "done" if cleared else "failed"
-                setting.error = setting.error if cleared else "its journal was lost"
+                setting.restore = "failed" if trouble else "pending" if is_late else "done"
+                setting.error = "its journal was lost" if trouble else setting.error

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.control.claims import ClaimedGpu, Claims
@@ -11,10 +12,16 @@ from gpuhooks.node.control.reconcile import Outcome, reconcile
 from gpuhooks.node.logs import crashes
 from gpuhooks.node.logs.queued import EventQueue
 from gpuhooks.node.site import Site
-from gpuhooks.system.deadline import Call, Deadline, any_call_is_unfinished, calls_for
-from gpuhooks.system.errors import EXPECTED, NO_ROOM, Failure, report_crash
+from gpuhooks.system.deadline import Call, Deadline, TimedOut, any_call_is_unfinished, calls_for
+from gpuhooks.system.errors import EXPECTED, NO_ROOM, report_crash
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.watchdog import Link
+
+# How long a hook waits for a silent driver when no setting depends on its answer. Without
+# PrologFlags=Alloc, srun gives a Prolog 20 s: MessageTimeout and BatchStartTimeout.
+METERING_S = 18.0
+SPOOL_S = 10.0  # and for the spool, once the GPUs are as they should be
+_SHUTDOWN_S = 2.0
 
 
 class Worker:
@@ -25,7 +32,8 @@ class Worker:
         self.closed: dict[str, Site] = {}  # the claims whose records it has closed
         self.events = EventQueue(layout, site.log, hook)
         self.log = self.events.log.bind(job=job)
-        self._abandoned: list[Call[Outcome]] = []
+        self._reconciles: list[Call[Outcome]] = []
+        self._unfinished: list[Call[Any]] = []  # what goes on after the hook has returned
         crashes.send_to(self.log)
         if link.retry:
             self.log.warning("worker_restarted")
@@ -64,31 +72,14 @@ class Worker:
             self.link.say(f"could not {what}: {error}")
             self.link.failed()
 
-    def attach(self, uuids: Iterable[str], deadline: Deadline) -> None:
-        """Without persistence mode, a GPU that has no client is unloaded and its counter reset."""
-        for call in calls_for(self.backend.device, uuids).values():
-            call.done(deadline)
+    def expect(self, gpus: Iterable[ClaimedGpu]) -> None:
+        for gpu in gpus:
+            self.backend.expect(gpu.uuid, gpu.nvml_index)
 
-    def counters(self, uuids: Iterable[str], deadline: Deadline) -> dict[str, int | None]:
-        def read(uuid: str) -> int | None:
-            return self.backend.device(uuid).energy_mj()
-
-        calls = calls_for(read, uuids)
-        found: dict[str, int | None] = dict.fromkeys(calls)
-        for uuid, call in calls.items():
-            try:
-                found[uuid] = call.result(deadline)
-            except Failure as error:
-                self.log.warning("counter_unread", gpu=uuid, error=str(error))
-        return found
-
-    def reconcile(
-        self,
-        uuids: Iterable[str],
-        deadline: Deadline,
-        known: Mapping[str, ClaimedGpu] | None = None,
-    ) -> dict[str, Outcome | None]:
-        """Reconcile GPUs side by side. None: it was abandoned, and stays dirty until it is done."""
+    def start_reconcile(
+        self, uuids: Iterable[str], known: Mapping[str, ClaimedGpu] | None = None
+    ) -> dict[str, Call[Outcome]]:
+        """Side by side. Each goes on to its end, whether or not the hook waits for it."""
 
         def one(uuid: str) -> Outcome:
             gpu = (known or {}).get(uuid) or ClaimedGpu(uuid)
@@ -97,29 +88,65 @@ class Worker:
                 self.backend,
                 uuid,
                 self.log,
-                deadline,
+                Deadline(self.site.deadline_s),
                 spare=gpu.journal,
                 baseline=gpu.baseline,
             )
 
         calls = calls_for(one, sorted(set(uuids)))
+        self._reconciles += calls.values()
+        self._unfinished += calls.values()
+        return calls
+
+    def outcomes(
+        self, calls: Mapping[str, Call[Outcome]], deadline: Deadline
+    ) -> dict[str, Outcome | None]:
+        """None: the GPU is late, and stays dirty until it is done."""
         outcomes: dict[str, Outcome | None] = dict.fromkeys(calls)
         for uuid, call in calls.items():
             try:
                 outcomes[uuid] = call.result(deadline)
+            except TimedOut as error:
+                self.log.warning("gpu_abandoned", gpu=uuid, error=str(error))
             except EXPECTED as error:
                 self.log.error("gpu_abandoned", gpu=uuid, error=str(error))
-                self._abandoned.append(call)
+            else:
+                self._unfinished.remove(call)
         return outcomes
 
-    def release_driver(self) -> None:
-        """After the last job a site's own epilog may reset a GPU, which must have no client."""
-        if not (any_call_is_unfinished() or self.claims.live_ids()):
-            Call(self.backend.close).done(self.deadline.part(0.1))
+    def reconcile(
+        self, uuids: Iterable[str], known: Mapping[str, ClaimedGpu] | None = None
+    ) -> dict[str, Outcome | None]:
+        return self.outcomes(self.start_reconcile(uuids, known), self.deadline)
 
-    def linger(self) -> bool:
-        """Let the hook return, then wait for abandoned calls, whose threads clean up after them."""
-        self.link.done()
-        for call in self._abandoned:
-            call.join()
-        return bool(self._abandoned)
+    def is_reconciling(self) -> bool:
+        return not all(call.done() for call in self._reconciles)
+
+    def start(self, what: str, work: Callable[[], object]) -> Call[None]:
+        """A step that runs beside the others, and goes on after the hook has returned."""
+
+        def step() -> None:
+            with self.trying(what):
+                work()
+
+        self._unfinished.append(call := Call(step))
+        return call
+
+    def wait_for(self, step: Call[None], deadline: Deadline) -> None:
+        if step.done(deadline):
+            self._unfinished.remove(step)
+
+    def release_driver(self) -> None:
+        """A GPU that has a client can't be reset, as a site's own epilog may want to."""
+        if not any_call_is_unfinished():
+            Call(self.backend.close).done(Deadline(_SHUTDOWN_S))
+
+    def linger(self) -> Iterator[None]:
+        """Yield each time that something unfinished has ended."""
+        while self._unfinished:
+            calls = list(self._unfinished)
+            while not (ended := [call for call in calls if call.done()]):
+                calls[0].done(Deadline(0.2))
+            for call in ended:
+                self._unfinished.remove(call)
+            yield

@@ -1,0 +1,70 @@
+"""Reads the energy counters side by side, and knows when each one answered."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.records.summary import Summary
+from gpuhooks.system.deadline import Call, Deadline, boot_time, calls_for
+
+_Reading = tuple["int | None", float]  # millijoules, and seconds since boot
+_TOGETHER_S = 1.0  # readings this close count as one moment
+
+
+class Counters:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.calls: dict[str, Call[_Reading]] = {}
+
+    def _read(self, uuid: str) -> _Reading:
+        return self._worker.backend.device(uuid).energy_mj(), boot_time()
+
+    def ask(self, uuids: Iterable[str]) -> None:
+        self.calls |= calls_for(self._read, [uuid for uuid in uuids if uuid not in self.calls])
+
+    def wait(self, deadline: Deadline) -> None:
+        for uuid, call in self.calls.items():
+            if not call.done(deadline) or call.error:
+                why = str(call.error or "the driver did not answer in time")
+                self._worker.log.warning("counter_unread", gpu=uuid, error=why)
+
+    def awaited(self) -> list[Call[_Reading]]:
+        return [call for call in self.calls.values() if not call.done()]
+
+    def readings(self) -> dict[str, _Reading]:
+        done = Deadline(0)
+        return {uuid: call.result(done) for uuid, call in self.calls.items() if call.succeeded()}
+
+    def common_moment(self, deadline: Deadline) -> float | None:
+        """When the last one answered. Those that came long before it are read again."""
+        readings = self.readings()
+        last = max((at for _, at in readings.values()), default=None)
+        stale = [uuid for uuid, (_, at) in readings.items() if last and last - at > _TOGETHER_S]
+        patience = deadline.within(_TOGETHER_S)
+        for uuid, call in calls_for(self._read, stale).items():
+            if call.done(patience) and call.succeeded():
+                self.calls[uuid] = call
+        return last
+
+    def put_starts(self, summary: Summary) -> bool:
+        """Return whether any was new to the record."""
+        readings = self.readings()
+        new = [g for g in summary.gpus if g.uuid in readings and g.energy_start_mj is None]
+        for gpu in new:
+            gpu.energy_start_mj, at = readings[gpu.uuid]
+            gpu.late_start_s = _lateness(at - summary.started_boot_s)
+        return bool(new)
+
+    def put_ends(self, summary: Summary) -> bool:
+        """Return whether any was new to the record, whose duration must be known."""
+        readings = self.readings()
+        new = [g for g in summary.gpus if g.uuid in readings and g.energy_end_mj is None]
+        for gpu in new:
+            gpu.energy_end_mj, at = readings[gpu.uuid]
+            gpu.late_end_s = _lateness(at - summary.started_boot_s - (summary.duration_s or 0))
+        return bool(new)
+
+
+def _lateness(seconds: float) -> float:
+    return round(seconds, 3) if seconds > _TOGETHER_S else 0

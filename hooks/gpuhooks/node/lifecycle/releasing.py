@@ -1,0 +1,130 @@
+"""Ends claims and puts their GPUs back. Every step is safe to repeat, by any later hook."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from gpuhooks.node.control import wake
+from gpuhooks.node.control.claims import Claim
+from gpuhooks.node.control.reconcile import Outcome, why_not_restored
+from gpuhooks.node.lifecycle import closing
+from gpuhooks.node.lifecycle.closing import Ending
+from gpuhooks.node.lifecycle.counters import Counters
+from gpuhooks.node.lifecycle.worker import METERING_S, Worker
+from gpuhooks.node.mps import daemons
+from gpuhooks.records.summary import RUNNING, Note, Summary
+from gpuhooks.system.deadline import Deadline, TimedOut, boot_time, calls_for, wait_for_most
+
+_LOCK_S = 1.0
+# A step that should go before the restore gets this long, and then runs beside it.
+_HEAD_START_S = 1.0
+_LEFTOVERS_S = 5.0
+_MPS_S = 10.0  # for a daemon to quit, or else to be killed
+
+
+def end_claims(
+    worker: Worker,
+    claim_ids: Sequence[str],
+    ending: Ending,
+    on_outcomes: Callable[[Mapping[str, Outcome | None]], None] = lambda _: None,
+) -> None:
+    """End claims, put their GPUs back and close their records.
+
+    `on_outcomes` hears how the GPUs fared before the spool, which may hang, is touched.
+    """
+    claims, deadline = worker.claims, worker.deadline
+    patience = deadline.within(METERING_S)
+    found = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
+    worker.expect(gpu for claim in found for gpu in claim.gpus)
+    # Without persistence mode, a GPU that has no client is unloaded and its counter reset. So we
+    # become one before the sampler lets go.
+    attaching = calls_for(
+        worker.backend.device, {u for claim in found for u in claim.recorded_gpus}
+    )
+    with contextlib.ExitStack() as stack:
+        for claim_id in claim_ids:
+            # The lock keeps other hooks from closing the record half done. GPUs don't wait for it.
+            with contextlib.suppress(TimedOut, FileNotFoundError):
+                stack.enter_context(claims.lock_one(claim_id, deadline.within(_LOCK_S)))
+        wait_for_most(attaching.values(), patience)
+        with claims.lock():
+            affected = set()
+            for claim_id in claim_ids:
+                closing.stamp(claims, claim_id, ending)
+                affected.update(claims.end(claim_id))
+        wake.poke(worker.layout)
+
+        ended = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
+        drafts = {claim.id: claims.drafts.load(claim.id) for claim in ended}
+        recorded = [(claim, draft) for claim in ended if (draft := drafts[claim.id])]
+        gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
+        affected.update(uuid for uuid in claims.journals.dirty() if uuid in gpus)
+        head_start = deadline.within(_HEAD_START_S)
+        counting = _ask_counters(worker, recorded, ending, head_start)
+        searched = recorded if ending.by_own_epilog else []
+        clear_up = functools.partial(_clear_up, worker, claim_ids, searched, patience)
+        clearing = worker.start("clear up after the job", clear_up)
+        clearing.done(head_start)
+        outcomes = worker.reconcile(affected, gpus)
+        worker.wait_for(clearing, deadline)
+        for _, draft, counters in counting:
+            counters.wait(patience)
+            counters.put_ends(draft)
+
+        on_outcomes(outcomes)
+        unrestored = [uuid for uuid, outcome in outcomes.items() if why_not_restored(outcome)]
+        worker.log.info("job_ended", exit_code=ending.exit_code, not_restored=unrestored)
+        for claim in ended:
+            with worker.trying("close the job's record"):
+                closing.close(worker, claim, drafts[claim.id], outcomes)
+    for claim, draft, counters in counting:
+        if counters.awaited() or counters.put_ends(draft):
+            from gpuhooks.node.lifecycle.late_end import add_counters
+
+            worker.start(
+                "add a late counter", functools.partial(add_counters, worker, claim, counters)
+            )
+
+
+def _ask_counters(
+    worker: Worker, recorded: Sequence[tuple[Claim, Summary]], ending: Ending, head_start: Deadline
+) -> list[tuple[Claim, Summary, Counters]]:
+    """This also fixes each job's duration, unless an earlier worker has."""
+    counting = [(c, draft, Counters(worker)) for c, draft in recorded if draft.duration_s is None]
+    ended_boot_s = boot_time()
+    for claim, _, counters in counting:
+        counters.ask(claim.recorded_gpus)
+    for claim, draft, counters in counting:
+        if draft.state == RUNNING:  # the draft could not be written to
+            closing.stamp_summary(draft, ending)
+        if worker.link.retry:
+            message = "the Epilog's worker died, and its work was repeated"
+            draft.notes.append(Note(time.time(), "fault", message))
+        for call in counters.awaited():
+            call.done(head_start)
+        read_at = (at for _, at in counters.readings().values())
+        draft.duration_s = round(max(read_at, default=ended_boot_s) - draft.started_boot_s, 3)
+        counters.put_ends(draft)
+        with worker.trying("keep the energy counters"):
+            worker.claims.drafts.save(claim.id, draft)
+    return counting
+
+
+def _clear_up(
+    worker: Worker,
+    claim_ids: Sequence[str],
+    searched: Sequence[tuple[Claim, Summary]],
+    patience: Deadline,
+) -> None:
+    """Leftovers go first, since an MPS daemon will not quit while it has clients."""
+    for claim, draft in searched:
+        from gpuhooks.node.lifecycle import leftovers  # a Prolog has no use for it
+
+        with worker.trying("look for leftover processes"):
+            leftovers.handle(worker, claim, draft, Deadline(max(patience.left(), _LEFTOVERS_S)))
+    for claim_id in claim_ids:
+        with worker.trying("stop the MPS daemon"):
+            daemons.stop(worker.claims, claim_id, worker.site, Deadline(_MPS_S))
