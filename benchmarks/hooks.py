@@ -18,7 +18,9 @@ LONG_S = 48 * 3600
 
 
 def eight_gpus(node, **config):
-    node.configure(simulate="8xh100", capture={"interval": "1s"}, **config)
+    """The driver answers at once, since the baselines have none to wait for."""
+    simulate = {"gpus": "8xh100", "timing": "instant"}
+    node.configure(simulate=simulate, capture={"interval": "1s"}, **config)
     node.set_gres(count=8)
 
 

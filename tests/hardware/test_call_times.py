@@ -11,7 +11,7 @@ import pynvml
 import pytest
 
 from gpuhooks.hardware.device import Simulation, Timing
-from gpuhooks.hardware.simulator import kernel, library, timing
+from gpuhooks.hardware.simulator import library, timing
 from gpuhooks.hardware.simulator.node import Fault, Node
 from support.replay import H100
 
@@ -96,7 +96,7 @@ def test_an_attach_is_cold_only_with_no_client_and_no_persistence_mode(sim):
     with sim.changing(1) as state:
         state.persistence = 1
     sim.set_timing(Timing(attach_s=0.05))
-    with open(kernel.open_gpu(sim, 2)):
+    with open(timing.open_gpu(sim, 2)):
         start = time.monotonic()
         pynvml.nvmlInit()
     assert time.monotonic() - start >= 0.1

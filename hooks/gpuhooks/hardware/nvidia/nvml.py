@@ -79,6 +79,7 @@ class Handle:
 
     def __init__(self, handle: object, session: Session) -> None:
         self.handle, self.session = handle, session
+        self._power_range_w: tuple[float, float] | None = None
 
     def call(self, name: str, *args: object) -> Any:
         return call("nvmlDevice" + name, self.handle, *args)
@@ -106,9 +107,13 @@ class Handle:
         return (mib(memory.total) or None) if memory else None
 
     def power_range_w(self) -> tuple[float, float] | None:
-        low, high = self.get("PowerManagementLimitConstraints") or (None, None)
-        least, most = 0.0 if low == 0 else watts(low), watts(high)
-        return None if least is None or most is None or least > most else (least, most)
+        if self._power_range_w is None:
+            low, high = self.get("PowerManagementLimitConstraints") or (None, None)
+            least, most = 0.0 if low == 0 else watts(low), watts(high)
+            if least is None or most is None or least > most:
+                return None
+            self._power_range_w = least, most
+        return self._power_range_w
 
     def mig(self) -> tuple[bool | None, list[Handle]]:
         """Whether MIG mode is on, or None if this GPU has none; and the MIG devices."""

@@ -14,9 +14,9 @@ from typing import Any
 import pynvml
 
 from gpuhooks.hardware.device import Simulation
-from gpuhooks.hardware.simulator import kernel, timing
+from gpuhooks.hardware.simulator import timing
 from gpuhooks.hardware.simulator.device import Refused, SimulatedDevice, put_handle
-from gpuhooks.hardware.simulator.node import Fault, Node, bus_id
+from gpuhooks.hardware.simulator.node import Fault, Faults, Node, bus_id
 
 _Function = Callable[..., Any]
 _NO_ATTACH = 2
@@ -55,40 +55,41 @@ class Library:
         recorded_s = 0 if timing.is_setter(name) else timing.recorded_s(name)
 
         def function(*args: Any) -> Any:
-            due = time.monotonic() + recorded_s
+            if name == "nvmlErrorString":
+                return b"Error %d" % args[0]
+            due, told = time.monotonic() + recorded_s, self.node.faults()
             try:
-                if name == "nvmlErrorString":
-                    return b"Error %d" % args[0]
-                self._check(name)
+                self._check(name, told)
                 if not own:
-                    self._on_device(name, on_device, *args)
+                    self._on_device(name, told, on_device, *args)
                 elif "GetHandleBy" in name:  # these know which GPU is meant
                     own(self, *args)
                 else:
                     index = self._device(args[0]).index if name in _TAKE_A_HANDLE else None
-                    faults = self._inject(name, index)
+                    faults = self._inject(name, index, told)
                     own(self, *args)
                     _lie(faults, name, args)
             except Refused as refusal:
                 return refusal.code
             finally:
-                if (left := due - time.monotonic()) > 0 and self.node.timing().getters:
+                if self.node.timing(told).getters and (left := due - time.monotonic()) > 0:
                     time.sleep(left)
             return pynvml.NVML_SUCCESS
 
         return function
 
-    def _check(self, name: str) -> None:
+    def _check(self, name: str, told: Faults) -> None:
         if name == "nvmlInitWithFlags":
             return
         if not self.open_inits:
             raise Refused(pynvml.NVML_ERROR_UNINITIALIZED)
-        if name != "nvmlShutdown" and self._reloads != self.node.faults().reloads:
+        if name != "nvmlShutdown" and self._reloads != told.reloads:
             raise Refused(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
-    def _faults(self, name: str, index: int | None) -> list[Fault]:
+    def _faults(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
+        """`told` spares a call a second read of the file."""
         fits = str.__eq__ if name == "attach" else fnmatch.fnmatchcase
-        faults = self.node.faults().faults
+        faults = (told or self.node.faults()).faults
         return [f for f in faults if f.gpu in (None, index) and fits(name, f.call)]
 
     def _is_due(self, fault: Fault) -> bool:
@@ -97,9 +98,9 @@ class Library:
         strikes, since = divmod(met, fault.every)
         return not since and (fault.times is None or strikes <= fault.times)
 
-    def _inject(self, name: str, index: int | None) -> list[Fault]:
+    def _inject(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
         """Fail, hang or dawdle as the faults say. Return all that strike this call."""
-        faults = [fault for fault in self._faults(name, index) if self._is_due(fault)]
+        faults = [fault for fault in self._faults(name, index, told) if self._is_due(fault)]
         for fault in faults:
             if fault.effect == "error":
                 raise Refused(fault.code)
@@ -111,17 +112,17 @@ class Library:
     def _device(self, handle: Any) -> SimulatedDevice:
         return SimulatedDevice(self.node, *divmod(_address(handle) - 1, 8))
 
-    def _on_device(self, name: str, method: Any, handle: Any, *args: Any) -> None:
+    def _on_device(self, name: str, told: Faults, method: Any, handle: Any, *args: Any) -> None:
         device = self._device(handle)
         if any(part in name for part in device.model.unsupported):
             raise Refused(pynvml.NVML_ERROR_NOT_SUPPORTED)
         setter = timing.is_setter(name)
         if setter and not self.node.privileged:
             raise Refused(pynvml.NVML_ERROR_NO_PERMISSION)
-        faults = self._inject(name, device.index)
+        faults = self._inject(name, device.index, told)
         if all(fault.effect != "ignore" for fault in faults):
             if setter:
-                kernel.spend(self.node, self.node.timing().setter_s)
+                timing.spend(self.node, self.node.timing(told).setter_s)
             method(device, *args)
             _lie(faults, name, args)
             if setter:
@@ -130,7 +131,7 @@ class Library:
     def _nvmlInitWithFlags(self, flags: int) -> None:
         """As in NVML, an init within another is only counted, and does not reconnect."""
         if not self.open_inits:
-            kernel.spend(self.node, self.node.timing().init_s)
+            timing.spend(self.node, self.node.timing().init_s)
             self._reloads = self.node.faults().reloads
             if self.node.privileged:
                 self.node.log("inits", os.getpid())
@@ -145,7 +146,7 @@ class Library:
         with self._attaching[index]:
             if index not in self._open:
                 self._inject("attach", index)
-                self._open[index] = kernel.open_gpu(self.node, index)
+                self._open[index] = timing.open_gpu(self.node, index)
 
     def _nvmlShutdown(self) -> None:
         """NVML has no other way to let go of a GPU."""
@@ -221,7 +222,9 @@ class Library:
         self._event_sets[_address(events)] += [device.index, len(device.state.xids or ())]
 
     def _nvmlEventSetWait_v2(self, events: Any, reference: Any, timeout_ms: Any) -> None:
-        index, told = watched = self._event_sets[_address(events)]
+        if not (watched := self._event_sets[_address(events)]):
+            raise Refused(pynvml.NVML_ERROR_TIMEOUT)
+        index, told = watched
         if not (new := (self.node.state(index).xids or [])[told:]):
             raise Refused(pynvml.NVML_ERROR_TIMEOUT)
         watched[1] += 1
@@ -253,4 +256,6 @@ def _lie(faults: list[Fault], name: str, args: tuple[Any, ...]) -> None:
 
 
 def _address(pointer: Any) -> int:
-    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+    if not (address := ctypes.cast(pointer, ctypes.c_void_p).value):
+        raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    return address

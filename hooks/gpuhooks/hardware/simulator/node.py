@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuhooks.hardware.device import TIMINGS, Simulation, Timing
@@ -122,7 +122,7 @@ class Node:
             for index, card in enumerate(self.cards):
                 state = physics.default_state(card.model, time.monotonic())
                 state.persistence = int(self.simulation.persistence)
-                self._save_state(index, state, [])
+                self._save_state(index, state)
                 self.publish(index, is_known=self.simulation.persistence)
             self._save("faults.json", Faults())
             for name in ("clients", "driver.lock", *(f"nvidia{minor}" for minor in self.minors)):
@@ -160,10 +160,7 @@ class Node:
     def state(self, index: int) -> State:
         return State(**json.loads(self._read(f"gpu{index}.json")))
 
-    def _save_state(self, index: int, state: State, trail: physics.Trail) -> None:
-        if self.cards[index].model.power_is_mean:
-            recent = [span for span in trail if span[1] > state.energy_at - physics.MEAN_S]
-            self._save(f"trail{index}.json", recent[-500:])
+    def _save_state(self, index: int, state: State) -> None:
         self._save(f"gpu{index}.json", {k: v for k, v in vars(state).items() if v is not None})
 
     def _read(self, name: str) -> bytes:
@@ -178,28 +175,38 @@ class Node:
     def changing(self, index: int) -> Iterator[State]:
         """Yield a GPU's state with its energy up to date, and save it afterwards."""
         with self._locked():
-            state, trail = self._advanced(index)
+            loads = list(self._loads(index))
+            # An idle GPU's power hardly changes, so hooks are spared the trail.
+            has_trail = loads and self.cards[index].model.power_is_mean
+            state, trail = self._advanced(index, loads, with_trail=bool(has_trail))
             yield state
-            self._save_state(index, state, trail)
-            for path, load in self._loads(index):
+            if has_trail:
+                recent = [span for span in trail if span[0] > state.energy_at - physics.MEAN_S]
+                self._save(f"trail{index}.json", recent[-500:])
+            self._save_state(index, state)
+            for path, load in loads:
                 if load.end is not None and load.end <= state.energy_at:
                     files.remove(path)
 
-    def _advanced(self, index: int) -> tuple[State, physics.Trail]:
-        state, loads = self.state(index), [load for _, load in self._loads(index)]
-        trail = []
-        with contextlib.suppress(FileNotFoundError):  # this model's power is instantaneous
-            saved = json.loads(self._read(f"trail{index}.json"))
-            trail = [span for span in saved if span[1] <= state.energy_at]
-        trail += physics.advance(self.cards[index].model, state, loads, time.monotonic())
+    def _advanced(
+        self, index: int, loads: Iterable[tuple[str, Load]], *, with_trail: bool = False
+    ) -> tuple[State, physics.Trail]:
+        state, trail = self.state(index), []
+        if with_trail:
+            with contextlib.suppress(FileNotFoundError):  # it has had no load yet
+                saved = json.loads(self._read(f"trail{index}.json"))
+                trail = [span for span in saved if span[0] <= state.energy_at]
+        model = self.cards[index].model
+        trail += physics.advance(model, state, [load for _, load in loads], time.monotonic())
         return state, trail
 
     def mean_power_mw(self, index: int) -> float:
-        return physics.mean_mw(self._advanced(index)[1])
+        return physics.mean_mw(self._advanced(index, self._loads(index), with_trail=True)[1])
 
     def energy_mj(self, index: int) -> int:
-        if not self.privileged or not any(self._loads(index)):
-            return int(self._advanced(index)[0].energy_mj)
+        loads = list(self._loads(index))
+        if not (self.privileged and loads):
+            return int(self._advanced(index, loads)[0].energy_mj)
         with self.changing(index) as state:  # saved, so that a killed load can't take energy back
             return int(state.energy_mj)
 
@@ -235,8 +242,8 @@ class Node:
     def set_faults(self, *faults: Fault) -> None:
         self._save("faults.json", replace(self.faults(), faults=list(faults)))
 
-    def timing(self) -> Timing:
-        return self.faults().timing or self.simulation.timing or TIMINGS["recorded"]
+    def timing(self, told: Faults | None = None) -> Timing:
+        return (told or self.faults()).timing or self.simulation.timing or TIMINGS["recorded"]
 
     def set_timing(self, timing: Timing | None) -> None:
         """For every process, from its next call. None goes back to the Simulation's."""

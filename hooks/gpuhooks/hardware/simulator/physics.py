@@ -10,7 +10,7 @@ from gpuhooks.system.data import dataclass
 
 IDLE, POWER_CAP = 0x1, 0x4
 MEAN_S = 1.0  # what a mean power reading covers
-Trail = list[list[float]]  # the start, the end and the milliwatts of each recent span
+Trail = list[list[float]]  # the end and the milliwatts of each recent span
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def advance(model: Model, state: State, loads: Sequence[Load], now: float) -> Tr
         board_mw = readings(model, state, running, (at + until) / 2)["power_mw"]
         state.energy_mj += (board_mw + model.cpu_w * 1000) * (until - at) * rate
         state.energy_at = until
-        trail.append([at, until, board_mw])
+        trail.append([until, board_mw])
     return trail
 
 
@@ -144,6 +144,7 @@ def _changes(load: Load, since: float, now: float) -> list[float]:
 
 def mean_mw(trail: Trail) -> float:
     """Over its last second. Before the trail began, the GPU drew what it did then."""
-    begins = trail[-1][1] - MEAN_S
-    spans = [[begins, trail[0][0], trail[0][2]], *trail]
-    return sum(max(0, end - max(start, begins)) * mw for start, end, mw in spans) / MEAN_S
+    begins = trail[-1][0] - MEAN_S
+    ends = [max(begins, end) for end, _ in trail]
+    spans = zip([begins, *ends], ends, trail)
+    return sum((end - start) * mw for start, end, (_, mw) in spans) / MEAN_S
