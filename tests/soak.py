@@ -34,6 +34,7 @@ COMMENTS = (
 )
 SCRIPTS = ("true", "exit 3", "sleep 0.5", "srun true", "kill -9 $$", "{load} --seconds 0.5")
 CALLS = ("*Set*", "*Reset*", "*Energy*", "*Handle*", "*Processes*", "nvmlInit*", "nvmlDevice*")
+EFFECTS = ("error", "hang", "delay", "ignore", "wild", "garbled")
 CODES = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NO_PERMISSION)
 
 
@@ -76,7 +77,7 @@ class Mishaps:
         return None
 
     def _fault(self, dice, _):
-        node, effect = dice.choice(NODES), dice.choice(("error", "hang", "delay", "ignore"))
+        node, effect = dice.choice(NODES), dice.choice(EFFECTS)
         # A reset of a clock lock can't be read back, so one that does nothing can't be noticed.
         call = "*SetPower*" if effect == "ignore" else dice.choice(CALLS)
         gpu = None if call == "nvmlInit*" else dice.choice((None, 0, 1, 2, 3))

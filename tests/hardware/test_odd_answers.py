@@ -326,3 +326,19 @@ def test_any_other_gpu_that_ignores_it_is_caught_and_put_back(node):
     assert node.changed() == {0: {"power": 300}}
     node.epilog(7)
     node.assert_at_rest()
+
+
+def test_a_job_is_told_of_a_limit_in_force_below_the_one_that_it_asked_for(node):
+    for minor, milliwatts in enumerate((450_000, 650_000)):
+        with node.sim().changing(node.index(minor)) as state:
+            state.enforced_limit_mw = milliwatts
+    node.prolog(7, "0,1", "gpu-power=600")
+    said = node.task_prolog(7, "0,1")
+    assert ("held to 450 W" in said, "650" in said) == (True, False)
+    node.epilog(7, "0,1")
+    record = json.loads((node.records(7)[0] / "summary.json").read_text())
+    applied = [gpu["settings"]["power"]["applied"] for gpu in record["gpus"]]
+    assert [(each["watts"], each.get("enforced_watts")) for each in applied] == [
+        (600, 450),
+        (600, None),
+    ]
