@@ -54,7 +54,7 @@ def _ask(args: argparse.Namespace, question: str) -> None:
     if args.yes:
         return
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
+    answer = sys.stdin.readline(100)
     if not answer:
         raise InputError("no answer came, so nothing was changed; --yes answers in advance")
     if answer.strip().lower() not in ("y", "yes"):

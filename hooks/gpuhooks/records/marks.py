@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
 from collections.abc import Sequence
 
@@ -73,7 +73,8 @@ def append(folder: str, marks: Sequence[Mark], readers: files.Readers) -> None:
 
 def read(folder: str) -> list[Mark]:
     """A mark is there twice if its collector was killed, or the sampler and the Epilog raced."""
-    with contextlib.suppress(OSError):  # most jobs have no such file
+    try:
         lines = files.read(os.path.join(folder, FILE), 2 * MAX_BYTES).splitlines()
-        return [mark for line in dict.fromkeys(lines) if (mark := parse(line))]
-    return []
+    except OSError as error:  # most jobs have no such file
+        return [Mark(FORMAT, FULL, 0)] if error.errno == errno.EFBIG else []
+    return [mark for line in dict.fromkeys(lines) if (mark := parse(line))]

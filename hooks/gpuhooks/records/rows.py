@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Mapping
 
 from gpuhooks.system import files
-from gpuhooks.system.errors import Failure
 
 FORMAT_LINE = "# gpuhooks format 1\n"
 SAMPLES, PROCESSES = "samples.csv", "processes.csv"
@@ -23,6 +22,7 @@ COLUMNS = {
         "gpu_memory_mib", "gpu_util_pct",
     ),
 }  # fmt: skip
+MAX_BYTES = 4 * 2**30  # of one file, whatever the config allows
 _VALUES = COLUMNS[SAMPLES][3:-1]
 
 
@@ -31,7 +31,7 @@ class RowFile:
         self._path = os.path.join(folder, name)
         self._columns = COLUMNS[name]
         self._readers = readers
-        self._max_bytes = max_bytes
+        self._max_bytes = min(max_bytes, MAX_BYTES)
         self._fd: int | None = None
         self._size = 0
         self._ticks = 0
@@ -102,28 +102,9 @@ def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int |
 
 def read(folder: str, name: str) -> Iterator[dict[str, str]]:
     """A record's whole rows, whether it is running or closed. An empty cell is unknown."""
-    import csv
-    import gzip
-    import io
-    import zlib
+    from gpuhooks.records import row_reader  # the sampler only writes
 
-    path = os.path.join(folder, name)
-    # The packed file is in place before the plain one goes.
-    for suffix in ("", ".gz"):
-        try:
-            fd = os.open(path + suffix, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except FileNotFoundError:
-            continue
-        with open(fd, "rb") as raw:
-            text = io.TextIOWrapper(
-                gzip.GzipFile(fileobj=raw) if suffix else raw, "utf-8", "replace"
-            )
-            lines = (line for line in text if line[0] != "#" and line[-1] == "\n")
-            try:
-                yield from csv.DictReader(lines, restval="")
-            except (EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
-                raise Failure(f"{path}{suffix} is damaged: {error}") from None
-        return
+    return row_reader.read(os.path.join(folder, name), MAX_BYTES)
 
 
 def plain_bytes(folder: str) -> int:
@@ -133,8 +114,8 @@ def plain_bytes(folder: str) -> int:
 
 def compress(folder: str, readers: files.Readers) -> None:
     import gzip
-    import shutil
 
+    hole = bytes(2**20)
     for name in COLUMNS:
         path = os.path.join(folder, name)
         if not os.path.exists(path):
@@ -146,5 +127,9 @@ def compress(folder: str, readers: files.Readers) -> None:
             open(fd, "wb", closefd=False) as out,
             gzip.GzipFile(name, "wb", 6, out) as packed,
         ):
-            shutil.copyfileobj(plain, packed)
+            is_users = os.fstat(plain.fileno()).st_uid != os.geteuid()
+            while block := plain.read(len(hole)):
+                if is_users and block == hole:  # with no ACLs they could add terabytes of it
+                    break
+                packed.write(block)
         os.unlink(path)

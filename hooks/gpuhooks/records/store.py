@@ -16,6 +16,7 @@ from gpuhooks.system import files, schema
 SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
 ARCHIVED = "archived"  # an empty file: the archive has a verified copy
 _MAX_JSON_BYTES = 64 * 2**20
+_MAX_GPUS = 256  # on one node
 
 
 def folder_for(spool: str, summary: Summary) -> str:
@@ -55,6 +56,8 @@ def load_summary(folder: str) -> Summary:
         summary = schema.read(Summary, path, _MAX_JSON_BYTES)
     except FileNotFoundError as error:
         raise schema.unreadable(path, error) from None
+    if max(len(summary.gpus), len(summary.totals.gpus) if summary.totals else 0) > _MAX_GPUS:
+        raise schema.Unreadable(f"{path} has more than the limit of {_MAX_GPUS} GPUs")
     add_slurm_facts(folder, summary)
     return summary
 

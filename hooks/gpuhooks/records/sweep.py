@@ -11,6 +11,7 @@ from gpuhooks.system.errors import InputError
 FILE, FORMAT = "sweep.json", 1
 FOLDER_VARIABLE, RUN_VARIABLE = "GPUHOOKS_SWEEP_DIR", "GPUHOOKS_SWEEP_RUN"
 DONE, FAILED = "done", "failed"
+_MAX_BYTES, MAX_KEPT_RUNS = 16 * 2**20, 50_000
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,15 @@ class Sweep:
 def load(folder: str) -> Sweep:
     path = os.path.join(folder, FILE)
     try:
-        with open(path, "rb") as file:
-            sweep = schema.loads(Sweep, file.read())
+        sweep = schema.read(
+            Sweep, os.path.realpath(path) if os.path.islink(path) else path, _MAX_BYTES
+        )
     except FileNotFoundError:
         raise InputError(f"{folder} has no {FILE}: name the folder of `sweep submit`") from None
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+    except schema.Unreadable as error:
+        raise InputError(str(error)) from None
+    if len(sweep.trials) > MAX_KEPT_RUNS:
+        raise InputError(f"{path} has more than the limit of {MAX_KEPT_RUNS:,} runs")
     if sweep.format > FORMAT:
         raise InputError(f"{path} has format {sweep.format}, which needs a newer gpuhooks")
     axes = {tuple(trial.point.swept()) for trial in sweep.trials}

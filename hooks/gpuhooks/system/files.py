@@ -154,7 +154,7 @@ def read(path: str, limit: int, dir_fd: int | None = None, owner: int | None = N
         if not stat.S_ISREG(status.st_mode) or owner not in (None, status.st_uid):
             raise OSError(errno.EINVAL, "not a plain file of its owner", path)
         if status.st_size > limit:
-            raise OSError(errno.EFBIG, f"larger than {limit} bytes", path)
+            raise OSError(errno.EFBIG, f"larger than the limit of {limit:,} bytes", path)
         with open(fd, "rb", closefd=False) as file:
             return file.read(status.st_size)
     finally:

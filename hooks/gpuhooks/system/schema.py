@@ -14,6 +14,7 @@ from gpuhooks.system.errors import Failure
 
 T = TypeVar("T")
 _Decoder = Callable[[Any, str], Any]  # of a value, and the name to complain under
+_MAX_VALUES = 1_000_000  # each can take fifty times as much room in memory as in the file
 _SCALARS: dict[str, type] = {kind.__name__: kind for kind in (int, float, str, bool)}
 
 
@@ -40,11 +41,20 @@ def loads(kind: type[T], text: str | bytes) -> T:
 def read(kind: type[T], path: str, limit: int) -> T:
     """Raise FileNotFoundError if there is no such file, and Unreadable for any other trouble."""
     try:
-        return loads(kind, files.read(path, limit))
+        data = files.read(path, limit)
+        if len(data) > _MAX_VALUES and _values_in(data) > _MAX_VALUES:
+            raise ValueError(f"it has more than the limit of {_MAX_VALUES:,} values")
+        return loads(kind, data)
     except FileNotFoundError:
         raise
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
+
+
+def _values_in(data: bytes) -> int:
+    """Text doesn't count by what it holds, or a job could make its own record unreadable."""
+    pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MAX_VALUES + 2)
+    return max(len(pieces) // 2, sum(map(b"".join(pieces[::2]).count, b",[{")))
 
 
 def unreadable(path: str, error: OSError | ValueError) -> Unreadable:

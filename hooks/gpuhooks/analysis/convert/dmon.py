@@ -32,7 +32,9 @@ _DATA = re.compile(r"[-0-9:.,;\s]+")
 _LITTER = re.compile(r"\^[CZ]|\x1b\[[0-9;?]*[A-Za-z]|[\x00\x03\x1a\ufeff]")
 _UNIT = re.compile(r" *[(\[].*[)\]]$")  # that someone added to a name
 _NAMED_SKIPS = 3
-MAX_LINE = 2**16
+MAX_LINE, MAX_COLUMNS = 2**16, 256
+_MAX_CELL_CHARS = 256  # the rest of a longer cell tells us nothing
+_MAX_ROWLESS_LINES, _MAX_ROWLESS_CHARS = 100_000, 16 * 2**20
 
 
 class Row(NamedTuple):
@@ -56,7 +58,14 @@ class Reader:
         """Raise InputError if there is no row at all, or if one might be misread."""
         text, before = False, ""
         given = bool(self.header)
+        last_row, rowless_chars = 0, 0
         for number, line in enumerate(lines, 1):
+            if number - last_row > _MAX_ROWLESS_LINES or rowless_chars > _MAX_ROWLESS_CHARS:
+                raise InputError(
+                    f"{self.path}:{number}: no row of dmon's within the limit of "
+                    f"{_MAX_ROWLESS_LINES:,} lines or 16 MiB"
+                )
+            rowless_chars += len(line)
             ended = line.endswith("\n") and "^C" not in line
             line = _LITTER.sub("", raw := line.rstrip("\r\n"))
             if not line.strip(' \t,;|"'):
@@ -78,7 +87,7 @@ class Reader:
                 self._skip(number, "cut short", line)
             else:
                 yield self._row(cells, number)
-                before = line
+                before, last_row, rowless_chars = line, number, 0
         if not before:
             raise InputError(f"{self.path}: {self._why_no_rows(text)}")
 
@@ -87,7 +96,7 @@ class Reader:
         width = len(self.header)
         if len(cells) > width > 0:
             if self.header[-1] == "command":  # a process's name may have blanks
-                return [*cells[: width - 1], " ".join(cells[width - 1 :])]
+                return [*cells[: width - 1], " ".join(cells[width - 1 :])[:_MAX_CELL_CHARS]]
             if not any(cells[width:]):
                 return cells[:width]
         return cells
@@ -140,6 +149,8 @@ class Reader:
         others = set(names) - {*known, *TEXT_COLUMNS, "gpu", "date", "time"}
         if len(others) > len(known) and (self.header or "#" not in line):
             return False
+        if len(names) > MAX_COLUMNS:
+            raise InputError(f"{self.path}: the header is over the limit of {MAX_COLUMNS} columns")
         if twice := [name for name in known if known.count(name) > 1]:
             raise InputError(f"{self.path}: the header has {twice[0]} twice")
         names = [
@@ -187,6 +198,11 @@ def _separator(line: str) -> str | None:
 
 
 def _split(line: str, separator: str | None) -> list[str]:
+    cells = _whole_cells(line, separator)
+    return [cell[:_MAX_CELL_CHARS] for cell in cells] if len(line) > _MAX_CELL_CHARS else cells
+
+
+def _whole_cells(line: str, separator: str | None) -> list[str]:
     if separator is None:
         return line.replace('"', "").split()
     cells = line.split(separator)

@@ -13,6 +13,7 @@ from typing import IO, Optional
 from gpuhooks.analysis.convert import dmon
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
 from gpuhooks.records.totals import Stat, gap_limit_s
+from gpuhooks.system.errors import InputError
 
 _OURS = {**FROM_DMON, "temp": "gpu_temp_c"}  # old drivers had one temperature
 _LEADING = {
@@ -20,6 +21,7 @@ _LEADING = {
 }  # fmt: skip
 _BATCH = 2000
 _DAY_S = 86400
+_MAX_GPUS, _MAX_PIDS, _MAX_STEPS = 10_000, 500_000, 200_000
 
 # A row's GPU, Unix time, elapsed seconds, seconds since midnight, and readings.
 _Spilled = tuple[int, Optional[float], float, Optional[float], dict[str, Cell]]
@@ -114,8 +116,13 @@ class DmonRows:
     """The header may change on any line, so rows wait in `spill` until all columns are known."""
 
     def __init__(
-        self, interval_s: float | None, start: datetime.datetime | None, spill: IO[bytes] | None
+        self,
+        path: str,
+        interval_s: float | None,
+        start: datetime.datetime | None,
+        spill: IO[bytes] | None,
     ) -> None:
+        self._path = path
         self._interval_s, self._start, self._spill = interval_s, start, spill
         self._gpus: dict[int, _Gpu] = collections.defaultdict(_Gpu)
         self._names: dict[str, None] = {}
@@ -132,7 +139,9 @@ class DmonRows:
 
     def read(self, rows: Iterable[dmon.Row]) -> None:
         batch: list[_Spilled] = []
-        for row in rows:
+        for count, row in enumerate(rows, 1):
+            if not count % _BATCH:
+                self._check_limits()
             self._kinds.add((row.time_s is not None, row.date is not None))
             unix_time, seconds = self._times(row)
             gpu = self._gpus[row.gpu]
@@ -145,10 +154,24 @@ class DmonRows:
             if self._spill:
                 if not row.values.keys() <= self._names.keys():
                     self._names.update(dict.fromkeys(row.values))
+                    self._check_limits()
                 batch.append((row.gpu, unix_time, round(elapsed_s, 3), row.time_s, row.values))
                 if len(batch) == _BATCH:
                     self._keep(batch)
+        self._check_limits()
         self._keep(batch)
+
+    def _check_limits(self) -> None:
+        """Rows are streamed, but each of these is held until the end."""
+        gpus = self._gpus.values()
+        for what, count, limit in (
+            ("GPU numbers", len(gpus), _MAX_GPUS),
+            ("columns", len(self._names), dmon.MAX_COLUMNS),
+            ("processes", sum(max(len(gpu.pids), len(gpu.in_round)) for gpu in gpus), _MAX_PIDS),
+            ("lengths of interval", sum(len(gpu.steps) for gpu in gpus), _MAX_STEPS),
+        ):
+            if count > limit:
+                raise InputError(f"{self._path}: it has more than the limit of {limit:,} {what}")
 
     def _keep(self, batch: list[_Spilled]) -> None:
         if self._spill:

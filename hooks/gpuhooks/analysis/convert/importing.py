@@ -23,6 +23,7 @@ from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable, table
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_MAX_NULS = 2**30
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def import_file(
         spill = None
         if destination:
             spill = stack.enter_context(tempfile.TemporaryFile(dir=destination.scratch))
-        rows = DmonRows(source.interval_s, source.start, spill)
+        rows = DmonRows(reader.path, source.interval_s, source.start, spill)
         rows.read(reader.rows(_lines(source.path)))
         gpus = rows.figures()
         if reader.skipped:
@@ -80,12 +81,26 @@ def _lines(path: str) -> Iterator[str]:
                 file = stack.enter_context(open(path, "rb"))
             if file.peek(2).startswith(_GZIP_MAGIC):
                 file = cast(io.BufferedReader, gzip.GzipFile(fileobj=file))
-            text = decoding.as_text(file)
-            yield from iter(lambda: text.readline(dmon.MAX_LINE), "")
+            yield from _within_limits(decoding.as_text(file), printable(path))
     except OSError as error:
         raise InputError(f"{printable(path)}: {error.strerror or error}") from None
     except (EOFError, zlib.error) as error:  # The gzip file is cut short, or damaged.
         raise InputError(f"{printable(path)}: {error}") from None
+
+
+def _within_limits(text: io.TextIOBase, name: str) -> Iterator[str]:
+    """logrotate's copytruncate leaves as many NUL bytes as the file was long, which are no line."""
+    hole, nuls = "\0" * dmon.MAX_LINE, 0
+    while line := text.readline(dmon.MAX_LINE):
+        if line == hole:
+            if (nuls := nuls + len(line)) > _MAX_NULS:
+                raise InputError(f"{name}: it has more than the limit of 1 GiB of NUL bytes")
+            continue
+        if len(line) == dmon.MAX_LINE and line[-1] != "\n":
+            line = line.replace("\0", "") + text.readline(dmon.MAX_LINE).replace("\0", "")
+            if len(line) >= dmon.MAX_LINE:
+                raise InputError(f"{name}: a line is longer than the limit of 64 KiB")
+        yield line
 
 
 def page(summary: ImportSummary) -> list[str]:

@@ -8,6 +8,7 @@ import io
 import itertools
 import os
 import re
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ _ANSWER_S = 5.0
 _DAY_S = 86400
 _BATCH_BYTES = 4 * 2**20  # larger ones leave the processor's cache
 _MAX_READERS = 8
+_MAX_DAY_BYTES, _MAX_DAY_LINES = 256 * 2**20, 1_000_000  # of one node
 _TURN_S = 0.3
 _DAY_FILE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}\.jsonl")
 _COLUMNS = {
@@ -227,11 +229,20 @@ class Records:
 
 def _read(path: str) -> bytes:
     """With half the system calls of `open`."""
-    fd = os.open(path, os.O_RDONLY)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        return b"".join(iter(functools.partial(os.read, fd, 2**16), b""))
+        if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
+            raise Failure(f"{printable(path)} is not a plain file")
+        if status.st_size > _MAX_DAY_BYTES:
+            raise Failure(f"{printable(path)} is larger than the limit of 256 MiB")
+        data = os.read(fd, status.st_size)
+        while len(data) < status.st_size and (more := os.read(fd, status.st_size - len(data))):
+            data += more
     finally:
         os.close(fd)
+    if len(data) > _MAX_DAY_LINES and data.count(b"\n") > _MAX_DAY_LINES:
+        raise Failure(f"{printable(path)} has more than the limit of {_MAX_DAY_LINES:,} lines")
+    return data
 
 
 def _without_gpus(lines: bytes) -> bytes:

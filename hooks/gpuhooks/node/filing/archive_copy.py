@@ -7,7 +7,6 @@ import errno
 import hashlib
 import os
 import pwd
-import shutil
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
@@ -20,6 +19,7 @@ from gpuhooks.system.data import replace
 
 # Something that a user has made is in the way, and another folder would do.
 _IN_THE_WAY = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EMLINK, *places.SHUT)
+_MAX_USERS_BYTES = 2**30
 
 
 class Refused(OSError):
@@ -172,19 +172,22 @@ def _copy_file(source: BinaryIO, folder_fd: int, name: str) -> None:
         os.unlink(f".{name}", dir_fd=folder_fd)
     fd = os.open(f".{name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder_fd)
     with open(fd, "w+b") as out:
-        source.seek(0)
-        shutil.copyfileobj(source, out)
+        status = os.fstat(source.fileno())
+        # With no ACLs in the spool the file is its user's, who could make it any size.
+        size = min(status.st_size, _MAX_USERS_BYTES) if status.st_uid else status.st_size
+        original = _digest(source, size, out)
         out.flush()
         os.fsync(fd)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # verify the server's copy, not ours
-        size = source.tell()
-        if _digest(out, size) != _digest(source, size):
+        if _digest(out, size + 1) != original:
             raise OSError(f"the archive's copy of {name} differs from the original")
 
 
-def _digest(file: BinaryIO, size: int) -> bytes:
+def _digest(file: BinaryIO, size: int, copy: BinaryIO | None = None) -> bytes:
     file.seek(0)
     digest = hashlib.sha256()
-    while file.tell() <= size and (block := file.read(2**20)):
+    while block := file.read(min(2**20, size - file.tell())):
         digest.update(block)
+        if copy:
+            copy.write(block)
     return digest.digest()

@@ -66,7 +66,7 @@ class LocalRunner(Runner):
             job_id = json.loads(report)["job_id"] if report else None
             self._note(trial, job_id, at, FAILED if process.returncode or not job_id else DONE)
             if not job_id:  # `run` itself has refused.
-                output.seek(0)
+                output.seek(max(0, os.fstat(output.fileno()).st_size - 2**16))
                 why = output.read().strip().rpartition("\n")[2].removeprefix("gpuhooks: ")
                 print(file=sys.stderr)  # Leave the progress bar's line.
                 self.warn(printable(f"{trial.point}: {why}"))

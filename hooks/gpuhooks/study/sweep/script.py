@@ -58,9 +58,11 @@ def load(command: list[str], local: bool) -> Script:
     content = _read(name)
     if not local and not content.startswith(b"#!"):
         raise InputError(f"{printable(name)} is no job script: its first line must begin with #!")
+    if len(content) > _MAX_BYTES and b"\0" not in content:
+        raise InputError(f"{printable(name)} is larger than the limit of 4 MiB for a job script")
     return Script(command, b"" if b"\0" in content else content)
 
 
 def _read(path: str) -> bytes:
     with open(path, "rb") as file:
-        return file.read(_MAX_BYTES)
+        return file.read(_MAX_BYTES + 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import os
@@ -11,12 +12,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from gpuhooks.records.sweep import Point
 from gpuhooks.study.sweep import columns, numbers
 from gpuhooks.study.sweep.columns import Column
 from gpuhooks.study.sweep.measurement import Measurement
+from gpuhooks.study.sweep.plan import MAX_RUNS
 from gpuhooks.system import decoding
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
@@ -25,6 +26,8 @@ Row = tuple[int, list[str]]  # with the number of its line
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100
+_MAX_BYTES, _MAX_ROWS, _MAX_COLUMNS, _MAX_CELLS = 16 * 2**20, 50_000, 1000, 2_000_000
+_MAX_CELL_CHARS = 1000  # the rest of a longer cell, such as a remark, tells us nothing
 _SUMMARY_ROW = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
 _OF_A_REPEAT = {
     "repeat", "repeats", "repetition", "rep", "replicate", "run", "runs", "trial", "sample", "seed",
@@ -47,7 +50,8 @@ def read(path: str, choices: Choices) -> tuple[list[Measurement], list[str]]:
     """Return the runs, and notes on how the table was understood. A dash is standard input."""
     if path != "-" and not os.path.exists(path):
         raise InputError(f"{printable(path)}: no such folder or table")
-    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
     try:
         return _parse(data, choices)
     except InputError as error:
@@ -57,6 +61,8 @@ def read(path: str, choices: Choices) -> tuple[list[Measurement], list[str]]:
 def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("it is a workbook or an archive: save the table as CSV")
+    if len(data) > _MAX_BYTES:
+        raise InputError("it is larger than the limit of 16 MiB")
     text = decoding.decode(data).replace("\0", "").rstrip("\x1a")
     delimiter, header, rows = _split(text, choices.columns)
     for name in choices.columns.values():
@@ -91,7 +97,9 @@ def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]
             run.group[header[at]] = usual[_folded(row[at])]
         others = (cell for cell in spelled if usual[_folded(cell)] != cell)
         notes += [f"'{cell}' is taken as '{usual[_folded(cell)]}'" for cell in others][:5]
-    if len({(*run.group.values(), run.point) for run in runs}) < len(runs):
+    if (settings := len({(*run.group.values(), run.point) for run in runs})) > MAX_RUNS:
+        raise InputError(f"it has more than the limit of {MAX_RUNS:,} settings")
+    if settings < len(runs):
         notes.append("rows with the same setting are taken as repeats; --by COLUMN parts them")
     return runs, notes
 
@@ -100,7 +108,10 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            yield reader.line_num, [" ".join(cell.strip("\ufeff\u200b").split()) for cell in cells]
+            if len(cells) > _MAX_COLUMNS and any(cells[_MAX_COLUMNS:]):
+                raise csv.Error(f"it has more than the limit of {_MAX_COLUMNS:,} columns")
+            bare = (cell[:_MAX_CELL_CHARS].strip("\ufeff\u200b") for cell in cells[:_MAX_COLUMNS])
+            yield reader.line_num, [" ".join(cell.split()) for cell in bare]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from None
 
@@ -113,13 +124,25 @@ def _split(text: str, chosen: Mapping[str, str]) -> tuple[str, list[str], list[R
         for _, (number, cells) in zip(range(_HEADER_WITHIN), rows):
             header = [cell.lstrip("# ") for cell in cells]
             if not (lacks := columns.lacking(columns.candidates(header, chosen))):
-                return delimiter, header, list(rows)
+                return delimiter, header, _within_limits(rows, len(header))
             if len(lacks) < len(nearest[1]) and header[1:]:
                 nearest = number, lacks
     if not text.strip():
         raise InputError("it is empty")
     where = f"the header on line {nearest[0]} has no column" if nearest[0] else "it has no header"
     raise InputError(f"{where} for {', nor for '.join(nearest[1])}; see --column ROLE=NAME")
+
+
+def _within_limits(rows: Iterator[Row], width: int) -> list[Row]:
+    kept, size = [], 0
+    for number, cells in rows:
+        if (size := size + max(width, len(cells))) > _MAX_CELLS:
+            raise InputError(f"it has more than the limit of {_MAX_CELLS:,} cells")
+        if any(cells):
+            kept.append((number, cells))
+        if len(kept) > _MAX_ROWS:
+            raise InputError(f"it has more than the limit of {_MAX_ROWS:,} rows")
+    return kept
 
 
 def _folded(cell: str) -> str:

@@ -1,0 +1,87 @@
+"""Reads a file of rows that its user may have edited, or replaced with anything."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import itertools
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
+
+_MIB = 2**20
+_MAX_LINE, _MAX_COLUMNS = 2**16, 256
+# Any file of the default size limit is read. A larger one must be packed no tighter than real rows.
+_ALWAYS_BYTES, _MAX_RATIO = 128 * _MIB, 100
+_SHORTEST_ROW = 32
+
+
+class _OverLimit(Exception):
+    pass
+
+
+def read(path: str, max_bytes: int) -> Iterator[dict[str, str]]:
+    # The packed file is in place before the plain one goes.
+    for suffix in ("", ".gz"):
+        try:
+            fd = os.open(path + suffix, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+        except FileNotFoundError:
+            continue
+        try:
+            if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
+                raise _OverLimit("is not a plain file")
+            if status.st_size > max_bytes:
+                raise _OverLimit(f"is larger than the limit of {max_bytes // _MIB:,} MiB")
+            with open(fd, "rb", closefd=False) as raw:
+                if suffix:
+                    _check_unpacked(raw, max(_ALWAYS_BYTES, _MAX_RATIO * status.st_size), max_bytes)
+                    raw.seek(0)
+                file = gzip.GzipFile(fileobj=raw) if suffix else raw
+                yield from _rows(io.TextIOWrapper(file, "utf-8", "replace"))
+        except _OverLimit as error:
+            raise Failure(f"{printable(path)}{suffix} {error}") from None
+        except (EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
+            raise Failure(f"{printable(path)}{suffix} is damaged: {error}") from None
+        finally:
+            os.close(fd)
+        return
+
+
+def _check_unpacked(raw: BinaryIO, *limits: int) -> None:
+    """Unpacking is a hundred times as quick as parsing, so a bomb is found before the first row."""
+    limit, size, lines = min(limits), 0, 0
+    member = zlib.decompressobj(wbits=31)
+    while packed := member.unused_data or member.unconsumed_tail or raw.read(2**14):
+        if member.eof:
+            member = zlib.decompressobj(wbits=31)
+        block = member.decompress(packed, _MIB)
+        size, lines = size + len(block), lines + block.count(b"\n")
+        if size > limit:
+            raise _OverLimit(f"unpacks to more than its limit of {limit // _MIB:,} MiB")
+        if lines > limit // _SHORTEST_ROW:
+            raise _OverLimit(f"unpacks to more than its limit of {limit // _SHORTEST_ROW:,} lines")
+
+
+def _rows(text: io.TextIOBase) -> Iterator[dict[str, str]]:
+    header: list[str] = []
+    while line := text.readline(_MAX_LINE):
+        if line[-1] != "\n":
+            if len(line) == _MAX_LINE:
+                raise _OverLimit("has a line that is longer than the limit of 64 KiB")
+            return  # it is still being written
+        if line[0] in "#\n":
+            continue
+        # Each line by itself, or an open quote could join them without end.
+        cells = next(csv.reader([line[:-1]])) if '"' in line else line[:-1].split(",")
+        if len(cells) > _MAX_COLUMNS:
+            raise _OverLimit(f"has more than the limit of {_MAX_COLUMNS} columns")
+        if header:
+            yield dict(zip(header, itertools.chain(cells, itertools.repeat(""))))
+        else:
+            header = cells
