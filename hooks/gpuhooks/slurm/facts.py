@@ -14,6 +14,7 @@ from gpuhooks.slurm.job_rows import ENDED, WAITING, JobRow
 from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.errors import Failure
 
+_REQUEUES = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
 _SKEW_S = 60  # between a node's clock and the controller's
 
 
@@ -102,7 +103,7 @@ class Slurm:
         return Answer(facts, is_all=not (is_closed and row.state == "COMPLETING"))
 
     def _from_accounting(self, record: Summary, rows: Sequence[JobRow], so_far: Answer) -> Answer:
-        own = [r for r in rows if (r.job_id, r.uid) == (record.job_id, record.uid) and r.started_at]
+        own = [row for row in rows if (row.job_id, row.uid) == (record.job_id, record.uid)]
         if not (row := _attempt_among(own, record)):
             return Answer(so_far.facts, is_all=so_far.facts is None)
         if not row.ended_at:  # the controller's news is still on its way
@@ -168,14 +169,16 @@ def _attempt_among(rows: Sequence[JobRow], record: Summary) -> JobRow | None:
                 elapsed_s=(part.elapsed_s or 0) + (row.elapsed_s or 0),
                 suspended_s=(part.suspended_s or 0) + (row.suspended_s or 0),
             )
-        else:
+        elif row.started_at:
             attempts.append(row)
+        elif row.state in _REQUEUES:  # it was requeued before its start had reached the database
+            attempts.append(replace(row, elapsed_s=None, suspended_s=None))
     middle = record.started_at + (record.duration_s or 0) / 2
 
     def distance_s(row: JobRow) -> float:
-        if record.slurm and record.slurm.started_at == row.started_at:
+        if record.slurm and row.started_at and record.slurm.started_at == row.started_at:
             return -1
-        start, end = row.started_at or 0, row.ended_at or time.time()
+        start, end = row.started_at or row.submitted_at or 0, row.ended_at or time.time()
         return min(max(start - at, at - end - 1, 0) for at in (record.started_at, middle))
 
     nearest = min(attempts, key=distance_s, default=None)

@@ -82,11 +82,13 @@ def jobs_that_are_interrupted(lab):
     for node in NODES:
         lab.worker(wide, node)
     lab.slurm.run("scontrol", "suspend", f"{wide},{pausing}", check=True)
-    lab.slurm.run("scontrol", "requeue", requeued, check=True)
 
     victims = [
         lab.start("-wn2", GPU, option) for option in ("--no-requeue", "--requeue", "--no-requeue")
     ]
+    # An attempt that is requeued before the database has its start gets no elapsed time there.
+    lab.until(lambda: victims[-1] in {row["JobIDRaw"] for row in sacct(lab)}, "the accounting")
+    lab.slurm.run("scontrol", "requeue", requeued, check=True)
     urgent = lab.submit("-wn2", "--gres=gpu:3", "--partition=urgent", script="true")
     lab.slurm.wait(urgent)
     for job in (requeued, victims[1]):
@@ -121,7 +123,7 @@ def sacct(lab):
     rows = [
         dict(zip(FIELDS, map(str.strip, cells[at:]))) for at in range(0, len(cells), len(FIELDS))
     ]
-    return [row for row in rows if row["AllocTRES"] and row["Start"] != "None"]
+    return [row for row in rows if row["AllocTRES"] and row["Start"][0].isdigit()]
 
 
 def gpus_in(row):

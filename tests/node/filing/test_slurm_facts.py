@@ -123,3 +123,12 @@ def test_an_exemption_by_qos_holds_where_no_rule_needs_the_qos(lab):
     exempt = lab.start("-wn1", GPU, "--qos=benchmark")
     assert lab.slurm.wait(lab.start("-wn1", GPU))["JobState"] == "CANCELLED"
     assert (lab.finish(exempt), lab.slurm.output(exempt)) == ("COMPLETED", "")
+
+
+def test_an_attempt_that_is_requeued_at_once_is_settled(lab):
+    """The database may never learn when it began."""
+    job = lab.start(GPU)
+    lab.slurm.run("scontrol", "requeue", job, check=True)
+    lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the requeue")
+    lab.assert_at_rest(*NODES)
+    assert [stored(lab, job)[key] for key in ("ended_by", "exit_code")] == ["REQUEUED", None]
