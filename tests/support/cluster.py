@@ -438,6 +438,8 @@ class Cluster:
     def _start_accounting(self, port: int) -> None:
         """The database has no accounts, so it listens only in a folder that is closed to users."""
         (data := self.folder / "mariadb").mkdir(0o700)
+        # If slurmdbd has to make the database, MariaDB 11.8's client then refuses every result.
+        (data / "slurm_acct_db").mkdir()
         options = ["--skip-networking", "--skip-grant-tables", "--innodb-log-file-size=8M"]
         where = [f"--datadir={data}", f"--socket={data}/socket", "--user=root"]
         self._spawn("mariadbd", ["mariadbd", "--no-defaults", *where, *options])

@@ -10,7 +10,6 @@ from support.slurm_site import OTHER_USER, USER, open_lab
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 CONF = """
-PrologFlags=Alloc
 AccountingStorageTRES=gres/gpu,gres/shard
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -53,7 +52,11 @@ def jobs_that_end_by_themselves(lab):
     ]
     inherited = (f"SLURM_ARRAY_JOB_ID={array}", "SLURM_ARRAY_TASK_ID=0")
     jobs.append(lab.submit(GPU, script="true", user=OTHER_USER, exported=inherited))
-    for command, *argv in (("srun", "true"), ("srun", "false"), ("salloc", "sh", "-c", "exit 5")):
+    for command, *argv in (
+        ("srun", "true"),
+        ("srun", "false"),
+        ("salloc", "sh", "-c", "srun true; exit 5"),
+    ):
         lab.slurm.run(command, GPU, *argv, user=USER)
     for job in jobs:
         lab.slurm.wait(job)
@@ -160,7 +163,7 @@ def test_every_job_of_a_mixed_day_is_as_sacct_has_it(lab, cli):
     rows = sacct(lab)
     listed = json.loads(lab.cli("jobs", "--all-users", "-n99", "--json", env=NO_SLURM).stdout)
     reports = {(report["job_id"], report["attempt"]): report for report in listed}
-    assert len(reports) == len(rows)
+    assert sorted(job for job, _ in reports) == sorted(row["JobIDRaw"] for row in rows)
     seconds, attempts = {}, {}
     for row in rows:
         job, state = row["JobIDRaw"], row["State"].split()[0]

@@ -42,7 +42,7 @@ def test_only_the_first_node_asks_once_at_the_start_and_the_others_never(lab):
 
     lab.finish(job)
     lab.assert_at_rest(*NODES)
-    assert [(record / "slurm.json").exists() for record in lab.records(job)] == [True, False]
+    assert [path.parent.suffix for path in lab.spool.glob(f"*/{job}/*/slurm.json")] == [".n1"]
     assert stored(lab, job)["exit_code"] == 0
 
 
