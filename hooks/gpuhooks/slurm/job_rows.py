@@ -112,6 +112,15 @@ def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def _status(text: str) -> tuple[int | None, int | None]:
+    """The exit code or the signal, from CODE:SIGNAL, or from an older squeue's wait status."""
+    code, is_pair, signal = text.partition(":")
+    if is_pair:
+        return (None, _number(signal)) if _number(signal) else (_number(code), None)
+    status = _number(text)
+    return (None, None) if status is None or status > 0xFFFF else split_wait_status(status)
+
+
 def _of_squeue(fields: dict[str, str]) -> JobRow:
     row = JobRow(
         job_id=fields["JobID"],
@@ -128,12 +137,11 @@ def _of_squeue(fields: dict[str, str]) -> JobRow:
         cpus=_number(fields["NumCPUs"]),
         node_count=_number(fields["NumNodes"]),
         allocated=fields["tres-alloc"],
-        steps_failed=bool(_number(fields["DerivedEC"])),
+        steps_failed=any(_status(fields["DerivedEC"])),
         restarts=_number(fields["RestartCnt"]),
         requested={name: fields[name] for name in _REQUESTS},
     )
-    if (status := _number(fields["exit_code"])) is not None and status <= 0xFFFF:
-        row.exit_code, row.exit_signal = split_wait_status(status)
+    row.exit_code, row.exit_signal = _status(fields["exit_code"])
     if fields["ArrayTaskID"].isdecimal():
         row.array_job_id, row.array_task_id = fields["ArrayJobID"], fields["ArrayTaskID"]
     if _number(fields["HetJobID"]):
@@ -159,12 +167,10 @@ def _of_sacct(fields: dict[str, str]) -> JobRow:
         cpus=_number(fields["AllocCPUS"]),
         node_count=_number(fields["NNodes"]),
         allocated=fields["AllocTRES"],
-        steps_failed=fields["DerivedExitCode"] not in ("0:0", ""),
+        steps_failed=any(_status(fields["DerivedExitCode"])),
         suspended_s=seconds(fields["Suspended"]),
     )
-    code, _, signal = fields["ExitCode"].partition(":")
-    row.exit_signal = _number(signal) or None
-    row.exit_code = None if row.exit_signal else _number(code)
+    row.exit_code, row.exit_signal = _status(fields["ExitCode"])
     if element := re.fullmatch(r"([0-9]+)_([0-9]+)", fields["JobID"]):
         row.array_job_id, row.array_task_id = element.groups()
     if component := re.fullmatch(r"([0-9]+)\+([0-9]+)", fields["JobID"]):

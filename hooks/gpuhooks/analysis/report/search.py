@@ -96,16 +96,17 @@ class Search:
         is_array = jobs or len(plain) < len(runs) or not runs
         listed = listing() if is_array and not (task and jobs) else []
         jobs.update(
-            (str(owner), job)
+            (owner, job)
             for owner, job, its_task in listed
             if its_task and task in ("", its_task) and uid in (None, owner)
         )
+        folders_of = functools.cache(self._owner_folders)
         elements = [run for run in runs if run.array_ids[0] == number]
         elements += self._completed([
             run
             for owner, job in jobs
             if task or job != number
-            for run in self._runs(f"{root}/{owner}/{job}" for root in self.roots)
+            for run in self._runs(f"{folder}/{job}" for folder in folders_of(owner))
         ])  # fmt: skip
         elements = [run for run in elements if _is_element(run, number, task)]
         if task:
@@ -133,15 +134,17 @@ class Search:
             elsewhere = "; any archive is named in the config, which an admin must correct first"
         return Failure(f"no record {what}{looked}{elsewhere}")
 
-    def _indexed(self, array: str, task: str, uid: int | None) -> set[tuple[str, str]]:
+    def _indexed(self, array: str, task: str, uid: int | None) -> set[tuple[int | None, str]]:
         """The owner and the job id of each element that an index names."""
         return {
-            (owner, job)
-            for root in self.roots
-            for owner in (_owners(root) if uid is None else [str(uid)])
-            for its_task, job in arrays.elements(f"{root}/{owner}", array)
+            (store.uid_of(folder), job)
+            for folder in self._owner_folders(uid)
+            for its_task, job in arrays.elements(folder, array)
             if task in ("", its_task)
         }
+
+    def _owner_folders(self, uid: int | None) -> list[str]:
+        return [folder for root in self.roots for folder in store.owner_folders(root, uid)]
 
     def recent(
         self, uid: int | None, count: int | None, since: float = 0, name: str | None = None
@@ -197,10 +200,7 @@ class Search:
         except Failure as error:
             self.warn(printable(str(error)))
             return None
-        # In the archive users can write their own folders, but must not speak for others.
-        owner, job = folder.split("/")[-3:-1]
-        theirs = os.lstat(folder).st_uid in (0, summary.uid)
-        if not theirs or (str(summary.uid), summary.job_id) != (owner, job):
+        if not store.is_in_place(folder, summary):
             self.warn(f"{printable(folder)} is not what its place says, and is left out")
             return None
         return summary
@@ -229,10 +229,6 @@ def _last_start(job_folder: str) -> str:
     """From the records' names: in the archive a folder's own date is that of the copy."""
     names = map(os.path.basename, store.records_in(job_folder))
     return max((name.partition(".")[2] for name in names), default="")
-
-
-def _owners(root: str) -> list[str]:
-    return [name for name in map(os.path.basename, store.records_in(root)) if name.isdecimal()]
 
 
 def _whose() -> list[int | None]:

@@ -6,12 +6,11 @@ Whatever is in doubt spares the job: stale totals, a silent controller, a node n
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from fnmatch import fnmatchcase
 
 from gpuhooks.node.control.claims import Claim, Claims
-from gpuhooks.node.filing import archive
+from gpuhooks.node.filing import access
 from gpuhooks.node.logs import crashes, structured
 from gpuhooks.records import store
 from gpuhooks.records.summary import RUNNING, Summary
@@ -142,11 +141,13 @@ def _idle_nodes(claim: Claim, draft: Summary, for_s: float) -> set[str]:
     if not claim.site.archive:
         return set()
     # A node whose copy can't be read is not known to be idle.
-    with contextlib.suppress(OSError), archive.acting_as(draft):
-        for folder in store.records_in(os.path.join(claim.site.archive, str(job.uid), job.id)):
+    with contextlib.suppress(OSError), access.acting_as(draft.uid, draft.gid):
+        job_folders = store.job_folders(claim.site.archive, job.id, job.uid)
+        for folder in (record for each in job_folders for record in store.records_in(each)):
             with contextlib.suppress(Failure):
                 summary = store.load(folder)
-                if summary.attempt == job.attempt and _is_idle(summary, for_s):
+                is_ours = store.is_in_place(folder, summary) and summary.attempt == job.attempt
+                if is_ours and _is_idle(summary, for_s):
                     found.add(summary.node)
     return found
 
