@@ -2,17 +2,18 @@
 
 import json
 import os
-import shutil
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.slurm.cgroup import memory_in
 from gpuhooks.system.proc import read_stat
+from support.odd import mps_server
 from support.processes import Processes, is_alive
-from support.site import until
+from support.records import tell
 
 pytestmark = pytest.mark.root
 
@@ -35,23 +36,22 @@ def test_an_arrays_task_on_a_mig_slice_has_memory_and_no_utilisation(node, proce
     node.configure(simulate="a100:1g.5gb+3g.20gb")
     given = {"user": "nobody", "CUDA_VISIBLE_DEVICES": node.sim().uuid("MIG", 0, 2)}
     node.prolog(JOB, "1", **given)
-    node.task_prolog(JOB, "1", SLURM_ARRAY_JOB_ID=ARRAY, SLURM_ARRAY_TASK_ID=7, **given)
+    (record,) = node.records(JOB)
+    tell(record, array_job_id=str(ARRAY), array_task_id="7")
     pid = processes.in_job(JOB, "nobody").pid
     node.sim().save_load(0, Load(pid, "matmul", 3000, time.monotonic(), mig=2))
-    until(lambda: not node.cli("ps", f"{ARRAY}_7", "--no-gpu", check=False).returncode, "its label")
     assert figures(node, f"{ARRAY}_7", user="nobody") == {pid: ("job", 3000, None)}
 
 
 def test_an_mps_client_has_its_memory_once_and_the_server_its_work(node, processes):
     node.prolog(JOB)
-    program = shutil.copy("/bin/sleep", node.folder / "nvidia-cuda-mps-server")
-    processes.escape(server := processes.in_job(ARRAY, program=program))
     client = processes.in_job(JOB)
-    processes.put_on(server, node.index(0), mib=66)
-    load = Load(client.pid, "matmul", 440, time.monotonic() - 60, mps_server=server.pid)
-    node.sim().save_load(node.index(0), load)
-    found = figures(node)
-    assert (found[client.pid], found[server.pid]) == (("job", 440, None), ("mps", 66, 100))
+    with mps_server(node.sim()) as server:
+        processes.put_on(psutil.Process(server), node.index(0), mib=66)
+        load = Load(client.pid, "matmul", 440, time.monotonic() - 60, mps_server=server)
+        node.sim().save_load(node.index(0), load)
+        found = figures(node)
+    assert (found[client.pid], found[server]) == (("job", 440, None), ("mps", 66, 100))
 
 
 def test_the_memory_counter_of_a_real_cgroup_is_read():

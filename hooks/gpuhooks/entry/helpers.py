@@ -14,6 +14,13 @@ def sampler(root: str, node: str) -> int:
     return 0
 
 
+def bridge(root: str, node: str, simulation: str) -> int:
+    from gpuhooks.node.capture.bridge import serve
+
+    serve(simulation)
+    return 0
+
+
 def filing(root: str, node: str, request: str) -> int:
     from gpuhooks.node.filing.request import Request
     from gpuhooks.node.filing.step import Filing

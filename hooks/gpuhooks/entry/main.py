@@ -11,7 +11,9 @@ _ROLES = {
     **dict.fromkeys(("prolog", "epilog"), "hooks"),
     "task_prolog": "task_prolog",
     "task_epilog": "task_epilog",
-    **dict.fromkeys(("sampler", "filing", "cancel", "idle", "recover", "hold"), "helpers"),
+    **dict.fromkeys(
+        ("sampler", "bridge", "filing", "cancel", "idle", "recover", "hold"), "helpers"
+    ),
 }
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from gpuhooks.records import counter
 from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Share, Totals
+from gpuhooks.records.totals import GpuTotals, Share, Totals, gap_limit_s
 from gpuhooks.system.data import replace
+
+_FILLED_S = 30.0  # at most, before the first sample and after the last, with their mean
 
 
 def add_totals(summary: Summary, totals: Totals | None) -> None:
@@ -33,18 +36,21 @@ def weight(summary: Summary, gpu: GpuRecord) -> float:
 
 
 def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
-    # Nothing is known of a GPU after it fell off the bus.
-    integrated = _integrated(seen, seen.last_s if seen.failing else summary.duration_s or 0)
-    counted = _counted(gpu, seen, summary.state == COMPLETE)
-    stuck = counted == 0 and seen.integrated_s > 1 and bool(integrated)
-    if counted is not None and not stuck:
-        joules, method = counted, "counter"
-    elif integrated is not None:
-        joules, method = integrated, "integrated"
-    else:
+    counted = _counted(gpu, seen, summary)
+    is_counted = counted is not None and not counter_problem(summary, gpu, seen)
+    from_s, until_s = span(summary, gpu, seen, is_counted)
+    # The mean power stands in for the gaps, and for the ends beyond the first and last row.
+    mean_w = seen.mean_power_w
+    integrated = None if mean_w is None else round(mean_w * (until_s - from_s), 3)
+    if (joules := counted if is_counted else integrated) is None:
         return None
-    checked = None if integrated is None else round(integrated, 3)
-    energy = Energy(round(joules, 3), method, "device", checked, counted)
+    is_exact = is_counted and (
+        summary.state != COMPLETE or (gpu.energy_end_mj is not None and not gpu.late_end_s)
+    )
+    method = "counter" if is_exact else "integrated"
+    energy = Energy(round(joules, 3), method, "device", integrated, counted if is_counted else None)
+    energy.missing_s = round(max(0, (summary.duration_s or 0) - (until_s - from_s)), 3)
+    energy.covers = counter.covers(gpu, seen) if is_counted else energy.covers
     if seen.share:
         share = replace(seen.share)
         if not (share.is_open and summary.state == RUNNING):  # else the next cut will tell
@@ -65,28 +71,50 @@ def _split(share: Share) -> str:
     return "use" if by_grant < 0.05 else "grant" if by_grant > 0.95 else "mixed"
 
 
-def counter_restarted(gpu: GpuRecord, seen: GpuTotals) -> bool:
-    last = gpu.energy_start_mj if seen.counter_mj is None else seen.counter_mj
-    if seen.counter_resets:
-        return True
-    return last is not None and gpu.energy_end_mj is not None and gpu.energy_end_mj < last
+def span(
+    summary: Summary, gpu: GpuRecord, seen: GpuTotals, is_counted: bool
+) -> tuple[float, float]:
+    """From when to when the GPU's energy is known. Nothing is, after it fell off the bus."""
+    from_s, until_s = counter.start(gpu, seen)[1], summary.duration_s or 0
+    filled_s = max(_FILLED_S, gap_limit_s(summary.interval_s))
+    if not is_counted and (seen.first_s or 0) > from_s + filled_s:
+        from_s = seen.first_s or 0
+    if not (is_counted and _has_end(gpu, seen)):
+        until_s = seen.last_s if seen.failing or until_s > seen.last_s + filled_s else until_s
+    return min(from_s, until_s), until_s
 
 
-def _counted(gpu: GpuRecord, seen: GpuTotals, complete: bool) -> float | None:
-    if gpu.energy_start_mj is None or counter_restarted(gpu, seen):
+def counter_problem(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> str | None:
+    """Why the counter is not believed, if it is not."""
+    if gpu.energy_end_mj is not None and _has_end(gpu, seen):
+        counter_mj, at_s = gpu.energy_end_mj, (summary.duration_s or 0) + gpu.late_end_s
+    elif seen.counter_mj is not None:
+        counter_mj, at_s = seen.counter_mj, seen.counter_s or seen.last_s
+    else:
         return None
-    if gpu.energy_end_mj is not None:
-        return (gpu.energy_end_mj - gpu.energy_start_mj) / 1000
-    if seen.counter_mj is None or complete:
+    return counter.problem(gpu, seen, summary.interval_s, counter_mj, at_s)
+
+
+def _has_end(gpu: GpuRecord, seen: GpuTotals) -> bool:
+    """A late reading has the next job's energy too, so the sampler's last one is better."""
+    return gpu.energy_end_mj is not None and not (gpu.late_end_s and seen.counter_mj is not None)
+
+
+def _counted(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> float | None:
+    start_mj, _ = counter.start(gpu, seen)
+    if start_mj is None or seen.counter_resets:
         return None
-    since_j = seen.integrated_j - seen.integrated_j_at_counter  # a minute's worth at most
-    return (seen.counter_mj - gpu.energy_start_mj) / 1000 + since_j
-
-
-def _integrated(seen: GpuTotals, span_s: float) -> float | None:
-    """The mean power stands in for the gaps, and for the ends beyond the first and last row."""
-    mean_w = seen.integrated_j / seen.integrated_s if seen.integrated_s else seen.last_power_w
-    return None if mean_w is None else mean_w * span_s
+    from_s, until_s = span(summary, gpu, seen, is_counted=True)
+    if gpu.energy_end_mj is not None and _has_end(gpu, seen):
+        late_part = gpu.late_end_s and gpu.late_end_s / (until_s - from_s + gpu.late_end_s)
+        joules = (gpu.energy_end_mj - start_mj) / 1000 * (1 - late_part)
+    elif seen.counter_mj is not None:
+        since_j = seen.integrated_j - seen.integrated_j_at_counter  # a minute's worth at most
+        since_j += (seen.last_power_w or 0) * max(0, until_s - seen.last_s)
+        joules = (seen.counter_mj - start_mj) / 1000 + since_j
+    else:
+        return None
+    return joules if joules >= 0 else None
 
 
 def _granted_fraction(gpu: GpuRecord) -> float | None:

@@ -1,12 +1,21 @@
-"""What went wrong with a GPU while a job had it."""
+"""What went wrong with a GPU while a job had it, such that an admin should act."""
 
 from __future__ import annotations
 
-from gpuhooks.hardware.xids import is_the_applications, xid_text
+from gpuhooks.hardware import xids
+from gpuhooks.records import energy
+from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals
 
 
-def of_gpu(seen: GpuTotals) -> list[str]:
-    """The GPU's or the driver's own faults, without those that an application causes."""
-    xids = [xid_text(xid) for xid in seen.xids if not is_the_applications(xid)]
-    return [*xids, *["uncorrected ECC errors"] * bool(seen.ecc_errors), *seen.errors]
+def of_gpu(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[str]:
+    found = [str(cause) for cause in xids.causes(seen.xids) if cause.blame is xids.Blame.GPU]
+    found += ["uncorrected ECC errors"] * bool(seen.ecc_errors) + of_driver(seen)
+    if problem := energy.counter_problem(summary, gpu, seen):
+        found.append(problem)
+    return found
+
+
+def of_driver(seen: GpuTotals) -> list[str]:
+    """An error that passed within a minute is none, unless it was the loss of the GPU."""
+    return list(dict.fromkeys(filter(None, [*seen.errors, seen.last_error])))

@@ -69,7 +69,7 @@ def entry_for(summary: Summary) -> Entry:
         "estimated_s": gpu_seconds(g for g in summary.gpus if share_is_unknown(summary, g)) or None,
         "written_at": 0,
         # Last, so that readers can cut it off.
-        "gpus": [_gpu_entry(gpu, seen, summary.interval_s) for gpu, seen in identified],
+        "gpus": [_gpu_entry(summary, gpu, seen) for gpu, seen in identified],
     })  # fmt: skip
 
 
@@ -89,7 +89,8 @@ def _joules(used: Energy) -> float:
     return used.joules + (used.idle_j or 0) + (used.unattributed_j or 0)
 
 
-def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
+def _gpu_entry(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> Entry:
+    interval_s = summary.interval_s
     clock, temperature = (
         seen.stats.get(f"loaded_{column}", Stat()) for column in ("sm_clock_mhz", "gpu_temp_c")
     )
@@ -99,9 +100,7 @@ def _gpu_entry(gpu: GpuRecord, seen: GpuTotals, interval_s: float) -> Entry:
         for name, setting in sorted(gpu.settings.items())
         if setting.applied and setting.applied.mode is None
     ]
-    own_faults = faults.of_gpu(seen)
-    if energy.counter_restarted(gpu, seen):
-        own_faults.append("the energy counter went backwards")
+    own_faults = faults.of_gpu(summary, gpu, seen)
     return _tidy({
         "uuid": gpu.uuid,
         "index": gpu.nvml_index,

@@ -136,7 +136,7 @@ class ForeignProcess:
 
     pid: int
     start_ticks: int
-    uid: int
+    uid: int | None  # None if /proc has no such process
     name: str
     place: str | None = None  # its container, unit or job
     is_hold: bool = False
@@ -146,6 +146,16 @@ class ForeignProcess:
     first_s: float = 0.0
     last_s: float = 0.0
     util_peak_pct: float | None = None
+    is_zombie: bool = False
+    is_older: bool = False  # than the job, so it can't be the job's own container
+
+
+@dataclass
+class Limit:
+    """The power limit that the driver enforced, whoever set it, until the next entry."""
+
+    at_s: float
+    power_w: float
 
 
 @dataclass
@@ -158,12 +168,14 @@ class GpuTotals:
     series: dict[str, Series] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)  # at last_s
     memory_total_mib: int | None = None  # of its MIG devices
+    first_s: float | None = None
     gap_s: float = 0.0
     measured_s: float = 0.0  # in which it is known whether the job worked on this GPU
     wasted_s: float = 0.0  # the part of that in which it did not
     part: Stat = field(default_factory=Stat)  # 1 / the number of jobs on it, over time
     worked_s: float = 0.0  # in which it did, or may have
     quiet: Quiet = field(default_factory=Quiet)  # since it last worked
+    held_mib: Stat = field(default_factory=Stat)  # by the job's own processes, when quiet
     quiet_from_s: float = 0.0  # how much of that lies before a gap
     long_quiet: Quiet = field(default_factory=Quiet)  # earlier stretches that count as waste
     longest_quiet_s: float = 0.0
@@ -172,22 +184,36 @@ class GpuTotals:
     cpu_bound: Spent = field(default_factory=Spent)
 
     last_power_w: float | None = None
+    least_power_w: float | None = None
+    power_is_mean: bool = False  # over the last second, and not of one instant
+    module_power_w: Stat = field(default_factory=Stat)
+    energy_covers: str | None = None
+    limits: list[Limit] = field(default_factory=list)
     integrated_j: float = 0.0
     integrated_s: float = 0.0
     share: Share | None = None
+    counter_start_mj: int | None = None  # at first_s, if the Prolog had no reading
     counter_mj: int | None = None
+    counter_s: float = 0.0  # when that was read
     integrated_j_at_counter: float = 0.0
     counter_resets: int = 0
+    counter_leaps: int = 0
 
     throttled: dict[str, int] = field(default_factory=dict)  # samples, by cause
     drifted: dict[str, int] = field(default_factory=dict)  # samples, by setting
     foreign_samples: int = 0
     strangers: list[ForeignProcess] = field(default_factory=list)
-    xids: dict[int, int] = field(default_factory=dict)  # how many of each
+    xids: dict[int, int] = field(default_factory=dict)  # how many of each, in the order of coming
+    shared_xids: list[int] = field(default_factory=list)  # that came with others on the GPU
     ecc_errors: int = 0  # uncorrected
     unseen_pids: bool = False  # the driver named a PID that /proc does not have
     errors: list[str] = field(default_factory=list)
     failing: bool = False  # the last attempt to read it gave nothing
+    last_error: str | None = None  # if the last two attempts gave one
+
+    @property
+    def mean_power_w(self) -> float | None:
+        return self.integrated_j / self.integrated_s if self.integrated_s else self.last_power_w
 
     def quiet_counts(self, running: bool) -> bool:
         """Whether the last stretch, after some work, is too long for a pause."""
@@ -216,6 +242,7 @@ class ProcessTotals:
     gpu_memory_peak_mib: int | None = None  # over all its GPUs at once
     gpu_util: Stat = field(default_factory=Stat)
     gpu_util_s: float | None = None  # when that was last read
+    gpu_util_missed: bool = False  # its GPU has since done work that may have been its own
     command_line: str | None = None
     # At last_s.
     cpu_pct: float | None = None

@@ -5,6 +5,7 @@ import pytest
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.node.lifecycle import idle
 from gpuhooks.policy.plan import Policing
+from support.odd import mps_server
 from support.replay import Replay
 from support.site import kinds
 
@@ -13,6 +14,12 @@ from support.site import kinds
 def replay(tmp_path):
     with Replay(tmp_path, "2xh100") as replay:
         yield replay
+
+
+@pytest.fixture
+def server(replay):
+    with mps_server(replay.sim) as pid:
+        yield pid
 
 
 def kinds_of(summary):
@@ -50,7 +57,7 @@ def test_without_gpm_other_work_at_the_power_cap_is_no_straggler(tmp_path, mem_u
 
 
 @pytest.mark.parametrize("case", ["no process is named", "video", "unlisted clients", "idle"])
-def test_a_sharer_is_idle_only_if_all_the_work_is_known_to_be_anothers(replay, case):
+def test_a_sharer_is_idle_only_if_all_the_work_is_known_to_be_anothers(replay, request, case):
     claim = replay.start(7, interval_s=5, policing=Policing(idle_warn_s=20))
     replay.start(8, interval_s=5)
     (ours,), (theirs,) = replay.pids.values()
@@ -60,7 +67,7 @@ def test_a_sharer_is_idle_only_if_all_the_work_is_known_to_be_anothers(replay, c
     elif case == "video":
         shown["video_util"] = 60
     elif case == "unlisted clients":
-        server = replay.outsider("nvidia-cuda-mps-server")
+        server = request.getfixturevalue("server")
         shown = {"memory": {server: 4000}, "work": {server: 90}}
     replay.show(watts=400, util=90, **shown)
     replay.run(40, 5)

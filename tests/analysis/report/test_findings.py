@@ -14,6 +14,7 @@ from gpuhooks.node.capture.foreign import place_in
 from gpuhooks.policy.plan import Policing
 from gpuhooks.records import store
 from gpuhooks.system.proc import read_stat
+from support.odd import mps_server
 from support.replay import Replay
 from support.site import said, until
 
@@ -209,10 +210,14 @@ def test_heat_is_a_finding_and_the_power_cap_a_line(replay):
     ]
 
 
-def test_a_stranger_is_named_and_neither_a_neighbour_nor_the_mps_server_is_one(replay):
-    miner, hold, server = map(
-        replay.outsider, ("miner\x1b", "gpuhooks-hold", "nvidia-cuda-mps-server")
-    )
+@pytest.fixture
+def server(replay):
+    with mps_server(replay.sim) as pid:
+        yield pid
+
+
+def test_a_stranger_is_named_and_neither_a_neighbour_nor_the_mps_server_is_one(replay, server):
+    miner, hold = map(replay.outsider, ("miner\x1b", "gpuhooks-hold"))
     claim, _, _ = replay.start(7), replay.start(8), replay.start(9, gpus=[1])
     ours = {replay.pids[7][0]: 1000, replay.pids[8][0]: 1000, server: 66}
     stray = replay.pids[9][0]
@@ -281,9 +286,9 @@ def test_xid_and_ecc_errors_reach_the_job_that_they_struck_even_at_its_very_end(
         state.ecc_errors = 5
     found = findings([replay.end(struck)])
     assert [(f.kind, f.message, "admins" in f.advice) for f in found] == [
-        ("fault", "n1:0: Xid 31: an illegal memory access", False),
         ("fault", "n1:0: Xid 48: a double-bit ECC error", True),
         ("fault", "n1:0: 2 uncorrected ECC errors", True),
+        ("xid", "n1:0: Xid 31: an illegal memory access", False),
     ]
     assert findings([replay.end(spared)]) == []
 
@@ -308,7 +313,7 @@ def test_a_long_jobs_summary_has_a_last_minute_peak_and_the_fault_that_ended_it(
 
     full = saved_after(lambda: replay.show(util=100, memory={pid: 80000}, memory_used_mib=80000))
     assert full["gpus"][0]["memory_peak_mib"] == 80000
-    assert "Xid 31" in said(saved_after(crash), "fault")
+    assert "Xid 31" in said(saved_after(crash), "xid")
 
 
 def test_the_summary_comes_unasked_with_advice(node):

@@ -6,11 +6,12 @@ import time
 import pytest
 
 from gpuhooks.analysis.report.findings import findings
-from gpuhooks.analysis.report.gpus import gpu_report
+from gpuhooks.analysis.report.gpus import gpu_report, process_reports
 from gpuhooks.analysis.report.heading import share_line
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import rows
 from gpuhooks.records.energy import weight
+from support.odd import mps_server
 from support.replay import Replay
 
 
@@ -52,13 +53,15 @@ def test_under_mps_it_goes_by_the_granted_share_of_those_that_have_a_client(repl
     jobs = [replay.start(job, mps_pct=pct) for job, pct in ((1, 10), (2, 30), (3, 60))]
     replay.run(2)
     (a,), (b,), _ = replay.pids.values()
-    server = replay.outsider(name="nvidia-cuda-mps-server")
-    replay.show(watts=500, util=100, memory={a: 400, b: 400, server: 66}, work={server: 100})
-    replay.run(10)
+    with mps_server(replay.sim) as server:
+        replay.show(watts=500, util=100, memory={a: 400, b: 400, server: 66}, work={server: 100})
+        replay.run(10)
     ended = [replay.end(job) for job in jobs]
     assert parts(*ended) == pytest.approx([1000, 3000, 0, 1200, 0], rel=0.01)
     client = gpu_report(ended[0], ended[0].gpus[0])
     assert (client.energy_split, client.memory_peak_mib) == ("grant", 400)
+    assert client.util_mean_pct is None
+    assert [process.gpu_util_mean_pct for process in process_reports(ended[:2])] == [None, None]
     assert findings(ended[:2]) == []
     assert weight(ended[1], ended[1].gpus[0]) == 0.3
 
@@ -129,8 +132,8 @@ def test_a_mig_job_gets_its_own_slices_figures(tmp_path, model):
     if model == "h100":
         assert (working.sm_active_mean_pct, waiting.sm_active_mean_pct) == (95, 0)
         assert working.energy_j > 0.8 * 3600 > 0.1 * 3600 > waiting.energy_j
-        assert kinds == ["fault", "holding"]
+        assert kinds == ["xid", "holding"]
     else:
         assert (working.sm_active_mean_pct, working.energy_split) == (None, "grant")
         assert parts(*ended) == pytest.approx([450, 1350, 1800, 0])
-        assert kinds == ["fault"]
+        assert kinds == ["xid"]

@@ -1,6 +1,5 @@
 """What the Epilog does about a job's processes that are still on its GPUs."""
 
-import shutil
 import signal
 import time
 
@@ -45,12 +44,10 @@ def test_only_this_attempts_own_leftovers_are_killed(node, processes):
     next_tick()
     node.prolog(JOB)
     node.prolog(NEIGHBOUR)
-    server = shutil.copy("/bin/sleep", node.folder / "nvidia-cuda-mps-server")
     spared = [
         of_earlier_attempt,
         processes.in_job(NEIGHBOUR),
         processes.outside(),
-        processes.in_job(JOB, program=server),
     ]
     tracked, escaped, off_the_gpu = (processes.in_job(JOB) for _ in range(3))
     for process in (*spared, tracked, escaped):

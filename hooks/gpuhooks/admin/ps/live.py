@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -20,7 +20,6 @@ from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.proc import read_argv
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_KINDS = {HOLD_NAME: "hold", MPS_NAME: "mps"}
 
 
 @dataclass
@@ -42,9 +41,9 @@ class Process:
 class Watcher:
     """%CPU is over a process's life, as for ps(1), and from the second look on since the last."""
 
-    def __init__(self, node: str | None) -> None:
+    def __init__(self, node: str | None, is_mps_server: Callable[[int], bool]) -> None:
         """`node` tells jobs apart where several slurmd share a host."""
-        self._node = node
+        self._node, self._is_mps_server = node, is_mps_server
         # The CPU seconds and when they were read, by PID and start time.
         self._cpu: dict[tuple[int, int], tuple[float, float]] = {}
         self._earlier: dict[tuple[int, int], tuple[float, float]] = {}
@@ -86,7 +85,11 @@ class Watcher:
             raise psutil.ZombieProcess(process.pid)
         running = psutil.Process(process.pid)
         process.uid, process.rss_kib = real_uid(running), running.memory_info().rss >> 10
-        process.name, process.kind = stat.name, _KINDS.get(stat.name, process.kind)
+        process.name = stat.name
+        if stat.name == HOLD_NAME:
+            process.kind = "hold"
+        elif stat.name == MPS_NAME and self._is_mps_server(process.pid):
+            process.kind = "mps"
         process.command = _command(process)
         process.cpu_pct = self._cpu_pct(running, stat.start_ticks)
         return process

@@ -58,8 +58,14 @@ class Viewer:
         self._layouts = [layout, *_own_runs(layout.node)]
         # Where no hook has run under this name, it may not be the one that slurmd has.
         named = os.path.isdir(layout.run) or layout.node == os.environ.get("SLURMD_NODENAME")
-        self._watcher = live.Watcher(layout.node if named else None)
+        self._watcher = live.Watcher(layout.node if named else None, self._is_mps_server)
         self._surveyor = functools.cache(lambda simulator: Surveyor(simulator, query.timeout_s))
+
+    def _is_mps_server(self, pid: int) -> bool:
+        from gpuhooks.node.capture.mps_servers import is_server
+
+        simulated = any(has_simulator(layout.simulator) for layout in self._layouts)
+        return is_server(pid, self._layouts, simulated=simulated)
 
     def look(self) -> View:
         query = self._query

@@ -27,3 +27,7 @@ def mib(value: float) -> str:
 
 def tenths(part: float) -> str:
     return f"about {max(1, round(10 * part)) * 10} %"
+
+
+def some_of(names: list[str], between: str = ", ") -> str:
+    return between.join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

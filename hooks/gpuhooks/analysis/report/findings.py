@@ -7,12 +7,13 @@ import pwd
 from collections.abc import Iterator, Sequence
 
 from gpuhooks.analysis.report import waste
-from gpuhooks.analysis.report.evidence import Evidence, mib, tenths
+from gpuhooks.analysis.report.evidence import Evidence, mib, some_of, tenths
 from gpuhooks.analysis.report.formatting import count, joules
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.model import Facts, Finding
 from gpuhooks.hardware import xids
-from gpuhooks.records.energy import counter_restarted, weight
+from gpuhooks.records import faults
+from gpuhooks.records.energy import counter_problem, weight
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import (
     HOLDING_MIB,
@@ -27,6 +28,7 @@ from gpuhooks.system.text import duration
 # In the order in which they are listed.
 ADVICE = {
     "fault": "tell the admins, with the job's id, and check the job's results",
+    "xid": "it is usually the program's own: try it under compute-sanitizer",
     "idle": "ask only for the GPUs that the job uses, and do long CPU work in a job without one",
     "holding": "look for a hang or a forgotten session, and end the job when its work is done",
     "shallow": "give each kernel more to do, as with a larger batch, and profile it",
@@ -40,8 +42,6 @@ ADVICE = {
     "gap": "read the figures as those of the part that was seen",
 }
 _NOTABLE_PART, _NOTABLE_S = 0.1, 600  # of a GPU's time
-_ENERGY_TOLERANCE = 0.15
-_ENERGY_CHECK_S = 30  # in less, the power reading's one-second lag is too large a part
 _STRANGERS_WORK_PCT = 5
 
 _Sighting = tuple[Evidence, Summary, "GpuRecord | None"]
@@ -67,7 +67,8 @@ def _sightings(nodes: Sequence[Summary]) -> Iterator[_Sighting]:
             if not gpu.withheld:
                 usable.append(place)
                 evidence += [*waste.of_gpu(*place), *_of_others(*place)]
-            evidence += [*_of_settings(*place), *_of_faults(*place), *_of_gaps(*place)]
+            evidence += [*_of_settings(*place), *_of_xids(place[2])]
+            evidence += [*_of_faults(*place), *_of_gaps(*place)]
             yield from ((found, node, gpu) for found in evidence)
     for (node, gpu, _), found in waste.stragglers(usable):
         yield found, node, gpu
@@ -99,7 +100,7 @@ def _finding(group: list[_Sighting]) -> Finding:
     text = f"{first.text} ({', '.join(figures)})" if figures else first.text
     return Finding(
         kind=first.kind,
-        message=f"{_list(gpus or nodes)}: {text}",
+        message=f"{some_of(gpus or nodes)}: {text}",
         advice=first.advice or ADVICE.get(first.kind) or ADVICE["fault"],
         severity="note" if is_note else "warning",
         nodes=nodes,
@@ -109,10 +110,6 @@ def _finding(group: list[_Sighting]) -> Finding:
         energy_j=None if energy_j is None else round(energy_j, 1),
         facts=facts,
     )
-
-
-def _list(places: list[str]) -> str:
-    return ", ".join(places[:4]) + (f" and {len(places) - 4} more" if places[4:] else "")
 
 
 def _of_node(node: Summary, totals: Totals) -> Iterator[Evidence]:
@@ -146,9 +143,10 @@ def _of_others(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evide
 
 
 def _foreign(stranger: ForeignProcess) -> Evidence:
-    user = _user(stranger.uid)
+    user = None if stranger.uid is None else _user(stranger.uid)
     what = "a gpuhooks hold" if stranger.is_hold else stranger.name
-    text = f"PID {stranger.pid} ({what}) of {user}"
+    text = f"PID {stranger.pid} ({what}{', a zombie' * stranger.is_zombie})"
+    text += f" of {user}" if user else ", which has ended or is out of sight,"
     if stranger.place:
         text += f", in {stranger.place},"
     text += f" was on it from {duration(stranger.first_s)} into the job"
@@ -157,9 +155,11 @@ def _foreign(stranger: ForeignProcess) -> Evidence:
     harmless = False
     if util is not None and util >= _STRANGERS_WORK_PCT:
         advice = f"{ADVICE['foreign']}, and a whole GPU's utilisation and energy include its work"
-    elif util is not None and held_mib is not None and held_mib < HOLDING_MIB:
+    elif held_mib is not None and held_mib < HOLDING_MIB:
         # A display server is like this.
-        advice, harmless = "it held little memory and did next to no work", True
+        advice, harmless = "it held little memory, and next to no work of its was seen", True
+    elif stranger.is_zombie or not user:
+        advice = "tell the admins: it is not this job's, and the GPU may need a reset to be free"
     facts: Facts = {
         "pid": stranger.pid, "user": user, "name": stranger.name, "place": stranger.place,
         "hold": stranger.is_hold, "memory_mib": stranger.memory_peak_mib,
@@ -193,28 +193,31 @@ def _of_settings(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evi
             yield Evidence("fault", f"{name} could not be put back: {setting.error}", advice=advice)
 
 
+def _of_xids(seen: GpuTotals) -> Iterator[Evidence]:
+    for cause in xids.causes(seen.xids):
+        text, facts = str(cause), Facts(xid=cause.xid, count=cause.count)
+        if cause.blame is xids.Blame.GPU:
+            yield Evidence("fault", text, facts=facts)
+        elif cause.blame is xids.Blame.CHANCE:
+            advice = "run the job again; if that keeps happening on this GPU, report it"
+            yield Evidence("xid", text, advice=advice, facts=facts)
+        elif cause.xid in seen.shared_xids:
+            text += "; the GPU was shared, and the driver does not say who caused it"
+            advice = "if this job saw no CUDA error, it was someone else's"
+            yield Evidence("xid", text, advice=advice, facts=facts, harmless=True)
+        else:
+            yield Evidence("xid", text, facts=facts)
+
+
 def _of_faults(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:
-    for xid, times in seen.xids.items():
-        ours = xids.is_the_applications(xid)
-        advice = "it is usually the program's own: try it under compute-sanitizer" if ours else None
-        text = xids.xid_text(xid) + (f", {times} times" if times > 1 else "")
-        yield Evidence("fault", text, advice=advice, facts={"xid": xid, "count": times})
     if seen.ecc_errors:
         text = count(seen.ecc_errors, "uncorrected ECC error")
         yield Evidence("fault", text, facts={"ecc_errors": seen.ecc_errors})
-    yield from (Evidence("fault", error) for error in seen.errors)
-    energy, advice = gpu.energy, "read its energy as an estimate, and tell the admins"
-    if counter_restarted(gpu, seen):
-        text = "the energy counter went backwards, as it does when the driver reloads"
-        yield Evidence("fault", text, advice=advice)
-    elif energy and energy.counter_j is not None and energy.integrated_j:
-        off = abs(energy.counter_j / energy.integrated_j - 1)
-        trusted = seen.last_s >= _ENERGY_CHECK_S and node.interval_s <= 1
-        if energy.method != "counter" or (
-            trusted and off > _ENERGY_TOLERANCE and not _missing_s(node, seen)
-        ):
-            text = f"the energy counter and the power samples differ by {off:.0%}"
-            yield Evidence("fault", text, advice=advice)
+    yield from (Evidence("fault", error) for error in faults.of_driver(seen))
+    if problem := counter_problem(node, gpu, seen):
+        yield Evidence(
+            "fault", problem, advice="read its energy as an estimate, and tell the admins"
+        )
 
 
 def _missing_s(node: Summary, seen: GpuTotals) -> float:
@@ -226,5 +229,6 @@ def _of_gaps(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidenc
     if gpu.captured and (missing_s := _missing_s(node, seen)):
         yield Evidence("gap", "no samples for some of the time", missing_s)
     if seen.unseen_pids:
-        text = "the driver lists processes that can't be seen from here, as in a container"
-        yield Evidence("gap", text, advice="the sampler must run in the host's PID namespace")
+        text = "the driver lists processes that can't be seen from here"
+        advice = "tell the admins: they have ended, or the sampler is in another PID namespace"
+        yield Evidence("gap", text, advice=advice)

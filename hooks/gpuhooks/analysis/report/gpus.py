@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.model import (
     AppliedValue,
     GpuReport,
+    LimitEntry,
     ProcessReport,
     SettingReport,
     TimelineEntry,
 )
+from gpuhooks.records.counter import MODULE
 from gpuhooks.records.energy import weight
 from gpuhooks.records.summary import GpuRecord, Setting, Summary
 from gpuhooks.records.totals import POWER_CAP, GpuTotals, ProcessTotals, Stat
+
+_UNKNOWN_PART = 0.1
 
 
 def totals_of(node: Summary, gpu: GpuRecord) -> GpuTotals:
@@ -29,8 +34,12 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
 
     capped = seen.throttled.get(POWER_CAP, 0)
     watts = stat("power_w").mean
-    if energy and node.duration_s and not seen.failing:
-        watts = energy.joules / node.duration_s
+    metered_s = (node.duration_s or 0) - (energy.missing_s if energy else 0)
+    if energy and metered_s > 0 and energy.covers != MODULE and not seen.failing:
+        watts = energy.joules / metered_s
+    util_pct = stat("util_pct").mean
+    if seen.share and not util_pct and seen.worked_s > _UNKNOWN_PART * seen.last_s:
+        util_pct = None  # A sharer's own is known only at rest, as under MPS.
     return GpuReport(
         node=node.node,
         uuid=gpu.uuid,
@@ -46,6 +55,10 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         vendor=gpu.vendor,
         share=round(weight(node, gpu), 6),
         timeline=[TimelineEntry(**vars(entry)) for entry in gpu.timeline],
+        power_limits=[LimitEntry(**vars(limit)) for limit in seen.limits],
+        power_held_w=_held_w(gpu, seen),
+        xids=list(seen.xids),
+        unidentified=gpu.unidentified,
         samples=seen.samples,
         energy_j=energy.joules if energy else None,
         energy_method=energy.method if energy else None,
@@ -60,7 +73,7 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         power_peak_w=_rounded(stat("power_w").peak),
         power_default_w=gpu.power_default_w,
         power_capped_pct=_rounded(capped / seen.samples * 100) if seen.samples else None,
-        util_mean_pct=_rounded(stat("util_pct").mean),
+        util_mean_pct=_rounded(util_pct),
         sm_active_mean_pct=_rounded(stat("sm_active_pct").mean),
         tensor_active_mean_pct=_rounded(stat("tensor_active_pct").mean),
         dram_active_mean_pct=_rounded(stat("dram_active_pct").mean),
@@ -74,10 +87,20 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
     )
 
 
+def _held_w(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+    applied = [setting.applied for setting in gpu.settings.values() if setting.applied]
+    ours = known([*(entry.power_w for entry in gpu.timeline), *(a.watts for a in applied)])
+    expected_w = min(ours, default=gpu.power_default_w or 0)
+    in_force = [limit.power_w for limit in seen.limits] + known(a.enforced_watts for a in applied)
+    return min((watts for watts in in_force if watts < expected_w - 0.5), default=None)
+
+
 def _setting(setting: Setting) -> SettingReport:
     applied = None
     if value := setting.applied:
-        applied = AppliedValue(value.min_mhz, value.max_mhz, value.watts, value.mode)
+        applied = AppliedValue(
+            value.min_mhz, value.max_mhz, value.watts, value.mode, value.enforced_watts
+        )
     return SettingReport(
         setting.requested, setting.source, applied, setting.method, setting.error, setting.restore
     )
@@ -95,6 +118,7 @@ def process_reports(nodes: Sequence[Summary]) -> list[ProcessReport]:
 
 
 def _process(node: Summary, process: ProcessTotals) -> ProcessReport:
+    util_pct = process.gpu_util.mean
     return ProcessReport(
         node=node.node,
         pid=process.pid,
@@ -102,7 +126,7 @@ def _process(node: Summary, process: ProcessTotals) -> ProcessReport:
         name=process.name,
         gpus=process.gpus,
         gpu_memory_peak_mib=process.gpu_memory_peak_mib,
-        gpu_util_mean_pct=_rounded(process.gpu_util.mean),
+        gpu_util_mean_pct=None if process.gpu_util_missed and not util_pct else _rounded(util_pct),
         cpu_s=process.cpu_s,
         rss_peak_mib=process.rss_peak_mib,
         first_seen_s=process.first_s,

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gpuhooks.analysis.report.formatting import count, joules, local_time, outcome, watt_hours
+from gpuhooks.analysis.report.evidence import some_of
+from gpuhooks.analysis.report.formatting import (
+    count,
+    joules,
+    known,
+    local_time,
+    outcome,
+    watt_hours,
+)
 from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import fold
+from gpuhooks.records.counter import MODULE
 from gpuhooks.system.text import duration, printable
 
 _SIMULATED = "  [SIMULATED GPUs]"
@@ -35,7 +44,7 @@ def heading(report: JobReport) -> list[str]:
     if report.simulated:
         title += _SIMULATED
     where = count(len(report.gpus), "GPU")
-    if models := ", ".join(dict.fromkeys(gpu.name for gpu in report.gpus)):
+    if models := ", ".join(dict.fromkeys(gpu.name for gpu in report.gpus if not gpu.unidentified)):
         where += f" ({models})"
     where += f" on {count(len(report.nodes), 'node')}"
     when = f"{duration(report.duration_s)} from {local_time(report.started_at)}"
@@ -69,10 +78,41 @@ def _energy_line(report: JobReport | ArrayReport, gpus: Sequence[GpuReport]) -> 
     if report.running:
         line += " so far"
     if report.energy_partial:
-        line += ", of only some GPUs"
+        is_short = all(gpu.energy_j is not None for gpu in gpus) and _lacking(gpus)
+        line += ", of only some of the time" if is_short else ", of only some GPUs"
+    if any(gpu.energy_covers == MODULE for gpu in gpus):
+        line += ", of the whole module (GPU and CPU)"
     if any(gpu.energy_estimated for gpu in gpus):
         line += ", partly estimated (~)"
     return line
+
+
+def _lacking(gpus: Sequence[GpuReport]) -> list[str]:
+    """What the energy leaves out, and for which GPUs."""
+    places: dict[str, list[str]] = {}
+    for gpu in gpus:
+        if gpu.unidentified:
+            places.setdefault("a GPU that never answered, on", []).append(gpu.node)
+        elif gpu.energy_j is None:
+            places.setdefault("all of", []).append(gpu.place)
+        elif gpu.energy_missing_s:
+            places.setdefault(f"{duration(gpu.energy_missing_s)} of", []).append(gpu.place)
+    return [f"{what} {some_of(names)}" for what, names in places.items()]
+
+
+def _held_lines(gpus: Sequence[GpuReport]) -> list[str]:
+    places: dict[str, list[str]] = {}
+    for gpu in gpus:
+        if held_w := gpu.power_held_w:
+            text = f"{held_w:g} W"
+            if len(limits := gpu.power_limits) > 1:
+                since_s = next((limit.at_s for limit in limits if limit.power_w == held_w), 0)
+                text += f" for part of the job, from {duration(round(since_s))}"
+            places.setdefault(text, []).append(gpu.place)
+    return [
+        f"The power limit in force on {some_of(names)} was {text}: a BMC or an admin held it down"
+        for text, names in places.items()
+    ]
 
 
 def remarks(report: JobReport) -> list[str]:
@@ -88,7 +128,9 @@ def remarks(report: JobReport) -> list[str]:
             note(window.node, "joined", start_s)
         if window.left_early:
             note(window.node, "left", start_s + (window.duration_s or 0))
-    lines = [share_line(report.gpus), power_cap_line(report.gpus)]
+    lines = [share_line(report.gpus), *_held_lines(report.gpus), power_cap_line(report.gpus)]
+    if report.energy_j is not None and (lacking := _lacking(report.gpus)):
+        lines.insert(0, f"The energy lacks {some_of(lacking, '; ')}")
     lines += [f"{fold(names)} {move}" for move, names in moves.items()]
     return [printable(line) for line in lines if line]
 
@@ -99,7 +141,9 @@ def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
         return None
     which = f"{len(capped)} of {len(gpus)} GPUs ran" if len(gpus) > 1 else "The GPU ran"
     mean_pct = sum(capped) / len(capped)
-    return f"{which} at the power cap for {mean_pct:.0f} % of the time, as is usual under full load"
+    held = known(gpu.power_held_w for gpu in gpus)
+    why = f"held down to {min(held):g} W" if held else "as is usual under full load"
+    return f"{which} at the power cap for {mean_pct:.0f} % of the time, {why}"
 
 
 def share_line(gpus: Sequence[GpuReport]) -> str | None:

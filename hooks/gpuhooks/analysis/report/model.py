@@ -21,6 +21,7 @@ class AppliedValue:
     max_mhz: int | None
     watts: float | None
     mode: str | None
+    enforced_watts: float | None  # If the GPU was held to less as the job began.
 
     def to_dict(self) -> JsonObject:
         return {name: value for name, value in fields_of(self).items() if value is not None}
@@ -49,6 +50,14 @@ class TimelineEntry:
     power_w: float | None
     compute_mode: str | None
     sources: dict[str, str]  # By setting.
+
+
+@dataclass(frozen=True)
+class LimitEntry:
+    """The power limit that the driver enforced, whoever set it, until the next entry."""
+
+    at_s: float
+    power_w: float
 
 
 @dataclass(frozen=True)
@@ -92,11 +101,19 @@ class GpuReport:
     vendor: str
     timeline: list[TimelineEntry]  # It is empty for a record of version 0.1.
     share: float  # The job's part of the GPU.
+    power_limits: list[LimitEntry]
+    power_held_w: float | None  # The lowest of them, if that is below what gpuhooks expected.
+    xids: list[int]  # All that came, also those that need no action.
+    unidentified: str | None  # Why it is not known which GPU this was.
+
+    def to_dict(self) -> JsonObject:
+        unknown = {"uuid": None, "nvml_index": None} if self.unidentified else {}
+        return {**fields_of(self), **unknown}
 
     @property
     def place(self) -> str:
         """The GPU as findings name it, such as n1:0."""
-        return f"{self.node}:{self.nvml_index}"
+        return f"{self.node}:{'?' if self.unidentified else self.nvml_index}"
 
     @property
     def energy_partial(self) -> bool:
@@ -135,13 +152,13 @@ class Facts(TypedDict, total=False):
     memory_mib: int | None  # holding, foreign
     cause: str  # throttled
     setting: str  # drift
-    # These three describe a fault.
+    # These three describe a fault or an Xid.
     xid: int
     count: int
     ecc_errors: int
     # The rest describe a foreign process.
     pid: int
-    user: str
+    user: str | None
     name: str
     place: str | None
     hold: bool

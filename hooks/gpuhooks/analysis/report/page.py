@@ -56,7 +56,10 @@ def setting_rows(report: JobReport) -> list[Sequence[object]]:
     for gpu in report.gpus:
         for name, setting in gpu.settings.items():
             asked = setting.requested + (" (default)" if setting.source == "default" else "")
-            groups.setdefault((name, asked, _applied(setting), setting.restore), []).append(gpu)
+            applied = _applied(setting)
+            if name == "power" and setting.applied and gpu.power_held_w:
+                applied += f", held to {gpu.power_held_w:g} W"
+            groups.setdefault((name, asked, applied, setting.restore), []).append(gpu)
     rows: list[Sequence[object]] = [("Setting", "Asked", "Applied", "Observed", "Restored", "GPUs")]
     rows += [
         (name.replace("_", "-"), asked, applied, _observed(name, gpus), restore, len(gpus))
@@ -98,7 +101,7 @@ def _clock_range(means: Sequence[float]) -> str | None:
 def _gpus(report: JobReport, bars: str, limit: int | None) -> list[str]:
     gpus = by_number(report.gpus)
     named = {name for finding in report.findings for name in finding.gpus}
-    shown = {*sorted((gpu.place for gpu in gpus), key=lambda name: name not in named)[:limit]}
+    shown = {*map(id, sorted(gpus, key=lambda gpu: gpu.place not in named)[:limit])}
     top_w = max(
         known(w for gpu in gpus for w in (gpu.power_peak_w, gpu.power_default_w)), default=0
     )
@@ -116,7 +119,7 @@ def _gpus(report: JobReport, bars: str, limit: int | None) -> list[str]:
             whole(gpu.memory_peak_mib),
         )
         for gpu in gpus
-        if gpu.place in shown
+        if id(gpu) in shown
     ]
     return table(rows, right=[1, 2, 4, 6]) + _more(gpus, limit) if gpus else []
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.report.gpus import totals_of
-from gpuhooks.records import rows
+from gpuhooks.records import counter, rows
+from gpuhooks.records.energy import span
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import gap_limit_s
 
@@ -85,8 +86,8 @@ def from_rows(node: Summary, folder: str) -> dict[str, Curve]:
         if (mhz := _number(row, "sm_clock_mhz")) is not None:
             samples.clocks.append((time, mhz, (_number(row, "util_pct") or 0) >= _LOADED_PCT))
         if (watts := _number(row, "power_w")) is not None:
-            if row.get("energy_mj") and (counter := _number(row, "energy_mj")) is not None:
-                samples.counters[len(samples.times)] = counter
+            if row.get("energy_mj") and (counter_mj := _number(row, "energy_mj")) is not None:
+                samples.counters[len(samples.times)] = counter_mj
             samples.times.append(time)
             samples.watts.append(watts)
     return {
@@ -99,12 +100,16 @@ def from_rows(node: Summary, folder: str) -> dict[str, Curve]:
 def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
     """The power samples say when the energy was used, and the counter how much."""
     assert gpu.energy
-    times = [0.0, *samples.times, max(node.duration_s or 0, samples.times[-1])]
+    seen, is_counted = totals_of(node, gpu), gpu.energy.method == "counter"
+    from_s, until_s = span(node, gpu, seen, is_counted) if gpu.energy.missing_s else (0, math.inf)
+    until_s = min(until_s, node.duration_s or 0)
+    times = [min(from_s, samples.times[0]), *samples.times, max(until_s, samples.times[-1])]
     watts = [samples.watts[0], *samples.watts, samples.watts[-1]]
     widths = [end - start for start, end in zip(times, times[1:])]
     steps = [width * (a + b) / 2 for width, a, b in zip(widths, watts, watts[1:])]
-    if gpu.energy.method == "counter":
-        counters = {0: gpu.energy_start_mj, **{at + 1: mj for at, mj in samples.counters.items()}}
+    if is_counted:
+        counters: dict[int, float | None] = {0: counter.start(gpu, seen)[0]}
+        counters.update({at + 1: mj for at, mj in samples.counters.items()})
         counters[len(steps)] = gpu.energy_end_mj
         known = [(at, mj) for at, mj in counters.items() if mj is not None]
         for (first, low), (last, high) in zip(known, known[1:]):
@@ -114,8 +119,8 @@ def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
     shared = gpu.energy.scope == "share"
     if shared:
         steps = _scaled(steps, gpu.energy.joules)
-    gaps = max(widths) > gap_limit_s(node.interval_s)
-    return Curve(times, [0.0, *itertools.accumulate(steps)], shared or gaps, samples.clocks)
+    estimate = shared or not is_counted or max(widths) > gap_limit_s(node.interval_s)
+    return Curve(times, [0.0, *itertools.accumulate(steps)], estimate, samples.clocks)
 
 
 def from_totals(node: Summary, gpu: GpuRecord) -> Curve | None:

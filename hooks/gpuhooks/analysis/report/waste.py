@@ -76,7 +76,9 @@ def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Evidence]:
 
 def _token_work(seen: GpuTotals) -> Evidence:
     """A kernel now and then, as from a keep-alive loop, leaves no long stretch."""
-    memory_mib = seen.stats.get("memory_used_mib", _NONE).mean or 0
+    # Records of 0.1 and 0.2 have only the memory of the whole GPU.
+    held = seen.held_mib if seen.held_mib.weight else seen.stats.get("memory_used_mib", _NONE)
+    memory_mib = held.mean or 0
     joules = seen.integrated_j * seen.wasted_s / seen.measured_s if seen.share is None else 0
     spent = Spent(seen.wasted_s, joules)
     if memory_mib < HOLDING_MIB:

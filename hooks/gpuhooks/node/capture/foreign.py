@@ -23,12 +23,13 @@ _PLACES = (
 
 
 def identify(pid: int, owners: Owners) -> ForeignProcess | None:
-    """None for a zombie. Raise OSError if /proc has no such process."""
-    stat = read_stat(pid)
-    if stat.zombie:
+    """None if /proc has no such process."""
+    try:
+        stat = read_stat(pid)
+        process = ForeignProcess(pid, stat.start_ticks, read_uid(pid), printable(stat.name))
+    except OSError:
         return None
-    process = ForeignProcess(pid, stat.start_ticks, read_uid(pid), printable(stat.name))
-    process.is_hold = stat.name == HOLD_NAME
+    process.is_hold, process.is_zombie = stat.name == HOLD_NAME and not stat.zombie, stat.zombie
     if owner := owners.owner(pid):
         process.place = f"job {owner.job}"
     else:
@@ -63,6 +64,7 @@ def add(
             seen.strangers.remove(min(gone, key=lambda process: process.seconds))
         seen.strangers.append(kept := ForeignProcess(**{**vars(found), "first_s": seen.last_s}))
     kept.samples += 1
+    kept.is_zombie = found.is_zombie
     kept.seconds += step_s
     kept.last_s = seen.last_s
     if memory_mib is not None:

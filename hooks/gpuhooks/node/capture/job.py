@@ -13,6 +13,7 @@ from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
 from gpuhooks.node.capture.sampled_gpu import SampledGpu
+from gpuhooks.node.capture.spool import Spool
 from gpuhooks.node.capture.stopped import are_stopped
 from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
@@ -20,35 +21,43 @@ from gpuhooks.records import rows, store
 from gpuhooks.records.summary import FORMAT, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
 from gpuhooks.system import files
-from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure
 
 _SELDOM_S = 30.0  # between saves, once that is a small part of the job
 _LOOK_EVERY_S = 0.9
+_NEW_S = 90.0  # A job's Prolog, and the driver's first answer, can take this long.
 
 Complain = Callable[[Claim, str, Exception], None]  # logs what could not be done for a job
 
 
 class JobCapture:
-    def __init__(self, claims: Claims, claim: Claim, summary: Summary, complain: Complain) -> None:
+    """All that touches the record is done by the spool's thread."""
+
+    def __init__(
+        self, claims: Claims, claim: Claim, summary: Summary, spool: Spool, complain: Complain
+    ) -> None:
         self.claim, self.summary = claim, summary
-        self._claims, self._complain = claims, complain
+        self._claims, self._spool, self._complain = claims, spool, complain
+        self._queued: set[Callable[[], None]] = set()
         self._drop = f"{claims.layout.drop}/{claim.id}"
         marker = f"{claims.layout.claims}/{claim.id}/capture.lock"
         follows_a_crash = os.path.exists(marker)
+        try:
+            saved, last_rows = spool.fetch(self._load)
+        except Failure:
+            if follows_a_crash or boot_time() - summary.started_boot_s > _NEW_S:
+                raise  # To begin afresh would overwrite an earlier sampler's totals.
+            saved, last_rows = None, []
         self._lock = files.lock(marker, Deadline(0))  # the Epilog waits for it
         if not claims.is_live(claim.id):  # its Epilog had the lock first, and closes the record
             os.close(self._lock)
             raise Failure("the job has ended")
-        self.totals = totals = store.load_totals(claim.record) or Totals(FORMAT)
+        self.totals = totals = saved or Totals(FORMAT)
         totals.sampler_restarts += follows_a_crash
-        self.job_gpus = {
-            gpu.uuid: JobGpu(claim, summary, gpu, totals.gpus.setdefault(gpu.uuid, GpuTotals()))
-            for gpu in summary.gpus
-            if gpu.captured
-        }
-        store.add_slurm_facts(claim.record, summary)
-        resume.catch_up(claim.record, totals, self.job_gpus)
+        self.job_gpus: dict[str, JobGpu] = {}
+        self._add_new_gpus()
+        resume.catch_up(last_rows, totals, self.job_gpus)
         self.interval_s = summary.interval_s
         self.due = 0.0
         self._save_at_s = 0.0
@@ -57,6 +66,24 @@ class JobCapture:
         self._processes = JobProcesses(claim, totals, self.interval_s)
         half = claim.site.max_bytes // 2
         self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
+
+    def _load(self) -> tuple[Totals | None, list[resume.Row]]:
+        self._read_slurm_facts()
+        return store.load_totals(self.claim.record), list(resume.last_rows(self.claim.record))
+
+    def _add_new_gpus(self) -> None:
+        for gpu in self.summary.gpus:
+            if gpu.captured and gpu.uuid not in self.job_gpus and self.claim.gpu(gpu.uuid):
+                seen = self.totals.gpus.setdefault(gpu.uuid, GpuTotals())
+                self.job_gpus[gpu.uuid] = JobGpu(self.claim, self.summary, gpu, seen)
+                self.due = 0
+
+    @property
+    def awaits_a_gpu(self) -> bool:
+        """Whether one has had no sample yet, and may be only late."""
+        return self.totals.elapsed_s < _NEW_S and not all(
+            job_gpu.seen.samples for job_gpu in self.job_gpus.values()
+        )
 
     def sample(
         self,
@@ -72,7 +99,9 @@ class JobCapture:
         totals.elapsed_s = elapsed_s = round(max(0, now - self.summary.started_boot_s), 3)
         stamp = f"{unix_time},{elapsed_s},"
         ours = {uuid: readings[uuid] for uuid in self.job_gpus if uuid in readings}
-        self._append(rows.PROCESSES, stamp, self._processes.sample(owners, ours, elapsed_s))
+        unnamed = [uuid for uuid in ours if sampled[uuid].has_unnamed_work]
+        processes = self._processes.sample(owners, ours, unnamed, elapsed_s)
+        self._append(rows.PROCESSES, stamp, processes)
         cpu_pct = self._processes.busiest_cpu_pct
         samples = [sampled[uuid].sample(self.job_gpus[uuid], elapsed_s, cpu_pct) for uuid in ours]
         self._append(rows.SAMPLES, stamp, samples)
@@ -98,13 +127,31 @@ class JobCapture:
     def _append(self, name: str, stamp: str, new: list[str]) -> None:
         if not new:
             return
-        file = self._files[name]
-        try:
-            file.append(stamp + f"\n{stamp}".join(new) + "\n")
-        except OSError as error:
-            self.totals.rows_lost += len(new)
-            self._complain(self.claim, "write its rows", error)
-        self.totals.thinned |= file.thinned
+        file, lines, count = self._files[name], stamp + f"\n{stamp}".join(new) + "\n", len(new)
+
+        def write() -> None:
+            try:
+                file.append(lines)
+            except OSError as error:
+                self.totals.rows_lost += count
+                self._complain(self.claim, "write its rows", error)
+            self.totals.thinned |= file.thinned
+
+        if self._spool.is_full:
+            self.totals.rows_lost += count
+        else:
+            self._spool.add(write, len(lines))
+
+    def _once(self, work: Callable[[], None]) -> None:
+        """Have the spool's thread do it, unless it is waiting for that already."""
+
+        def do() -> None:
+            self._queued.discard(work)
+            work()
+
+        if work not in self._queued:
+            self._queued.add(work)
+            self._spool.add(do)
 
     def save(self) -> None:
         claim, elapsed_s = self.claim, self.totals.elapsed_s
@@ -116,6 +163,11 @@ class JobCapture:
             tally.add_values(job_gpu.seen, job_gpu.ticks, self.interval_s)
             job_gpu.ticks.clear()
             job_gpu.needs_save = False
+        self._once(self._write_totals)
+
+    def _write_totals(self) -> None:
+        """After a hang, ticks go on beside this. None comes within the encoding, which is in C."""
+        claim = self.claim
         try:
             if not os.path.exists(f"{claim.record}/{store.SUMMARY}"):  # the Prolog had no room
                 store.save(claim.record, self.summary, claim.readers)
@@ -123,17 +175,22 @@ class JobCapture:
         except OSError as error:
             self._complain(claim, "save its totals", error)
 
-    def follow_timelines(self) -> None:
-        """A reconcile may have changed what is in force, which drift is judged against."""
+    def follow(self, claim: Claim | None) -> None:
+        """A late GPU may have answered, or a reconcile have changed what is in force."""
+        self.claim = claim or self.claim
         if draft := self._claims.drafts.load(self.claim.id):
-            timelines = {gpu.uuid: gpu.timeline for gpu in draft.gpus}
-            for gpu in self.summary.gpus:
-                gpu.timeline = timelines.get(gpu.uuid, gpu.timeline)
-
-    def follow_slurm_facts(self) -> None:
-        """They come after the job's start, with the shards by which a shared GPU is split."""
+            for at, new in enumerate(draft.gpus):
+                if job_gpu := self.job_gpus.get(new.uuid):
+                    draft.gpus[at] = job_gpu.gpu
+                    vars(job_gpu.gpu).update(vars(new))
+            self.summary.gpus = draft.gpus
+            self._add_new_gpus()
+        # They come after the job's start, with the shards by which a shared GPU is split.
         if self.summary.slurm is None and any(gpu.shareable for gpu in self.claim.gpus):
-            store.add_slurm_facts(self.claim.record, self.summary)
+            self._once(self._read_slurm_facts)
+
+    def _read_slurm_facts(self) -> None:
+        store.add_slurm_facts(self.claim.record, self.summary)
 
     def new_idle_stage(self) -> int | None:
         """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
@@ -154,11 +211,23 @@ class JobCapture:
         with contextlib.suppress(OSError), os.scandir(self._drop) as entries:
             if next(entries, None) is None:  # as it usually is
                 return
+        if self._collect_marks in self._queued:  # The spool hangs, and /run must not fill up.
+            drop.sweep(self._drop)
+        self._once(self._collect_marks)
+
+    def _collect_marks(self) -> None:
         drop.collect_marks(self._drop, self.claim, self.summary.started_boot_s)
         drop.sweep(self._drop)
 
     def close(self) -> None:
+        def finish() -> None:
+            try:
+                for file in self._files.values():
+                    with contextlib.suppress(OSError):  # NFS may tell of a failed write only now
+                        file.close()
+            finally:
+                os.close(self._lock)
+
         self.save()
-        for file in self._files.values():
-            file.close()
-        os.close(self._lock)
+        self._spool.add(finish)
+        self._spool.flush()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpuhooks.hardware.readings import Values
+from gpuhooks.node.capture.drift import Drift
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals
@@ -19,8 +20,15 @@ class JobGpu:
         self.memory_mib: int | None = None  # theirs
         self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
+        self.inherited: set[int] = set()  # those of them that were so at its first sample
+        self.instances: list[int] = []  # the GPU instances of its MIG devices
+        self.drift = Drift()
         self.needs_save = False  # A new fault or memory peak: the TaskEpilog must see it.
         self.memory_saved_mib = 0.0  # A peak up to here needs no save.
+
+    def is_on(self, instance: int | None) -> bool:
+        """None stands for the whole GPU."""
+        return instance is None or not self.instances or instance in self.instances
 
     @property
     def grant(self) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
@@ -40,9 +40,16 @@ class JobProcesses:
         self.busiest_cpu_pct = 0.0
 
     def sample(
-        self, owners: Owners, readings: Mapping[str, Reading], elapsed_s: float
+        self,
+        owners: Owners,
+        readings: Mapping[str, Reading],
+        unnamed: Collection[str],
+        elapsed_s: float,
     ) -> list[str]:
-        """Update the totals, and return a row, less its time, for each process and GPU."""
+        """Update the totals, and return a row, less its time, for each process and GPU.
+
+        `unnamed` has the GPUs with work that the driver puts down to none of their processes.
+        """
         on_gpu = {pid for r in readings.values() for pid in r.process_memory_mib or ()}
         if self._version != owners.version or self._totals.process_limit_reached:
             self._choose(owners, on_gpu)
@@ -65,7 +72,8 @@ class JobProcesses:
             self.busiest_cpu_pct = max(self.busiest_cpu_pct, cpu_pct or 0)
             row = f"{followed.head},{'' if cpu_pct is None else cpu_pct},{process.rss_mib}"
             if pid in on_gpu or process.gpu_memory_mib:
-                rows += [f"{row},{rest}" for rest in _on_gpus(process, readings) or [",,"]]
+                on_gpus = _on_gpus(process, readings, unnamed)
+                rows += [f"{row},{rest}" for rest in on_gpus or [",,"]]
             else:
                 rows.append(f"{row},,,")
         if len(self._totals.processes) > self._claim.site.max_processes:
@@ -139,18 +147,24 @@ class JobProcesses:
                 followed.totals = None
 
 
-def _on_gpus(process: ProcessTotals, readings: Mapping[str, Reading]) -> list[str]:
+def _on_gpus(
+    process: ProcessTotals, readings: Mapping[str, Reading], unnamed: Collection[str]
+) -> list[str]:
     """Add to the process's GPU totals, and return its rows' last three cells."""
-    pid, cells, utils = process.pid, [], []
+    pid, cells, utils, asked = process.pid, [], [], False
     process.gpu_memory_mib = held = {}
     for uuid, reading in readings.items():
         if not reading.process_memory_mib or pid not in reading.process_memory_mib:
             continue
         memory = held[uuid] = reading.process_memory_mib[pid]
         util: float | str = ""
-        if reading.process_util_pct is not None:  # it leaves out the idle ones
-            utils.append(reading.process_util_pct.get(pid, 0))
-            util = utils[-1]
+        named = reading.process_util_pct  # It leaves out the idle ones.
+        if named is not None and (named.get(pid) or uuid not in unnamed):
+            utils.append(util := named.get(pid, 0))
+            process.gpu_util_missed &= not any(named.values())
+        elif uuid in unnamed:
+            process.gpu_util_missed, process.gpu_util_pct = True, None
+        asked |= reading.process_util_asked
         if uuid not in process.gpus:
             process.gpus.append(uuid)
         cells.append(f"{uuid},{'' if memory is None else memory},{util}")
@@ -160,5 +174,6 @@ def _on_gpus(process: ProcessTotals, readings: Mapping[str, Reading]) -> list[st
         process.gpu_util_pct = sum(utils) / len(utils)
         since_s = process.first_s if process.gpu_util_s is None else process.gpu_util_s
         process.gpu_util.add(process.gpu_util_pct, max(0.01, process.last_s - since_s))
+    if asked:
         process.gpu_util_s = process.last_s
     return cells

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from typing import Protocol
 
 from gpuhooks.hardware.backend import Backend, Health, Telemetry
+from gpuhooks.hardware.errors import Lost
 from gpuhooks.hardware.readings import Reading
+from gpuhooks.system.data import dataclass
+from gpuhooks.system.deadline import TimedOut
 from gpuhooks.system.errors import Failure
 
 _COUNTERS = 60  # ticks. After a failed read, as at a reload, they are read at once
@@ -27,29 +31,66 @@ class Every:
         return True
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What the jobs on a GPU need of its readings."""
+
+    gpm: bool = False
+    cuts: bool = False  # they share it
+    counter: bool = False  # one of them has no reading of it yet
+    slices: tuple[str, ...] = ()
+
+
+class NoReading(Reading):
+    """The driver failed, or with no `error` is late. Only a lost GPU is a fault at once."""
+
+    def __init__(self, error: Failure | None = None) -> None:
+        super().__init__({})
+        self.error = None if error is None or isinstance(error, TimedOut) else str(error)
+        self.errors = (str(error),) if isinstance(error, Lost) else ()
+
+
+class Source(Protocol):
+    """A GPU's `Reader`, in this process or another. Each method may raise Failure, or hang."""
+
+    def prepare(self, now: float, needs: Needs) -> None:
+        """Open the GPU, so that the next reading is quick and whole."""
+
+    def read(self, now: float, needs: Needs) -> Reading: ...
+
+    def news(self, now: float, cut: bool) -> Reading:
+        """Its faults so far, if it is open, and with `cut` what shares need."""
+
+    def close(self) -> None: ...
+
+
 class Reader:
-    def __init__(self, backend: Backend, uuid: str) -> None:
+    def __init__(self, backend: Backend, uuid: str, index: int | None) -> None:
+        backend.expect(uuid, index)
         self._backend, self._uuid = backend, uuid
         self._open: tuple[Telemetry, Health] | None = None
         self._counters, self._lists, self._faults = Every(_COUNTERS), Every(30), Every(5)
         self._pids: Collection[int] = ()
+        self._slices: tuple[str, ...] = ()
+        self._limit_w: float | None = None
         self._util_at = self._changed_at = -math.inf
-        # Set from outside.
-        self.shared, self.gpm = False, False
-        self.new_slices: list[str] = []
 
-    def read(self, now: float) -> Reading:
+    def prepare(self, now: float, needs: Needs) -> None:
+        telemetry, _ = self._opened()
+        telemetry.allow_gpm(needs.gpm)
+        self._pids = telemetry.read(now).process_memory_mib or ()
+
+    def read(self, now: float, needs: Needs) -> Reading:
         telemetry, health = self._opened()
-        telemetry.allow_gpm(self.gpm)
-        if self.new_slices:
-            wanted, self.new_slices = self.new_slices, []
-            telemetry.find_slices(wanted)
+        telemetry.allow_gpm(needs.gpm)
+        if needs.slices != self._slices:
+            self._slices = needs.slices
+            telemetry.find_slices(needs.slices)
         try:
             reading = telemetry.read(now, relist=self._lists.due(now))
         except Failure as error:
-            # Why a GPU fell off the bus is in its last event.
-            reading = Reading({})
-            reading.errors, reading.xids = (str(error),), health.new_xids()
+            reading = NoReading(error)
+            reading.xids = health.new_xids()  # Why a GPU fell off the bus is in its last event.
             self.close()
             self._backend.forget(self._uuid)
             return reading
@@ -59,23 +100,29 @@ class Reader:
         # Often at first, so that a short process gets a figure too. Long windows are more exact.
         window_over = now - self._util_at >= min(_WINDOW_S - 0.05, (now - self._changed_at) / 2)
         counters = self._counters.due(now)
-        if self.shared:
+        if needs.cuts:
             counters = reading.is_cut = window_over
-        if counters:
+        if faults := self._faults.due(now):
+            telemetry.add_enforced_limit(reading)
+            # With them comes the limit that is set, which tells whether the job's has drifted.
+            counters |= reading.enforced_limit_w != self._limit_w
+            self._limit_w = reading.enforced_limit_w
+        if counters or needs.counter:
             telemetry.add_counters(reading)
         if window_over:
             self._util_at = now
-            if self._pids or (self.shared and before):
+            if self._pids or (needs.cuts and before):
                 telemetry.add_process_util(reading)
         # The driver queues them. A process that has gone may have died of one.
-        if self._faults.due(now) or reading.errors or changed:
+        if faults or reading.lost or changed:
             reading.xids, reading.ecc_errors = health.new_xids(), health.new_ecc_errors()
         return reading
 
     def news(self, now: float, cut: bool) -> Reading:
-        """For when a job comes or goes: faults so far, and with `cut` what shares need."""
-        telemetry, health = self._opened()
         reading = Reading({})
+        if not (cut or self._open):
+            return reading
+        telemetry, health = self._opened()
         if cut:
             reading.is_cut, self._util_at = True, now
             telemetry.add_counters(reading)

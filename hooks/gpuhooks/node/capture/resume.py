@@ -6,7 +6,7 @@ Rows reach the disk at once, and the totals only every few seconds.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from gpuhooks.hardware.readings import Reading, Values
 from gpuhooks.node.capture import tally
@@ -15,11 +15,12 @@ from gpuhooks.records import rows
 from gpuhooks.records.totals import Totals
 
 _TAIL_BYTES = 2**20  # more than the rows between two saves
+Row = tuple[float, str, Values]  # the time, the GPU and the rest
 
 
-def catch_up(record: str, totals: Totals, job_gpus: Mapping[str, JobGpu]) -> None:
+def catch_up(last: Iterable[Row], totals: Totals, job_gpus: Mapping[str, JobGpu]) -> None:
     """On a shared GPU the rows don't say which part was this job's, so there a gap stays."""
-    for elapsed_s, uuid, values in _last_rows(os.path.join(record, rows.SAMPLES)):
+    for elapsed_s, uuid, values in last:
         job_gpu = job_gpus.get(uuid)
         if job_gpu is None or elapsed_s <= job_gpu.seen.last_s:
             continue
@@ -28,15 +29,20 @@ def catch_up(record: str, totals: Totals, job_gpus: Mapping[str, JobGpu]) -> Non
             continue
         counter_mj, reading = values.pop("energy_mj"), Reading(values)
         reading.energy_mj = None if counter_mj is None else int(counter_mj)
-        tally.add_reading(seen, gpu, reading, elapsed_s, job_gpu.summary.interval_s, share=None)
+        # A row does not say whose the memory was.
+        held_mib = min(values["memory_used_mib"] or 0, seen.held_mib.peak or 0)
+        interval_s = job_gpu.summary.interval_s
+        tally.add_reading(seen, gpu, reading, elapsed_s, interval_s, None, held_mib=held_mib)
         job_gpu.ticks.append((elapsed_s, values))
         totals.elapsed_s = max(totals.elapsed_s, elapsed_s)
 
 
-def _last_rows(path: str) -> Iterator[tuple[float, str, Values]]:
+def last_rows(record: str) -> Iterator[Row]:
     try:
-        with open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+        with open(os.path.join(record, rows.SAMPLES), "rb") as file:
+            if (status := os.fstat(file.fileno())).st_uid != os.geteuid():
+                return  # On a spool with no ACLs, the job's user owns the rows and can edit them.
+            file.seek(max(0, status.st_size - _TAIL_BYTES))
             lines = os.fsdecode(file.read(_TAIL_BYTES)).split("\n")[1:-1]
     except OSError:  # a new job has no rows, and those that can't be read stay a gap
         return

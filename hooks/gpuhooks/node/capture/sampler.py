@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.vendors import open_backend
-from gpuhooks.node.capture import service
+from gpuhooks.node.capture import mps_servers, service
 from gpuhooks.node.capture.job import JobCapture
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
-from gpuhooks.node.capture.reader import Every
+from gpuhooks.node.capture.reader import Every, NoReading
 from gpuhooks.node.capture.sampled_gpu import SampledGpu
+from gpuhooks.node.capture.spool import Spool
 from gpuhooks.node.capture.threads import ReaderThreads
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claim, Claims, split_id
@@ -26,7 +27,7 @@ from gpuhooks.node.logs import Log, crashes
 from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
-from gpuhooks.system.deadline import Deadline, TimedOut, boot_time
+from gpuhooks.system.deadline import Call, Deadline, TimedOut, boot_time
 from gpuhooks.system.errors import EXPECTED, Failure
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
 _CHORES_EVERY_S = 1.0
 _WAIT_FOR_SLOW_S = 2.0
 _WAIT_FOR_NEWS_S = 0.5  # an Epilog is waiting too
+_WAIT_FOR_LOG_S = 1.0
+# An ended job's GPU is let go once the Epilogs, which need the driver more, are done.
+_LET_GO_SOONEST_S, _LET_GO_LATEST_S, _LET_GO_AGAIN_S = 1.0, 5.0, 60.0
 _FIRST_ARCHIVE_S, _ARCHIVE_EVERY_S = 10.0, 300.0
 
 
@@ -46,7 +50,9 @@ class Sampler:
         self._jobs: dict[str, JobCapture] = {}
         self._sampled: dict[str, SampledGpu] = {}
         self._runners: dict[int, str] = {}
-        self._owners = Owners()
+        self._owners, self._spool = Owners(), Spool()
+        self._letting_go: Call[None] | None = None
+        self._let_go_at = math.inf
         self._threads: ReaderThreads | None = None
         self._site: Site | None = None  # that of the latest job
         self._waiting: set[str] = set()  # claims that could not be taken up, and are tried again
@@ -85,11 +91,18 @@ class Sampler:
     def _complain(self, claim: Claim, step: str, error: Exception) -> None:
         if (claim.id, step) not in self._complaints:
             self._complaints.add((claim.id, step))
-            self._log().bind(job=claim.job.id).error("capture_failed", step=step, error=str(error))
+            self._warn("capture_failed", job=claim.job.id, step=step, error=str(error))
+
+    def _warn(self, event: str, **facts: str) -> None:
+        """The log may be on the very disk that hangs."""
+        Call(lambda: self._log().error(event, **facts)).done(Deadline(_WAIT_FOR_LOG_S))
+
+    def _has_work(self) -> bool:
+        return bool(self._jobs or self._waiting or self._spool.is_behind)
 
     def _leave_if_idle(self, lock: int, fifo: int) -> bool:
         self.follow_claims(boot_time())
-        if self._jobs or self._waiting:
+        if self._has_work():
             return False
         # Under the claims lock, so that a Prolog finds either a sampler that will see its claim,
         # or none.
@@ -102,19 +115,41 @@ class Sampler:
 
     def _sample_until_poked(self, fifo: int) -> None:
         while self.step(boot_time()):
+            self._let_go_of_gpus(boot_time())
             wake_at = min([self._chores_at, *[job.due for job in self._jobs.values()]])
             if select.select([fifo], [], [], max(0, wake_at - boot_time()))[0]:
                 os.read(fifo, 2**16)
                 return
+
+    def _let_go_of_gpus(self, now: float) -> None:
+        """A GPU can't be reset while we have it open."""
+        threads = self._threads
+        if not threads or (self._letting_go and not self._letting_go.done()):
+            return
+        if not threads.holds_too_many():
+            self._let_go_at = math.inf
+        elif now < self._let_go_at:
+            if self._let_go_at == math.inf:
+                self._let_go_at = now + _LET_GO_SOONEST_S
+        elif now >= self._let_go_at + _LET_GO_LATEST_S or not self._claims.ended_ids():
+            self._let_go_at = math.inf
+            self._letting_go = Call(lambda: self._let_go(threads))
+
+    def _let_go(self, threads: ReaderThreads) -> None:
+        try:
+            threads.let_go(self._layout)
+        except EXPECTED as error:
+            self._let_go_at = boot_time() + _LET_GO_AGAIN_S
+            self._warn("gpu_kept_open", error=str(error))
 
     def follow_claims(self, now: float) -> None:
         live = self._claims.live()
         ended = [
             self._jobs.pop(name) for name in list(self._jobs) if not self._claims.is_live(name)
         ]
-        for job in self._jobs.values():
-            job.follow_timelines()
-            job.follow_slurm_facts()
+        by_id = {claim.id: claim for claim in live}
+        for name, job in self._jobs.items():
+            job.follow(by_id.get(name))
         new = [claim for claim in live if claim.sampled and claim.id not in self._jobs]
         self._waiting = {claim.id for claim in new if not self._take_up(claim, now)}
         if self._threads:
@@ -122,8 +157,9 @@ class Sampler:
         for job in ended:
             job.close()
             del self._last_sign_of_life[job.claim.id]
+        self._spool.flush()
         kept = {"", *self._jobs, *self._waiting}
-        self._complaints = {pair for pair in self._complaints if pair[0] in kept}
+        self._complaints -= {pair for pair in self._complaints.copy() if pair[0] not in kept}
         jobs = [job.claim.job for job in self._jobs.values()]
         self._runners = {job.runner_pid: job.id for job in jobs if job.runner_pid}
         self._publish([job.claim.site for job in (*self._jobs.values(), *ended)], soon=True)
@@ -134,7 +170,9 @@ class Sampler:
         try:
             if (draft := self._claims.drafts.load(claim.id)) is None:
                 raise Failure("the draft of its record is torn")
-            self._jobs[claim.id] = JobCapture(self._claims, claim, draft, self._complain)
+            self._jobs[claim.id] = JobCapture(
+                self._claims, claim, draft, self._spool, self._complain
+            )
         except EXPECTED as error:
             if self._claims.is_live(claim.id):  # else it has only just ended
                 self._complain(claim, "take it up", error)
@@ -150,7 +188,8 @@ class Sampler:
             for uuid, job_gpu in job.job_gpus.items():
                 job_gpus.setdefault(uuid, []).append(job_gpu)
                 if uuid not in self._sampled:
-                    self._sampled[uuid] = SampledGpu(uuid, threads.reader(uuid), now)
+                    threads.watch(uuid, job_gpu.gpu.nvml_index)
+                    self._sampled[uuid] = SampledGpu(uuid, now, self._is_mps_server)
         changed = {u: gpu for u, gpu in self._sampled.items() if gpu.job_gpus != job_gpus[u]}
         cuts = {uuid: gpu.wants_cut(job_gpus[uuid]) for uuid, gpu in changed.items()}
         asked = {uuid: cut for uuid, cut in cuts.items() if cut or changed[uuid].job_gpus}
@@ -158,22 +197,27 @@ class Sampler:
         for uuid, gpu in changed.items():
             if uuid in news:
                 gpu.take(news[uuid], now, self._owners)
-            gpu.regroup(job_gpus[uuid], news.get(uuid))
+            gpu.regroup(job_gpus[uuid], news.get(uuid), now)
         self._sampled = {uuid: gpu for uuid, gpu in self._sampled.items() if gpu.job_gpus}
         for uuid, gpu in self._sampled.items():
             gpu.claims = [c for c in live if (its := c.gpu(uuid)) and not its.passive]
         threads.keep_only(self._sampled)
 
+    def _is_mps_server(self, pid: int) -> bool:
+        simulated = bool(self._site and self._site.simulation)
+        return mps_servers.is_server(pid, [self._layout], simulated=simulated)
+
     def step(self, now: float) -> bool:
         """Do what is due. Return False if the claims need another look."""
         live = self._tick(now)
+        self._spool.flush()
         if now >= self._chores_at:
             self._do_chores(now)
             if self._waiting:
                 return False
             if not all(name in live or self._claims.is_live(name) for name in self._jobs):
                 return False  # its Epilog was killed
-        return bool(self._jobs or self._waiting)
+        return self._has_work()
 
     def _tick(self, now: float) -> set[str]:
         """Return the claims that were sampled."""
@@ -181,9 +225,8 @@ class Sampler:
         if not due or not self._threads:
             return set()
         began, unix_time = time.monotonic(), f"{time.time():.3f}"
-        results = self._threads.read(
-            {u: 0 for job in due for u in job.job_gpus}, now, Deadline(1.0)
-        )
+        needs = {uuid: self._sampled[uuid].needs for job in due for uuid in job.job_gpus}
+        results = self._threads.read(needs, now, Deadline(1.0))
         on_gpus: set[int] = set()
         for reading in results.values():
             for part in (reading, *[of_slice for _, of_slice in reading.slices]):
@@ -192,7 +235,7 @@ class Sampler:
         for uuid, reading in results.items():
             self._sampled[uuid].take(reading, now, self._owners)
         readings = {uuid: reading for uuid, reading in results.items() if reading.values}
-        answered = {uuid for uuid, reading in results.items() if reading.values or reading.errors}
+        answered = {uuid for uuid, r in results.items() if r.values or isinstance(r, NoReading)}
         later, live = now + time.monotonic() - began, set[str]()
         for job in due:
             if job.interval_s > _WAIT_FOR_SLOW_S and not answered.issuperset(job.job_gpus):
@@ -205,6 +248,8 @@ class Sampler:
                 live.add(job.claim.id)
                 if job.sample(now, unix_time, readings, self._sampled, self._owners):
                     self._last_sign_of_life[job.claim.id] = now
+                if job.awaits_a_gpu:
+                    job.due = min(job.due, later + _CHORES_EVERY_S)
         return live
 
     def _do_chores(self, now: float) -> None:
@@ -223,6 +268,7 @@ class Sampler:
             elif now - self._last_sign_of_life[name] > site.orphan_check_s + job.interval_s:
                 self._last_sign_of_life[name], repair = now, True
             if (stage := job.new_idle_stage()) is not None:
+                self._spool.flush()
                 if stage:
                     self._start_helper("idle", name)
                 if job.summary.node_count > 1:
@@ -232,6 +278,9 @@ class Sampler:
                 often = now < self._archive_often_until
                 self._archive_at = now + (_FIRST_ARCHIVE_S if often else _ARCHIVE_EVERY_S)
                 self._start_helper(ROLE, Request(site, copy_running=True).argument())
+        self._spool.flush()
+        if self._threads:
+            self._threads.keep_only(self._sampled)  # one that was stuck may have come back
         if repair or (self._mps_check.due(now) and daemons.has_died(self._layout)):
             self._start_helper("recover")
         self._publish([job.claim.site for job in self._jobs.values()], soon=False)

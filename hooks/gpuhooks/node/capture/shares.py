@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.job_gpu import JobGpu
+from gpuhooks.records import counter
 from gpuhooks.records.totals import Share
 
 
@@ -48,12 +49,13 @@ class Meter:
             self._active_j += above_j if busy else 0
             self._knows_work |= busy is not None
 
-    def cut(self, counter_mj: int | None, use: Use) -> None:
+    def cut(self, counter_mj: int | None, use: Use, now: float) -> None:
         """Hand out what was drawn since the last cut."""
         joules, before = self._integrated_j, self._counter_mj
         stands_still = counter_mj == before and self._seconds > 1
+        is_wrong = any(_is_wrong(job_gpu, counter_mj, now) for job_gpu in self.members)
         if counter_mj is not None and before is not None and counter_mj >= before:
-            joules = joules if stands_still else (counter_mj - before) / 1000
+            joules = joules if stands_still or is_wrong else (counter_mj - before) / 1000
         parts = self._parts(use)
         grants = _fractions({job_gpu: job_gpu.grant for job_gpu in self.members})
         own = sum(by_use + by_grant for by_use, by_grant in parts[0].values())
@@ -64,7 +66,7 @@ class Meter:
             share.by_grant_j += joules * by_grant
             share.unattributed_j += joules * parts[1] * grants[job_gpu]
             share.idle_j += joules * max(0, 1 - own - parts[1]) * grants[job_gpu]
-            share.until_j = _drawn_j(job_gpu, counter_mj)
+            share.until_j = _drawn_j(job_gpu, counter_mj, now)
         self._counter_mj = counter_mj
         self._begin()
 
@@ -93,12 +95,12 @@ class Meter:
         }
         return parts, active * (use.foreign + (0 if grants else unsplit)) / total
 
-    def regroup(self, job_gpus: Sequence[JobGpu], reading: Reading | None) -> None:
+    def regroup(self, job_gpus: Sequence[JobGpu], reading: Reading | None, now: float) -> None:
         """The jobs on the GPU are now these. If it was shared, a cut has just been made."""
         counter_mj = self._counter_mj if self.members else _cut_for(job_gpus, reading)
         for job_gpu in job_gpus:
             if job_gpu not in self.members and (is_shared(job_gpus) or was_shared(job_gpu)):
-                self._admit(job_gpu, counter_mj)
+                self._admit(job_gpu, counter_mj, now)
         # The last to leave also has the moment until its Epilog reads the counter.
         staying = list(job_gpus) or self.members[-1:]
         grants = _fractions({job_gpu: job_gpu.grant for job_gpu in staying})
@@ -114,9 +116,9 @@ class Meter:
             self._begin()
         self.members = list(job_gpus) if is_shared(job_gpus) else []
 
-    def _admit(self, job_gpu: JobGpu, counter_mj: int | None) -> None:
+    def _admit(self, job_gpu: JobGpu, counter_mj: int | None, now: float) -> None:
         """Bring a job up to the cut. What came before is its own if it had the GPU to itself."""
-        gpu, drawn_j = job_gpu.gpu, _drawn_j(job_gpu, counter_mj)
+        gpu, drawn_j = job_gpu.gpu, _drawn_j(job_gpu, counter_mj, now)
         if (share := job_gpu.seen.share) is None:
             share = job_gpu.seen.share = Share()
             if gpu.jobs_at_start == 1 and not self.members:
@@ -141,20 +143,30 @@ def _cut_for(job_gpus: Sequence[JobGpu], reading: Reading | None) -> int | None:
         return reading.energy_mj
     return max(
         (
-            job_gpu.gpu.energy_start_mj + round(1000 * (job_gpu.seen.share or Share()).until_j)
+            start_mj + round(1000 * (job_gpu.seen.share or Share()).until_j)
             for job_gpu in job_gpus
-            if job_gpu.gpu.energy_start_mj is not None
+            if (start_mj := counter.start(job_gpu.gpu, job_gpu.seen)[0]) is not None
         ),
         default=None,
     )
 
 
-def _drawn_j(job_gpu: JobGpu, counter_mj: int | None) -> float:
+def _drawn_j(job_gpu: JobGpu, counter_mj: int | None, now: float) -> float:
     """By the whole GPU since this job began. A cut can be from just before that."""
-    start_mj, seen = job_gpu.gpu.energy_start_mj, job_gpu.seen
-    if counter_mj is None or start_mj is None or seen.counter_resets:
+    seen, (start_mj, _) = job_gpu.seen, counter.start(job_gpu.gpu, job_gpu.seen)
+    if counter_mj is None or start_mj is None or _is_wrong(job_gpu, counter_mj, now):
         return seen.integrated_j
     return (counter_mj - start_mj) / 1000
+
+
+def _is_wrong(job_gpu: JobGpu, counter_mj: int | None, now: float) -> bool:
+    seen, summary = job_gpu.seen, job_gpu.summary
+    if counter_mj is None:
+        return False
+    at_s = now - summary.started_boot_s
+    problem = counter.problem(job_gpu.gpu, seen, summary.interval_s, counter_mj, at_s)
+    # This reading may be an old one. Those of the samples say whether it has really gone back.
+    return bool(seen.counter_resets) or problem not in (None, counter.WENT_BACKWARDS)
 
 
 def _fractions(weights: Mapping[JobGpu, float]) -> dict[JobGpu, float]:

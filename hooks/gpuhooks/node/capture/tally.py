@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuhooks.hardware.readings import Reading, Reason, Values
-from gpuhooks.records.summary import JOB, GpuRecord, InForce
-from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Series, Stat, gap_limit_s
+from gpuhooks.records import counter
+from gpuhooks.records.summary import GpuRecord
+from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Limit, Series, Stat, gap_limit_s
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
@@ -16,8 +17,7 @@ _DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
 _WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
 VIDEO_ENGINES = ("enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
 _ENGINES = ("mem_util_pct", *VIDEO_ENGINES)
-_CLOCK_TOLERANCE_MHZ = 15
-_MAX_ERRORS = 5
+_MAX_LIMITS = 32
 _LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
 _PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
 
@@ -46,34 +46,39 @@ def add_reading(
     share: Part | None,
     busy: bool | None = None,
     cpu_pct: float = 0,
-    others_mib: int = 0,
+    held_mib: float | None = None,
 ) -> float:
     """Add all but what `add_values` does. Return the seconds that it stands for.
 
-    `cpu_pct` is that of the job's busiest process, and `others_mib` what foreign processes hold.
+    `cpu_pct` is that of the job's busiest process, and `held_mib` what all its processes hold.
     """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
     if step_s > gap_limit_s(interval_s):
         totals.gap_s += step_s
         totals.quiet_from_s = totals.quiet.seconds  # it may have worked meanwhile
         step_s, totals.last_power_w = 0, None
-    power_w = values.get("power_w")
-    if power_w is not None and totals.last_power_w is not None:
-        totals.integrated_j += (power_w + totals.last_power_w) / 2 * step_s
-        totals.integrated_s += step_s
+    if (power_w := values.get("power_w")) is not None:
+        totals.least_power_w = min(power_w, totals.least_power_w or power_w)
+        if totals.last_power_w is not None:
+            totals.integrated_j += (power_w + totals.last_power_w) / 2 * step_s
+            totals.integrated_s += step_s
+    if reading.module_power_w is not None:
+        totals.module_power_w.add(reading.module_power_w)
+    if not totals.samples:
+        totals.first_s = elapsed_s
     totals.samples += 1
-    totals.last_s, totals.last_power_w, totals.failing = elapsed_s, power_w, False
+    totals.last_s, totals.last_power_w = elapsed_s, power_w
+    totals.failing, totals.last_error = False, None
     totals.part.add(1 / share.jobs if share else 1)
     if reading.energy_mj is not None:
-        before = gpu.energy_start_mj if totals.counter_mj is None else totals.counter_mj
-        totals.counter_resets += before is not None and reading.energy_mj < before
-        totals.counter_mj, totals.integrated_j_at_counter = reading.energy_mj, totals.integrated_j
+        _add_counter(totals, gpu, reading.energy_mj, elapsed_s)
 
     worked = share.worked if share else busy or is_busy(values)
     # What a shared GPU draws is not this job's waste.
     joules = 0 if share else (power_w or 0) * step_s
     if worked is False:
-        _add_quiet(totals, int(values.get("memory_used_mib") or 0) - others_mib, step_s, joules)
+        held_mib = values.get("memory_used_mib") if held_mib is None else held_mib
+        _add_quiet(totals, int(held_mib or 0), step_s, joules)
     else:
         _add_work(totals, values, step_s, joules)
     totals.measured_s += 0 if worked is None else step_s
@@ -88,10 +93,24 @@ def add_reading(
             totals.cpu_bound.add(step_s, joules)
     if reasons := reading.reasons:
         _count(totals.throttled, [why.value for why in reasons if why is not Reason.IDLE])
-    # A sharer's settings lapse a moment before the timeline says so.
-    if gpu.timeline and not share:
-        _count(totals.drifted, _drifted(gpu.timeline[-1], reading))
     return step_s
+
+
+def _add_counter(totals: GpuTotals, gpu: GpuRecord, counter_mj: int, elapsed_s: float) -> None:
+    totals.counter_resets += counter.went_backwards(gpu, totals, counter_mj)
+    totals.counter_leaps += counter.leapt(gpu, totals, counter_mj, elapsed_s)
+    if counter.start(gpu, totals)[0] is None:
+        totals.counter_start_mj = counter_mj - round(1000 * totals.integrated_j)
+    totals.counter_mj, totals.counter_s = counter_mj, elapsed_s
+    totals.integrated_j_at_counter = totals.integrated_j
+
+
+def add_limit(totals: GpuTotals, watts: float) -> None:
+    """Of a limit that never rests, the first changes are kept, the lowest and the latest."""
+    limits = totals.limits
+    if len(limits) >= _MAX_LIMITS:
+        limits.remove(max(limits[-2:], key=lambda limit: limit.power_w))
+    limits.append(Limit(totals.last_s, watts))
 
 
 def add_values(totals: GpuTotals, ticks: Sequence[tuple[float, Values]], interval_s: float) -> None:
@@ -116,6 +135,7 @@ def add_values(totals: GpuTotals, ticks: Sequence[tuple[float, Values]], interva
 def _add_quiet(totals: GpuTotals, memory_mib: int, step_s: float, joules: float) -> None:
     quiet = totals.quiet
     totals.wasted_s += step_s
+    totals.held_mib.add(memory_mib)
     (quiet.holding if memory_mib >= HOLDING_MIB else quiet.idle).add(step_s, joules)
     quiet.memory_peak_mib = max(quiet.memory_peak_mib, memory_mib)
 
@@ -129,29 +149,6 @@ def _add_work(totals: GpuTotals, values: Values, step_s: float, joules: float) -
         totals.shallow.add(step_s, joules)
 
 
-def add_error(totals: GpuTotals, error: str) -> None:
-    if error not in totals.errors and len(totals.errors) < _MAX_ERRORS:
-        totals.errors.append(error)
-
-
 def _count(counts: dict[str, int], names: list[str]) -> None:
     for name in names:
         counts[name] = counts.get(name, 0) + 1
-
-
-def _drifted(in_force: InForce, reading: Reading) -> list[str]:
-    """The job's own settings that the GPU does not show. A lock's only witness is the clock."""
-    drifted = []
-    for name, column, lowest, highest in (
-        ("clock", "sm_clock_mhz", in_force.clock_min_mhz, in_force.clock_mhz),
-        ("mem_clock", "mem_clock_mhz", in_force.mem_clock_min_mhz, in_force.mem_clock_mhz),
-    ):
-        if lowest is None or highest is None or (mhz := reading.values.get(column)) is None:
-            continue
-        too_low = mhz < lowest - _CLOCK_TOLERANCE_MHZ and not reading.reasons
-        if too_low or mhz > highest + _CLOCK_TOLERANCE_MHZ:
-            drifted.append(name)
-    limit_w, wanted_w = reading.power_limit_w, in_force.power_w
-    if limit_w is not None and wanted_w is not None and abs(limit_w - wanted_w) > 0.5:
-        drifted.append("power")
-    return [name for name in drifted if in_force.sources.get(name) == JOB]

@@ -12,9 +12,9 @@ from gpuhooks.node.control.claims import Claim, split_id
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records import store
 from gpuhooks.records.summary import Note, Summary
-from gpuhooks.slurm.membership import MPS_NAME, Snapshot
+from gpuhooks.slurm.membership import Snapshot
 from gpuhooks.system.data import dataclass
-from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for
+from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for, wait_for_most
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.proc import GONE, Stat, is_running
 from gpuhooks.system.text import printable
@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # an Epilog whose GPUs are idle must not pay for importing it
     import psutil
 
 _GRACE_S = 0.3  # for those that are on their way out already
+_DYING_S = 5.0  # The driver takes seconds to free a large process's memory.
+_SAMPLER_S, _SPOOL_S = 3.0, 1.0  # Healthy ones need milliseconds.
 _MAX_NAMED = 5
 
 _OnGpus = dict[int, dict[str, "int | None"]]  # MiB by PID and UUID
@@ -42,14 +44,14 @@ class _Leftover:
 
 def handle(worker: Worker, claim: Claim, draft: Summary, deadline: Deadline) -> None:
     """For a claim that its own Epilog has just ended. With idle GPUs it only asks the driver."""
-    if not (on_gpus := _on_gpus(worker, claim, deadline.part(0.5))):
+    if not (on_gpus := _on_gpus(worker, claim, deadline)):
         return
-    found = _of_job(worker, claim, on_gpus, deadline.part(0.5))
-    Deadline(min(_GRACE_S, deadline.left() / 4)).poll(lambda: not any(p.runs() for p in found))
+    found = _of_job(worker, claim, on_gpus, deadline)
+    deadline.within(_GRACE_S).poll(lambda: not any(p.runs() for p in found))
     if not (found := [leftover for leftover in found if leftover.runs()]):
         return
     if claim.policing.kill_leftovers:
-        _kill(found, deadline)
+        _kill(found, deadline.within(_DYING_S))
     worker.log.warning("leftovers", processes={str(p.process.pid): p.fate for p in found})
     if not any(note.kind == "leftover" for note in draft.notes):
         draft.notes.append(Note(time.time(), "leftover", _evidence(claim, found)))
@@ -61,15 +63,19 @@ def _on_gpus(worker: Worker, claim: Claim, deadline: Deadline) -> _OnGpus:
         return worker.backend.device(uuid).processes() or {}
 
     found: _OnGpus = {}
-    for uuid, call in calls_for(read, claim.recorded_gpus).items():
+    calls = calls_for(read, claim.recorded_gpus)
+    wait_for_most(calls.values(), deadline)
+    for uuid, call in calls.items():
         with contextlib.suppress(Failure):  # a failing GPU is reported by the steps around this
-            for pid, mib in call.result(deadline).items():
+            for pid, mib in call.result(Deadline(0)).items():
                 found.setdefault(pid, {})[uuid] = mib
     return found
 
 
 def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) -> list[_Leftover]:
     import psutil
+
+    from gpuhooks.node.capture.mps_servers import is_server
 
     job, born = claim.job, split_id(claim.id)[1]
     # A requeue reuses the id, and so the cgroup's name: only the time tells the attempts apart.
@@ -80,14 +86,17 @@ def _of_job(worker: Worker, claim: Claim, on_gpus: _OnGpus, deadline: Deadline) 
     @functools.cache
     def sampled() -> set[str]:
         """Slurm has lost track of these by now, but the sampler saw them in the job."""
-        worker.claims.wait_for_sampler(claim.id, deadline.part(0.7))
-        with contextlib.suppress(TimedOut):  # the GPUs are still to be put back
-            if totals := Call(lambda: store.load_totals(claim.record)).result(deadline):
+        worker.claims.wait_for_sampler(claim.id, deadline.within(_SAMPLER_S))
+        with contextlib.suppress(TimedOut):
+            reading = Call(lambda: store.load_totals(claim.record))
+            if totals := reading.result(deadline.within(_SPOOL_S)):
                 return set(totals.processes)
         return set()
 
     def is_ours(pid: int, stat: Stat) -> bool:
-        if stat.name == MPS_NAME or not born <= stat.start_ticks < next_born:
+        if not born <= stat.start_ticks < next_born:
+            return False
+        if is_server(pid, [worker.layout], simulated=bool(claim.site.simulation)):
             return False
         if owner := snapshot.owner(pid):
             return owner.is_job(job)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from statistics import fmean
 
+from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.job import build_report
 from gpuhooks.analysis.report.model import JobReport, Metric
 from gpuhooks.analysis.report.run import Run
@@ -16,7 +17,7 @@ from gpuhooks.records.totals import Stat
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.errors import InputError
 
-_SPOILING = ("fault", "foreign", "drift")
+_SPOILING = ("fault", "xid", "foreign", "drift")
 _CLOCK_SLACK_S = 600
 
 
@@ -69,7 +70,7 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     report = build_report(run, exact=phase is not None)
     found.nodes, found.node_count = report.nodes, len(run.nodes) + run.missing_count
     found.simulated = report.simulated
-    found.estimate = any(gpu.energy_scope == "share" for gpu in report.gpus)
+    found.estimate = any(gpu.energy_estimated for gpu in report.gpus)
     found.spoiled = list(_spoilers(trial, run, report))
     if phase is None:
         found.time_s, found.energy_j = report.duration_s, report.energy_j
@@ -123,10 +124,14 @@ def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
         yield f"missing node: no record from {', '.join(report.missing_nodes) or 'some node'}"
     elif not report.complete:
         yield "no Epilog saw its end"
-    elif report.energy_partial or report.energy_j is None:
+    elif report.energy_j is None or any(gpu.energy_j is None for gpu in report.gpus):
         yield "the energy of some GPU is unknown"
+    elif report.energy_partial:
+        yield "the energy of some GPU is known for only part of the time"
     for request in trial.point.requests():
         # In observe mode, or with gpu-optional, a job runs without its setting.
         settings = (gpu.settings.get(request.removeprefix("gpu-")) for gpu in report.gpus)
         if not all(setting and setting.applied for setting in settings):
             yield f"{request} was not applied"
+        elif request == "gpu-power" and (held := known(gpu.power_held_w for gpu in report.gpus)):
+            yield f"{request} was held down to {min(held):g} W"

@@ -158,5 +158,7 @@ def _gpu_rows(gpus: Sequence[GpuReport]) -> Rows:
             gpu.power_mean_w, gpu.power_peak_w, gpu.util_mean_pct, gpu.sm_active_mean_pct,
             gpu.sm_clock_mean_mhz, gpu.memory_peak_mib, gpu.temperature_peak_c,
         )  # fmt: skip
-        rows.append((gpu.place, gpu.uuid, energy, *map(whole, figures)))
+        rows.append(
+            (gpu.place, None if gpu.unidentified else gpu.uuid, energy, *map(whole, figures))
+        )
     return rows

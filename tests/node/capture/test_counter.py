@@ -1,0 +1,94 @@
+"""When the energy counter is believed, over jobs too long for the real clock."""
+
+import pytest
+
+from gpuhooks.analysis.report.findings import findings
+from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.records import faults
+from support.replay import Replay
+
+
+def play(replay, seconds, sampled_w, counted_w, **shown):
+    for _ in range(seconds):
+        more_mj = 1000 * (counted_w - sampled_w)
+        replay.show(watts=sampled_w, energy_mj=replay.counter_mj(0) + more_mj, **shown)
+        replay.run(1)
+
+
+def outcome(summary):
+    (gpu,) = summary.gpus
+    own = faults.of_gpu(summary, gpu, summary.totals.gpus[gpu.uuid])
+    assert len(own) == sum(found.kind == "fault" for found in findings([summary]))
+    return gpu.energy.method, round(gpu.energy.joules / summary.duration_s), len(own)
+
+
+@pytest.mark.parametrize(
+    ("model", "sampled_w", "counted_w", "expected"),
+    [
+        # Each sample falls on the peak, or in the trough, of a load with a period of 1 s.
+        ("v100", 300, 100, ("counter", 100, 0)),
+        ("a100", 60, 350, ("counter", 350, 0)),
+        ("a100", 125, 2, ("integrated", 125, 1)),
+        ("a100", 125, 1250, ("integrated", 125, 1)),
+        # An H100's samples are means, and miss nothing.
+        ("h100", 125, 135, ("counter", 135, 0)),
+        ("h100", 125, 62, ("integrated", 125, 1)),
+        ("h100", 125, 250, ("integrated", 125, 1)),
+    ],
+)
+def test_a_counter_is_doubted_only_where_the_samples_rule_it_out(
+    tmp_path, model, sampled_w, counted_w, expected
+):
+    with Replay(tmp_path, model) as replay:
+        claim = replay.start(7)
+        play(replay, 35, sampled_w, counted_w)
+        assert outcome(replay.end(claim)) == expected
+
+
+@pytest.mark.parametrize(("counted_w", "method"), [(400, "counter"), (1200, "integrated")])
+def test_a_modules_counter_is_held_against_the_modules_power(tmp_path, counted_w, method):
+    with Replay(tmp_path, "gh200") as replay:
+        claim = replay.start(7)
+        play(replay, 35, 125, counted_w, module_power_mw=400_000)
+        energy = replay.end(claim).gpus[0].energy
+    assert (energy.method, energy.covers) == (method, "module" if counted_w == 400 else "board")
+
+
+def test_a_leap_is_found_that_a_long_jobs_mean_would_hide(tmp_path):
+    with Replay(tmp_path, "a100") as replay:
+        replay.show(watts=100)
+        claim = replay.start(7, interval_s=60)
+        replay.run(1800, 60)
+        replay.show(watts=100, energy_mj=replay.counter_mj(0) + 100_000_000)
+        replay.run(1800, 60)
+        assert outcome(replay.end(claim)) == ("integrated", 100, 1)
+
+
+def test_the_shares_of_a_gpu_with_a_wrong_counter_add_up_to_its_samples(tmp_path):
+    with Replay(tmp_path) as replay:
+        claims = [replay.start(job) for job in (1, 2)]
+        pids = [pid for (pid,) in replay.pids.values()]
+        busy = {"util": 100, "memory": dict.fromkeys(pids, 500), "work": dict(zip(pids, (75, 25)))}
+        play(replay, 40, 400, 2, **busy)
+        energies = [replay.end(claim).gpus[0].energy for claim in claims]
+    assert [energy.method for energy in energies] == ["integrated"] * 2
+    assert [energy.joules for energy in energies] == pytest.approx([12000, 4000], abs=400)
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "is_fault"),
+    [(999, 20, False), (999, 70, True), (15, 2, True)],
+)
+def test_an_error_that_passes_is_a_fault_if_it_lasted_or_the_gpu_was_lost(
+    tmp_path, code, seconds, is_fault
+):
+    with Replay(tmp_path) as replay:
+        replay.show(watts=100)
+        claim = replay.start(7, interval_s=2)
+        replay.run(4, 2)
+        replay.sim.set_faults(Fault("nvml[DG]*", "error", code=code))
+        replay.run(seconds, 2)
+        replay.sim.set_faults()
+        replay.run(4, 2)
+        method, watts, count = outcome(replay.end(claim))
+    assert (method, watts, bool(count)) == ("counter", 100, is_fault)
