@@ -11,7 +11,7 @@ import pytest
 from gpuhooks.node.filing import archive_copy
 from gpuhooks.node.site import Site
 from support import mounts
-from support.records import write_record
+from support.records import tell, write_record
 from support.site import as_user, until
 
 pytestmark = pytest.mark.slow
@@ -93,7 +93,7 @@ def test_the_admin_group_reads_both_copies_and_an_open_folder_is_closed(node, ar
 
 def test_a_running_job_can_be_followed_from_the_archive(node, archive):
     node.prolog(7)
-    node.task_prolog(7, SLURM_ARRAY_JOB_ID=5, SLURM_ARRAY_TASK_ID=2)
+    tell(node.records(7)[0], name="train", array_job_id="5", array_task_id="2")
     until(lambda: list(archive.glob("*/7/*/summary.json")), "the sampler's first shipment")
     (login := node.folder / "login").mkdir()
     report = node.report("5_2", "--root", login)

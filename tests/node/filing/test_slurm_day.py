@@ -97,12 +97,14 @@ def jobs_that_are_interrupted(lab):
     for job in (requeued, victims[1]):
         (lab.work / f"{job}.go").touch()
         lab.until(lambda job=job: lab.slurm.job(job)["JobState"] == "PENDING", "the requeue")
-    lab.wait_for_samples(wide, ticks=30)
+    lab.wait_for_samples(wide, ticks=25)
+    # Slurm would wait two minutes. 22.05 runs this Prolog only on a node that has been quiet.
+    lab.slurm.run("scontrol", "update", f"JobId={requeued}", "StartTime=now", check=True)
+    lab.slurm.wait(requeued)
     lab.slurm.run("scontrol", "resume", wide, check=True)
     lab.slurm.run("scancel", pausing, victims[1], check=True)
-    lab.slurm.run("scontrol", "update", f"JobId={requeued}", "StartTime=now", check=True)
     lab.wait_for_samples(wide, ticks=5)
-    for job in (*shards, wide, requeued):
+    for job in (*shards, wide):
         lab.finish(job)
     return wide
 

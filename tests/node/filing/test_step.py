@@ -116,6 +116,7 @@ def test_a_filing_killed_at_any_step_loses_and_doubles_nothing(node, archive):
     node.configure(paths={"archive": str(archive)})
     node.add_to_module("node/lifecycle/last_steps.py", "_file = lambda *_: None")
     site = Site(str(node.spool), node.layout().default_log, str(archive))
+    site.slurm_conf = node.env["SLURM_CONF"]
     with ForkServer(node) as server:
         for step in itertools.count(1):
             run_job(node, step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from gpuhooks.node.control.claims import Claims
@@ -21,7 +21,7 @@ from gpuhooks.node.filing.sink import Sink, Undelivered
 from gpuhooks.node.logs import crashes, structured
 from gpuhooks.records import rows, slurm_facts, store
 from gpuhooks.records.summary import RUNNING
-from gpuhooks.system import files, schema
+from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.errors import EXPECTED, report_crash
 from gpuhooks.system.layout import Layout
@@ -40,13 +40,9 @@ class Filing:
     def run(self) -> None:
         """Return once the node's own disks have all. The lanes' processes go on from there."""
         crashes.send_to(self._log)
-        opened = Index(self._layout.open_records).entries()
-        closed = [c for c in opened if c in self._request.closed or not self._claims.is_live(c)]
-        with self._trying("ask Slurm about jobs"):
-            self._ask_slurm(opened, closed)
-        for claim_id in closed:
+        for claim_id, folder in self._ask_slurm().items():
             with self._trying("file a record", job=claim_id.rpartition(".")[0]):
-                self._take_in(claim_id, opened[claim_id])
+                self._take_in(claim_id, folder)
         lanes: dict[str, list[Sink]] = {}
         for sink in self._sinks:
             if sink.lane:
@@ -59,17 +55,28 @@ class Filing:
         # Last, since the metrics say what still waits, and their folder may hang too.
         self._deliver(ExportersSink(self._layout, self._request))
 
-    def _ask_slurm(self, opened: Mapping[str, str], closed: Collection[str]) -> None:
-        sink, awaited = asking.SlurmSink(self._layout, self._request, self._log), []
-        for claim_id, folder in opened.items():
-            if claim_id in closed or not os.path.exists(f"{folder}/{slurm_facts.FILE}"):
-                with contextlib.suppress(schema.Unreadable):  # taking it in will report that
-                    entry = sink.ask_about(claim_id, folder, store.load_summary(folder))
-                    awaited += [entry] if entry and claim_id in closed else []
-        self._start_lane(sink.lane, [sink])
+    def _ask_slurm(self) -> dict[str, str]:
+        """Return the records that are closed. One that closes meanwhile has a filing of its own."""
+        sink = asking.SlurmSink(self._layout, self._request, self._log)
+        closed, awaited = {}, []
+        for claim_id, folder in Index(self._layout.open_records).entries().items():
+            is_live = claim_id not in self._request.closed and self._claims.is_live(claim_id)
+            if is_live and os.path.exists(f"{folder}/{slurm_facts.FILE}"):
+                continue
+            with self._trying("file a record", job=claim_id.rpartition(".")[0]):
+                if is_live and not os.path.exists(f"{folder}/{store.SUMMARY}"):
+                    continue  # its Prolog is about to write it, or had no room
+                summary = store.load_summary(folder)
+                entry = sink.ask_about(claim_id, folder, summary)
+                if not is_live and summary.state != RUNNING:
+                    closed[claim_id] = folder
+                    awaited += [entry] if entry else []
+        with self._trying(sink.purpose):
+            self._start_lane(sink.lane, [sink])
         # Under RunInJob the Epilog waits for us, and its job can't end until it returns.
         if self._request.hook or self._request.retry_all:
             asking.wait_for(awaited)
+        return closed
 
     def _take_in(self, claim_id: str, folder: str) -> None:
         """Move a record from the open ones to the sinks' queues, if it is closed."""
