@@ -49,7 +49,7 @@ class Planner:
         if self._nothing_to_do:
             return Allocation([], [], ["gpuhooks is in off mode"]), False
         if self.search is None:
-            return _visible_gpus(self.hook.job, self.worker), False
+            return _visible_gpus(self.hook, self.worker), False
         allocation = self.search.allocation()
         if conf := self.search.conf:
             with contextlib.suppress(Failure):  # the mapping's doubts name what is wrong with it
@@ -133,8 +133,11 @@ def _whole_unless_mps(allocation: Allocation, job: Job, conf: SlurmConf) -> Allo
     return replace(allocation, slots=slots)
 
 
-def _visible_gpus(job: Job, worker: Worker) -> Allocation:
-    """For `gpuhooks run`: the GPUs named by index or by the start of a UUID, else all."""
+def _visible_gpus(hook: Hook, worker: Worker) -> Allocation:
+    """For `gpuhooks run`: the GPUs that --gpus names, else those that CUDA would show."""
+    from gpuhooks.hardware.visible_devices import VISIBLE, visible_uuids
+
+    job = hook.job
     inventory = worker.backend.inventory(worker.deadline)
     slots = [Slot(gpu.nvml_index, gpu, gpu.uuid) for gpu in inventory.gpus]
     if not slots:
@@ -147,8 +150,10 @@ def _visible_gpus(job: Job, worker: Worker) -> Allocation:
         for gpu in inventory.gpus
         for mig in gpu.mig_devices
     ]
-    chosen = []
-    for name in dict.fromkeys(name.strip() for name in job.cuda_visible_devices.split(",")):
+    chosen, names = [], job.cuda_visible_devices.split(",")
+    if VISIBLE in hook.env:
+        names = visible_uuids(hook.env, inventory, worker.site.simulation, worker.deadline)
+    for name in dict.fromkeys(name.strip() for name in names):
         named = [s for s in slots if name == str(s.position)]
         named += [s for s in slots + slices if s.uuid and name[3:] and s.uuid.startswith(name)]
         if len(named) != 1:
