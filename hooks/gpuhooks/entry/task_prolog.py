@@ -69,6 +69,10 @@ def read_verdicts(layout: Layout, job_id: str) -> list[Verdict]:
             v["state"] == "pending" and time.monotonic() < v["wait_until"] for v in verdicts
         ):
             return verdicts
+        for verdict in verdicts:
+            if verdict["state"] == "pending" and "CUDA_MPS_PIPE_DIRECTORY" in verdict["exports"]:
+                shm = posix.stat("/dev/shm")  # the worker waits to learn if it is the job's own
+                _leave_once(verdict, "shm", f"{shm.st_dev}:{shm.st_ino}")
         time.sleep(0.05)
 
 
@@ -167,6 +171,9 @@ def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
     names = env.get("CUDA_VISIBLE_DEVICES")
     if names is None:  # Flags=no_gpu_env, or a step with no GPU
         names = env.get("SLURM_STEP_GPUS" if in_step else "SLURM_JOB_GPUS", "")
+    if names and verdict.get("positions") and not all(d["file"] for d in verdict["numbering"]):
+        uuids = _by_pairs(verdict, names.split(","), env.get("SLURM_STEP_GPUS", "").split(","))
+        return [uuid for uuid in uuids if uuid in verdict["allocated"]]
     # Slurm numbers a task's devices from 0 among those that its cgroup lets it open. access()
     # asks the cgroup without waking the GPU.
     reachable = [
@@ -181,11 +188,24 @@ def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
     return [uuid for uuid in uuids if uuid in verdict["allocated"]]
 
 
-def _leave_once(verdict: Verdict, name: str) -> bool:
+def _by_pairs(verdict: Verdict, names: list[str], of_step: list[str]) -> list[str]:
+    """Where only the job's own devices are known, as on a dynamic node."""
+    own = {str(position): verdict["numbering"][position] for position in verdict["positions"]}
+    reachable = [d for d in own.values() if not d["file"] or posix.access(d["file"], posix.R_OK)]
+    if len(names) == len(reachable):  # its cgroup shows which it has, or it has them all
+        return [device["uuid"] for device in reachable]
+    if len(of_step) == len(names) and all(position in own for position in of_step):
+        names = of_step  # these never count from 0
+    return [own[name]["uuid"] if name in own else name for name in names]
+
+
+def _leave_once(verdict: Verdict, name: str, text: str = "") -> bool:
     """Whether no task on this node has left this file before."""
     try:
         flags = posix.O_WRONLY | posix.O_CREAT | posix.O_EXCL
-        posix.close(posix.open(f"{verdict['drop']}/{name}", flags, 0o600))
+        fd = posix.open(f"{verdict['drop']}/{name}", flags, 0o600)
+        posix.write(fd, text.encode())
+        posix.close(fd)
     except FileExistsError:
         return False
     except OSError:

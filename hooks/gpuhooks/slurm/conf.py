@@ -46,6 +46,12 @@ class SlurmConf:
         flags = (self.get("PrologFlags") or "").lower().split(",")
         return {flag.strip() for flag in flags} - {""}
 
+    @property
+    def namespace_plugin(self) -> str | None:
+        """The one that may give each job its own /dev/shm."""
+        named = self.get("NamespaceType") or self.get("JobContainerType") or ""
+        return named if named.lower().endswith(("tmpfs", "linux")) else None
+
     def node(self, name: str) -> dict[str, str] | None:
         """The node's pairs over those of NodeName=DEFAULT, by lower-case key. None: not listed."""
         defaults: dict[str, str] = {}

@@ -10,18 +10,13 @@ import os
 import re
 import subprocess
 
-from gpuhooks.slurm.conf import SlurmConf
+from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.proc import read_text
 
 SHM = "/dev/shm"
 _OPTIONS = {"mnt": "--mount", "pid": "--pid", "user": "--user"}
-
-
-def plugin(conf: SlurmConf) -> str | None:
-    named = conf.get("NamespaceType") or conf.get("JobContainerType") or ""
-    return named if named.lower().endswith(("tmpfs", "linux")) else None
 
 
 def way_in(job: Job) -> list[str]:
@@ -31,12 +26,17 @@ def way_in(job: Job) -> list[str]:
     for kind, path, base in re.findall(pattern, read_text(os.getpid(), "mountinfo")):
         raw = os.fsencode(path).decode("unicode_escape").encode("latin-1")  # a blank is \040
         found.setdefault(base, {})[kind] = os.fsdecode(raw)
-    # Several slurmd on one host each need a BasePath of their own, which %n gives them.
-    ours = [base for base in found if len(found) == 1 or job.node in base.split("/")]
+    ours = [base for base in found if not _is_another_nodes(base, job)]
     if len(ours) != 1 or "mnt" not in (paths := found[ours[0]]):
         return []
     options = [f"{_OPTIONS[kind]}={path}" for kind, path in paths.items()]
     return ["nsenter", "--preserve-credentials", *options]
+
+
+def _is_another_nodes(base: str, job: Job) -> bool:
+    """Several slurmd on one host each need a BasePath of their own, which %n gives them."""
+    names = base.split("/")
+    return job.node not in names and any(hostlist.contains(job.nodelist or "", n) for n in names)
 
 
 def our_shm() -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from gpuhooks.admin.doctor import launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
+from gpuhooks.admin.doctor.mapping import check_mapping
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
@@ -25,11 +26,10 @@ from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.trust import Untrusted, check_trusted
-from gpuhooks.slurm import mapping
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import EXPECTED, Crashed, Failure, InputError
+from gpuhooks.system.errors import EXPECTED, Crashed, InputError
 from gpuhooks.system.layout import Layout
 
 _LOW_SPACE_BYTES = 64 * 2**20
@@ -59,7 +59,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += check_programs(conf, config, layout.node)
     inventory = _check_driver(site, results)
     if conf and inventory:
-        results += _check_mapping(slurm_conf, layout.node, inventory)
+        results += check_mapping(conf, layout.node, inventory)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)
@@ -137,23 +137,6 @@ def _inventory(site: Site) -> Inventory:
         if simulation and not os.path.exists(simulation.folder):
             simulation = replace(simulation, folder=spare)
         return open_backend(simulation).inventory(Deadline(site.deadline_s))
-
-
-def _check_mapping(slurm_conf: str, node: str, inventory: Inventory) -> Iterator[Result]:
-    fix = "make gres.conf and the node's Gres= agree with `gpuhooks devices`, then restart slurmd"
-    try:
-        slots = mapping.node_slots(slurm_conf, node, inventory)
-    except Failure as error:
-        yield Result(FAIL, "gres.conf", str(error), fix)
-        return
-    for slot in slots:
-        if slot.doubt:
-            yield Result(FAIL, "gres.conf", f"Slurm's GPU {slot.position}: {slot.doubt}", fix)
-        elif slot.gpu:
-            numbers = f"minor {slot.gpu.minor}, NVML index {slot.gpu.nvml_index}"
-            yield Result(OK, "gres.conf", f"Slurm's GPU {slot.position} is {slot.uuid} ({numbers})")
-    if not slots:
-        yield Result(FAIL, "gres.conf", f"Slurm gives {node} no GPUs", fix)
 
 
 def _check_folder(name: str, folder: str) -> Result:

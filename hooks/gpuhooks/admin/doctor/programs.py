@@ -12,7 +12,7 @@ from gpuhooks.admin.doctor.launchers import our_launchers
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
 from gpuhooks.hardware.mps import CONTROL
 from gpuhooks.policy.config import Config
-from gpuhooks.slurm import namespace, programs
+from gpuhooks.slurm import programs
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.system import files
 from gpuhooks.system.errors import Failure, InputError
@@ -88,7 +88,7 @@ def _check_mps(conf: SlurmConf, config: Config, node: str, path: str) -> Iterato
 
 
 def _check_namespace(conf: SlurmConf, config: Config, node: str) -> Iterator[Result]:
-    plugin = namespace.plugin(conf)
+    plugin = conf.namespace_plugin
     if plugin and config.mps.gres and config.may_enforce and _has_mps_gres(conf, node):
         message = f"if {plugin} gives jobs their own /dev/shm, those with gres/mps run without MPS"
         fix = "leave /dev/shm out of that plugin's folders on this node, or offer gres/shard"

@@ -34,6 +34,7 @@ class Verdict:
     notices: list[str] = field(default_factory=list)  # that every node of the job has
     node_notices: list[str] = field(default_factory=list)
     numbering: list[Numbered] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # the job's places in `numbering`
     allocated: list[str] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
     exports: dict[str, str] = field(default_factory=dict)

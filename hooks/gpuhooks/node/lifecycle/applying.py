@@ -22,14 +22,6 @@ from gpuhooks.system.errors import Failure
 
 _EVICTED_S = 1.0  # for an evicted job's other GPUs, which this job does not need
 _CLEAR_S = 10.0  # for a daemon to quit, or else to be killed
-_SECOND_USER = (
-    "another user's job has MPS on this GPU too. MPS serves one user at a time, so this job's CUDA "
-    "processes will wait until that user's have ended"
-)
-_ONE_DAEMON = (
-    "each of the job's GPUs has its own MPS daemon and a process can use only one, so a task is "
-    "shown only its first GPU: bind one to each task"
-)
 
 
 @dataclass
@@ -148,9 +140,9 @@ class Application:
         if shared:  # the TaskProlog picks the daemon of each task's GPU
             self.exports |= {"GPUHOOKS_MPS": worker.layout.mps, "CUDA_VISIBLE_DEVICES": uuids[0]}
         if len(joined) > 1:
-            self.notices.append(_ONE_DAEMON)
+            self.notices.append(daemons.ONE_DAEMON)
         if any(set(daemon.state.claims.values()) != {self.claim.job.uid} for daemon in joined):
-            self.notices.append(_SECOND_USER)
+            self.notices.append(daemons.SECOND_USER)
 
     def _withdraw_exclusive(self) -> None:
         """Unless one server has the GPU, the mode would lock the job's processes out."""

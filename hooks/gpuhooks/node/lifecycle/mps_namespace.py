@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
 
 from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control import verdict
@@ -20,10 +19,9 @@ from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.policy.plan import Plan
 from gpuhooks.slurm import namespace
-from gpuhooks.slurm.conf import read_slurm_conf
 from gpuhooks.system import files
 from gpuhooks.system.data import replace
-from gpuhooks.system.deadline import Call, Deadline
+from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
 
 _TASKS_SHM = "shm"  # in the drop folder: a task is waiting, and has this /dev/shm
@@ -37,17 +35,11 @@ _UNSHARED = (
 _UNFINISHED = f"CUDA may fail to reach the MPS daemon: {_OWN_SHM}, and the Prolog did not finish"
 
 
-def hold_tasks(hook: Hook, worker: Worker, plan: Plan, out: Verdict) -> Callable[[], None] | None:
-    """Publish a pending verdict, and return what settles it. None: the job gets no namespace."""
-    try:
-        conf = Call(lambda: read_slurm_conf(hook.job.slurm_conf)).result(worker.deadline)
-    except Failure:  # its GPUs were known by UUID, then, and nothing more can be
-        return None
-    if not namespace.plugin(conf):
-        return None
+def settle_later(hook: Hook, worker: Worker, plan: Plan, out: Verdict) -> None:
+    """Publish a pending verdict now, and `out` once the job's /dev/shm is known."""
     follower = _Follower(hook, worker, out, required=bool(plan.mps and plan.mps.required))
     follower.keep_tasks_waiting()
-    return follower.run
+    worker.start("follow the job into its namespace", follower.run)
 
 
 class _Follower:
@@ -67,7 +59,6 @@ class _Follower:
         way_in = self._wait_for_own_shm()
         if way_in is not None and self._claims.is_live(self._hook.claim_id):
             self.keep_tasks_waiting()
-            self._worker.link.extend(self._seconds)
             if self._hook.job.gres_mps:
                 self._go_without(_UNSHARED)
             else:
@@ -99,11 +90,11 @@ class _Follower:
         return ""
 
     def _move(self, way_in: list[str]) -> None:
-        worker = self._worker
+        worker, deadline = self._worker, Deadline(self._seconds)
         try:
             if not way_in:
                 raise Failure("its namespace was not found")
-            daemons.move(self._claims, self._hook.claim_id, worker.site, way_in, worker.deadline)
+            daemons.move(self._claims, self._hook.claim_id, worker.site, way_in, deadline)
         except (Failure, OSError) as error:
             why = f"{_OWN_SHM}, and no daemon could be started there: {error}"
             self._go_without(f"gpu-mps is {'refused' if self._required else 'not applied'}: {why}")
@@ -113,7 +104,6 @@ class _Follower:
     def _go_without(self, message: str) -> None:
         hook, worker, out = self._hook, self._worker, self._out
         worker.log.warning("mps_withdrawn", why=message)
-        worker.link.extend(self._seconds)
         for name in (PIPES, "GPUHOOKS_MPS", "CUDA_VISIBLE_DEVICES"):
             out.exports.pop(name, None)
 
@@ -131,9 +121,11 @@ class _Follower:
                     for gpu in draft.gpus:
                         if gpu.uuid in uuids:
                             gpu.settings["compute_mode"].applied = None
+        deadline, lifting = Deadline(self._seconds), worker.start_reconcile(uuids)
         with worker.trying("take the job off its MPS daemons"):
-            daemons.stop(self._claims, hook.claim_id, worker.site, worker.deadline)
-        worker.reconcile(uuids, worker.deadline)
+            daemons.stop(self._claims, hook.claim_id, worker.site, deadline)
+        for call in lifting.values():
+            call.done(deadline)
         if out.refusals:
             cancel_in_background(hook, message)
 

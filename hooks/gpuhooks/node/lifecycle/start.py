@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from gpuhooks.hardware.errors import NoDriver
+from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control import public, timeline, verdict
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
@@ -110,7 +111,12 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     out.quiet = not (said or out.hidden or (out.allocated and out.exports))
     if out.refusals:
         cancel_in_background(hook, "; ".join(out.refusals))
-    _publish(hook, worker, out)
+    if PIPES in out.exports and search and search.conf and search.conf.namespace_plugin:
+        from gpuhooks.node.lifecycle import mps_namespace
+
+        mps_namespace.settle_later(hook, worker, found.plan, out)
+    else:
+        _publish(hook, worker, out)
     worker.log.info(
         "job_refused" if out.refusals else "job_started",
         gpus=out.allocated,
@@ -178,6 +184,7 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
     out.notices = found.common_notices
     out.node_notices += [notice for notice in found.plan.notices if notice not in out.notices]
     out.numbering = [Numbered(slot.uuid, slot.file) for slot in found.allocation.numbering]
+    out.positions = found.allocation.positions
     out.allocated = list(slots)
     out.hidden = [uuid for uuid, gpu in slots.items() if gpu.uuid in hidden]
     out.locks_clocks = any(gpu.settings.clock or gpu.settings.mem_clock for gpu in claim.gpus)
