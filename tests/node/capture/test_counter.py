@@ -5,6 +5,7 @@ import pytest
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.records import faults
+from gpuhooks.records.energy import add_totals
 from support.replay import Replay
 
 
@@ -62,6 +63,18 @@ def test_a_leap_is_found_that_a_long_jobs_mean_would_hide(tmp_path):
         replay.show(watts=100, energy_mj=replay.counter_mj(0) + 100_000_000)
         replay.run(1800, 60)
         assert outcome(replay.end(claim)) == ("integrated", 100, 1)
+
+
+def test_a_counter_that_is_read_long_after_the_end_does_not_bill_the_next_jobs_work(tmp_path):
+    with Replay(tmp_path) as replay:
+        replay.show(watts=100)
+        claim = replay.start(7)
+        replay.run(10)
+        summary = replay.end(claim)
+    (gpu,) = summary.gpus
+    gpu.late_end_s, gpu.energy_end_mj = 20, gpu.energy_end_mj + 20 * 700_000
+    add_totals(summary, None)
+    assert outcome(summary) == ("integrated", 100, 0)
 
 
 def test_the_shares_of_a_gpu_with_a_wrong_counter_add_up_to_its_samples(tmp_path):

@@ -33,6 +33,26 @@ def test_a_counter_that_the_prolog_missed_is_read_by_the_sampler(node):
     assert (report["energy_partial"], said(report, "fault")) == (True, "")
 
 
+def test_a_gpu_that_is_lost_during_the_prolog_is_sampled_once_it_answers(node):
+    node.waits_for_workers = False  # It stays, to look for the GPU.
+    node.sim().set_faults(Fault("*", "error", node.index(1), GPU_IS_LOST))
+    node.prolog(7, "0,1")
+    until(lambda: times(node, 7, 0)[-1:] > [1.2], "the other GPU's samples")
+    running = node.report(7)
+    assert [gpu["uuid"] for gpu in running["gpus"]] == [node.uuid(0), None]
+    assert "The energy lacks a GPU that never answered" in node.cli("report", 7).stdout
+    node.sim().set_faults()
+    until(lambda: len(times(node, 7, 1)) > 4, "the late GPU's samples")
+    node.epilog(7, "0,1")
+    node.assert_at_rest()
+    report = node.report(7)
+    late = report["gpus"][1]
+    assert (late["uuid"], late["energy_method"]) == (node.uuid(1), "counter")
+    assert 1.2 < late["energy_missing_s"] <= times(node, 7, 1)[1]
+    assert late["power_mean_w"] == pytest.approx(80, rel=0.25)
+    assert (running["energy_partial"], report["energy_partial"]) == (True, True)
+
+
 def test_the_energy_of_a_gpu_that_is_lost_half_way_says_what_it_lacks(node):
     node.prolog(7, "0,1")
     node.wait_for_rows(7, 6)

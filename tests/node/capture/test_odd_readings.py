@@ -1,12 +1,14 @@
 """What a report and the ledger make of a driver's odd answers, from the launchers on."""
 
 import json
+import os
 import time
 
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.hardware.simulator.physics import Load
+from gpuhooks.system.deadline import boot_time
 from support.odd import zombie
 from support.processes import Processes
 from support.site import kinds, said, until
@@ -105,6 +107,20 @@ def test_the_samples_replace_a_counter_that_crawls_or_leaps(node, model):
     assert "differ by 9" in said(report, "fault")
     assert "more than the GPU can draw" in said(report, "fault")
     assert "partly estimated" in node.cli("report", JOB).stdout
+
+
+def test_an_exact_counter_stays_though_every_sample_falls_on_a_peak(node):
+    node.configure(simulate="4xv100", capture={"interval": "1s"})
+    # The sampler's ticks are on the whole seconds of this clock.
+    in_step = time.monotonic() - boot_time() % 1 - 0.1
+    node.sim().save_load(node.index(0), Load(os.getpid(), "periodic", 100, in_step))
+    node.prolog(JOB)
+    node.wait_for_rows(JOB, 3)
+    node.epilog(JOB)
+    report = node.report(JOB)
+    (gpu,) = report["gpus"]
+    assert (gpu["energy_method"], said(report, "fault")) == ("counter", "")
+    assert gpu["energy_j"] < gpu["power_peak_w"] * report["duration_s"] * 0.8
 
 
 def test_a_gh200_has_no_fault_says_what_its_energy_covers_and_its_pages_are_not_held(node):

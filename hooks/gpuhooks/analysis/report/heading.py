@@ -183,7 +183,8 @@ def _by_gpu(
     """Where the GPUs differ, this says which had what. It is None if nothing is known."""
     groups: dict[str, list[GpuReport]] = {}
     for gpu in report.gpus:
-        groups.setdefault(text_of(gpu) or "unknown", []).append(gpu)
+        if not gpu.unidentified:
+            groups.setdefault(text_of(gpu) or "unknown", []).append(gpu)
     if set(groups) <= {"unknown"}:
         return None
     texts = list(groups)

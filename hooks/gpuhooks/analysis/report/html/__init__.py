@@ -36,7 +36,7 @@ def job_html(run: Run, report: JobReport) -> str:
     attempts = [attempt.report for attempt in report.attempts]
     gpus, line = by_number(report.gpus), timeline(run)
     stragglers = _stragglers(report)
-    maps = heat.heat_maps(gpus, stragglers)
+    maps = heat.heat_maps([gpu for gpu in gpus if not gpu.unidentified], stragglers)
     return _render(
         "job.html",
         title=f"Job {report.label}" + (f" ({report.name})" if report.name else ""),

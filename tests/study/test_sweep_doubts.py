@@ -1,0 +1,73 @@
+"""Which runs a sweep can use, of those in which the driver's answers were odd."""
+
+import pytest
+
+from gpuhooks.records import store, sweep
+from gpuhooks.records.summary import JOB, Applied, InForce, Setting
+from gpuhooks.records.sweep import Point, Sweep, Trial
+from gpuhooks.system.layout import user_records
+from support.replay import Replay, phases
+from support.study import cli_json
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def start(replay, job, **in_force):
+    """A job that has a locked clock, or a power limit."""
+    replay.kill_sampler()
+    claim = replay.start(job, exit_code=0)
+    summary = replay.summaries[claim.id]
+    name = "power" if "power_w" in in_force else "clock"
+    applied = Applied(
+        in_force.get("clock_min_mhz"), in_force.get("clock_mhz"), in_force.get("power_w")
+    )
+    summary.gpus[0].settings[name] = Setting("as applied", "option", applied)
+    summary.gpus[0].timeline = [InForce(0, JOB, **in_force, sources={name: JOB})]
+    replay.claims.drafts.save(claim.id, summary)
+    replay.restart_sampler()
+    return claim
+
+
+def reasons(replay, claims, point):
+    """Why each run is spoiled, by job id."""
+    trials = []
+    for claim in claims:
+        summary = replay.summaries[claim.id]
+        store.save(store.folder_for(user_records(), summary), summary, claim.readers)
+        trials.append(Trial(point, len(trials), summary.job_id, summary.started_at))
+    sweep.save(".", Sweep(1, ["job.sh"], None, "slurm", [], 1, trials))
+    return {run["job_id"]: run["reasons"] for run in cli_json("sweep", "report", ".")["spoiled"]}
+
+
+def test_the_recorded_bursts_at_the_top_clock_spoil_no_run_and_a_lost_lock_does(tmp_path):
+    burst = phases()["burst"]
+    dip = next(row for row in burst if row["event_reasons"] == "0x0" and row["sm_mhz"] == "1335")
+    as_dip = {"sm_mhz": dip["sm_mhz"], "event_reasons": dip["event_reasons"]}
+    with Replay(tmp_path) as replay:
+        claims = []
+        for job, dips in ((1, {10, 20, 60}), (2, set(range(len(burst))))):
+            replay.pin(0, burst[0])
+            claims.append(start(replay, job, clock_mhz=1980, clock_min_mhz=1980))
+            replay.play([{**row, **as_dip} if at in dips else row for at, row in enumerate(burst)])
+            replay.end(claims[-1])
+        found = reasons(replay, claims, Point(1980))
+    assert {job: [why[:5] for why in its] for job, its in found.items()} == {"2": ["drift"]}
+
+
+def test_a_gh200s_run_is_used_unless_its_limit_was_held_down(tmp_path):
+    with Replay(tmp_path, "gh200") as replay:
+        claims = []
+        for job, enforced_mw in ((1, None), (2, 450_000)):
+            with replay.sim.changing(0) as state:
+                state.power_limit_mw, state.enforced_limit_mw = 600_000, enforced_mw
+            claims.append(start(replay, job, power_w=600))
+            for _ in range(35):
+                counter_mj = replay.counter_mj(0) + 200_000  # the CPU's
+                replay.show(watts=400, util=100, energy_mj=counter_mj, module_power_mw=600_000)
+                replay.run(1)
+            replay.end(claims[-1])
+        found = reasons(replay, claims, Point(power_limit_w=600))
+    assert found == {"2": ["gpu-power was held down to 450 W"]}
