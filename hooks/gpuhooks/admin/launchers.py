@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from gpuhooks.entry.main import STOP
 from gpuhooks.slurm.programs import SYSTEM_PATH
 from gpuhooks.system import files
-from gpuhooks.system.spawn import python_command
+from gpuhooks.system.spawn import libraries, python_command
+from gpuhooks.system.watchdog import DEFAULT_DEADLINE_S
 
 SLURM_KEYS = {
     "prolog": "Prolog",
@@ -85,10 +86,27 @@ _TASK_EPILOG = """\
 {which_step}\
     [ -z "$step" ] || return 0
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
-    [ -r "$1" ] && [ -x "$python" ] || return 0
-    {command} "$root" "$SLURMD_NODENAME" 2>&1 | while IFS= read -r line; do
-        case $line in gpuhooks:*) printf '%s\\n' "$line" >&2 ;; esac
-    done
+    [ -r "$1" ] || return 0
+    {command} "$root" "$SLURMD_NODENAME" 3>&2 >/dev/null 2>&1
+"""
+# Python keeps the deadline once it runs, but it can't while its own files are on a mount that
+# hangs. No signal may end it then, so we wait for its output and not for it.
+_BOUNDED = """\
+bounded() {{
+    [ -x /usr/bin/timeout ] || {{ "$@"; return; }}
+    seconds=
+    for file in {deadline}; do read -r seconds 2>/dev/null <"$file"; done
+    seconds=${{seconds#*'"deadline_s":'}}
+    seconds=${{seconds%%[!0-9]*}}
+    seconds=$((${{seconds:-{default:.0f}}} + 1))
+    said=$(
+        ( {{ /usr/bin/timeout -s KILL $((seconds + 1)) "$@"; echo " $?"; }} </dev/null 2>&1 & ) |
+            /usr/bin/timeout $seconds /bin/cat
+    ) || return 124
+    printf %s "${{said% *}}"
+    case ${{said##* }} in '' | *[!0-9]*) return 124 ;; *) return "${{said##* }}" ;; esac
+}}
+
 """
 # A site's prolog goes first, since it may reset the GPUs. Its epilog goes last, so that it finds
 # them put back, and can't keep us from doing that.
@@ -114,6 +132,12 @@ class Written:
 
 def launcher(name: str, python: str, root: str, config: str | None, chained: str | None) -> str:
     command = '"$python" ' + shlex.join([*python_command()[1:], name.replace("-", "_")])
+    bounded = ""
+    if _can_hang_alone(python):
+        is_task = name.startswith("task-")
+        where = '/verdicts/"$SLURM_JOB_ID".*' if is_task else "/private/deadline"
+        bounded = _BOUNDED.format(deadline=f'"$state"{where}', default=DEFAULT_DEADLINE_S)
+        command = f"bounded {command}"
     slurm = shutil.which("scancel")
     path = shlex.quote(":".join(dict.fromkeys([*SYSTEM_PATH, os.path.dirname(slurm or "/bin/")])))
     body = {
@@ -129,10 +153,21 @@ def launcher(name: str, python: str, root: str, config: str | None, chained: str
         + "".join(f"{key}={shlex.quote(value)}\n" for key, value in values.items())
         + "state=${root%/}/run/gpuhooks/$SLURMD_NODENAME\n"
         + "set +efu # where sh is bash, a job's SHELLOPTS reaches us\n\n"
-        + f"ours() {{\n{body}}}\n\n{before}ours\nstatus=$?\n{after}"
+        + f"{bounded}ours() {{\n{body}}}\n\n{before}ours\nstatus=$?\n{after}"
         + f"# Only {STOP} is deliberate. A crash or a missing file must not fail the hook.\n"
         + f'[ "$status" != {STOP} ]\n'
     )
+
+
+def _can_hang_alone(python: str) -> bool:
+    """Whether Python or our libraries are on another file system than the shell."""
+
+    def device(folder: str) -> int | None:
+        return os.stat(folder).st_dev if os.path.exists(folder) else None
+
+    programs = [os.path.dirname(path) for path in (python, os.path.realpath(python))]
+    shells = device(os.path.dirname(os.path.realpath("/bin/sh")))
+    return any(device(folder) not in (shells, None) for folder in (*programs, *libraries()))
 
 
 def settings_of(path: str) -> Written | None:
@@ -147,9 +182,9 @@ def settings_of(path: str) -> Written | None:
     try:
         values = dict(word.split("=", 1) for word in shlex.split(head))
         code, role = shlex.split(command[0])[3:5]
-        libraries = ast.literal_eval(code[code.index("[") : code.rindex("]") + 1])
+        folders = ast.literal_eval(code[code.index("[") : code.rindex("]") + 1])
     except (ValueError, SyntaxError):  # somebody has edited it
         return None
     if values.keys() != {"python", "root", "config", "chained"}:
         return None
-    return Written(role.replace("_", "-"), libraries=libraries, **values)
+    return Written(role.replace("_", "-"), libraries=folders, **values)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import select
 import traceback
+from collections.abc import Callable
 
 from gpuhooks.system.layout import TASK_CRASH, Layout
 
 _MAX_BYTES = 4000  # the drop folder keeps no larger file
+_PATIENCE_S = 5.0
 
 
 def report(role: str, arguments: list[str], error: BaseException) -> None:
@@ -20,7 +24,27 @@ def report(role: str, arguments: list[str], error: BaseException) -> None:
         from gpuhooks.slurm.job import node_name
 
         node = node_name(os.environ) if role in ("prolog", "epilog") else arguments[1]
-        log_crash(Layout(arguments[0], node), role, job_id, error)
+        log = functools.partial(log_crash, Layout(arguments[0], node), role, job_id, error)
+        if role in ("prolog", "epilog"):
+            _in_a_child(log)
+        else:
+            log()
+
+
+def _in_a_child(work: Callable[[], None]) -> None:
+    """The log's disk may hang. This shares no code with the watchdog, in which the bug may be."""
+    ended, alive = os.pipe()
+    if not os.fork():
+        try:
+            os.setsid()
+            for stream in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            work()
+        finally:
+            os._exit(0)
+    os.close(alive)
+    select.select([ended], [], [], _PATIENCE_S)
+    os.close(ended)
 
 
 def _leave_for_the_epilog(layout: Layout, job_id: str | None, error: BaseException) -> None:

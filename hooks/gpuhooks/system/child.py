@@ -1,4 +1,4 @@
-"""Asks the driver from a child. A thread that is stuck in it would keep a command from ending."""
+"""Asks a driver or a disk from a child. A thread that is stuck there keeps its process alive."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import marshal
 import os
 import select
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -47,7 +46,7 @@ class Child(Generic[T]):
         except (EOFError, ValueError):
             raise Failure("the driver's library crashed") from None
         if crashes:
-            raise RuntimeError(f"the child that asks the driver crashed:\n{crashes[0]}")
+            raise RuntimeError(f"a child crashed:\n{crashes[0]}")
         if error:
             raise Failure(error)
         result: T = value
@@ -62,6 +61,12 @@ class Child(Generic[T]):
         return True
 
 
+def _traceback(error: BaseException) -> str:
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
 def _serve(work: Callable[[], Any], pipe: int) -> NoReturn:
     try:
         nothing = os.open(os.devnull, os.O_RDWR)
@@ -71,14 +76,14 @@ def _serve(work: Callable[[], Any], pipe: int) -> NoReturn:
         answer: tuple[str | None, Any]
         crashes: list[str] = []
         # The threads of `work` report their bugs here.
-        sys.excepthook = lambda *info: crashes.append("".join(traceback.format_exception(*info)))
+        sys.excepthook = lambda _, error, __: crashes.append(_traceback(error))
         try:
             answer = None, work()
         except EXPECTED as error:
             answer = str(error), None
-        except Exception:
+        except Exception as error:
             answer = None, None
-            crashes.append(traceback.format_exc())
+            crashes.append(_traceback(error))
         with open(pipe, "wb") as out:
             out.write(marshal.dumps((*answer, crashes)))
     finally:

@@ -17,8 +17,7 @@ _NEEDED = ("pynvml", "psutil", "yaml", "structlog", "typing_extensions")  # on a
 
 
 @functools.cache
-def python_command(python: str = sys.executable) -> list[str]:
-    """-IS leaves out PYTHON* variables, the working folder and site-packages, so ours are named."""
+def libraries() -> list[str]:
     folders = [os.path.dirname(gpuhooks.__path__[0])]
     for name in _NEEDED:
         if (spec := importlib.util.find_spec(name)) and spec.origin:
@@ -26,8 +25,12 @@ def python_command(python: str = sys.executable) -> list[str]:
             folders.append(
                 os.path.dirname(os.path.dirname(spec.origin) if package else spec.origin)
             )
-    paths = list(dict.fromkeys(os.path.abspath(LINKS.get(path, path)) for path in folders))
-    code = f"import sys; sys.path += {paths!r}; from gpuhooks.entry.main import main; main()"
+    return list(dict.fromkeys(os.path.abspath(LINKS.get(path, path)) for path in folders))
+
+
+def python_command(python: str = sys.executable) -> list[str]:
+    """-IS leaves out PYTHON* variables, the working folder and site-packages, so ours are named."""
+    code = f"import sys; sys.path += {libraries()!r}; from gpuhooks.entry.main import main; main()"
     return [python, "-IS", "-c", code]
 
 

@@ -17,7 +17,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Crashed, is_a_bug, report_crash
 from gpuhooks.system.layout import Layout
 
-_DEFAULT_DEADLINE_S = 60.0
+DEFAULT_DEADLINE_S = 60.0
 _GRACE_S = 0.6  # past the deadline, for a child that has given up waiting to write what it knows
 _TRIES = 2
 
@@ -76,7 +76,7 @@ def remembered_deadline(layout: Layout) -> float:
         seconds = float(files.read(f"{layout.private}/deadline", 100))
         if 1 <= seconds <= 600:
             return seconds
-    return _DEFAULT_DEADLINE_S
+    return DEFAULT_DEADLINE_S
 
 
 def remember_deadline(layout: Layout, seconds: float) -> None:

@@ -15,7 +15,7 @@ SET = {"clock": [1320, 1320], "power": 300}
 GPU_IS_LOST, DRIVER_NOT_LOADED, UNKNOWN = 15, 9, 999
 
 
-def hang(node, call, minor=None, deadline="5s"):
+def hang(node, call, minor=None, deadline="3s"):
     """It lasts until the test lifts it, so a hook that returns has given up on it."""
     node.configure(deadline=deadline)
     node.sim().set_faults(Fault(call, "hang", None if minor is None else node.index(minor)))
@@ -32,7 +32,7 @@ def dirty(node):
 
 
 def test_a_setter_that_completes_after_its_job_has_ended_is_undone(node):
-    hang(node, "*SetGpuLockedClocks", 0, deadline="12s")  # the rollback has a seventh of it
+    hang(node, "*SetGpuLockedClocks", 0)
     node.prolog(7, "0,1", REQUEST)
     assert "did not answer in time" in node.task_prolog(7, "0,1", status=1)
     assert node.changed() == {}

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gpuhooks.admin.doctor import launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
+from gpuhooks.admin.doctor.driver import check_driver
 from gpuhooks.admin.doctor.mapping import check_mapping
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
 from gpuhooks.admin.doctor.units import check_units
-from gpuhooks.hardware.device import Inventory
-from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.capture.service import comes_up
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.filing.sink import ARCHIVE, queued
 from gpuhooks.node.logs import crashes
-from gpuhooks.node.site import Site, site_for
+from gpuhooks.node.site import site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.trust import Untrusted, check_trusted
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.system import files
-from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import EXPECTED, Crashed, InputError
+from gpuhooks.system.errors import InputError
 from gpuhooks.system.layout import Layout
 
 _LOW_SPACE_BYTES = 64 * 2**20
@@ -57,7 +53,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += slurm.check_plugin(conf)
         results += _check_name(conf, layout.node)
         results += check_programs(conf, config, layout.node)
-    inventory = _check_driver(site, results)
+    inventory = check_driver(site, results)
     if conf and inventory:
         results += check_mapping(conf, layout.node, inventory)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
@@ -108,35 +104,6 @@ def _check_name(conf: SlurmConf, node: str) -> Iterator[Result]:
             yield Result(WARN, "slurm.conf", f"it lists no node {node}", fix)
     except InputError as error:
         yield Result(FAIL, "slurm.conf", str(error), "correct that line")
-
-
-def _check_driver(site: Site, results: list[Result]) -> Inventory | None:
-    try:
-        inventory = _inventory(site)
-    except Crashed:  # the fault is ours, and not the driver's
-        raise
-    except EXPECTED as error:
-        fix = "install or reload the NVIDIA driver, until nvidia-smi works"
-        results.append(Result(FAIL, "driver", str(error), fix))
-        return None
-    for index, why in inventory.unreadable.items():
-        fix = "look for an Xid in dmesg; drain the node, and reset the GPU or reboot"
-        results.append(Result(FAIL, "driver", f"GPU {index} can't be read: {why}", fix))
-    if site.simulation:
-        message = f"{len(inventory.gpus)} SIMULATED GPUs"
-        results.append(Result(WARN, "driver", message, "for real ones, remove `simulate`"))
-    else:
-        results.append(Result(OK, "driver", f"{len(inventory.gpus)} GPUs"))
-    return inventory
-
-
-def _inventory(site: Site) -> Inventory:
-    simulation = site.simulation
-    with tempfile.TemporaryDirectory(prefix="gpuhooks-") as spare:
-        # Looking would create the node's simulator, and a check must leave nothing behind.
-        if simulation and not os.path.exists(simulation.folder):
-            simulation = replace(simulation, folder=spare)
-        return open_backend(simulation).inventory(Deadline(site.deadline_s))
 
 
 def _check_folder(name: str, folder: str) -> Result:
