@@ -188,10 +188,11 @@ def _remove_textfile(layout: Layout) -> None:
 
 def _remove_state(layout: Layout) -> None:
     """Each record has its job's lines of the log. The node's ledger stays, as a record."""
-    for folder in (layout.run, layout.open_records, layout.outbox):
+    for folder in (layout.run, layout.open_records, layout.outbox, layout.backlog):
         shutil.rmtree(folder, ignore_errors=True)
     files.remove(layout.last_good_config)
     files.remove(layout.last_admin_gid)
+    files.remove(layout.last_archive)
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")

@@ -123,7 +123,7 @@ def _check_folder(name: str, folder: str) -> Result:
     if name != "log" and (closed := closed_to_users(nearest)):
         return Result(FAIL, name, f"users can't reach {folder}", f"chmod o+rx {closed}")
     if name != "log" and not files.has_acls(nearest):
-        message = f"{folder} has no POSIX ACLs, so users own their files there, and can edit them"
+        message = f"{folder} has no POSIX ACLs, so users own their files there, and can fill it"
         return Result(WARN, name, message, "use a file system that has them, such as xfs or tmpfs")
     return Result(OK, name, folder)
 

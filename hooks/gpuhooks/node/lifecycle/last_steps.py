@@ -8,6 +8,7 @@ import time
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.lifecycle import unfinished
 from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
 
 
@@ -67,7 +68,7 @@ def _file(worker: Worker, hook_s: float | None, refused: bool) -> None:
 
 
 def _has_anything_to_file(worker: Worker) -> bool:
-    from gpuhooks.node.filing import ledger
+    from gpuhooks.node.filing import destination, ledger
 
     layout, site = worker.layout, worker.site
     return bool(
@@ -75,6 +76,7 @@ def _has_anything_to_file(worker: Worker) -> bool:
         or site.exports
         or (worker.hook == "prolog" and site.slurm_conf)  # Slurm is asked about the new job
         or not all(map(worker.claims.is_live, Index(layout.open_records).entries()))
-        or Index(layout.outbox).entries()
+        or files.names_in(layout.outbox)
+        or destination.has_changed(layout, site.archive)
         or ledger.waiting(layout, site.archive, site.ledger)
     )
