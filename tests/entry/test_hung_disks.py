@@ -1,4 +1,4 @@
-"""Every hook ends, though a disk never answers. Each would otherwise wait for the test's end."""
+"""Every hook ends, though a disk never answers. Not even SIGKILL ends a wait for these mounts."""
 
 import fcntl
 import os
@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from support import cluster
-from support.mounts import hung, tmpfs
+from support.mounts import tmpfs
 from support.node import SimulatedNode
 from support.releases import FIRST, Release
+from support.stuck_mount import stuck
 
 pytestmark = [pytest.mark.root, pytest.mark.slow]
 REQUEST = "gpu-clock=1320 gpu-power=300"
@@ -22,7 +23,7 @@ def ends_despite_a_hung_spool(node):
     node.wait_for_rows(7, 2)
     assert "gpuhooks report" in node.task_epilog(7)
     node.waits_for_workers = False
-    with hung(node.spool):
+    with stuck(node.spool):
         assert node.task_epilog(7) == ""
         node.epilog(7)
         assert node.changed() == {}
@@ -60,7 +61,7 @@ def test_a_gres_conf_that_hangs(node):
     gres.write_text(f"Include {included}/gres.conf\n")
     included.mkdir()
     (included / "gres.conf").write_text(text)
-    with hung(included):
+    with stuck(included):
         node.prolog(7, "0,1")
         assert "gres.conf's mount did not answer" in node.task_prolog(7, "0,1")
         node.epilog(7, "0,1")
@@ -80,9 +81,24 @@ def test_an_installation_on_a_mount_that_hangs(node):
         node.wait_for_rows(7, 2)
         assert "gpuhooks report" in node.task_epilog(7)
 
-        with hung(apps):
+        with stuck(apps):
             hooks = [("prolog", 9), ("task-prolog", 8), ("task-epilog", 7), ("epilog", 7)]
             started = [node.start(name, node.variables(job)) for name, job in hooks]
-            for process in started:
-                process.communicate(timeout=30 * cluster.SLOWNESS)
+            for (name, _), process in zip(hooks, started):
+                # Slurm reads a hook's output to its end, but a TaskEpilog's is the job's own file.
+                wait = process.wait if name == "task-epilog" else process.communicate
+                wait(timeout=30 * cluster.SLOWNESS)
+                process.stdout.close()
             assert [process.returncode for process in started] == [0, 1, 0, 0]  # 8 stays refused
+
+
+def test_the_mount_of_these_tests_outlasts_sigkill(tmp_path):
+    (folder := tmp_path / "mount").mkdir()
+    with stuck(folder):
+        process = subprocess.Popen(["cat", folder / "file"], stderr=subprocess.DEVNULL)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        process.kill()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+    process.wait()

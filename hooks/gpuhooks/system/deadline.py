@@ -40,10 +40,6 @@ class Deadline:
     def left(self) -> float:
         return max(0.0, self.at - time.monotonic())
 
-    def part(self, fraction: float) -> Deadline:
-        """A deadline for one step, which leaves the rest of the time to the steps after it."""
-        return Deadline(self.left() * fraction)
-
     def within(self, seconds: float) -> Deadline:
         """For a wait that has a reason of its own to end after `seconds`."""
         return Deadline(min(seconds, self.left()))

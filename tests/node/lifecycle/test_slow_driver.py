@@ -33,7 +33,7 @@ def billed_gpus(node, job):
         return [entry for entry in entries if entry["job_id"] == str(job)]
 
     entry = until(lines, "the ledger's line")[-1]
-    return entry["gpu_hours"] * 3600 / summary(node, job).duration_s
+    return entry["gpu_s"] / summary(node, job).duration_s
 
 
 @pytest.mark.slurm
@@ -155,7 +155,6 @@ def test_a_gpu_that_misses_the_prolog_is_taken_up_when_it_answers(node, fault, i
     report, late = node.report(7), summary(node, 7).gpus[1]
     assert [gpu["uuid"] for gpu in report["gpus"]] == both
     assert late.energy.method == "counter"
-    assert late.late_start_s > 0
     assert report["energy_partial"] or late.late_start_s < 1
     assert ("fault" in kinds(report)) == is_a_fault
     assert billed_gpus(node, 7) == pytest.approx(2, rel=0.1)

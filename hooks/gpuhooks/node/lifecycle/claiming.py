@@ -8,6 +8,7 @@ from gpuhooks.node.control import public, timeline
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.target import has_job_settings
 from gpuhooks.node.lifecycle import closing
+from gpuhooks.node.lifecycle.counters import Counters
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records.summary import Summary
 from gpuhooks.system.deadline import boot_time
@@ -23,7 +24,9 @@ def add(worker: Worker, claim: Claim, draft: Summary | None) -> set[str] | None:
         return _enter(worker, claim, draft, claim.gpus)
 
 
-def extend(worker: Worker, now: Claim, its_draft: Summary | None, positions: set[int]) -> set[str]:
+def extend(
+    worker: Worker, now: Claim, its_draft: Summary | None, positions: set[int], counters: Counters
+) -> set[str]:
     """Add the GPUs at these positions, which `now` has, to the running job's claim and draft."""
     claims = worker.claims
     with claims.lock():
@@ -39,6 +42,7 @@ def extend(worker: Worker, now: Claim, its_draft: Summary | None, positions: set
                 if journal := claims.journals.load(gpu.uuid):
                     timeline.add(gpu, journal, at_s=gpu.late_start_s)
                 draft.gpus.append(gpu)
+        counters.put_starts(draft)
         draft.gpus.sort(key=lambda gpu: gpu.slurm_positions)
         affected = _enter(worker, claim, draft, new.values())
         public.write(worker.layout, claim)

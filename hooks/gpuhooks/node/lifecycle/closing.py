@@ -69,6 +69,7 @@ def unidentified_gpu(position: int, why: str) -> GpuRecord:
         nvml_index=position,
         slurm_positions=[position],
         captured=False,
+        shareable=True,  # for all we know, so Slurm is asked for the job's part of it
         unidentified=why,
     )
 

@@ -9,9 +9,10 @@ from gpuhooks.node.lifecycle import claiming, new_claim, opening
 from gpuhooks.node.lifecycle.counters import Counters
 from gpuhooks.node.lifecycle.planning import Planner
 from gpuhooks.node.lifecycle.search import Search
-from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.deadline import Deadline, wait_for_most
 
 _LOOK_EVERY_S = 0.25
+_COUNTER_S = 1.0  # for a new GPU's counter, which should be read before its first sample
 _RETRY_S = 0.5, 30.0  # the least and the most between two questions to a GPU that fails
 _RECONNECT_AFTER_S = 60.0  # by then the sampler has the job's other GPUs
 
@@ -50,7 +51,8 @@ def _add_gpus(
     found = planner.assess(Deadline(0), observe_because="the GPU answered after the job began")
     claim, draft = new_claim.claim_and_draft(hook, worker.site, found, planner.config)
     counters.ask(claim.recorded_gpus)
-    affected = claiming.extend(worker, claim, draft, unidentified - still)
+    wait_for_most(counters.awaited(), Deadline(_COUNTER_S))
+    affected = claiming.extend(worker, claim, draft, unidentified - still, counters)
     worker.log.info("gpus_taken_up", slurm_gpus=sorted(unidentified - still))
     worker.start_reconcile(affected)
     _publish(planner)
