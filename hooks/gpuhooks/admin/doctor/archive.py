@@ -79,7 +79,7 @@ def check_admins_access(archive: str | None, ledger: str | None, gid: int) -> li
     more = f" and {len(found) - 1} more folders" if found[1:] else ""
     fix = (
         "each is opened when its next record comes. If it stays closed, the server refuses our "
-        f"choice of group: there, give these folders and {os.path.dirname(found[0])} the group "
-        f"{gid} with g+rxs"
+        f"choice of group: on the server, give it the group {gid} and g+rx, and give the folder "
+        "above it that group and g+s"
     )
     return [Result(WARN, "admin_group", f"admin_group can't read {found[0]}{more}", fix)]

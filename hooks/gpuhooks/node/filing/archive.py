@@ -8,7 +8,7 @@ import functools
 import os
 
 from gpuhooks.node.control.index import Index
-from gpuhooks.node.filing import access, destination
+from gpuhooks.node.filing import destination
 from gpuhooks.node.filing.archive_copy import (
     Refused,
     copy_closed,
@@ -148,7 +148,3 @@ class ArchiveSink(RecordSink):
             if isinstance(error, Refused) or getattr(error, "errno", None) in NO_ROOM:
                 self._refused.add(owner)
         return not error
-
-
-def acting_as(summary: Summary) -> contextlib.AbstractContextManager[None]:
-    return access.acting_as(summary.uid, summary.gid)
