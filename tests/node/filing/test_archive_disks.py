@@ -179,16 +179,17 @@ def test_running_jobs_are_copied_only_when_asked_even_if_the_lane_was_taken(node
     assert file() == [1, 2]
 
 
-# As late word from Slurm does, once while the files are copied and once just after the mark.
+# Late word from Slurm comes while the files are copied, or between the mark and the queue's update.
 LATE = """
-_copy_closed, _write_now, _changes = copy_closed, _write, ["during", "after"]
+_copy_closed, _write_now, _changes = copy_closed, _write, [{when!r}]
 def _change(folder, when):
-    if _changes and _changes[0] == when:
+    if when in _changes:
         from gpuhooks.node.control.index import Index
         with access.acting_as(0, 0):
-            files.write(folder + "/late.json", _changes.pop(0))
+            files.write(folder + "/late.json", _changes.pop())
             files.remove(folder + "/archived")
-            Index({outbox!r}).add({claim!r}, folder)
+            if when == "after":  # an earlier offer would find the mark back, and queue nothing
+                Index({outbox!r}).add({claim!r}, folder)
 def copy_closed(folder, *more):
     global _write
     _write = lambda *args: (_write_now(*args), _change(folder, "during"))
@@ -197,16 +198,17 @@ def copy_closed(folder, *more):
 """
 
 
-def test_a_record_that_changes_while_it_is_copied_is_copied_again(node):
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_a_record_that_changes_while_it_is_copied_is_copied_again(node, when):
     archive = new_archive(node)
     node.prolog(1, user=OWNER)
     (claim,) = os.listdir(node.layout().claims)
     node.end_processes()
-    late = LATE.format(outbox=node.layout().outbox, claim=claim)
+    late = LATE.format(when=when, outbox=node.layout().outbox, claim=claim)
     node.add_to_module("node/filing/archive_copy.py", late)
     node.epilog(1, user=OWNER)
     node.assert_at_rest()
-    assert [path.read_text() for path in archive.glob("*/1/*/late.json")] == ["after"]
+    assert [path.read_text() for path in archive.glob("*/1/*/late.json")] == [when]
     assert (node.records(1)[0] / "archived").exists()
 
 
