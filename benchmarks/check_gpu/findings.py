@@ -32,7 +32,7 @@ def _working(node, gpu, work, seconds):
 def _found(what, job, wanted):
     for load in job.loads:
         load.rate()
-    return expected(what, kinds(job.report()) & (WASTE | {"fault", "gap"}), wanted)
+    return expected(what, kinds(job.report()) & (WASTE | {"fault", "xid", "gap"}), wanted)
 
 
 def _ps(node, gpu, pid):

@@ -152,6 +152,14 @@ def test_a_figure_must_fit_this_gpu(bench):
     assert reading.process_memory_mib == gpu.device.processes() == {PID: None}
 
 
+@pytest.mark.parametrize(("member", "used_mib"), [(None, None), ("free", 5198)])
+def test_used_and_free_memory_must_fit_into_the_total(bench, member, used_mib):
+    gpu = bench("h100", "hold")
+    gpu.sim.set_faults(Fault("*GetMemoryInfo*", "wild", value=10**12, member=member))
+    assert gpu.read().values.get("memory_used_mib") == used_mib
+    assert gpu.described()["memory_mib"] == (used_mib and 81559)
+
+
 def test_only_a_lost_or_silent_gpu_is_an_error(bench):
     gpu = bench()
     telemetry = gpu.device.telemetry()

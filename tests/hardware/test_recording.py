@@ -98,18 +98,17 @@ def show(sim, index, row):
         state.pinned = row
 
 
-@pytest.mark.parametrize("phase", JOULES)
-def test_a_job_around_a_phase_reports_its_joules(node, phase):
-    first, *_, last = PHASES[phase]
+def test_the_hooks_report_the_joules_between_two_recorded_counters(node):
+    """Of one second, since a whole phase's would be impossible in so short a job."""
+    first, last = PHASES["matmul"][50], PHASES["matmul"][60]
     show(node.sim(), node.index(0), first)
     node.prolog(7)
     show(node.sim(), node.index(0), last)
     node.epilog(7)
-    report = node.report(7)
-    assert (round(report["energy_j"]), report["gpus"][0]["energy_method"]) == (
-        JOULES[phase],
-        "counter",
-    )
+    (gpu,) = node.report(7)["gpus"]
+    joules = (int(last["energy_mj"]) - int(first["energy_mj"])) / 1000
+    assert (gpu["energy_j"], gpu["energy_method"]) == (joules, "counter")
+    assert joules > 600
 
 
 def replayed(replay, rows):

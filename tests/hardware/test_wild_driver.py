@@ -159,3 +159,13 @@ def test_through_the_hooks(seed, node, cli, monkeypatch):
     for job in jobs:
         check_report(lambda *argv: cli(*argv).out, job)
         assert out_of_range(numbers_in(node.rows(job)), 0) == []
+
+
+@pytest.mark.parametrize("value", [10**7, 2**53])
+def test_a_counter_that_leaps_only_at_the_epilog(value, node):
+    """Few seeds meet this, and the Backend can't tell: the Epilog has no earlier reading."""
+    node.prolog(7)
+    node.sim().set_faults(Fault("*TotalEnergy*", "wild", value=value))
+    node.epilog(7)
+    report = node.report(7)
+    assert out_of_range(report, report["duration_s"] + 1) == []

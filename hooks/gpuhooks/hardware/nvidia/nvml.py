@@ -104,7 +104,7 @@ class Handle:
 
     def memory_total_mib(self) -> int | None:
         memory = self.get("MemoryInfo")
-        return (mib(memory.total) or None) if memory else None
+        return (mib(memory.total) or None) if adds_up(memory) else None
 
     def power_range_w(self) -> tuple[float, float] | None:
         if self._power_range_w is None:
@@ -158,6 +158,11 @@ def mib(size: int | None, total_mib: int | None = None) -> int | None:
         if size is None or size == _ALL_ONES
         else number(size // MIB, 0, total_mib or MAX_MEMORY_MIB)
     )
+
+
+def adds_up(memory: Any) -> bool:
+    """Whether its parts fit into its total. If `free` alone is wrong, the rest may be right."""
+    return bool(memory) and not memory.total * 1.05 - memory.used < memory.free <= memory.total
 
 
 def counter(millijoules: int | None) -> int | None:

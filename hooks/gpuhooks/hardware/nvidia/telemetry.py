@@ -76,7 +76,7 @@ class _Source:
         self._used = None
         # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
         memory = self._get("MemoryInfo", pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
-        if memory:
+        if nvml.adds_up(memory):
             self._total_mib = nvml.mib(memory.total)
             used_mib = reading.values["memory_used_mib"] = nvml.mib(memory.used, self._total_mib)
             self._used = None if used_mib is None else memory.used
