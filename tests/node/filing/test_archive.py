@@ -230,7 +230,7 @@ def test_a_requeue_and_a_reused_id_never_overwrite(node, archive):
     node.assert_at_rest()
     assert len(node.records(7)) == len(list(archive.glob("*/7/*"))) == 3
     done = node.cli("report", 7, "--json")
-    assert (json.loads(done.stdout)["exit_code"], "ran 3 times" in done.stderr) == (3, True)
+    assert (json.loads(done.stdout)["exit_code"], "was also that" in done.stderr) == (3, True)
     assert listed(node) == [("7", 0), ("7", 1), ("7", 0)]
 
 

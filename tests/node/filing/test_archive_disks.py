@@ -286,3 +286,11 @@ def test_a_user_who_owns_their_files_in_the_spool_cannot_change_their_bill(node)
         assert not reads(OTHER, record / "summary.json")
         assert not list(record.glob(".totals*"))
         assert not list(archive.glob("*/1/*/.*"))
+
+
+def test_recover_alone_fills_a_new_archive_on_an_idle_node(node):
+    write_record(node.spool, 1, uid=UID, gid=GID)
+    archive = new_archive(node)
+    node.cli("recover")
+    node.assert_at_rest()
+    assert jobs_in(archive) == [1]
