@@ -141,7 +141,9 @@ def _of_squeue(fields: dict[str, str]) -> JobRow:
         restarts=_number(fields["RestartCnt"]),
         requested={name: fields[name] for name in _REQUESTS},
     )
-    row.exit_code, row.exit_signal = _status(fields["exit_code"])
+    # The controller also gives the status 1, which reads as SIGHUP, to a job whose launch failed.
+    if (status := _status(fields["exit_code"])) != (None, 1):
+        row.exit_code, row.exit_signal = status
     if fields["ArrayTaskID"].isdecimal():
         row.array_job_id, row.array_task_id = fields["ArrayJobID"], fields["ArrayTaskID"]
     if _number(fields["HetJobID"]):

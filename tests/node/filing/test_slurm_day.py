@@ -26,6 +26,7 @@ NO_SLURM = {"PATH": "/nowhere"}  # so that a report shows what the nodes have st
 def lab(installation):
     options = {"node_gres": f"gpu:4,shard:{4 * SHARDS_A_GPU}", "accounting": True}
     with open_lab(installation, extra_conf=CONF, **options) as lab:
+        lab.write_command("begin", 'touch "$SLURM_JOB_ID.began"; ./hold')
         yield lab
         lab.assert_no_crash()
 
@@ -33,11 +34,9 @@ def lab(installation):
 def in_foreground(lab, command, name, *argv):
     """Start srun or salloc, and return its process and its job's id."""
     process = lab.slurm.popen(command, f"--job-name={name}", GPU, *argv, user=USER)
-    return process, lab.job_named(name)
-
-
-def recorded(lab, job, attempts=1):
-    lab.until(lambda: len(lab.records(job)) >= attempts, f"the record of job {job}")
+    job = lab.job_named(name)
+    lab.until((lab.work / f"{job}.began").exists, f"the step of job {job}")
+    return process, job
 
 
 def jobs_that_end_by_themselves(lab):
@@ -66,11 +65,9 @@ def jobs_that_end_by_themselves(lab):
 def jobs_that_slurm_ends(lab):
     loud = 'trap "yes | head -c 70000; exit 0" TERM; ./hold & wait'
     late, cancelled = lab.start(GPU, script=loud), lab.start(GPU)
-    srun, late_step = in_foreground(lab, "srun", "late-step", "./hold")
-    salloc, cancelled_shell = in_foreground(lab, "salloc", "cancelled-shell", "srun", "./hold")
+    srun, late_step = in_foreground(lab, "srun", "late-step", "./begin")
+    salloc, cancelled_shell = in_foreground(lab, "salloc", "cancelled-shell", "srun", "./begin")
     with srun, salloc:
-        for job in (late_step, cancelled_shell):
-            recorded(lab, job)
         lab.slurm.run("scancel", cancelled, cancelled_shell, user=USER, check=True)
         for job in (late, late_step):
             lab.slurm.time_out(job)
@@ -111,9 +108,8 @@ def jobs_that_are_interrupted(lab):
 
 def a_node_fails(lab):
     alone = lab.start("-wn1", "--gres=shard:1")
-    srun, job = in_foreground(lab, "srun", "on-failed-node", "-wn2", "./hold")
+    srun, job = in_foreground(lab, "srun", "on-failed-node", "-wn2", "./begin")
     with srun:
-        recorded(lab, job)
         lab.wait_for_samples(job, "n2")
         lab.slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test", check=True)
         srun.communicate()
@@ -176,7 +172,8 @@ def test_every_job_of_a_mixed_day_is_as_sacct_has_it(lab, cli):
         assert report["name"] == row["JobName"].replace("\n", r"\x0a")
         assert sum(gpu["share"] for gpu in report["gpus"]) == gpus_in(row), row
         if state in ("COMPLETED", "FAILED"):
-            assert f"{report['exit_code'] or 0}:{report['exit_signal'] or 0}" == row["ExitCode"]
+            status = f"{report['exit_code'] or 0}:{report['exit_signal'] or 0}"
+            assert status == row["ExitCode"], row
             assert (report["ended_by"], report["steps_failed"]) == (
                 None,
                 row["DerivedExitCode"] != "0:0",

@@ -61,5 +61,9 @@ def _figures(report: JobReport) -> str:
         figures.append(f"peak memory {max(peaks):,.0f} MiB")
     if report.energy_j is not None:
         share = "a share of " if any(gpu.energy_scope == "share" for gpu in gpus) else ""
-        figures.append(f"{share}about {joules(report.energy_j)}")
+        amount = (
+            f"{share}{'at least' if report.energy_partial else 'about'} {joules(report.energy_j)}"
+        )
+        of_module = any(gpu.energy_covers == "module" for gpu in gpus)
+        figures.append(amount + " for the whole module, with its CPU" * of_module)
     return ", ".join(figures) or "no readings"

@@ -42,7 +42,9 @@ def outcome(report: JobReport) -> str:
         return printable(report.ended_by, 20)
     if number := report.exit_signal:
         return next((s.name for s in signal.Signals if s == number), f"signal {number}")
-    return "end unknown" if report.exit_code is None else f"exit {report.exit_code}"
+    if report.exit_code is None:
+        return printable(report.state or "end unknown", 20)
+    return f"exit {report.exit_code}"
 
 
 def known(values: Iterable[float | None]) -> list[float]:
