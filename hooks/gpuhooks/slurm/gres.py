@@ -42,7 +42,7 @@ class NodeGres:
     counts: dict[str | None, int] | None  # Gres=gpu by type; None if the node is dynamic
     shared_files: list[str] | None  # offered as mps or shard; None: any GPU may be
     shards: int = 0  # in all
-    shards_by_file: dict[str, int] = field(default_factory=dict)  # empty: they are spread evenly
+    shards_a_file: list[int] = field(default_factory=list)  # for each file that has its own count
 
 
 def read_gres(conf: SlurmConf, node: str) -> NodeGres:
@@ -52,7 +52,7 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
 
     devices: list[Device] = []
     shares: list[list[str]] = []
-    shards, shards_by_file, spellings = 0, {}, set()
+    shards, shards_a_file, spellings = 0, [], set()
     for line, record in records:
         try:
             if record["name"].lower() == "gpu":
@@ -65,7 +65,7 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
                 shares.append(files := _files(record))
                 if record["name"].lower() == "shard" and "count" in record:
                     shards += (count := _count(record["count"]))
-                    shards_by_file.update({file: count // len(files) for file in files})
+                    shards_a_file += [count // len(files) for _ in files]
             _check_size(max(len(devices), sum(map(len, shares))))
         except InputError as error:
             raise line.error(error) from error
@@ -84,7 +84,7 @@ def read_gres(conf: SlurmConf, node: str) -> NodeGres:
     shared_files: list[str] | None = [file for files in shares for file in files]
     if not all(shares) or (not shares and any(item[0].lower() in _SHARED for item in items)):
         shared_files = None
-    return NodeGres(path, autodetect, devices, counts, shared_files, shards, shards_by_file)
+    return NodeGres(path, autodetect, devices, counts, shared_files, shards, shards_a_file)
 
 
 def select(devices: list[Device], counts: dict[str | None, int]) -> list[Device]:

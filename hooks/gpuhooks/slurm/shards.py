@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from gpuhooks.hardware.device_files import gpu_minor
 from gpuhooks.records.summary import GpuRecord
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.clients import Clients
@@ -23,6 +22,7 @@ _OF_NODES = re.compile(r"(?m)^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)$")
 class Given:
     count: int  # 0: the job has whole GPUs
     offered: list[int] = field(default_factory=list)  # by each GPU that it has a part of
+    is_spread: bool = False  # Slurm 22.05 spreads them evenly, whatever gres.conf says
 
 
 def are_offered(conf: SlurmConf, node: str) -> bool:
@@ -50,7 +50,9 @@ def shares(its: Given, gpus: Sequence[GpuRecord], conf: SlurmConf, node: str) ->
     """By UUID. Empty if there is no telling how many shards the GPUs have."""
     part = 1.0
     if its.count:
-        offered = its.offered or [_offered_by(gpu, read_gres(conf, node)) for gpu in gpus]
+        offered = its.offered or [
+            _offered_by(gpu, read_gres(conf, node), its.is_spread) for gpu in gpus
+        ]
         if not all(offered) or not offered:
             return {}
         part = min(1, its.count / sum(offered))
@@ -70,21 +72,23 @@ def _on_node(clients: Clients, job_id: str, node: str) -> Given | None:
     parts = [text[start:end] for start, end in zip(starts, [*starts[1:], None])]
     own = [part for part in parts if part.startswith(f"JobId={job_id} ")]
     found = [
-        # From 23.11 on, each GPU's part is shown: shard:3(0/4,3/4).
-        Given(_count(gres), [int(n) for n in re.findall(r"[(,][1-9][0-9]*/([0-9]+)", gres)])
+        # A newer Slurm shows each GPU's part, as in shard:3(0/4,3/4), and an older one (IDX:1).
+        Given(
+            _count(gres),
+            [int(n) for n in re.findall(r"[(,][1-9][0-9]*/([0-9]+)", gres)],
+            "(IDX:" in gres,
+        )
         for nodes, gres in _OF_NODES.findall("".join(own))
         if _count(gres) and hostlist.contains(nodes, node)
     ]
     return found[0] if len(found) == len(own) == 1 else None
 
 
-def _offered_by(gpu: GpuRecord, gres: NodeGres) -> int:
-    """0 if the files don't say."""
-    if gres.shards_by_file:
-        counts = [n for file, n in gres.shards_by_file.items() if gpu_minor(file) == gpu.minor]
-        return counts[0] if len(set(counts)) == 1 else 0
+def _offered_by(gpu: GpuRecord, gres: NodeGres, is_spread: bool) -> int:
+    """0 if the files don't say for certain."""
     devices = sum(gres.counts.values()) if gres.counts else len(gres.devices)
-    if not devices or not gpu.slurm_positions:
+    is_even = gres.shards_a_file in ([], gres.shards_a_file[:1] * devices)
+    if not (devices and gpu.slurm_positions and (is_even or is_spread)):
         return 0
     # What is left over goes to the last ones.
     each, left_over = divmod(gres.shards, devices)
