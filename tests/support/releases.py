@@ -11,6 +11,7 @@ from support.installation import Installation
 from support.paths import CHECKOUT
 
 FIRST = "d4a65ec"  # version 0.1.0, which wrote format 1 of everything
+RELEASES = {"0.1.0": FIRST, "0.2.0": "1e4c1f4"}
 
 
 def _archive(commit):
