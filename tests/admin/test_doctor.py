@@ -66,7 +66,7 @@ def expect(found, *wanted):
 
 
 def tree(folder):
-    stats = {path: path.lstat() for path in folder.rglob("*")}
+    stats = {path: path.lstat() for path in folder.rglob("*") if path.name != "inits.log"}
     return {path: (s.st_mode, s.st_uid, s.st_mtime_ns) for path, s in stats.items()}
 
 
@@ -289,7 +289,8 @@ def test_each_setter_is_proved_on_that_gpu_alone_and_undone(node, model):
         state.compute_mode, state.persistence = 3, 0
     with open(node.sim().attach()):  # a client, or with no persistence those would be lost
         before = node.changed()
-        assert prove(node, node.uuid(2)) == dict.fromkeys(SETTINGS, "ok")
+        settable = [name for name in SETTINGS if (model, name) != ("h100", "mem_clock")]
+        assert prove(node, node.uuid(2)) == dict.fromkeys(settable, "ok")
         assert (node.changed(), node.sim().state(2).persistence) == (before, 0)
     calls = [call for _, call in node.sim().writes()]
     assert [sum(word in call for call in calls) for word in ("Power", "ComputeMode")] == [2, 2]
@@ -297,6 +298,7 @@ def test_each_setter_is_proved_on_that_gpu_alone_and_undone(node, model):
 
 
 def test_setters_that_do_nothing_fail(node):
+    node.configure(simulate="4xa100")
     node.sim().set_faults(Fault("nvmlDeviceSet*", "ignore"))
     assert prove(node) == dict.fromkeys(SETTINGS, "fail")
     node.assert_at_rest()

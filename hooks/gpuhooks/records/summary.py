@@ -144,6 +144,7 @@ class Summary:
     notes: list[Note] = field(default_factory=list)
     gpus: list[GpuRecord] = field(default_factory=list)
     totals: Totals | None = None
+    prolog_s: float = 0  # from the record's start until the sampler could take the job up
     slurm: SlurmFacts | None = None  # it has a file of its own, which may be newer
 
     def learn(self, facts: SlurmFacts) -> None:

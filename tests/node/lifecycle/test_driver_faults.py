@@ -96,13 +96,6 @@ def test_a_gpu_that_hangs_holds_up_neither_the_hooks_nor_the_samples_of_others(n
     assert "no samples for" in said(node.report(7), "gap")
 
 
-def test_a_slow_call_is_no_fault(node):
-    node.sim().set_faults(Fault("*SetPowerManagementLimit", "delay", seconds=3))
-    node.prolog(7, "0", REQUEST)
-    assert node.changed() == {0: SET}
-    assert "print" not in node.task_prolog(7)
-
-
 def test_a_slow_reading_is_not_lost_to_a_long_interval(node):
     node.sim().set_faults(Fault("*GetUtilizationRates", "delay", seconds=1.3))
     node.prolog(7, "0", "gpu-sample=60s")

@@ -62,8 +62,9 @@ def test_a_killed_prolog(node, hooks, victim, least):
             assert report["exit_code"] == 3, killed_at
             repeated = victim == "worker" and not killed_at.startswith(AFTER_RETURN)
             assert ("worker died" in said(report, "fault")) == repeated, killed_at
-            applied = [gpu["settings"]["clock"]["applied"] for gpu in report["gpus"]]
-            assert (in_force and all(applied)) or "Prolog" in said(report, "fault"), killed_at
+            (gpu,) = report["gpus"]  # also if the Prolog never came to identify it
+            applied = gpu["settings"].get("clock", {}).get("applied")
+            assert (in_force and applied) or "Prolog" in said(report, "fault"), killed_at
         next_job_finds_the_baseline(node, hooks, following, BYSTANDER)
     assert step > least
     for last in (job, 1):

@@ -7,7 +7,7 @@ import pytest
 from gpuhooks.hardware.device import Timing
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.records import store
-from support.cluster import public_folder
+from support.cluster import SLOWNESS, public_folder
 from support.site import MINORS, kinds, said, until
 from support.slurm_site import REQUEST as COMMENT
 from support.slurm_site import SET, Lab
@@ -155,6 +155,7 @@ def test_a_gpu_that_misses_the_prolog_is_taken_up_when_it_answers(node, fault, i
     report, late = node.report(7), summary(node, 7).gpus[1]
     assert [gpu["uuid"] for gpu in report["gpus"]] == both
     assert late.energy.method == "counter"
+    assert late.late_start_s > 0
     assert report["energy_partial"] or late.late_start_s < 1
     assert ("fault" in kinds(report)) == is_a_fault
     assert billed_gpus(node, 7) == pytest.approx(2, rel=0.1)
@@ -236,3 +237,12 @@ def test_doctor_does_not_blame_the_installation_for_a_slow_driver(node):
     said = node.cli("doctor", check=False).stdout
     assert "nvidia-persistenced" in said
     assert "install or reload" not in said
+
+
+def test_a_call_may_take_most_of_the_deadline(node):
+    node.configure(deadline=f"{8 * SLOWNESS:g}s")
+    node.sim().set_faults(Fault("*SetPowerManagementLimit", "delay", seconds=5.8))
+    node.prolog(7, "0", REQUEST)
+    assert node.changed() == {0: SET}
+    assert "print" not in node.task_prolog(7)
+    assert summary(node, 7).prolog_s > 5

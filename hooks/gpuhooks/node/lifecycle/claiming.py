@@ -42,7 +42,7 @@ def extend(
                 if journal := claims.journals.load(gpu.uuid):
                     timeline.add(gpu, journal, at_s=gpu.late_start_s)
                 draft.gpus.append(gpu)
-        counters.put_starts(draft)
+        counters.put_starts(draft, has_begun=True)
         draft.gpus.sort(key=lambda gpu: gpu.slurm_positions)
         affected = _enter(worker, claim, draft, new.values())
         public.write(worker.layout, claim)

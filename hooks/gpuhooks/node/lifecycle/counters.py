@@ -47,13 +47,14 @@ class Counters:
                 self.calls[uuid] = call
         return last
 
-    def put_starts(self, summary: Summary) -> bool:
+    def put_starts(self, summary: Summary, *, has_begun: bool) -> bool:
         """Return whether any was new to the record."""
         readings = self.readings()
         new = [g for g in summary.gpus if g.uuid in readings and g.energy_start_mj is None]
         for gpu in new:
             gpu.energy_start_mj, at = readings[gpu.uuid]
-            gpu.late_start_s = _lateness(at - summary.started_boot_s)
+            # Until the job has begun, a counter misses none of its work.
+            gpu.late_start_s = round(at - summary.started_boot_s, 3) if has_begun else 0
         return bool(new)
 
     def put_ends(self, summary: Summary) -> bool:
@@ -62,9 +63,6 @@ class Counters:
         new = [g for g in summary.gpus if g.uuid in readings and g.energy_end_mj is None]
         for gpu in new:
             gpu.energy_end_mj, at = readings[gpu.uuid]
-            gpu.late_end_s = _lateness(at - summary.started_boot_s - (summary.duration_s or 0))
+            late_s = at - summary.started_boot_s - (summary.duration_s or 0)
+            gpu.late_end_s = round(late_s, 3) if late_s > _TOGETHER_S else 0
         return bool(new)
-
-
-def _lateness(seconds: float) -> float:
-    return round(seconds, 3) if seconds > _TOGETHER_S else 0

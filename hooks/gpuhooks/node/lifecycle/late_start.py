@@ -64,7 +64,7 @@ def _add_counters(planner: Planner, counters: Counters) -> None:
     if not (new := {u: c for u, c in counters.calls.items() if c.done()}):
         return
     with claims.lock(), claims.editing_draft(claim_id) as draft:
-        changed = bool(draft and counters.put_starts(draft))
+        changed = bool(draft and counters.put_starts(draft, has_begun=True))
     counters.calls = {uuid: call for uuid, call in counters.calls.items() if uuid not in new}
     if changed:
         _publish(planner)

@@ -94,7 +94,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     counters.wait(patience.within(METERING_S))
     if draft:
         draft.started_boot_s = counters.common_moment(patience) or began_boot_s
-        counters.put_starts(draft)
+        counters.put_starts(draft, has_begun=False)
     out.refusals = done.refusals
     out.node_notices += done.notices
     if worker.link.retry:
@@ -166,7 +166,7 @@ def _mark_started(worker: Worker, done: Application, out: Verdict, boot_s: float
         with claims.editing_draft(claim.id) as draft:  # another Prolog may have added notes to it
             if draft:
                 draft.gpus, draft.refusals = list(done.recorded.values()), out.refusals
-                draft.started_boot_s = boot_s
+                draft.started_boot_s, draft.prolog_s = boot_s, round(boot_time() - boot_s, 3)
                 draft.notices += out.node_notices
                 draft.notes += [Note(time.time(), "fault", fault) for fault in done.faults]
                 for gpu in draft.gpus:
