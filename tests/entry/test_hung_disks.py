@@ -9,7 +9,7 @@ import pytest
 from support import cluster
 from support.mounts import tmpfs
 from support.node import SimulatedNode
-from support.releases import FIRST, Release
+from support.releases import Release
 from support.stuck_mount import stuck
 
 pytestmark = [pytest.mark.root, pytest.mark.slow]
@@ -37,7 +37,7 @@ def test_a_spool_that_hangs_in_mid_job(node):
 @pytest.mark.installed
 def test_the_launchers_of_the_first_release_get_the_deadline_too():
     with cluster.public_folder() as lib, cluster.public_folder() as folder:
-        release = Release(lib, FIRST)
+        release = Release(lib, "0.1.0")
         with SimulatedNode(folder, release) as node:
             release.upgrade()
             ends_despite_a_hung_spool(node)

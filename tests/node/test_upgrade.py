@@ -1,4 +1,4 @@
-"""Jobs, launchers and files of the first release, under today's code."""
+"""Jobs, launchers and files of earlier releases, under today's code."""
 
 import json
 import os
@@ -10,26 +10,25 @@ import pytest
 from gpuhooks.hardware.simulator.node import Fault
 from support import cluster
 from support.node import SimulatedNode
-from support.releases import FIRST, Release
+from support.releases import RELEASES, Release
 from support.site import kinds, until
 from support.slurm_site import open_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.installed]
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
-ADDED_KEYS = ("vendor", "timeline")
 
 
-@pytest.fixture
-def release():
+@pytest.fixture(params=RELEASES)
+def release(request):
     with cluster.public_folder() as folder:
-        yield Release(folder, FIRST)
+        yield Release(folder, request.param)
 
 
 @pytest.fixture
 def node(release):
     with cluster.public_folder() as folder, SimulatedNode(folder, release) as node:
-        assert node.cli("--version").stdout == "gpuhooks 0.1.0\n"
+        assert node.cli("--version").stdout == f"gpuhooks {release.version}\n"
         yield node
 
 
@@ -83,9 +82,7 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release, recove
     assert ("sampler_replaced" in node.logged()) == recover
 
 
-def test_a_new_job_gets_a_sampler_that_can_read_its_claim_and_the_old_job_loses_nothing(
-    node, release
-):
+def test_a_new_job_gets_a_sampler_of_its_own_release_and_the_old_job_loses_nothing(node, release):
     node.prolog(7, "0", REQUEST)
     node.wait_for_rows(7, 8)
     (old,) = node.processes("sampler")
@@ -93,14 +90,14 @@ def test_a_new_job_gets_a_sampler_that_can_read_its_claim_and_the_old_job_loses_
     node.prolog(8, "1", REQUEST)
     node.wait_for_rows(8, 3)
     assert [sampler.pid for sampler in node.processes("sampler")] != [old.pid]
-    node.epilog(7)
-    node.epilog(8, "1")
+    for job, gpus in ((7, "0"), (8, "1")):
+        node.epilog(job, gpus, SLURM_JOB_EXIT_CODE=3 << 8)
     node.assert_at_rest()
     for job in (7, 8):
-        assert_whole(node, job, exit_code=0)
+        assert_whole(node, job, exit_code=3)
 
 
-def test_what_the_first_release_left_undone_is_done(node, release):
+def test_what_an_earlier_release_left_undone_is_done(node, release):
     """A GPU that it could not put back, and a record that its archive would not take."""
     node.configure(paths={"archive": str(archive := node.folder / "archive")})
     node.prolog(6, "1")
@@ -132,7 +129,7 @@ def test_the_timeline_of_an_older_job_has_its_baseline(node, release):
 
 
 @pytest.mark.root
-def test_an_mps_daemon_of_the_first_release_is_stopped(node, release):
+def test_an_mps_daemon_of_an_earlier_release_is_stopped(node, release):
     node.prolog(7, "0", "gpu-mps", user="nobody")
     assert node.processes("-d")
     release.upgrade()
@@ -152,10 +149,12 @@ def test_a_two_node_job_under_slurm(release):
         assert [gpu["settings"]["clock"]["restore"] for gpu in report["gpus"]] == ["done"] * 2
 
 
-def without_added_keys(value):
-    if isinstance(value, dict):
-        return {k: without_added_keys(v) for k, v in value.items() if k not in ADDED_KEYS}
-    return [without_added_keys(item) for item in value] if isinstance(value, list) else value
+def without_added_keys(new, old):
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: without_added_keys(new[key], old[key]) for key in new if key in old}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(without_added_keys, new, old))
+    return new
 
 
 def test_its_records_ledgers_and_sweeps_give_the_same_reports(node, release):
@@ -195,12 +194,12 @@ def test_its_records_ledgers_and_sweeps_give_the_same_reports(node, release):
 
         texts = [output(*command) for command in (*commands, ("export", 7))]
         data = [json.loads(output(*command, "--json")) for command in commands]
-        return output("--version"), texts, without_added_keys(data)
+        return output("--version"), texts, data
 
     (node.folder / "only").mkdir()
     (node.folder / "only/gpuhooks").symlink_to(release.lib / "gpuhooks")
     old_version, *before = outputs()
     release.upgrade()
     new_version, *after = outputs()
-    assert old_version == "gpuhooks 0.1.0\n" != new_version
-    assert after == before
+    assert old_version == f"gpuhooks {release.version}\n" != new_version
+    assert without_added_keys(after, before) == before

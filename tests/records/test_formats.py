@@ -43,6 +43,13 @@ def test_a_closed_record(upgraded):
     assert [row["sm_clock_mhz"] for row in upgraded.rows(4242)] == ["1035"] * 4
 
 
+def test_slurms_word_on_a_record(upgraded):
+    shutil.copy(DATA / "slurm-1.json", upgraded.records(4242)[0] / "slurm.json")
+    report = upgraded.report(4242)
+    keys = ("name", "array_task_id", "ended_by", "exit_code", "qos", "suspended_s", "time_limit_s")
+    assert [report[key] for key in keys] == ["solve", "7", "TIMEOUT", None, "normal", 0, 60]
+
+
 @pytest.mark.parametrize("upgraded", [None, "claim-2"], indirect=True)
 def test_a_job_that_was_running_during_the_upgrade(upgraded):
     assert upgraded.report(4243)["running"]

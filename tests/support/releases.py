@@ -10,8 +10,7 @@ import pytest
 from support.installation import Installation
 from support.paths import CHECKOUT
 
-FIRST = "d4a65ec"  # version 0.1.0, which wrote format 1 of everything
-RELEASES = {"0.1.0": FIRST, "0.2.0": "1e4c1f4"}
+RELEASES = {"0.1.0": "d4a65ec", "0.2.0": "1e4c1f4"}
 
 
 def _archive(commit):
@@ -25,8 +24,8 @@ def _archive(commit):
 
 
 class Release(Installation):
-    def __init__(self, folder, commit):
-        archive = _archive(commit)
+    def __init__(self, folder, version):
+        self.version, archive = version, _archive(RELEASES[version])
         super().__init__(folder)
         self._package, self._current = self.lib / "gpuhooks", folder / "current"
         self._package.rename(self._current)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 
+from gpuhooks import __version__
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import FORMAT, Claims
 from gpuhooks.node.logs import Log
@@ -16,6 +17,7 @@ from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import GONE, is_running, read_stat, send_signal
 
 _COMES_UP_S, _ENDS_S = 10.0, 5.0
+_RELEASE = [FORMAT, *map(int, __version__.split(".")[:3])]  # after the claims that it can read
 
 
 def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
@@ -23,7 +25,7 @@ def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
     layout = claims.layout
 
     def is_served() -> bool:
-        if wake.poke(layout) and _formats_read(layout) >= FORMAT:
+        if wake.poke(layout) and not _is_of_earlier_release(layout):
             return True
         return not any(claim.sampled for claim in claims.live())
 
@@ -48,10 +50,10 @@ def comes_up(layout: Layout) -> bool:
 
 
 def announce(layout: Layout) -> None:
-    """For the sampler, which holds the file's lock: its PID, and the claims that it can read."""
+    """For the sampler, which holds the file's lock: its PID, and its release."""
     # A full /run must not keep it from sampling.
     with contextlib.suppress(OSError), open(layout.sampler_pid, "w") as file:
-        file.write(f"{os.getpid()} {FORMAT}")
+        file.write(" ".join(map(str, [os.getpid(), *_RELEASE])))
 
 
 def announced_pid(layout: Layout) -> int | None:
@@ -59,10 +61,10 @@ def announced_pid(layout: Layout) -> int | None:
     return next(iter(_announced(layout)), None)
 
 
-def _formats_read(layout: Layout) -> int:
-    """The sampler of version 0.1 gave its PID alone."""
+def _is_of_earlier_release(layout: Layout) -> bool:
+    """The sampler of version 0.1 gave its PID alone, and that of 0.2 no version."""
     numbers = _announced(layout)
-    return FORMAT if not numbers else numbers[1] if numbers[1:] else 1
+    return bool(numbers) and numbers[1:] < _RELEASE
 
 
 def _announced(layout: Layout) -> list[int]:
@@ -73,7 +75,7 @@ def _announced(layout: Layout) -> list[int]:
 
 
 def _end_earlier_release(claims: Claims, deadline: Deadline) -> None:
-    """An upgrade in place leaves the old sampler running, which can't read newer claims."""
+    """An upgrade in place leaves the old sampler running, on a busy node for weeks."""
     with contextlib.suppress(*GONE):
         if pid := announced_pid(claims.layout):
             start_ticks = read_stat(pid).start_ticks
