@@ -111,3 +111,12 @@ def test_a_gpu_that_the_site_hides_is_not_the_jobs_waste(node):
     report = node.report(7)
     assert kinds(report) - {"gap"} == {"idle"}
     assert report["findings"][0]["gpus"] == [f"n1:{node.index(0)}"]
+
+
+@pytest.mark.parametrize(("prolog_s", "gaps_s"), [(20, []), (5, [16])])
+def test_the_wait_of_a_slow_prolog_is_no_gap(replay, prolog_s, gaps_s):
+    replay.show(util=100)
+    claim = replay.start(7, prolog_s=prolog_s)
+    replay.run(21, step_s=21)
+    replay.run(3)
+    assert [found.duration_s for found in findings([replay.end(claim)])] == gaps_s

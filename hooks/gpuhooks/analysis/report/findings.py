@@ -221,8 +221,13 @@ def _of_faults(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evide
 
 
 def _missing_s(node: Summary, seen: GpuTotals) -> float:
-    tail_s = (node.duration_s or 0) - seen.last_s
-    return seen.gap_s + (tail_s if tail_s > gap_limit_s(node.interval_s) else 0)
+    """The time of a slow Prolog is not missed, since the job had not begun."""
+    limit_s, gap_s = gap_limit_s(node.interval_s), seen.gap_s
+    ends_s = [(node.duration_s or 0) - max(seen.last_s, node.prolog_s)]
+    if seen.first_s and seen.first_s > limit_s:
+        gap_s = max(0, round(gap_s - seen.first_s, 3))
+        ends_s.append(seen.first_s - node.prolog_s)
+    return gap_s + sum(end_s for end_s in ends_s if end_s > limit_s)
 
 
 def _of_gaps(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:

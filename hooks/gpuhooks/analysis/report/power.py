@@ -119,7 +119,8 @@ def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
     shared = gpu.energy.scope == "share"
     if shared:
         steps = _scaled(steps, gpu.energy.joules)
-    estimate = shared or not is_counted or max(widths) > gap_limit_s(node.interval_s)
+    widest_s = max(widths[0] - node.prolog_s, *widths[1:])
+    estimate = shared or not is_counted or widest_s > gap_limit_s(node.interval_s)
     return Curve(times, [0.0, *itertools.accumulate(steps)], estimate, samples.clocks)
 
 
