@@ -237,6 +237,17 @@ def test_a_program_that_follows_one_of_the_same_size_is_listed_at_once(bench):
         assert telemetry.read(pid, relist=False).process_memory_mib == {pid: 5190}
 
 
+def test_so_is_one_that_follows_a_long_program(bench):
+    gpu, first = bench(), os.posix_spawn("/bin/true", ["true"], {})
+    telemetry = gpu.device.telemetry()
+    gpu.set(pinned={"processes": f"{first}:5190"})
+    for now in range(50):
+        telemetry.read(now, relist=False)
+    os.waitpid(first, 0)
+    gpu.set(pinned={"processes": f"{PID}:5190"})
+    assert telemetry.read(50, relist=False).process_memory_mib == {PID: 5190}
+
+
 def test_a_zombies_memory_is_listed(bench):
     gpu = bench()
     zombie = os.posix_spawn("/bin/true", ["true"], {})

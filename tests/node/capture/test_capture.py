@@ -203,7 +203,7 @@ def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
     assert counts["nvmlDeviceGetPowerUsage"] == counts["nvmlGpmSampleGet"] == 60
     assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 6)
     assert counts["nvmlDeviceGetProcessUtilization"] == 6
-    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 60
+    assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 2
     assert sum(counts.values()) <= 17 * 60
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,6 +25,7 @@ from gpuhooks.hardware.readings import Memory, Reading, forget_impossible
 _BOARD_FIELDS = (82,)
 _MODULE_FIELDS = (82, (185, 1), (186, 1))
 _FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+_SETTLED = 30  # ticks with the same processes, after which one has to end to be replaced
 _PEAK = 3  # times its highest limit is more than a GPU draws, even for an instant
 _COUNTER_SLACK_S = 60  # the longest interval, by which a tick's time can be out of date
 _ENGINES = {
@@ -50,6 +52,7 @@ class _Source:
         self._used: int | None = None
         self._listed_at_used: int | None = None
         self._computing: Memory | None = None
+        self._unchanged = 0
         self._processes: Memory | None = None
 
     def _get(self, *call: Any) -> Any:
@@ -82,19 +85,27 @@ class _Source:
             self._used = None if used_mib is None else memory.used
 
     def _list_processes(self, reading: Reading) -> None:
-        """The lists cost more than all of dmon's columns, so two of them wait for a change.
+        """The lists cost more than all of dmon's columns, so they wait for a sign of change.
 
-        The memory does not show every change: one program can follow another of the same size.
+        The memory is not sign enough: one program can follow another of the same size.
         """
         is_same = self._used is not None and self._used == self._listed_at_used
-        if not is_same or self._processes != {}:
+        self._unchanged += 1
+        if not (is_same and self._is_settled()):
             lists = (processes.listed(self._get, k, self._total_mib) for k in processes.KINDS)
             computing = next(lists)
             if not is_same or computing != self._computing:
                 found = processes.merged(computing, *lists)
                 self._listed_at_used, self._computing = self._used, computing
-                self._processes = self._processes if found == self._processes else found
+                if found != self._processes:
+                    self._processes, self._unchanged = found, 0
         reading.process_memory_mib = self._processes
+
+    def _is_settled(self) -> bool:
+        pids = self._processes
+        if not pids:
+            return pids is not None
+        return self._unchanged > _SETTLED and all(os.access(f"/proc/{p}", os.F_OK) for p in pids)
 
 
 class Slice(_Source):
