@@ -60,6 +60,7 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release, recove
         state.power_limit_mw = 555_000
     node.prolog(7, "0", REQUEST, user="nobody")
     node.task_prolog(7, user="nobody", SLURM_JOB_NAME="train")
+    until(lambda: node.report(7)["name"], "its sampler to name the record")
     node.wait_for_rows(7, 3)
 
     release.upgrade()
