@@ -246,3 +246,13 @@ def test_a_call_may_take_most_of_the_deadline(node):
     assert node.changed() == {0: SET}
     assert "print" not in node.task_prolog(7)
     assert summary(node, 7).prolog_s > 5
+
+
+def test_a_restore_that_cannot_even_begin_is_not_taken_for_late(node):
+    node.configure(drain_unrestored=True)
+    node.prolog(7, "0", REQUEST)
+    lock = node.folder / f"run/gpuhooks/n1/private/gpus/{node.uuid(0)}.lock"
+    lock.unlink()
+    lock.mkdir()
+    assert node.uuid(0) in node.epilog(7, status=1)
+    assert restores(node, 7) == {"failed"}

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from gpuhooks.node.control import wake
-from gpuhooks.node.control.claims import Claim
-from gpuhooks.node.control.reconcile import Outcome, why_not_restored
+from gpuhooks.node.control.claims import Claim, ClaimedGpu
+from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.closing import Ending
 from gpuhooks.node.lifecycle.counters import Counters
@@ -68,7 +68,7 @@ def end_claims(
         clear_up = functools.partial(_clear_up, worker, claim_ids, searched, patience)
         clearing = worker.start("clear up after the job", clear_up)
         clearing.done(head_start)
-        outcomes = worker.reconcile(affected, gpus)
+        outcomes = _restore(worker, affected, gpus)
         worker.wait_for(clearing, deadline)
         for _, draft, counters in counting:
             counters.wait(patience)
@@ -87,6 +87,19 @@ def end_claims(
             worker.start(
                 "add a late counter", functools.partial(add_counters, worker, claim, counters)
             )
+
+
+def _restore(
+    worker: Worker, uuids: set[str], known: Mapping[str, ClaimedGpu]
+) -> dict[str, Outcome | None]:
+    """None is kept for a GPU that is only late."""
+    calls = worker.start_reconcile(uuids, known)
+    outcomes = worker.outcomes(calls, worker.deadline)
+    for uuid, call in calls.items():
+        if call.error and not isinstance(call.error, TimedOut):
+            outcomes[uuid] = outcome = Outcome(stuck={EVERYTHING: str(call.error)})
+            worker.claims.journals.mark_dirty(uuid, outcome.stuck)
+    return outcomes
 
 
 def _ask_counters(
