@@ -204,6 +204,9 @@ def test_impossible_events_and_ecc_counts_are_no_faults(bench):
     gpu.sim.set_faults()
     gpu.set(ecc_errors=2)
     assert health.new_ecc_errors() == 2
+    for once in (65535, 0):
+        gpu.sim.set_faults(Fault("*EccErrors", "wild", value=once, times=1))
+        assert [health.new_ecc_errors(), health.new_ecc_errors()] == [0, 0]
 
 
 @pytest.mark.parametrize("code", [SUCCESS, NOT_FOUND, NO_DATA])

@@ -44,12 +44,19 @@ class NvidiaHealth:
         if not (self._has_ecc and self._device.session.is_open):
             return 0
         try:
-            count = self._device.need("TotalEccErrors", 0, _MAX_ECC_ERRORS, _UNCORRECTED, _VOLATILE)
+            count = self._count()
+            # A change is a fault for the admins, so it has to be there twice.
+            known = self._ecc_errors or 0
+            if count != known:
+                count = sorted((known, count, self._count()))[1]
         except DriverError as error:
             self._has_ecc = not isinstance(error, Rejected)
             return 0
         before, self._ecc_errors = self._ecc_errors, count
         return 0 if before is None else max(0, count - before)
+
+    def _count(self) -> int:
+        return self._device.need("TotalEccErrors", 0, _MAX_ECC_ERRORS, _UNCORRECTED, _VOLATILE)
 
     def _is_listening(self) -> bool:
         return self._events is not None and self._device.session.is_open
