@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import cluster
-from support.mounts import tmpfs
+from support.mounts import without_acls
 from support.node import SimulatedNode
 from support.releases import Release
 from support.stuck_mount import stuck
@@ -70,7 +70,8 @@ def test_a_gres_conf_that_hangs(node):
 
 
 def test_an_installation_on_a_mount_that_hangs(node):
-    with tmpfs(apps := node.folder / "apps"):
+    assert "timeout" not in (node.hooks / "task-prolog").read_text()  # a local one pays nothing
+    with without_acls(apps := node.folder / "apps"):  # of a kind that is not known to be local
         (apps / "python3").symlink_to(node.installation.python)
         node.cli("setup", node.hooks, "--python", apps / "python3")
         node.configure(deadline="2s", summary="always")

@@ -9,6 +9,8 @@ import shlex
 import shutil
 from dataclasses import dataclass
 
+import psutil
+
 from gpuhooks.entry.main import STOP
 from gpuhooks.slurm.programs import SYSTEM_PATH
 from gpuhooks.system import files
@@ -22,6 +24,7 @@ SLURM_KEYS = {
     "task-epilog": "TaskEpilog",
 }
 MARK = "# Written by `gpuhooks setup`. To change it, run that again."
+_LOCAL = ("btrfs", "ext3", "ext4", "overlay", "rootfs", "squashfs", "tmpfs", "xfs", "zfs")
 
 _EPILOG = """\
     {test} || return 0
@@ -133,7 +136,7 @@ class Written:
 def launcher(name: str, python: str, root: str, config: str | None, chained: str | None) -> str:
     command = '"$python" ' + shlex.join([*python_command()[1:], name.replace("-", "_")])
     bounded = ""
-    if _can_hang_alone(python):
+    if _is_on_a_mount_that_can_hang(python):
         is_task = name.startswith("task-")
         where = '/verdicts/"$SLURM_JOB_ID".*' if is_task else "/private/deadline"
         bounded = _BOUNDED.format(deadline=f'"$state"{where}', default=DEFAULT_DEADLINE_S)
@@ -159,15 +162,18 @@ def launcher(name: str, python: str, root: str, config: str | None, chained: str
     )
 
 
-def _can_hang_alone(python: str) -> bool:
-    """Whether Python or our libraries are on another file system than the shell."""
+def _is_on_a_mount_that_can_hang(python: str) -> bool:
+    """Python or our libraries. The bound doubles a task hook's time, so local disks go without."""
+    kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
-    def device(folder: str) -> int | None:
-        return os.stat(folder).st_dev if os.path.exists(folder) else None
+    def kind_of(path: str) -> str:
+        while path not in kinds and path != "/":
+            path = os.path.dirname(path)
+        return kinds.get(path, "rootfs")  # a chroot shows no mount of its own root
 
-    programs = [os.path.dirname(path) for path in (python, os.path.realpath(python))]
-    shells = device(os.path.dirname(os.path.realpath("/bin/sh")))
-    return any(device(folder) not in (shells, None) for folder in (*programs, *libraries()))
+    paths = [os.path.dirname(python), python, *libraries()]
+    harmless = {*_LOCAL, kind_of(os.path.realpath("/bin/sh"))}  # if that hangs, so does a launcher
+    return any(kind_of(os.path.realpath(path)) not in harmless for path in paths)
 
 
 def settings_of(path: str) -> Written | None:

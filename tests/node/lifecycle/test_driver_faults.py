@@ -246,6 +246,14 @@ def test_a_setter_that_does_nothing_is_caught_by_reading_back(node):
     assert "setting_failed" in node.logged()
 
 
+def test_a_setting_that_cannot_be_read_back_is_undone(node):
+    node.sim().set_faults(Fault("*GetPowerManagementLimit", "error", code=3, every=2, times=1))
+    node.prolog(7, "0", "gpu-power=300")
+    assert "could not be read back" in node.task_prolog(7, status=1)
+    node.epilog(7)
+    node.assert_at_rest()
+
+
 def test_a_lock_that_does_nothing_is_caught_by_the_sampler(node):
     node.sim().set_faults(Fault("*SetGpuLockedClocks", "ignore"))
     with node.sim().changing(node.index(0)) as state:

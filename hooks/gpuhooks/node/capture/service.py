@@ -40,7 +40,7 @@ def ensure(claims: Claims, log: Log, deadline: Deadline) -> None:
         if refusal := spawn.service("sampler", layout, deadline.within(_COMES_UP_S)):
             log.warning("sampler_outside_systemd", error=refusal)
         log.info("sampler_started")
-        deadline.poll(is_served, every=0.02)
+        deadline.within(_COMES_UP_S).poll(is_served, every=0.02)  # it may have died meanwhile
 
 
 def comes_up(layout: Layout) -> bool:

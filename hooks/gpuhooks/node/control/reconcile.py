@@ -217,6 +217,9 @@ class _Pass:
         control.write(value)
         self._log.info("gpu_changed", control=name, value=value or "reset")
         if control.read and value != control.unreadable_after:
-            found = control.read()
+            try:
+                found = control.read()
+            except Rejected as error:  # only the read was, so the journal must keep its entry
+                raise DriverError(f"{name} could not be read back: {error}") from None
             if found != value:
                 raise DriverError(f"the driver accepted {name} {value}, yet it reads {found}")
