@@ -33,7 +33,9 @@ def running(*argv):
 def row_of(process):
     """What `ps` has of a process that the driver lists."""
     rows = []
-    Watcher(None).add_gpus(rows, [Use(process.pid, 0, "GPU-1", 1, None)], strays=True)
+    Watcher(None, lambda pid: False).add_gpus(
+        rows, [Use(process.pid, 0, "GPU-1", 1, None)], strays=True
+    )
     return rows[0]
 
 

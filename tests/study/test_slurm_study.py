@@ -51,9 +51,9 @@ def ideal(mhz):
     model = MODELS["a100"]
     state = physics.default_state(model, 0)
     state.gpu_lock = [mhz, mhz]
-    loaded = physics.readings(model, state, [physics.Load(1, "matmul", 0, 0)])
+    loaded = physics.readings(model, state, [physics.Load(1, "matmul", 0, 0)], at=0)
     seconds = AMOUNT_S * model.sm_clocks[-1] / loaded["sm_mhz"]
-    idle_w = physics.readings(model, state, [])["power_mw"] / 1000
+    idle_w = physics.readings(model, state, [], at=0)["power_mw"] / 1000
     return loaded["sm_mhz"], seconds, seconds * loaded["power_mw"] / 1000, idle_w
 
 

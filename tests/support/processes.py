@@ -60,3 +60,8 @@ def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def own_job_ids(count):
+    """Every sampler sees every process, so tests that run side by side must not share an id."""
+    return [1_000_000_000 + count * os.getpid() + n for n in range(count)]

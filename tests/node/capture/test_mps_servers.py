@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 from support.odd import mps_server
-from support.processes import Processes, is_alive
+from support.processes import Processes, is_alive, own_job_ids
 from support.site import said, until
 
 pytestmark = pytest.mark.root
 
-JOB, OTHER = 530001, 530002
+JOB, OTHER = own_job_ids(2)
 SERVER, CONTROL = "nvidia-cuda-mps-server", "nvidia-cuda-mps-control"
 
 

@@ -10,11 +10,11 @@ from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.system.deadline import boot_time
 from support.odd import zombie
-from support.processes import Processes
+from support.processes import Processes, own_job_ids
 from support.site import kinds, said, until
 
 # Every process on the machine is in view, so no other test's job may have these ids.
-JOB, NEIGHBOUR = 520001, 520002
+JOB, NEIGHBOUR = own_job_ids(2)
 NOT_FOUND, NO_DATA = 6, 21
 
 

@@ -6,12 +6,12 @@ import time
 import pytest
 
 from gpuhooks.system.proc import read_stat, send_signal
-from support.processes import Processes, is_alive
+from support.processes import Processes, is_alive, own_job_ids
 from support.site import said, until
 
 pytestmark = pytest.mark.root
 
-JOB, NEIGHBOUR = 510001, 510002
+JOB, NEIGHBOUR = own_job_ids(2)
 
 
 @pytest.fixture

@@ -28,7 +28,9 @@ def roots_files(lab, request):
     """A folder that only root can read, which must come through unchanged."""
     folder = lab.folder / f"private-{request.node.callspec.id}"
     folder.mkdir(mode=0o700)
-    (folder / "secret").write_text('{"name": "root\'s secret"}')
+    (folder / "secret").write_text(
+        '{"format": 1, "kind": "start", "elapsed_s": 1, "name": "secret"}'
+    )
 
     def state():
         return [(p, p.stat().st_ctime_ns) for p in (folder, *folder.iterdir())]
@@ -39,26 +41,26 @@ def roots_files(lab, request):
 
 
 LITTER = {
-    "link": 'ln -s "$private/secret" job.json; ln -s "$private" folder',
-    "fifo": "mkfifo job.json",
-    "huge": "truncate -s 1T job.json other",
-    "nested": "printf '%4000s' '' | tr ' ' '[' >job.json",
+    "link": 'ln -s "$private/secret" mark.1; ln -s "$private" folder',
+    "fifo": "mkfifo mark.1",
+    "huge": "truncate -s 1T mark.1 other",
+    "nested": "printf '%4000s' '' | tr ' ' '[' >mark.1",
     "many": "seq 3000 | xargs touch",
     # The sampler may sweep it away half made.
-    "deep": """deep=job.json/$(printf "d/%.0s" $(seq 1500))
-        until mkdir -p "$deep" && chmod 0 job.json; do :; done 2>/dev/null; chmod 0 .""",
+    "deep": """deep=mark.1/$(printf "d/%.0s" $(seq 1500))
+        until mkdir -p "$deep" && chmod 0 mark.1; do :; done 2>/dev/null; chmod 0 .""",
 }
 
 
 @pytest.mark.parametrize("litter", LITTER)
 def test_litter_in_the_drop_folder_is_removed_unread(lab, roots_files, litter):
     lab.configure(capture={"interval": "60s"})
-    enter = f'private={roots_files}; cd {lab.layout().drop}/"$SLURM_JOB_ID".*; rm job.json'
+    enter = f'private={roots_files}; cd {lab.layout().drop}/"$SLURM_JOB_ID".*'
     job, state, output = lab.batch(*ON_N1, REQUEST, script=f"set -e; {enter}\n{LITTER[litter]}")
 
     assert (state, output) == ("COMPLETED", "")
     report = lab.report(job, user=USER)
-    assert (report["complete"], report["name"]) == (True, None)
+    assert (report["complete"], report["phases"]) == (True, [])
     assert os.listdir(lab.layout().drop) == []
 
 

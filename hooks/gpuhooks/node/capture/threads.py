@@ -74,9 +74,12 @@ class _Thread:
                 _tried(_close, new)
                 raise
         with self._using:
+            if self.has_ended:
+                _tried(_close, new)
+                return
             _tried(_news, new)  # The old one has these too.
             self._untold.append(_tried(_news, self._source))
-            _tried(_close, new if self.has_ended else self._source)
+            _tried(_close, self._source)
             self._place, self._source = place, new
 
 
