@@ -49,7 +49,7 @@ class Counters:
 
     def put_starts(self, summary: Summary, *, has_begun: bool) -> bool:
         """Return whether any was new to the record."""
-        readings = self.readings()
+        readings = {uuid: its for uuid, its in self.readings().items() if its[0] is not None}
         new = [g for g in summary.gpus if g.uuid in readings and g.energy_start_mj is None]
         for gpu in new:
             gpu.energy_start_mj, at = readings[gpu.uuid]
