@@ -71,3 +71,14 @@ def test_a_gh200s_run_is_used_unless_its_limit_was_held_down(tmp_path):
             replay.end(claims[-1])
         found = reasons(replay, claims, Point(power_limit_w=600))
     assert found == {"2": ["gpu-power was held down to 450 W"]}
+
+
+def test_a_run_whose_end_slurm_has_not_told_is_not_taken_for_a_success(tmp_path):
+    with Replay(tmp_path) as replay:
+        claims = []
+        for job, exit_code in ((1, 0), (2, None)):
+            claims.append(claim := start(replay, job, power_w=700))
+            replay.run(5)
+            replay.end(claim).exit_code = exit_code
+        found = reasons(replay, claims, Point(power_limit_w=700))
+    assert found == {"2": ["Slurm has not said how it ended"]}

@@ -37,6 +37,7 @@ def find(trial: Trial, search: Search) -> Run | None:
     since = (trial.submitted_at or 0) - _CLOCK_SLACK_S
     runs = [run for run in runs if run.started_at >= since]
     runs = [run for run in runs if run.nodes[0].uid == os.getuid()] or runs
+    runs = [run for run in runs if (run.cluster or "").lower() == search.cluster] or runs
     found = None
     for run in runs:
         if found and run.attempt <= found.attempt:
@@ -52,13 +53,18 @@ def failure(report: JobReport) -> str | None:
         return f"ended by Slurm: {report.ended_by}"
     if report.exit_signal:
         return f"killed by signal {report.exit_signal}"
-    return f"exit code {report.exit_code}" if report.exit_code else None
+    if report.exit_code:
+        return f"exit code {report.exit_code}"
+    return "it failed" if report.state == "FAILED" else None
 
 
 def measure(trial: Trial, search: Search, phase: str | None = None) -> Measurement:
     source = f"job {trial.job_id}" if trial.job_id else f"repeat {trial.repeat}"
     found = Measurement(trial.point, source, trial.job_id)
     run = find(trial, search)
+    if run and run.is_completing:
+        found.waiting = True
+        return found
     if run is None or run.running:
         ends = {FAILED: "it failed, and left no record", DONE: "its record is missing"}
         if run and trial.outcome:
@@ -117,6 +123,8 @@ def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
         return
     if trial.outcome == FAILED:
         yield "it failed"
+    elif report.complete and report.exit_code is None:
+        yield "Slurm has not said how it ended"
     for finding in report.warnings:
         if finding.kind in _SPOILING:
             yield f"{finding.kind}: {finding.message}"
