@@ -73,7 +73,7 @@ def test_shares_are_weighted_and_unmeasured_is_not_wasted(month, cli):
         "jobs": 4, "gpu_hours": 6.25, "measured_gpu_hours": 5.25, "wasted_gpu_hours": 1.625,
         "wasted_pct": 100 * 1.625 / 5.25, "energy_kwh": 2.15, "unmetered_gpu_hours": 1,
         "cost": 0.5375, "co2_kg": 0.43, "incomplete_records": 1, "simulated": False,
-            "energy_partial": True, "estimated_gpu_hours": 0,
+            "energy_partial": True, "estimated_gpu_hours": 0, "estimated_kwh": 0,
     })  # fmt: skip
     lines = cli("usage -n 2").splitlines()
     assert " ".join(lines[1].split()) == "User Jobs GPU-hours Wasted Wasted % kWh Cost EUR CO2 kg"
@@ -253,4 +253,12 @@ def test_a_total_says_what_it_lacks_however_little(cli, close):
     ]
     page = cli("usage")
     assert "The energy of under 1 % of the GPU-hours is unknown" in page
-    assert "under 1 % of the GPU-hours are an estimate" in page
+    assert "the shards of under 1 % of the GPU-hours" in page
+
+
+def test_energy_from_power_samples_is_called_an_estimate(cli, close):
+    gpus = [gpu_of("n1", 0), gpu_of("n1", 1)]
+    gpus[1][0].energy.method = "integrated"
+    close(1, gpus)
+    assert picked(cli("usage --json"), "energy_kwh", "estimated_kwh") == [(1, 0.5)]
+    assert "50 % of the energy is estimated" in cli("usage")

@@ -69,7 +69,7 @@ class Search:
             self.warn(f"{error}; its records are left out")
             return False
 
-    def submissions(self, job: str) -> list[Submission]:
+    def submissions(self, job: str, *, with_elements: bool = True) -> list[Submission]:
         """The jobs and arrays that have had this id. The last is the one that it now means."""
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?|run-[0-9-]{1,60}", job):
             raise InputError(f"'{printable(job, 80)}' is not a job id such as 4242 or 4242_7")
@@ -77,18 +77,23 @@ class Search:
         task = task and str(int(task))
         listing = functools.cache(lambda: self._slurm.listing(number) if self._slurm else [])
         for uid in _whose():
-            if found := self._submissions(number, task, uid, listing):
+            if found := self._submissions(number, task, uid, listing, with_elements):
                 # Any user can put any id into their own folder of the archive.
                 owners = listing() if len({each.uid for each in found}) > 1 else []
                 return identity.ranked(found, self.cluster, owners[0][0] if owners else None)
         return []
 
     def _submissions(
-        self, number: str, task: str, uid: int | None, listing: Callable[[], _Listing]
+        self,
+        number: str,
+        task: str,
+        uid: int | None,
+        listing: Callable[[], _Listing],
+        with_elements: bool,
     ) -> list[Submission]:
         folders = [path for root in self.roots for path in store.job_folders(root, number, uid)]
         runs = [] if task else self._completed(self._runs(folders))
-        if not _JOB_ID.fullmatch(number):
+        if not (_JOB_ID.fullmatch(number) and (task or with_elements)):
             return identity.jobs_among(runs)
         plain = [run for run in runs if run.array_ids[0] != number]
         jobs = self._indexed(number, task, uid)
@@ -118,7 +123,7 @@ class Search:
 
     def runs_of(self, job: str) -> list[Run]:
         """One for each attempt of each job with this id. The last is the one that it now means."""
-        return own_runs(self.submissions(job), job)
+        return own_runs(self.submissions(job, with_elements=False), job)
 
     def _completed(self, runs: list[Run]) -> list[Run]:
         completing = self._slurm.complete([run.nodes for run in runs]) if self._slurm else ()

@@ -27,7 +27,15 @@ SORTS = {
     "jobs": "jobs",
     "name": None,
 }
-_SUMMED = ("gpu_s", "measured_s", "wasted_s", "unmetered_s", "estimated_s", "energy_j")
+_SUMMED = (
+    "gpu_s",
+    "measured_s",
+    "wasted_s",
+    "unmetered_s",
+    "estimated_s",
+    "energy_j",
+    "estimated_j",
+)
 _JOB = ", ".join(f'"{column}"' for column in jobs.KEY)
 _JOBS = f"count(DISTINCT hash({_JOB}))"
 # These are in the order of the fields of Figures, after `jobs`.
@@ -43,7 +51,8 @@ _FIGURES = """
     count(*) FILTER (incomplete) AS incomplete_records,
     coalesce(bool_or(simulated), false) AS simulated,
     unmetered_gpu_hours > 0 AS energy_partial,
-    coalesce(sum(estimated_s), 0) / 3600 AS estimated_gpu_hours
+    coalesce(sum(estimated_s), 0) / 3600 AS estimated_gpu_hours,
+    coalesce(sum(estimated_j), 0) / 3.6e6 AS estimated_kwh
 """
 
 
@@ -89,6 +98,7 @@ class Figures:
     simulated: bool
     energy_partial: bool
     estimated_gpu_hours: float
+    estimated_kwh: float
 
     def to_dict(self) -> JsonObject:
         return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}

@@ -97,6 +97,9 @@ def _notes(report: UsageReport) -> Iterator[str]:
         yield f"The energy of {part_text} of the GPU-hours is unknown, and is left out (+)."
     if hours and total.estimated_gpu_hours:
         part_text = _percent(total.estimated_gpu_hours / hours)
-        yield f"{part_text} of the GPU-hours are an estimate: Slurm did not tell the jobs' shards."
+        yield f"Slurm did not tell the shards of {part_text} of the GPU-hours, which are estimated."
+    if total.energy_kwh and total.estimated_kwh:
+        part_text = _percent(total.estimated_kwh / total.energy_kwh)
+        yield f"For want of a counter, {part_text} of the energy is estimated from power samples."
     if count := total.incomplete_records:
         yield f"Records that had no Epilog, and so an estimated end: {count}."
