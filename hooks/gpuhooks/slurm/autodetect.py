@@ -18,7 +18,7 @@ from gpuhooks.system.data import replace
 from gpuhooks.system.errors import Failure
 
 _MAX_POSSIBILITIES = 2000
-_MIG_TYPE = re.compile(r"[0-9]g\.[0-9]+gb", re.IGNORECASE)
+_MIG_TYPE = r"(?i)[0-9]g\.[0-9]+gb"  # few nodes have types, so it is compiled only then
 
 
 def possible_lists(
@@ -88,14 +88,14 @@ def _guises(
     """What one unreadable GPU may have been: any model, or the slices that are configured."""
     file = f"/dev/nvidia{minor}"
     names = {_type_name(gpu) for gpu in readable}
-    types = {d.type.lower() for d in wanted if d.type and not _MIG_TYPE.search(d.type)}
+    types = {d.type.lower() for d in wanted if d.type and not re.search(_MIG_TYPE, d.type)}
     named = next((d.type for d in wanted if d.type and _names(d.file) == _names(file)), None)
     if named:
         names = {name for name in names if named.lower() in name} or {named.lower(), ""}
     else:
         names = names | types | {""} if types else {""}
     guises = [[Device(name, file, link)] for name in sorted(names)]
-    slices = [d for d in wanted if d.type and _MIG_TYPE.search(d.type)]
+    slices = [d for d in wanted if d.type and re.search(_MIG_TYPE, d.type)]
     if slices and link is not None and not named:
         guises.append(
             [

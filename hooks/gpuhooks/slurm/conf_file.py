@@ -6,9 +6,9 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from gpuhooks.system import decoding
+from gpuhooks.system.data import dataclass
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -19,10 +19,10 @@ _PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+))(?=\s|$)', re.A
 _NO_VALUE = re.compile(r"\s*([\w.]+)\s*=\s*", re.ASCII)
 _INCLUDE = re.compile(r"\s*include\s+([^\s=]\S*)\s*", re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"(?:[^\\#]+|\\.?)*")
-_ESCAPE = re.compile(r"\\(.)")
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True)
+class Line:
     """One logical line, without its comments."""
 
     path: str
@@ -116,7 +116,7 @@ def _logical_lines(path: str, text: str) -> Iterator[Line]:
             continue
         joined = "".join(pieces) + piece
         if "\\" in joined:
-            joined = _ESCAPE.sub(r"\1", joined)
+            joined = re.sub(r"\\(.)", r"\1", joined)
         if joined.strip():
             yield Line(path, number - len(pieces), joined)
         pieces = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, Union
+from typing import Union
 
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
@@ -17,12 +17,8 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _DIGITS = re.compile(r"[0-9]{0,18}")
 
 
-class _Range(NamedTuple):
-    low: int
-    high: int
-    width: int  # of the low end as written: [08-100] pads to two digits, [8-010] to one
-
-
+# Low, high, and the width of the low end as written: [08-100] pads to two digits, [8-010] to one.
+_Range = tuple[int, int, int]
 _Part = Union[str, list[_Range]]  # literal text, or one pair of brackets
 
 
@@ -69,7 +65,7 @@ def _range(item: str, text: str) -> _Range:
     low, high = int(match[1]), int(match[2] or match[1])
     if low > high:
         raise _invalid(text, f"the range {item} runs backwards")
-    return _Range(low, high, len(match[1]))
+    return low, high, len(match[1])
 
 
 def _count(parts: list[_Part]) -> int:

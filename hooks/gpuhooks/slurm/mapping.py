@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from gpuhooks.hardware.device import Gpu, Inventory, MigDevice
 from gpuhooks.hardware.device_files import gpu_minor, is_foreign, is_mig_cap, mig_files
@@ -42,7 +41,8 @@ class Allocation:
     unidentified: list[int] = field(default_factory=list)  # those of them that are in doubt
 
 
-class _Given(NamedTuple):
+@dataclass(frozen=True)
+class _Given:
     """One of the job's devices, as the hook's variables name it."""
 
     position: int | None
@@ -205,7 +205,7 @@ def _that_fit(
     possible: list[list[Slot]], given: list[_Given], inventory: Inventory
 ) -> list[list[Slot]]:
     """The lists that the job's own variables do not contradict."""
-    for position, uuid in given:
+    for position, uuid in ((one.position, one.uuid) for one in given):
         if position is None:
             continue
         longest = max(map(len, possible))
