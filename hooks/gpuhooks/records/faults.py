@@ -18,4 +18,7 @@ def of_gpu(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[str]:
 
 def of_driver(seen: GpuTotals) -> list[str]:
     """An error that passed within a minute is none, unless it was the loss of the GPU."""
-    return list(dict.fromkeys(filter(None, [*seen.errors, seen.last_error])))
+    by_cause: dict[str, str] = {}  # Each call that meets one cause names itself before it.
+    for error in filter(None, [*seen.errors, seen.last_error]):
+        by_cause.setdefault(error.rpartition(": ")[2], error)
+    return list(by_cause.values())

@@ -177,7 +177,7 @@ def test_fifteen_short_programs_with_the_same_memory_are_all_seen(node, processe
 
 
 def test_xids_go_by_whose_doing_they_are(node):
-    raised = [(32, 69, 106), (95, 43, 45), (106, 63, 45), (31, 43)]
+    raised = [(32, 69, 94, 106), (95, 43, 45), (106, 63, 45), (31, 43)]
     node.prolog(JOB, "0,1,2,3")
     node.wait_for_rows(JOB, 4)
     for minor, xids in enumerate(raised):
@@ -187,7 +187,8 @@ def test_xids_go_by_whose_doing_they_are(node):
     report = node.report(JOB)
     found = [f for f in report["findings"] if "xid" in f]
     assert [(f["kind"], f["xid"], "admins" in f["advice"]) for f in found] == [
-        ("fault", 95, True), ("xid", 32, False), ("xid", 69, False), ("xid", 31, False),
+        ("fault", 95, True), ("xid", 32, False), ("xid", 69, False), ("xid", 94, False),
+        ("xid", 31, False),
     ]  # fmt: skip
     assert found[0]["message"].endswith("which led to Xid 43 and 45")
     assert [tuple(gpu["xids"]) for gpu in report["gpus"]] == raised
