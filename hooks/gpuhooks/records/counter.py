@@ -28,15 +28,29 @@ def start(gpu: GpuRecord, seen: GpuTotals) -> tuple[int | None, float]:
     return gpu.energy_start_mj, gpu.late_start_s
 
 
-def covers(gpu: GpuRecord, seen: GpuTotals) -> str:
+def covers(gpu: GpuRecord, seen: GpuTotals, joules: float, span_s: float) -> str:
+    """By the model, or else by which of the two powers the counter's rise is nearer to."""
+    if _has_a_module(seen):
+        between_w = ((seen.module_power_w.mean or 0) + (seen.mean_power_w or 0)) / 2
+        if joules > between_w * span_s:
+            return MODULE
     return seen.energy_covers or gpu.energy_covers
 
 
-def went_backwards(gpu: GpuRecord, seen: GpuTotals, counter_mj: int) -> bool:
+def _has_a_module(seen: GpuTotals) -> bool:
+    module_w, board_w = seen.module_power_w.mean, seen.mean_power_w
+    return bool(module_w and board_w and module_w > (1 + _TOLERANCE) * board_w)
+
+
+def _may_cover_a_module(gpu: GpuRecord, seen: GpuTotals) -> bool:
+    return (seen.energy_covers or gpu.energy_covers) == MODULE or _has_a_module(seen)
+
+
+def went_backwards(gpu: GpuRecord, seen: GpuTotals, counter_mj: int, at_s: float) -> bool:
     """Since the reading before. A late one of the Prolog's may be newer than the sampler's."""
     if seen.counter_mj is not None:
         return counter_mj < seen.counter_mj
-    return not gpu.late_start_s and counter_mj < (gpu.energy_start_mj or 0)
+    return at_s >= gpu.late_start_s and counter_mj < (gpu.energy_start_mj or 0)
 
 
 def leapt(gpu: GpuRecord, seen: GpuTotals, counter_mj: int, at_s: float) -> bool:
@@ -53,7 +67,11 @@ def problem(
 ) -> str | None:
     """Why the counter's rise from the job's start to this reading is not the job's energy."""
     start_mj, start_s = start(gpu, seen)
-    if seen.counter_resets or went_backwards(gpu, seen, counter_mj) or counter_mj < (start_mj or 0):
+    if (
+        seen.counter_resets
+        or went_backwards(gpu, seen, counter_mj, at_s)
+        or counter_mj < (start_mj or 0)
+    ):
         return WENT_BACKWARDS
     if seen.counter_leaps or leapt(gpu, seen, counter_mj, at_s):
         return _LEAPT
@@ -74,9 +92,10 @@ def _peak_w(seen: GpuTotals) -> float:
 
 def _most_w(gpu: GpuRecord, seen: GpuTotals) -> float:
     limit_w = max([gpu.power_default_w or 0, *[limit.power_w for limit in seen.limits]])
-    return _OVER_LIMIT * max(_peak_w(seen), limit_w or _UNRATED_W) + _CPU_W * (
-        covers(gpu, seen) == MODULE
-    )
+    board_w = _OVER_LIMIT * max(_peak_w(seen), limit_w or _UNRATED_W)
+    if not _may_cover_a_module(gpu, seen):
+        return board_w
+    return max(board_w + _CPU_W, _OVER_LIMIT * (seen.module_power_w.peak or 0))
 
 
 def _possible_j(
@@ -92,7 +111,7 @@ def _possible_j(
     if seen.power_is_mean and interval_s <= _MEAN_S and seen.samples >= 0.9 * sampled_s / _MEAN_S:
         # Between them, these samples have seen every moment.
         least_j = max(least_j, (1 - _TOLERANCE) * mean_w * sampled_s - 2 * _MEAN_S * peak_w)
-        if covers(gpu, seen) == MODULE:
+        if _may_cover_a_module(gpu, seen):
             mean_w, peak_w = seen.module_power_w.mean or most_w, seen.module_power_w.peak or most_w
         unseen_j = most_w * (span_s - sampled_s + _MEAN_S) + peak_w * _UNTIMED_S
         most_j = min(most_j, (1 + _TOLERANCE) * mean_w * sampled_s + unseen_j)

@@ -44,13 +44,14 @@ def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
     integrated = None if mean_w is None else round(mean_w * (until_s - from_s), 3)
     if (joules := counted if is_counted else integrated) is None:
         return None
-    is_exact = is_counted and (
-        summary.state != COMPLETE or (gpu.energy_end_mj is not None and not gpu.late_end_s)
-    )
+    is_exact = is_counted and (summary.state != COMPLETE or _is_read_at_end(summary, gpu, seen))
     method = "counter" if is_exact else "integrated"
     energy = Energy(round(joules, 3), method, "device", integrated, counted if is_counted else None)
-    energy.missing_s = round(max(0, (summary.duration_s or 0) - (until_s - from_s)), 3)
-    energy.covers = counter.covers(gpu, seen) if is_counted else energy.covers
+    # A counter that answered within the Prolog has missed none of the job's work.
+    owed_s = (summary.duration_s or 0) - (from_s if from_s <= summary.prolog_s else 0)
+    energy.missing_s = round(max(0, owed_s - (until_s - from_s)), 3)
+    if is_counted:
+        energy.covers = counter.covers(gpu, seen, joules, until_s - from_s)
     if seen.share:
         share = replace(seen.share)
         if not (share.is_open and summary.state == RUNNING):  # else the next cut will tell
@@ -63,6 +64,13 @@ def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
         energy.joules = round(joules * fraction, 3)
         energy.scope, energy.split = "share", "grant"
     return energy
+
+
+def _is_read_at_end(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
+    """The sampler reads the counter for an Epilog that the driver keeps waiting."""
+    if gpu.energy_end_mj is not None and not gpu.late_end_s:
+        return True
+    return seen.counter_mj is not None and seen.counter_s >= (summary.duration_s or 0)
 
 
 def _split(share: Share) -> str:

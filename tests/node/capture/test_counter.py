@@ -55,6 +55,27 @@ def test_a_modules_counter_is_held_against_the_modules_power(tmp_path, counted_w
     assert (energy.method, energy.covers) == (method, "module" if counted_w == 400 else "board")
 
 
+@pytest.mark.parametrize(("counted_w", "covers"), [(400, "module"), (125, "board")])
+def test_the_counter_shows_what_it_covers_on_a_module_of_any_model(tmp_path, counted_w, covers):
+    with Replay(tmp_path, "h100") as replay:
+        replay.show(module_power_mw=400_000)
+        claim = replay.start(7)
+        play(replay, 35, 125, counted_w, module_power_mw=400_000)
+        summary = replay.end(claim)
+    assert outcome(summary) == ("counter", counted_w, 0)
+    assert summary.gpus[0].energy.covers == covers
+
+
+def test_a_gpu_that_is_lost_is_one_fault_however_many_calls_meet_it(tmp_path):
+    with Replay(tmp_path) as replay:
+        claim = replay.start(7)
+        replay.run(3)
+        replay.sim.set_faults(Fault("*", "error", 0, 15))
+        replay.run(5)
+        replay.sim.set_faults()
+        assert outcome(replay.end(claim))[2] == 1
+
+
 def test_a_leap_is_found_that_a_long_jobs_mean_would_hide(tmp_path):
     with Replay(tmp_path, "a100") as replay:
         replay.show(watts=100)

@@ -86,7 +86,7 @@ def test_a_gpu_that_hangs_holds_up_neither_the_hooks_nor_the_samples_of_others(n
     hang(node, "*", 0)
     node.prolog(8, "2", REQUEST)
     assert node.changed() == {0: SET, 1: SET, 2: SET}
-    node.wait_for_rows(7, 3)
+    node.wait_for_rows(7, 14)  # for long enough to be a gap
     assert {row["gpu"] for row in node.rows(7)[-3:]} == {node.uuid(1)}
     node.epilog(7, "0,1")
     assert node.changed() == {0: SET, 2: SET}

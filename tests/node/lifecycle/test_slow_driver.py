@@ -1,11 +1,13 @@
 """A driver that is slow but healthy, and GPUs that answer late or never."""
 
 import json
+import time
 
 import pytest
 
 from gpuhooks.hardware.device import Timing
 from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.node.control.claims import Claims
 from gpuhooks.records import store
 from support.cluster import SLOWNESS, public_folder
 from support.site import MINORS, kinds, said, until
@@ -136,7 +138,7 @@ Library._nvmlInitWithFlags, Library._nvmlDeviceGetHandleByIndex_v2 = noting, ref
         (Fault("*", "hang", MINORS.index(1)), False),
         (Fault("nvmlInit*", "hang"), False),
         (Fault("*", "error", MINORS.index(1), GPU_IS_LOST), True),
-        (Fault("nvmlInit*", "error", code=DRIVER_NOT_LOADED), True),
+        (Fault("nvmlInit*", "error", code=DRIVER_NOT_LOADED), False),
     ],
     ids=["slow GPU", "slow driver", "lost GPU", "no driver"],
 )
@@ -174,6 +176,49 @@ def test_a_gpu_that_never_answers_is_in_the_record_and_the_bill(node, comment):
     assert report["energy_partial"]
     assert "GPU is lost" in said(report, "fault")
     assert billed_gpus(node, 7) == pytest.approx(2, rel=0.1)
+
+
+def test_the_hours_have_the_prologs_wait_for_the_driver_and_not_the_epilogs(node):
+    claims, hang = Claims(node.layout()), Fault("nvmlInit*", "hang")
+    node.sim().set_faults(hang)
+    with node.start("prolog", node.variables(7)):
+        until(lambda: len(node.processes("prolog")) > 1, "the Prolog's worker")
+        began = time.monotonic()
+        time.sleep(3)
+        node.sim().set_faults()
+    node.wait_for_rows(7)
+    node.sim().set_faults(hang)
+    ended = time.monotonic()
+    with node.start("epilog", node.variables(7)):
+        try:
+            until(lambda: claims.live()[0].ended_boot_s, "the job's end to be noted")
+            noted = time.monotonic()
+            time.sleep(1.5)
+        finally:
+            node.sim().set_faults()
+    node.assert_at_rest()
+
+    report = node.report(7)
+    (gpu,) = report["gpus"]
+    assert ended - began - 0.5 < report["gpu_hours"] * 3600 < noted - began + 1
+    assert float(node.rows(7)[-1]["elapsed_s"]) < report["duration_s"] + 1
+    assert (gpu["energy_method"], report["energy_partial"]) == ("counter", False)
+    assert gpu["power_mean_w"] == pytest.approx(80, rel=0.4)
+
+
+def test_without_alloc_a_slow_prolog_leaves_the_waiting_to_the_tasks(node):
+    """srun would abort the step."""
+    node.add_to_module("node/lifecycle/worker.py", "METERING_S = 1.5")
+    node.configure(deadline=FOR_EVER)
+    node.set_gres(extra_conf="PrologFlags=Serial")
+    node.sim().set_faults(Fault("nvmlInit*", "hang"))
+    with node.start("prolog", node.variables(7, "0", REQUEST)) as prolog:
+        try:
+            assert prolog.wait(20 * SLOWNESS) == 0
+        finally:
+            node.sim().set_faults()
+    assert "print" not in node.task_prolog(7)
+    assert node.changed() == {0: SET}
 
 
 def test_a_counter_that_is_late_is_read_later(node):

@@ -34,7 +34,8 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
 
     capped = seen.throttled.get(POWER_CAP, 0)
     watts = stat("power_w").mean
-    metered_s = (node.duration_s or 0) - (energy.missing_s if energy else 0)
+    waited_s = gpu.late_start_s if gpu.late_start_s <= node.prolog_s else 0
+    metered_s = (node.duration_s or 0) - waited_s - (energy.missing_s if energy else 0)
     if energy and metered_s > 0 and energy.covers != MODULE and not seen.failing:
         watts = energy.joules / metered_s
     util_pct = stat("util_pct").mean

@@ -24,6 +24,7 @@ from gpuhooks.hardware.readings import Memory, Reading, forget_impossible
 # The memory's temperature, then the module's mean and instant power.
 _BOARD_FIELDS = (82,)
 _MODULE_FIELDS = (82, (185, 1), (186, 1))
+_NO_SUCH_FIELD = (2, 3)  # INVALID_ARGUMENT, NOT_SUPPORTED
 _FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
 _SETTLED = 30  # ticks with the same processes, after which one has to end to be replaced
 _PEAK = 3  # times its highest limit is more than a GPU draws, even for an instant
@@ -136,6 +137,7 @@ class NvidiaTelemetry(_Source):
         self._util_since_us = time.time_ns() // 1000
         self._was_idle = True  # at every tick since the processes' utilisation was last read
         self._traits: Traits | None = None
+        self._fields: tuple[object, ...] = _MODULE_FIELDS
         self._highest_w: float = MAX_POWER_W
         self._counted: tuple[int, float, float] | None = None  # with its tick and the real time
         self._parts = (
@@ -212,14 +214,16 @@ class NvidiaTelemetry(_Source):
         if celsius is None:
             celsius = self._get("TemperatureV", 0)
         reading.values["gpu_temp_c"] = celsius
-        is_module = reading.traits.energy_covers == "module"
-        if fields := self._get("FieldValues", _MODULE_FIELDS if is_module else _BOARD_FIELDS):
+        if fields := self._get("FieldValues", self._fields):
             celsius, *module_mw = map(_value_of, fields)
             reading.values["mem_temp_c"] = celsius or None  # 0: there is no sensor
             for milliwatts in module_mw:
                 if watts := nvml.watts(milliwatts, self._highest_w):
                     reading.module_power_w = round(watts, 1)
                     break
+            # Any model may be on a module, so each is asked until the driver says that it is not.
+            if all(field.nvmlReturn in _NO_SUCH_FIELD for field in fields[1:]):
+                self._fields = _BOARD_FIELDS
 
     def _engines(self, reading: Reading) -> None:
         for column, name in _ENGINES.items():

@@ -116,7 +116,8 @@ class SimulatedDevice:
             return self.shown()["temp_c"] + 3
         mean = number == pynvml.NVML_FI_DEV_POWER_AVERAGE
         is_power = self.model.power_is_mean if mean else number == pynvml.NVML_FI_DEV_POWER_INSTANT
-        if is_power and scope in ((0, 1) if self.model.cpu_w else (0,)):
+        is_on_module = self.model.cpu_w or "module_power_mw" in (self.state.pinned or {})
+        if is_power and scope in ((0, 1) if is_on_module else (0,)):
             return self._power_mw(mean=mean, module=scope == 1)
         return None
 

@@ -26,7 +26,7 @@ from gpuhooks.system.errors import Failure
 
 _SELDOM_S = 30.0  # between saves, once that is a small part of the job
 _LOOK_EVERY_S = 0.9
-_NEW_S = 90.0  # A job's Prolog, and the driver's first answer, can take this long.
+_NEW_S = 90.0  # After a job's Prolog, the driver's first answer can take this long.
 
 Complain = Callable[[Claim, str, Exception], None]  # logs what could not be done for a job
 
@@ -46,7 +46,7 @@ class JobCapture:
         try:
             saved, last_rows = spool.fetch(self._load)
         except Failure:
-            if follows_a_crash or boot_time() - summary.started_boot_s > _NEW_S:
+            if follows_a_crash or boot_time() - summary.started_boot_s - summary.prolog_s > _NEW_S:
                 raise  # To begin afresh would overwrite an earlier sampler's totals.
             saved, last_rows = None, []
         self._lock = files.lock(marker, Deadline(0))  # the Epilog waits for it
@@ -81,7 +81,7 @@ class JobCapture:
     @property
     def awaits_a_gpu(self) -> bool:
         """Whether one has had no sample yet, and may be only late."""
-        return self.totals.elapsed_s < _NEW_S and not all(
+        return self.totals.elapsed_s - self.summary.prolog_s < _NEW_S and not all(
             job_gpu.seen.samples for job_gpu in self.job_gpus.values()
         )
 
@@ -177,6 +177,8 @@ class JobCapture:
 
     def follow(self, claim: Claim | None) -> None:
         """A late GPU may have answered, or a reconcile have changed what is in force."""
+        if claim and claim.ended_boot_s and not self.claim.ended_boot_s:
+            self.due = 0  # for its last sample
         self.claim = claim or self.claim
         if draft := self._claims.drafts.load(self.claim.id):
             for at, new in enumerate(draft.gpus):

@@ -27,6 +27,7 @@ from gpuhooks.node.logs import Log, crashes
 from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
+from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Call, Deadline, TimedOut, boot_time
 from gpuhooks.system.errors import EXPECTED, Failure
 from gpuhooks.system.layout import Layout
@@ -226,6 +227,8 @@ class Sampler:
             return set()
         began, unix_time = time.monotonic(), f"{time.time():.3f}"
         needs = {uuid: self._sampled[uuid].needs for job in due for uuid in job.job_gpus}
+        for uuid in (uuid for job in due if job.claim.ended_boot_s for uuid in job.job_gpus):
+            needs[uuid] = replace(needs[uuid], counter=True)
         results = self._threads.read(needs, now, Deadline(1.0))
         on_gpus: set[int] = set()
         for reading in results.values():
@@ -248,7 +251,9 @@ class Sampler:
                 live.add(job.claim.id)
                 if job.sample(now, unix_time, readings, self._sampled, self._owners):
                     self._last_sign_of_life[job.claim.id] = now
-                if job.awaits_a_gpu:
+                if job.claim.ended_boot_s:
+                    job.due = math.inf  # the Epilog's wait is no part of the job
+                elif job.awaits_a_gpu:
                     job.due = min(job.due, later + _CHORES_EVERY_S)
         return live
 

@@ -97,7 +97,7 @@ def add_reading(
 
 
 def _add_counter(totals: GpuTotals, gpu: GpuRecord, counter_mj: int, elapsed_s: float) -> None:
-    totals.counter_resets += counter.went_backwards(gpu, totals, counter_mj)
+    totals.counter_resets += counter.went_backwards(gpu, totals, counter_mj, elapsed_s)
     totals.counter_leaps += counter.leapt(gpu, totals, counter_mj, elapsed_s)
     if counter.start(gpu, totals)[0] is None:
         totals.counter_start_mj = counter_mj - round(1000 * totals.integrated_j)

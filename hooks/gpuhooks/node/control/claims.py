@@ -58,6 +58,7 @@ class Claim:
     run_in_job: bool = False  # under PrologFlags=RunInJob the Epilog's exit code is always 0
     follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
     policing: Policing = field(default_factory=Policing)
+    ended_boot_s: float | None = None  # the job is over, and its Epilog waits for the driver
 
     @property
     def readers(self) -> files.Readers:

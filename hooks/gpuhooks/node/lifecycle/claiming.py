@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gpuhooks.node.control import public, timeline
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
@@ -42,11 +42,20 @@ def extend(
                 if journal := claims.journals.load(gpu.uuid):
                     timeline.add(gpu, journal, at_s=gpu.late_start_s)
                 draft.gpus.append(gpu)
-        counters.put_starts(draft, has_begun=True)
+        counters.put_starts(draft)
         draft.gpus.sort(key=lambda gpu: gpu.slurm_positions)
         affected = _enter(worker, claim, draft, new.values())
         public.write(worker.layout, claim)
         return affected
+
+
+def excuse(worker: Worker, claim_id: str, doubts: Collection[str], *, was_lost: bool) -> None:
+    """All the job's GPUs have answered, so an admin has nothing to do, unless one left the bus."""
+    with worker.claims.lock(), worker.claims.editing_draft(claim_id) as draft:
+        for note in draft.notes if draft else []:
+            if note.message in doubts:
+                note.kind = "fault" if was_lost else "gap"
+                note.message = f"in the Prolog only: {note.message}"
 
 
 def _enter(

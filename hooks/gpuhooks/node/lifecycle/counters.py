@@ -9,7 +9,8 @@ from gpuhooks.records.summary import Summary
 from gpuhooks.system.deadline import Call, Deadline, boot_time, calls_for
 
 _Reading = tuple["int | None", float]  # millijoules, and seconds since boot
-_TOGETHER_S = 1.0  # readings this close count as one moment
+TOGETHER_S = 1.0  # readings this close count as one moment
+_PROMPT_S = 2.0  # and a reading this soon as the job's start
 
 
 class Counters:
@@ -36,25 +37,20 @@ class Counters:
         done = Deadline(0)
         return {uuid: call.result(done) for uuid, call in self.calls.items() if call.succeeded()}
 
-    def common_moment(self, deadline: Deadline) -> float | None:
-        """When the last one answered. Those that came long before it are read again."""
-        readings = self.readings()
-        last = max((at for _, at in readings.values()), default=None)
-        stale = [uuid for uuid, (_, at) in readings.items() if last and last - at > _TOGETHER_S]
-        patience = deadline.within(_TOGETHER_S)
-        for uuid, call in calls_for(self._read, stale).items():
-            if call.done(patience) and call.succeeded():
-                self.calls[uuid] = call
-        return last
+    def origin(self, began_boot_s: float) -> float:
+        """When the record starts. The job has its GPUs also while the driver keeps us waiting."""
+        first = min((at for _, at in self.readings().values()), default=began_boot_s)
+        return first if first - began_boot_s <= _PROMPT_S else began_boot_s
 
-    def put_starts(self, summary: Summary, *, has_begun: bool) -> bool:
+    def put_starts(self, summary: Summary) -> bool:
         """Return whether any was new to the record."""
         readings = {uuid: its for uuid, its in self.readings().items() if its[0] is not None}
         new = [g for g in summary.gpus if g.uuid in readings and g.energy_start_mj is None]
         for gpu in new:
             gpu.energy_start_mj, at = readings[gpu.uuid]
-            # Until the job has begun, a counter misses none of its work.
-            gpu.late_start_s = round(at - summary.started_boot_s, 3) if has_begun else 0
+            late_s = at - summary.started_boot_s
+            is_late = late_s > TOGETHER_S or 0 < summary.prolog_s < late_s
+            gpu.late_start_s = round(late_s, 3) if is_late else 0
         return bool(new)
 
     def put_ends(self, summary: Summary) -> bool:
@@ -64,5 +60,5 @@ class Counters:
         for gpu in new:
             gpu.energy_end_mj, at = readings[gpu.uuid]
             late_s = at - summary.started_boot_s - (summary.duration_s or 0)
-            gpu.late_end_s = round(late_s, 3) if late_s > _TOGETHER_S else 0
+            gpu.late_end_s = round(late_s, 3) if late_s > TOGETHER_S else 0
         return bool(new)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from gpuhooks.hardware.errors import Lost
 from gpuhooks.node.capture import service
 from gpuhooks.node.lifecycle import claiming, new_claim, opening
 from gpuhooks.node.lifecycle.counters import Counters
@@ -17,13 +18,17 @@ _RETRY_S = 0.5, 30.0  # the least and the most between two questions to a GPU th
 _RECONNECT_AFTER_S = 60.0  # by then the sampler has the job's other GPUs
 
 
-def take_up(planner: Planner, counters: Counters, unidentified: set[int]) -> None:
+def take_up(
+    planner: Planner, counters: Counters, unidentified: set[int], doubts: list[str]
+) -> None:
     """Go on for as long as the job does, or until there is nothing to wait for."""
     worker, search, claim_id = planner.worker, planner.search, planner.hook.claim_id
     began, retry, judged = time.monotonic(), Deadline(_RETRY_S[0]), -1
+    was_lost = False
     while worker.claims.is_live(claim_id):
         pause, is_searching = Deadline(_LOOK_EVERY_S), False
         if search and unidentified:
+            was_lost |= any(isinstance(error, Lost) for error in search.errors())
             if not retry.left():
                 waited_s = time.monotonic() - began
                 is_idle = not (counters.awaited() or worker.is_reconciling())
@@ -33,6 +38,8 @@ def take_up(planner: Planner, counters: Counters, unidentified: set[int]) -> Non
             is_searching = search.may_yet_succeed()
             if judged != (judged := search.answers()):
                 unidentified = _add_gpus(planner, search, counters, unidentified)
+                if not unidentified:
+                    claiming.excuse(worker, claim_id, doubts, was_lost=was_lost)
         is_counting = bool(counters.awaited())
         _add_counters(planner, counters)
         if not (is_counting or (is_searching and unidentified)):
@@ -64,7 +71,7 @@ def _add_counters(planner: Planner, counters: Counters) -> None:
     if not (new := {u: c for u, c in counters.calls.items() if c.done()}):
         return
     with claims.lock(), claims.editing_draft(claim_id) as draft:
-        changed = bool(draft and counters.put_starts(draft, has_begun=True))
+        changed = bool(draft and counters.put_starts(draft))
     counters.calls = {uuid: call for uuid, call in counters.calls.items() if uuid not in new}
     if changed:
         _publish(planner)

@@ -12,13 +12,14 @@ from gpuhooks.node.control.claims import Claim, ClaimedGpu
 from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.closing import Ending
-from gpuhooks.node.lifecycle.counters import Counters
+from gpuhooks.node.lifecycle.counters import TOGETHER_S, Counters
 from gpuhooks.node.lifecycle.worker import METERING_S, Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.records.summary import RUNNING, Note, Summary
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time, calls_for, wait_for_most
 
 _LOCK_S = 1.0
+_PROMPT_S = 0.5  # a longer wait for the driver is left out of the job's time
 # A step that should go before the restore gets this long, and then runs beside it.
 _HEAD_START_S = 1.0
 _LEFTOVERS_S = 5.0
@@ -49,6 +50,9 @@ def end_claims(
             # The lock keeps other hooks from closing the record half done. GPUs don't wait for it.
             with contextlib.suppress(TimedOut, FileNotFoundError):
                 stack.enter_context(claims.lock_one(claim_id, deadline.within(_LOCK_S)))
+        prompt = patience.within(_PROMPT_S)
+        if not all(call.done(prompt) for call in attaching.values()):
+            _stop_the_clock(worker, claim_ids)
         wait_for_most(attaching.values(), patience)
         with claims.lock():
             affected = set()
@@ -89,6 +93,17 @@ def end_claims(
             )
 
 
+def _stop_the_clock(worker: Worker, claim_ids: Sequence[str]) -> None:
+    """Have the sampler take its last sample and counter now, and go on keeping the GPUs open."""
+    claims = worker.claims
+    with worker.trying("tell the sampler of the job's end"), claims.lock():
+        for claim in map(claims.load, filter(claims.is_live, claim_ids)):
+            if claim and claim.sampled and not claim.ended_boot_s:
+                claim.ended_boot_s = boot_time()
+                claims.save(claim)
+    wake.poke(worker.layout)
+
+
 def _restore(
     worker: Worker, uuids: set[str], known: Mapping[str, ClaimedGpu]
 ) -> dict[str, Outcome | None]:
@@ -118,8 +133,10 @@ def _ask_counters(
             draft.notes.append(Note(time.time(), "fault", message))
         for call in counters.awaited():
             call.done(head_start)
-        read_at = (at for _, at in counters.readings().values())
-        draft.duration_s = round(max(read_at, default=ended_boot_s) - draft.started_boot_s, 3)
+        until_boot_s = max((at for _, at in counters.readings().values()), default=ended_boot_s)
+        if claim.ended_boot_s and until_boot_s - claim.ended_boot_s > TOGETHER_S:
+            until_boot_s = claim.ended_boot_s
+        draft.duration_s = round(until_boot_s - draft.started_boot_s, 3)
         counters.put_ends(draft)
         with worker.trying("keep the energy counters"):
             worker.claims.drafts.save(claim.id, draft)

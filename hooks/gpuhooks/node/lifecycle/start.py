@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from gpuhooks.node.lifecycle.counters import Counters
 from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.lifecycle.planning import Assessment, Planner
 from gpuhooks.node.lifecycle.refusal import cancel_in_background
+from gpuhooks.node.lifecycle.search import Search
 from gpuhooks.node.lifecycle.worker import METERING_S, SPOOL_S, Worker
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.loader import Loaded
@@ -29,6 +31,7 @@ from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
 
 _LAST_UNDO_S = 0.2  # of the second by which a hook may pass its deadline
+_WITHOUT_ALLOC = {"serial", "deferbatch"}  # each other flag implies it in every release
 
 
 def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
@@ -75,6 +78,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     counters, began_boot_s = Counters(worker), boot_time()
     silence_s = worker.site.deadline_s if _depends_on_its_gpus(hook.job, config) else METERING_S
     if search := planner.search:
+        _return_before_srun_gives_up(worker, search)
         search.wait(worker.deadline, silence_s, meanwhile=counters.ask)
     found = planner.assess(worker.deadline)
     if search and found.allocation.doubts:
@@ -93,8 +97,8 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     done.run(affected, patience)
     counters.wait(patience.within(METERING_S))
     if draft:
-        draft.started_boot_s = counters.common_moment(patience) or began_boot_s
-        counters.put_starts(draft, has_begun=False)
+        draft.started_boot_s = counters.origin(began_boot_s)
+        counters.put_starts(draft)
     out.refusals = done.refusals
     out.node_notices += done.notices
     if worker.link.retry:
@@ -132,9 +136,24 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     def follow_up() -> None:
         from gpuhooks.node.lifecycle import late_start
 
-        late_start.take_up(planner, counters, missing)
+        late_start.take_up(planner, counters, missing, found.allocation.doubts)
 
     return follow_up
+
+
+def _return_before_srun_gives_up(worker: Worker, search: Search) -> None:
+    """Without PrologFlags=Alloc, srun aborts a step whose Prolog takes over 20 s.
+
+    It is patient with a TaskProlog, and that waits for as long as the verdict is pending.
+    """
+
+    def let_return() -> None:
+        if search.conf and search.conf.prolog_flags <= _WITHOUT_ALLOC:
+            worker.link.done()
+
+    timer = threading.Timer(Deadline(METERING_S, worker.link.started).left(), let_return)
+    timer.daemon = True
+    timer.start()
 
 
 def _depends_on_its_gpus(job: Job, config: Config) -> bool:
