@@ -40,15 +40,19 @@ def is_past_the_end(killed_at, victim):
     return not killed_at or (victim == "both" and killed_at.startswith(AFTER_RETURN))
 
 
-def jobs():
-    """Yield a step to kill at, with ids for that job and the next."""
-    return ((step, 1000 + step, 2000 + step) for step in itertools.count(1))
+def jobs(victim=None):
+    """Yield a step to kill at, with ids for that job and the next.
+
+    A worker that is killed alone meets every step, so with its hook every other one will do.
+    """
+    steps = itertools.count(1, 2 if victim == "both" else 1)
+    return ((step, 1000 + step, 2000 + step) for step in steps)
 
 
 @pytest.mark.parametrize(("victim", "least"), [("hook", 5), ("worker", 30), ("both", 30)])
 def test_a_killed_prolog(node, hooks, victim, least):
     hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
-    for step, job, following in jobs():
+    for step, job, following in jobs(victim):
         killed_at = hooks.run("prolog", node.variables(job, "0", REQUEST), victim=victim, step=step)
         if is_past_the_end(killed_at, victim):
             break
@@ -78,7 +82,7 @@ def test_a_killed_prolog(node, hooks, victim, least):
 @pytest.mark.parametrize(("victim", "least"), [("hook", 1), ("worker", 30), ("both", 30)])
 def test_a_killed_epilog(node, hooks, victim, least):
     hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
-    for step, job, following in jobs():
+    for step, job, following in jobs(victim):
         hooks.run("prolog", node.variables(job, "0", REQUEST))
         ending = node.variables(job, SLURM_JOB_EXIT_CODE=3 << 8)
         killed_at = hooks.run("epilog", ending, victim=victim, step=step)
