@@ -3,6 +3,7 @@
 import time
 import uuid
 
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, FORMAT, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import GpuTotals, Stat, Totals
 
@@ -29,6 +30,7 @@ def summary_of(job, gpus, ended_at=None, **fields):
     usual = {"attempt": 0, "node": "n1", "uid": 1000, "gid": 1000, "user": "u1", "cluster": "lab"}
     usual |= {"account": "physics", "partition": "gpu", "name": "train", "state": COMPLETE}
     usual |= {"started_at": (ended_at or time.time()) - HOUR, "duration_s": float(HOUR)}
+    usual["slurm"] = SlurmFacts(state="COMPLETED", elapsed_s=HOUR, suspended_s=0)
     summary = Summary(format=FORMAT, job_id=str(job), started_boot_s=0, **{**usual, **fields})
     summary.gpus = [record for record, _ in gpus]
     summary.totals = Totals(FORMAT, HOUR, {record.uuid: totals for record, totals in gpus})

@@ -42,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
         common.print_json([report.to_dict() for report in reports])
     elif reports:
         common.print_lines(listing.lines(reports, without=() if args.all_users else ("User",)))
+    elif args.since or args.name:
+        common.warn("no job matches")
     else:
-        common.warn("no job matches" if args.since or args.name else "no job has a record here")
+        whose = "" if args.all_users else " of yours"
+        common.warn(f"no job{whose} has a record here{whose and '; see --all-users'}")
     return 0

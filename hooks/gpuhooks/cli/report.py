@@ -15,7 +15,7 @@ from gpuhooks.policy.values import parse_duration
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.output import replacing
-from gpuhooks.system.text import printable
+from gpuhooks.system.text import duration, printable
 
 HELP = "what a job asked for, got and used"
 EXAMPLE = """\
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         args.job, args.wait = args.wait, _USUAL_WAIT  # as in `report --wait 4242`
     if args.json and args.html == "-":
         raise InputError("--json and --html - can't share standard output: give --html a file")
-    patience = Deadline(parse_duration(args.wait) if args.wait else 0)
+    patience = Deadline(wait_s := parse_duration(args.wait) if args.wait else 0)
     query = Query(args.job, args.attempt, args.earlier, will_wait=bool(args.wait))
     lookup = Lookup(common.search(args), query)
     if args.wait:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show_job(args, lookup)
     if args.wait and (awaited := lookup.awaited()):
-        raise Failure(f"gave up after {args.wait} of waiting for {awaited}")
+        raise Failure(f"gave up after {duration(wait_s)} of waiting for {awaited}")
     return 0
 
 

@@ -32,7 +32,7 @@ def entry_for(summary: Summary) -> Entry:
     facts = summary.slurm or SlurmFacts()
     suspended_s = suspension.suspended_s(summary, facts)
     billed_s = suspension.billed_s(summary, facts)
-    summary = suspension.without(summary, suspended_s or 0)
+    summary = suspension.as_billed(summary, facts)
     totals = summary.totals.gpus if summary.totals else {}
     gpus = [(gpu, totals.get(gpu.uuid) or GpuTotals()) for gpu in summary.gpus]
     weights = [(energy.weight(summary, gpu), seen) for gpu, seen in gpus if not gpu.withheld]
@@ -58,6 +58,7 @@ def entry_for(summary: Summary) -> Entry:
         "submitted_at": facts.submitted_at,
         "elapsed_s": facts.elapsed_s if facts.state else None,
         "suspended_s": suspended_s or None,
+        "unconfirmed": facts.state is None or None,
         "incomplete": summary.state != COMPLETE or None,
         "simulated": summary.simulated or None,
         "gpu_s": gpu_seconds(summary.gpus),

@@ -1,4 +1,7 @@
-"""Takes the time for which Slurm suspended a job out of its hours and its waste."""
+"""Takes out of a job's hours and its waste the time that Slurm does not count as the job's.
+
+That is the time for which it was suspended, and the time that it took to die after its end.
+"""
 
 from __future__ import annotations
 
@@ -7,55 +10,68 @@ import copy
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import GpuTotals, Quiet
+from gpuhooks.system.data import replace
 
 _ROUNDING_S = 1  # Slurm counts whole seconds
 _ACTIVITY = ("util_pct", "mem_util_pct", "sm_active_pct", "tensor_active_pct", "dram_active_pct")
 
 
 def billed_s(summary: Summary, facts: SlurmFacts | None) -> float | None:
-    """The record's length, less what Slurm leaves out of the job's elapsed time."""
-    if summary.duration_s is None or facts is None:
+    if summary.duration_s is None or facts is None or facts.elapsed_s is None:
         return summary.duration_s
-    seconds = max(0, summary.duration_s - (facts.suspended_s or 0))
-    if facts.state and facts.elapsed_s is not None:
-        return min(seconds, facts.elapsed_s + _ROUNDING_S)
-    return seconds
+    # A running job's record is older than Slurm's word, so it may lack some of the suspension.
+    seconds = summary.duration_s - ((facts.suspended_s or 0) if facts.state else 0)
+    return max(0, min(seconds, facts.elapsed_s + _ROUNDING_S))
 
 
 def suspended_s(summary: Summary, facts: SlurmFacts | None) -> float | None:
     """Slurm puts the end of a job that is cancelled while suspended at its suspension."""
     if facts is None or facts.suspended_s is None:
         return None
-    unbilled_s = (summary.duration_s or 0) - (billed_s(summary, facts) or 0)
-    return round(max(facts.suspended_s, min(unbilled_s, stopped_s(summary))))
+    return round(max(facts.suspended_s, min(_unbilled_s(summary, facts), stopped_s(summary))))
 
 
 def stopped_s(summary: Summary) -> float:
     return summary.totals.stopped_s if summary.totals else 0
 
 
-def without(summary: Summary, seconds: float) -> Summary:
-    """A suspended job keeps its GPUs, so all of that time was counted as quiet."""
-    if not seconds or not summary.totals:
+def _unbilled_s(summary: Summary, facts: SlurmFacts | None) -> float:
+    return (summary.duration_s or 0) - (billed_s(summary, facts) or 0)
+
+
+def as_billed(summary: Summary, facts: SlurmFacts | None) -> Summary:
+    unbilled_s = _unbilled_s(summary, facts)
+    paused_s = min(unbilled_s, suspended_s(summary, facts) or 0)
+    return without(summary, paused_s, unbilled_s - paused_s)
+
+
+def without(summary: Summary, paused_s: float, last_s: float = 0) -> Summary:
+    """A copy whose totals lack a pause, and the last seconds."""
+    if not (paused_s or last_s) or not summary.totals:
         return summary
-    summary = copy.deepcopy(summary)
-    for seen in summary.totals.gpus.values() if summary.totals else ():
-        _take_out(seen, min(seconds, seen.wasted_s), summary.interval_s)
-    return summary
+    gpus = copy.deepcopy(summary.totals.gpus)
+    for seen in gpus.values():
+        _take_out(seen, paused_s, last_s, summary.interval_s)
+    return replace(summary, totals=replace(summary.totals, gpus=gpus))
 
 
-def _take_out(seen: GpuTotals, seconds: float, interval_s: float) -> None:
-    seen.wasted_s -= seconds
-    seen.measured_s -= seconds
+def _take_out(seen: GpuTotals, paused_s: float, last_s: float, interval_s: float) -> None:
+    quiet_s = last_s - _shorten(seen.quiet, last_s)
+    if paused_s:
+        # A suspended job keeps its GPUs, so they were quiet. Slurm does not say when that was, so
+        # the job gets the benefit of the doubt.
+        quiet_s += paused_s
+        _shorten(seen.quiet, _shorten(seen.long_quiet, paused_s))
+        if seen.long_quiet.seconds < 2 * (interval_s + _ROUNDING_S):
+            seen.long_quiet = Quiet()
+        seen.longest_quiet_s = min(seen.longest_quiet_s, seen.long_quiet.seconds)
+    quiet_s = min(quiet_s, seen.wasted_s)
+    seen.wasted_s -= quiet_s
+    seen.measured_s = max(seen.wasted_s, seen.measured_s - paused_s - last_s)
     for column in _ACTIVITY:
         if stat := seen.stats.get(column):
-            least = stat.sum / stat.peak if stat.peak else 0  # no mean is above its peak
-            stat.weight = max(least, stat.weight - seconds / interval_s)
-    # Slurm does not say when it was, so the job gets the benefit of the doubt.
-    _shorten(seen.quiet, _shorten(seen.long_quiet, seconds))
-    if seen.long_quiet.seconds < 2 * (interval_s + _ROUNDING_S):
-        seen.long_quiet = Quiet()
-    seen.longest_quiet_s = min(seen.longest_quiet_s, seen.long_quiet.seconds)
+            least = stat.sum / stat.peak if stat.peak else 1  # no mean is above its peak
+            stat.weight = max(min(least, stat.weight), stat.weight - quiet_s / interval_s)
 
 
 def _shorten(quiet: Quiet, seconds: float) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from gpuhooks.records.summary import RUNNING, Summary
@@ -53,6 +54,15 @@ class Enquiry:
                 ]
         return []
 
+    def has_later_job(self, job_id: str, since: float) -> bool:
+        """Whether the id has come round to a job that was submitted after this time."""
+        if not self._is_silent and job_id.isdecimal():
+            with self._asking():
+                rows = self._slurm.listing(job_id)
+                # A requeue gives a job a new submission time too.
+                return any(row.restarts == 0 and (row.submitted_at or 0) > since for row in rows)
+        return False
+
     def _lacking(self, nodes: Sequence[Summary]) -> list[Summary]:
         first = next((node for node in nodes if node.slurm and node.slurm.name), nodes[0])
         if not self._slurm.may_know(first) or (first.job_id, first.started_at) in self._settled:
@@ -60,7 +70,9 @@ class Enquiry:
         if first.name and not first.slurm and first.state != RUNNING:
             return []  # a record of 0.1 or 0.2 keeps the facts that it has
         if first.state == RUNNING:
-            is_told = first.slurm and first.name and not (first.totals and first.totals.stopped_s)
+            # A job that reports on itself is not suspended, and may do so from many ranks.
+            is_told = bool(first.name) and first.job_id == os.environ.get("SLURM_JOB_ID")
+            is_told &= not (first.totals and first.totals.stopped_s)
         else:
             is_told = any(node.slurm and node.slurm.is_final for node in nodes)
         return [node for node in nodes if needs_shards(node) or (node is first and not is_told)]

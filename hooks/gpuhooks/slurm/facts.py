@@ -15,6 +15,7 @@ from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.errors import Failure
 
 _REQUEUES = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
+_NOISE_S = 2  # of two clocks that count whole seconds
 _SKEW_S = 60  # between a node's clock and the controller's
 
 
@@ -123,14 +124,8 @@ class Slurm:
             facts.state, facts.steps_failed = row.state, row.steps_failed
             facts.exit_code, facts.exit_signal = row.exit_code, row.exit_signal
             facts.elapsed_s, facts.suspended_s = row.elapsed_s, row.suspended_s
-        elif (
-            record.totals
-            and record.totals.stopped_s
-            and row.started_at
-            and row.state != "COMPLETING"
-        ):
-            # This mixes two clocks, so it is worked out only for a job that was seen to stop.
-            facts.suspended_s = max(0, int(time.time()) - row.started_at - (row.elapsed_s or 0))
+        elif row.state in ("RUNNING", "SUSPENDED") and row.elapsed_s is not None:
+            facts.elapsed_s, facts.suspended_s = row.elapsed_s, _suspended_so_far_s(row)
         self._add_shards(facts, row, record)
         return facts
 
@@ -148,6 +143,15 @@ def _name(facts: SlurmFacts, row: JobRow) -> None:
     facts.name, facts.qos = row.name, row.qos
     facts.array_job_id, facts.array_task_id = row.array_job_id, row.array_task_id
     facts.het_job_id, facts.het_job_offset = row.het_job_id, row.het_job_offset
+
+
+def _suspended_so_far_s(row: JobRow) -> int:
+    """Our clock may differ from the controller's, which moves a job's end back as it resumes."""
+    start, limit_s = row.started_at or 0, row.time_limit_s
+    seconds = int(time.time()) - start - (row.elapsed_s or 0)
+    if row.state == "RUNNING":
+        seconds = min(seconds, (row.ended_at or 0) - start - limit_s) if limit_s else seconds
+    return seconds if seconds > _NOISE_S else 0
 
 
 def _is_a_later_job(row: JobRow, record: Summary) -> bool:

@@ -4,7 +4,11 @@ import json
 
 import pytest
 
+from gpuhooks.analysis.report.search import Search
 from gpuhooks.records.slurm_facts import SlurmFacts
+from gpuhooks.records.sweep import Point, Trial
+from gpuhooks.slurm.enquiry import Enquiry
+from gpuhooks.study.sweep.measure import find
 from support.records import write_record
 
 DAY, START = 86400, 1_772_366_400
@@ -73,3 +77,15 @@ def test_two_clusters_arrays_are_not_added_up(cli, write):
 def test_another_clusters_job_is_shown_as_that(cli, write):
     write(7, "theirs", 0, cluster="other")
     assert "job 7 of the cluster other, not of lab" in shown(cli, 7)[1]
+
+
+def test_an_attempt_is_never_taken_from_an_older_job(cli, write):
+    write(7, "old", 0), write(7, "old", 0, attempt=1, after_s=60), write(7, "new", 9)
+    assert "no record of attempt 1" in cli("report", 7, "--attempt=1", status=1).err
+
+
+def test_a_sweep_takes_no_other_clusters_job(write, tmp_path):
+    write(7, "theirs", 0, cluster="other"), write(7, "ours", 0, after_s=300)
+    slurm = Enquiry(str(tmp_path / "slurm.conf"), pytest.fail)
+    search = Search([str(tmp_path / "root/var/spool/gpuhooks")], pytest.fail, slurm=slurm)
+    assert find(Trial(Point(1320), 0, "7", START), search).name == "ours"

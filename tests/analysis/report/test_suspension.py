@@ -62,3 +62,12 @@ def test_a_job_that_is_cancelled_while_suspended_ends_at_its_suspension(tmp_path
     report, kinds, entry = judged(summary)
     assert kinds == []
     assert [report.suspended_s, entry["gpu_s"]] == pytest.approx([66, 12], abs=2)
+
+
+def test_the_time_that_a_cancelled_job_takes_to_die_is_neither_billed_nor_waste(tmp_path):
+    summary = record(tmp_path, (10, 95), (30, 0))
+    summary.learn(SlurmFacts(state="CANCELLED", elapsed_s=10, suspended_s=0))
+    report, kinds, entry = judged(summary)
+    assert (kinds, report.suspended_s) == ([], 0)
+    assert report.gpus[0].util_mean_pct > 80
+    assert entry["wasted_s"] <= 1.01 < entry["measured_s"] <= entry["gpu_s"] <= 11

@@ -107,7 +107,7 @@ def test_with_no_config_it_reads_this_host_and_knows_no_price(month, cli):
 
 
 def test_a_records_last_line_counts_and_damage_costs_no_other(close, cli, tmp_path):
-    summary = close(1, [gpu_of("n1", 0)], 1.5, state=INCOMPLETE)
+    summary = close(1, [gpu_of("n1", 0)], 1.5, state=INCOMPLETE, slurm=None)
     summary.duration_s += DAY
     ledger.add(Layout(str(tmp_path / "root"), "n1"), summary)
     close(1, [gpu_of("n1", 0)], 1.4, attempt=1)
@@ -234,7 +234,7 @@ def test_jobs_that_had_one_id_count_apart_and_a_jobs_nodes_and_attempts_together
 def test_suspended_time_is_neither_billed_nor_wasted_on_any_node(cli, close):
     told = SlurmFacts(state="COMPLETED", elapsed_s=900, suspended_s=2700)
     close(7, [gpu_of("n1", 0, wasted=0.8)], node_count=2, slurm=told)
-    close(7, [gpu_of("n2", 0, wasted=0.8)], node="n2", node_count=2)
+    close(7, [gpu_of("n2", 0, wasted=0.8)], node="n2", node_count=2, slurm=None)
     for node in ("n1", "n2"):
         figures = picked(
             cli(f"usage --node {node} --json"), "gpu_hours", "wasted_gpu_hours", "wasted_pct"
@@ -253,7 +253,9 @@ def test_a_total_says_what_it_lacks_however_little(cli, close):
     ]
     page = cli("usage")
     assert "The energy of under 1 % of the GPU-hours is unknown" in page
-    assert "the shards of under 1 % of the GPU-hours" in page
+    assert "not confirmed under 1 % of the GPU-hours" in page
+    close(41, [gpu_of("n1", 0)], user="u3", slurm=None)
+    assert cli("usage --user u3 --json")["total"]["estimated_gpu_hours"] == 1
 
 
 def test_energy_from_power_samples_is_called_an_estimate(cli, close):

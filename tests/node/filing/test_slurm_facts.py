@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from support.cluster import NODES, SLOWNESS
+from support.records import write_record
 from support.site import ALLOW
 from support.slurm_site import OTHER_USER, USER, open_lab
 
@@ -34,7 +35,7 @@ def test_only_the_first_node_asks_once_at_the_start_and_the_others_never(lab):
         lab.wait_for_samples(job, node)
         lab.events(node)
     lab.until(lambda: stored(lab, job)["name"], "Slurm's answer")
-    report = lab.report(job)
+    report = stored(lab, job)
     calls = re.findall(r"REQUEST_JOB\w*INFO\w* .*count:(\d+)", lab.slurm.run("sdiag").stdout)
     assert sum(map(int, calls)) == 1
     facts = [report[key] for key in ("name", "qos", "time_limit_s", "cpus", "state")]
@@ -132,3 +133,25 @@ def test_an_attempt_that_is_requeued_at_once_is_settled(lab):
     lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the requeue")
     lab.assert_at_rest(*NODES)
     assert [stored(lab, job)[key] for key in ("ended_by", "exit_code")] == ["REQUEUED", None]
+
+
+def test_a_running_jobs_hours_stand_still_while_it_is_suspended(lab):
+    job = lab.start("-wn1", GPU)
+    lab.wait_for_samples(job, ticks=5)
+    lab.slurm.run("scontrol", "suspend", job, check=True)
+    ran_s = int(lab.slurm.job(job)["RunTime"].rpartition(":")[2])
+    lab.until(lambda: lab.report(job)["duration_s"] > ran_s + 5, "the record to go on")
+    report = lab.report(job)
+    assert (report["gpu_hours"] * 3600, report["suspended_s"] > 2) == (
+        pytest.approx(ran_s + 1, abs=0.01),
+        True,
+    )
+
+
+def test_wait_is_for_the_job_that_has_the_id_now(lab):
+    job = lab.submit(GPU, "--hold", script="true")
+    write_record(lab.spool, job, days_ago=30, name="older", exit_code=0, cluster="lab")
+    done = lab.cli("report", job, "--wait=0s", check=False)
+    assert (done.returncode, done.stdout, "no record yet" in done.stderr) == (1, "", True)
+    lab.slurm.run("scontrol", "release", job, check=True)
+    assert lab.report(job, "--wait")["state"] == "COMPLETED"

@@ -10,12 +10,13 @@ from gpuhooks.analysis.report.heading import power_cap_line
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
-from gpuhooks.records import store
+from gpuhooks.records import store, suspension
 from gpuhooks.records.summary import COMPLETE
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import duration, printable
 
 _MAX_FINDINGS = 3
+_NOTABLE_STOP_S = 2
 
 
 def end_of_job_lines(record: str, always: bool) -> list[str]:
@@ -31,16 +32,19 @@ def end_of_job_lines(record: str, always: bool) -> list[str]:
             gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
     report = replace(report_without_marks(Run([summary])), duration_s=lasted_s)
     if report.warnings or (always and any(gpu.samples for gpu in report.gpus)):
-        return brief(report, other_nodes)
+        return brief(report, other_nodes, suspension.stopped_s(summary))
     return []
 
 
-def brief(report: JobReport, other_nodes: int = 0) -> list[str]:
+def brief(report: JobReport, other_nodes: int = 0, stopped_s: float = 0) -> list[str]:
     where = count(len(report.gpus), "simulated GPU" if report.simulated else "GPU")
     where += f" on {report.nodes[0]}"
     if other_nodes:
         where += f" (1 of {other_nodes + 1} nodes)"
-    lines = [f"{where} for {duration(report.duration_s)}: {_figures(report)}"]
+    where += f" for {duration(report.duration_s)}"
+    if stopped_s >= _NOTABLE_STOP_S:
+        where += f", stopped for {duration(round(stopped_s))} of that"
+    lines = [f"{where}: {_figures(report)}"]
     if capped := power_cap_line(report.gpus):
         lines.append(capped)
     for finding in report.warnings[:_MAX_FINDINGS]:

@@ -39,17 +39,7 @@ def report_without_marks(run: Run) -> JobReport:
     """This is quick for any job, since only phases may need every sample to be read."""
     facts = run.slurm or SlurmFacts()
     suspended = [suspension.suspended_s(node, run.slurm) for node in run.nodes]
-    nodes = [
-        # Until Slurm has said, a job whose processes were all stopped is not accused of waste.
-        suspension.without(
-            node,
-            seconds
-            if facts.state and seconds is not None
-            else max(seconds or 0, suspension.stopped_s(node)),
-        )
-        for node, seconds in zip(run.nodes, suspended)
-    ]
-    nodes.sort(key=lambda node: natural(node.node))
+    nodes = sorted((_judged(node, facts) for node in run.nodes), key=lambda n: natural(n.node))
     gpus = [gpu_report(node, gpu) for node in nodes for gpu in node.gpus]
     node_windows = windows(nodes)
     exit_code, exit_signal, ended_by = _ending(run, nodes, node_windows)
@@ -129,6 +119,13 @@ def _ending(
     if signal or ended_by or (run.running and not code):
         code = None
     return code, signal, ended_by
+
+
+def _judged(node: Summary, facts: SlurmFacts) -> Summary:
+    """Until Slurm has said, a job whose processes were all stopped is not accused of waste."""
+    if facts.suspended_s is None:
+        return suspension.without(node, suspension.stopped_s(node))
+    return suspension.as_billed(node, facts)
 
 
 def _gpu_s(node: Summary, facts: SlurmFacts | None) -> float:

@@ -88,6 +88,8 @@ class Lookup:
             found = search.submissions(job := latest[0].job_id)
         if not job or not found:
             return [], {}
+        if query.will_wait and not query.earlier and self._awaits_a_newer_job(job, found[-1]):
+            return [], {}
         if found[1:] and not query.earlier:
             search.warn(identity.others_note(job, found[:-1]))
         if (its := found[-1].runs[0].cluster) and search.cluster not in (None, its.lower()):
@@ -96,7 +98,15 @@ class Lookup:
             )
         if query.job and found[-1].is_array and not one_run:
             return [], found[-1].elements()
-        return own_runs(found, job), {}
+        return own_runs(found if query.earlier else found[-1:], job), {}
+
+    def _awaits_a_newer_job(self, job: str, last: identity.Submission) -> bool:
+        if any(run.running for run in last.runs) or not self._search.has_come_round(job, last):
+            return False
+        self._search.warn(
+            f"job {job} has no record yet; its id was also that of {printable(str(last))}"
+        )
+        return True
 
     def _of_attempt(self) -> list[Run]:
         return [run for run in self.runs if self._query.attempt in (None, run.attempt)]

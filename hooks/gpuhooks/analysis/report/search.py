@@ -38,6 +38,8 @@ class Slurm(Protocol):
     def listing(self, job_id: str) -> _Listing:
         """The uid, id and array task id of the job that last had this id, or of each element."""
 
+    def has_later_job(self, job_id: str, since: float) -> bool: ...
+
 
 class Search:
     def __init__(
@@ -124,6 +126,13 @@ class Search:
     def runs_of(self, job: str) -> list[Run]:
         """One for each attempt of each job with this id. The last is the one that it now means."""
         return own_runs(self.submissions(job, with_elements=False), job)
+
+    def has_come_round(self, job: str, last: Submission) -> bool:
+        """Whether Slurm has given the id to a newer job than `last`."""
+        first = last.runs[0]
+        since = first.slurm.submitted_at if first.slurm and not first.attempt else None
+        since_s = since or first.started_at + _CLOCK_SLACK_S
+        return bool(self._slurm and self._slurm.has_later_job(job.partition("_")[0], since_s))
 
     def _completed(self, runs: list[Run]) -> list[Run]:
         completing = self._slurm.complete([run.nodes for run in runs]) if self._slurm else ()

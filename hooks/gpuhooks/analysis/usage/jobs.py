@@ -7,7 +7,7 @@ from gpuhooks.analysis.usage.ledgers import Records
 # No line has `reuse`: it is filled in here.
 COLUMNS = {
     "cluster": "VARCHAR", "user": "VARCHAR", "node_count": "INTEGER", "elapsed_s": "DOUBLE",
-    "suspended_s": "DOUBLE", "reuse": "INTEGER",
+    "suspended_s": "DOUBLE", "unconfirmed": "BOOLEAN", "reuse": "INTEGER",
 }  # fmt: skip
 KEY = ("cluster", "job_id", "user", "reuse")
 _ID = 'hash(cluster, job_id, "user")'
@@ -36,15 +36,17 @@ _NUMBER_REUSES = f"""
     ) AS numbered
     WHERE records.rowid = numbered.line
 """
-# The same sums as in records/suspension.py.
+# As in records/suspension.py, but all the time that is not billed is taken to have been quiet.
 _BILLED = "least(greatest(0, duration_s - told.suspended_s), told.elapsed_s + 1) / duration_s"
-_QUIET = "least(wasted_s, gpu_s * told.suspended_s / duration_s)"
+_UNBILLED = f"gpu_s * (1 - {_BILLED})"
 _PASS_ON_SLURMS_TIMES = f"""
     UPDATE records SET
         gpu_s = gpu_s * {_BILLED},
         unmetered_s = unmetered_s * {_BILLED},
-        measured_s = measured_s - {_QUIET},
-        wasted_s = wasted_s - {_QUIET}
+        estimated_s = estimated_s * {_BILLED},
+        measured_s = greatest(0, measured_s - {_UNBILLED}),
+        wasted_s = greatest(0, wasted_s - {_UNBILLED}),
+        unconfirmed = NULL
     FROM (
         SELECT {_ID} AS id, attempt, reuse, max(elapsed_s) AS elapsed_s,
             coalesce(max(suspended_s), 0) AS suspended_s

@@ -51,7 +51,7 @@ _FIGURES = """
     count(*) FILTER (incomplete) AS incomplete_records,
     coalesce(bool_or(simulated), false) AS simulated,
     unmetered_gpu_hours > 0 AS energy_partial,
-    coalesce(sum(estimated_s), 0) / 3600 AS estimated_gpu_hours,
+    coalesce(sum(if(unconfirmed, gpu_s, estimated_s)), 0) / 3600 AS estimated_gpu_hours,
     coalesce(sum(estimated_j), 0) / 3.6e6 AS estimated_kwh
 """
 

@@ -97,7 +97,7 @@ def _notes(report: UsageReport) -> Iterator[str]:
         yield f"The energy of {part_text} of the GPU-hours is unknown, and is left out (+)."
     if hours and total.estimated_gpu_hours:
         part_text = _percent(total.estimated_gpu_hours / hours)
-        yield f"Slurm did not tell the shards of {part_text} of the GPU-hours, which are estimated."
+        yield f"Slurm has not confirmed {part_text} of the GPU-hours, which may still change."
     if total.energy_kwh and total.estimated_kwh:
         part_text = _percent(total.estimated_kwh / total.energy_kwh)
         yield f"For want of a counter, {part_text} of the energy is estimated from power samples."

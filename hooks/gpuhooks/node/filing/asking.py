@@ -124,6 +124,8 @@ class SlurmSink(Sink):
         if summary.state != RUNNING:
             time.sleep(_PER_NODE_S * summary.node_count)
         (answer,) = slurm.about([summary])
+        if answer.facts and not answer.facts.state:  # these would go stale
+            answer.facts.elapsed_s = answer.facts.suspended_s = None
         if answer.facts and answer.facts != summary.slurm:
             self._keep(name, folder, summary, answer.facts)
         return answer.is_all
