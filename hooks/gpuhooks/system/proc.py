@@ -34,6 +34,10 @@ def all_pids() -> list[int]:
     return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
 
+def exists(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
 def read_uid(pid: int) -> int:
     """The real one."""
     if not (uids := read_text(pid, "status").partition("\nUid:")[2].split(None, 1)):

@@ -1,6 +1,8 @@
 """The jobs' shares of a GPU, its idle part and its unattributed part add up to its meter."""
 
+import os
 import random
+import signal
 import time
 
 import pytest
@@ -46,6 +48,21 @@ def test_energy_goes_by_measured_use_and_a_strangers_to_nobody(replay):
     assert (waiting.memory_peak_mib, waiting.util_mean_pct) == (3000, 0)
     assert [found.kind for found in findings(ended[2:])] == ["holding", "foreign"]
     assert [weight(summary, summary.gpus[0]) for summary in ended] == pytest.approx([1 / 3] * 3)
+
+
+def test_work_that_ends_with_its_job_counts_to_the_last_though_the_driver_forgets_it(replay):
+    replay.show(watts=100)
+    jobs = [replay.start(job, mps_pct=pct) for job, pct in ((1, 5), (2, 95))]
+    replay.run(2)
+    (a,), (b,) = replay.pids.values()
+    replay.show(watts=500, util=100, memory={a: 400, b: 400}, work={a: 50, b: 50})
+    replay.run(38)
+    for pid in (a, b):  # between two samples, as the job's end is
+        os.kill(pid, signal.SIGKILL)
+        while os.path.exists(f"/proc/{pid}"):
+            time.sleep(0.001)
+    replay.show(watts=100)
+    assert parts(*map(replay.end, jobs))[:2] == pytest.approx([7600, 7600], rel=0.01)
 
 
 def test_under_mps_it_goes_by_the_granted_share_of_those_that_have_a_client(replay):

@@ -14,6 +14,7 @@ from gpuhooks.node.capture.reader import Needs
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records import rows
 from gpuhooks.system.data import replace
+from gpuhooks.system.proc import exists
 
 _NEW_PEAK = 1.05
 
@@ -147,8 +148,13 @@ class SampledGpu:
         use, listed = self._use, self._listed
         use.present = set(self.meter.members if listed is None else self._whose.values())
         # The driver forgets a process that has ended: take it to have gone on as it was.
-        ended = {pid: util for pid, util in earlier.items() if pid not in (listed or ())}
-        ended = {pid: util for pid, util in ended.items() if pid in self._whose}
+        # The cut at a job's end comes with no new list, so there the kernel is asked.
+        ended = {
+            pid: util
+            for pid, util in earlier.items()
+            if pid in self._whose
+            and (pid not in (listed or ()) or not (reading.values or exists(pid)))
+        }
         for pid, util in {**ended, **(reading.process_util_pct or {})}.items():
             unlisted = (j for j in self.meter.members if pid in owners.of(j.claim))
             if job_gpu := self._whose.get(pid) or next(unlisted, None):
