@@ -37,6 +37,13 @@ def covers(gpu: GpuRecord, seen: GpuTotals, joules: float, span_s: float) -> str
     return seen.energy_covers or gpu.energy_covers
 
 
+def beside_the_board_w(gpu: GpuRecord, seen: GpuTotals) -> float:
+    """What a module's counter takes in, and the samples of the GPU's power do not."""
+    if (seen.energy_covers or gpu.energy_covers) != MODULE or not seen.mean_power_w:
+        return 0
+    return max(0, (seen.module_power_w.mean or 0) - seen.mean_power_w)
+
+
 def _has_a_module(seen: GpuTotals) -> bool:
     module_w, board_w = seen.module_power_w.mean, seen.mean_power_w
     return bool(module_w and board_w and module_w > (1 + _TOLERANCE) * board_w)

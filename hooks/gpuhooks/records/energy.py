@@ -119,6 +119,7 @@ def _counted(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> float | None:
     elif seen.counter_mj is not None:
         since_j = seen.integrated_j - seen.integrated_j_at_counter  # a minute's worth at most
         since_j += (seen.last_power_w or 0) * max(0, until_s - seen.last_s)
+        since_j += counter.beside_the_board_w(gpu, seen) * max(0, until_s - seen.counter_s)
         joules = (seen.counter_mj - start_mj) / 1000 + since_j
     else:
         return None

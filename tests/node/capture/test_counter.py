@@ -4,7 +4,7 @@ import pytest
 
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.records import faults
+from gpuhooks.records import faults, store
 from gpuhooks.records.energy import add_totals
 from support.replay import Replay
 
@@ -64,6 +64,19 @@ def test_the_counter_shows_what_it_covers_on_a_module_of_any_model(tmp_path, cou
         summary = replay.end(claim)
     assert outcome(summary) == ("counter", counted_w, 0)
     assert summary.gpus[0].energy.covers == covers
+
+
+@pytest.mark.parametrize(
+    ("model", "shown", "tolerance"),
+    [("gh200", {"module_power_mw": 400_000}, 0.02), ("v100", {}, 0.2)],
+)
+def test_a_young_jobs_energy_so_far_follows_the_counter(tmp_path, model, shown, tolerance):
+    with Replay(tmp_path, model) as replay:
+        replay.show(watts=125, **shown)
+        claim = replay.start(7)
+        play(replay, 45, 125, 400, memory={replay.pids[7][0]: 500}, **shown)
+        so_far = store.load(claim.record)
+    assert so_far.gpus[0].energy.joules == pytest.approx(400 * so_far.duration_s, rel=tolerance)
 
 
 def test_a_gpu_that_is_lost_is_one_fault_however_many_calls_meet_it(tmp_path):

@@ -10,7 +10,7 @@ from gpuhooks.analysis.report.heading import power_cap_line
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
-from gpuhooks.records import store, suspension
+from gpuhooks.records import counter, store, suspension
 from gpuhooks.records.summary import COMPLETE
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import duration, printable
@@ -29,7 +29,8 @@ def end_of_job_lines(record: str, always: bool) -> list[str]:
     for gpu in summary.gpus:
         seen = totals_of(summary, gpu)
         if gpu.energy and gpu.energy.scope == "device" and not seen.failing:
-            gpu.energy.joules += (seen.last_power_w or 0) * max(0, lasted_s - seen.last_s)
+            watts = (seen.last_power_w or 0) + counter.beside_the_board_w(gpu, seen)
+            gpu.energy.joules += watts * max(0, lasted_s - seen.last_s)
     report = replace(report_without_marks(Run([summary])), duration_s=lasted_s)
     if report.warnings or (always and any(gpu.samples for gpu in report.gpus)):
         return brief(report, other_nodes, suspension.stopped_s(summary))

@@ -102,6 +102,9 @@ class Reader:
         counters = self._counters.due(now)
         if needs.cuts:
             counters = reading.is_cut = window_over
+        elif window_over and not reading.traits.power_is_mean:
+            # Samples of an instant can miss much of a young job's energy so far.
+            counters |= now - self._changed_at < _COUNTERS
         if faults := self._faults.due(now):
             telemetry.add_enforced_limit(reading)
             # With them comes the limit that is set, which tells whether the job's has drifted.
