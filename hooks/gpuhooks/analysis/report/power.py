@@ -101,8 +101,8 @@ def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
     """The power samples say when the energy was used, and the counter how much."""
     assert gpu.energy
     seen, is_counted = totals_of(node, gpu), gpu.energy.method == "counter"
-    from_s, until_s = span(node, gpu, seen, is_counted) if gpu.energy.missing_s else (0, math.inf)
-    until_s = min(until_s, node.duration_s or 0)
+    from_s, until_s = span(node, gpu, seen, is_counted)
+    until_s = until_s if gpu.energy.missing_s else node.duration_s or 0
     times = [min(from_s, samples.times[0]), *samples.times, max(until_s, samples.times[-1])]
     watts = [samples.watts[0], *samples.watts, samples.watts[-1]]
     widths = [end - start for start, end in zip(times, times[1:])]
@@ -119,7 +119,7 @@ def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
     shared = gpu.energy.scope == "share"
     if shared:
         steps = _scaled(steps, gpu.energy.joules)
-    widest_s = max(widths[0] - node.prolog_s, *widths[1:])
+    widest_s = max(times[1] - max(times[0], node.prolog_s), *widths[1:])
     estimate = shared or not is_counted or widest_s > gap_limit_s(node.interval_s)
     return Curve(times, [0.0, *itertools.accumulate(steps)], estimate, samples.clocks)
 

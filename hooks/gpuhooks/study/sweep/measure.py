@@ -79,12 +79,18 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     found.estimate = any(gpu.energy_estimated for gpu in report.gpus)
     found.spoiled = list(_spoilers(trial, run, report))
     if phase is None:
-        found.time_s, found.energy_j = report.duration_s, report.energy_j
+        found.time_s, found.energy_j = report.duration_s - _waited_s(run), report.energy_j
         found.observed_clock_mhz = _observed_clock(run)
         _take_metrics(found, report.metrics)
     else:
         _take_phase(found, report, phase)
     return found
+
+
+def _waited_s(run: Run) -> float:
+    """For a slow driver, before the job began. Its energy leaves that time out too."""
+    waits = (min(gpu.late_start_s, node.prolog_s) for node in run.nodes for gpu in node.gpus)
+    return min(waits, default=0)
 
 
 def _take_phase(found: Measurement, report: JobReport, name: str) -> None:
