@@ -82,3 +82,16 @@ def test_a_run_whose_end_slurm_has_not_told_is_not_taken_for_a_success(tmp_path)
             replay.end(claim).exit_code = exit_code
         found = reasons(replay, claims, Point(power_limit_w=700))
     assert found == {"2": ["Slurm has not said how it ended"]}
+
+
+def test_a_prologs_wait_for_the_driver_is_no_part_of_a_runs_time(tmp_path):
+    with Replay(tmp_path) as replay:
+        replay.show(watts=400, util=100, sm_mhz=1980)
+        claim = start(replay, 1, clock_mhz=1980)
+        replay.run(30)
+        summary = replay.end(claim)
+        summary.duration_s += 12
+        summary.prolog_s = summary.gpus[0].late_start_s = 12
+        assert reasons(replay, [claim], Point(1980)) == {}
+    (setting,) = cli_json("sweep", "report", ".")["settings"]
+    assert (setting["time_s"], setting["energy_j"]) == (30, 12_000)
