@@ -51,6 +51,12 @@ def test_edited_rows_stop_an_export_and_cost_a_report_only_its_detail(
     assert "<svg" in cli("report", 7, "--html", "-").out
 
 
+def test_the_first_lines_are_read_without_unpacking_the_rest(record):
+    """A wide job's report wants them from every node."""
+    (record / "samples.csv.gz").write_bytes(packed(b"1,2\n", 700))
+    assert len(list(rows.read(record, rows.SAMPLES, first_lines=10))) == 10 - HEADER.count(b"\n")
+
+
 def test_rows_that_are_no_plain_file_or_have_a_huge_hole(record, cli):
     os.mkfifo(path := record / "samples.csv")
     assert "not a plain file" in cli("export", 7, status=1).err

@@ -26,7 +26,7 @@ class _OverLimit(Exception):
     pass
 
 
-def read(path: str, max_bytes: int) -> Iterator[dict[str, str]]:
+def read(path: str, max_bytes: int, first_lines: int | None) -> Iterator[dict[str, str]]:
     # The packed file is in place before the plain one goes.
     for suffix in ("", ".gz"):
         try:
@@ -39,11 +39,11 @@ def read(path: str, max_bytes: int) -> Iterator[dict[str, str]]:
             if status.st_size > max_bytes:
                 raise _OverLimit(f"is larger than the limit of {max_bytes // _MIB:,} MiB")
             with open(fd, "rb", closefd=False) as raw:
-                if suffix:
+                if suffix and first_lines is None:
                     _check_unpacked(raw, max(_ALWAYS_BYTES, _MAX_RATIO * status.st_size), max_bytes)
                     raw.seek(0)
                 file = gzip.GzipFile(fileobj=raw) if suffix else raw
-                yield from _rows(io.TextIOWrapper(file, "utf-8", "replace"))
+                yield from _rows(io.TextIOWrapper(file, "utf-8", "replace"), first_lines)
         except _OverLimit as error:
             raise Failure(f"{printable(path)}{suffix} {error}") from None
         except (EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
@@ -68,9 +68,9 @@ def _check_unpacked(raw: BinaryIO, *limits: int) -> None:
             raise _OverLimit(f"unpacks to more than its limit of {limit // _SHORTEST_ROW:,} lines")
 
 
-def _rows(text: io.TextIOBase) -> Iterator[dict[str, str]]:
+def _rows(text: io.TextIOBase, first_lines: int | None) -> Iterator[dict[str, str]]:
     header: list[str] = []
-    while line := text.readline(_MAX_LINE):
+    for line in itertools.islice(iter(lambda: text.readline(_MAX_LINE), ""), first_lines):
         if line[-1] != "\n":
             if len(line) == _MAX_LINE:
                 raise _OverLimit("has a line that is longer than the limit of 64 KiB")

@@ -100,11 +100,11 @@ def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int |
     return f"{uuid},{','.join(map(str, cells)).replace('None', '')}"
 
 
-def read(folder: str, name: str) -> Iterator[dict[str, str]]:
+def read(folder: str, name: str, first_lines: int | None = None) -> Iterator[dict[str, str]]:
     """A record's whole rows, whether it is running or closed. An empty cell is unknown."""
     from gpuhooks.records import row_reader  # the sampler only writes
 
-    return row_reader.read(os.path.join(folder, name), MAX_BYTES)
+    return row_reader.read(os.path.join(folder, name), MAX_BYTES, first_lines)
 
 
 def plain_bytes(folder: str) -> int:

@@ -16,7 +16,7 @@ from gpuhooks.records.totals import gap_limit_s
 
 Span = tuple[float, float]
 Clock = tuple[float, float, bool]  # time, MHz, and whether the GPU was under load
-_ROWS_FOR_CLOCK = 32
+_LINES_FOR_CLOCK = 36
 _LOADED_PCT = 80
 
 
@@ -70,7 +70,7 @@ def _number(row: dict[str, str], column: str) -> float | None:
 
 def zero_time(node: Summary, folder: str | None) -> float:
     """The Unix time at which the node's `elapsed_s` was 0, a little after `started_at`."""
-    first = itertools.islice(rows.read(folder, rows.SAMPLES), _ROWS_FOR_CLOCK) if folder else ()
+    first = rows.read(folder, rows.SAMPLES, _LINES_FOR_CLOCK) if folder else ()
     pairs = ((_number(row, "time"), _number(row, "elapsed_s")) for row in first)
     # A row gets its Unix time only once the GPUs have answered.
     return min((a - b for a, b in pairs if a and b is not None), default=node.started_at)
