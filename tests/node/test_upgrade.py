@@ -123,6 +123,7 @@ def test_what_an_earlier_release_left_undone_is_done(node, release):
 def test_the_timeline_of_an_older_job_has_its_baseline(node, release):
     node.configure(baseline=[{"power": 500}])
     node.prolog(7, "0", "gpu-clock=1320")
+    node.wait_for_rows(7)  # or its sampler could import half of each release
     release.upgrade()
     node.epilog(7)
     (entry,) = node.report(7)["gpus"][0]["timeline"]
@@ -133,6 +134,7 @@ def test_the_timeline_of_an_older_job_has_its_baseline(node, release):
 def test_an_mps_daemon_of_an_earlier_release_is_stopped(node, release):
     node.prolog(7, "0", "gpu-mps", user="nobody")
     assert node.processes("-d")
+    node.wait_for_rows(7)
     release.upgrade()
     node.epilog(7, user="nobody")
     node.assert_at_rest()
@@ -143,6 +145,7 @@ def test_a_two_node_job_under_slurm(release):
     with open_lab(release) as lab, lab.for_one_test():
         job = lab.submit("-N2", "--gres=gpu:1", "--comment=gpu-clock=1320", script="srun ./work")
         until(lambda: len(list(lab.work.glob(f"{job}.*.pid"))) == 2, "the job to work")
+        until(lambda: len(lab.rows(job)) > 1, "its samplers to have loaded")
         release.upgrade()
         assert lab.finish(job) == "COMPLETED"
         report = lab.report(job)

@@ -213,7 +213,7 @@ class Site:
         return logged or [crash for each in counted for crash in each["latest"]]
 
     def assert_no_crash(self):
-        assert self.crashes_are_expected or self.crashes() == []
+        assert self.crashes_are_expected or self.crashes() == [], self.crashes()
 
     def assert_at_rest(self, *nodes):
         until(lambda: not self.processes(), "our processes to end")
@@ -222,7 +222,8 @@ class Site:
             Deadline(5).poll(lambda node=node: not (self.leftovers(node) or self.processes()), 0.05)
             assert self.leftovers(node) == [], self.leftovers(node)
             assert "baseline" in self.config or self.changed(node) == {}
-            assert [event for event in self.events(node) if "exception" in event] == []
+            tracebacks = [event for event in self.events(node) if "exception" in event]
+            assert tracebacks == [], tracebacks
 
     def end_processes(self):
         killed = []

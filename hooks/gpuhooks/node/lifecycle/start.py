@@ -185,7 +185,8 @@ def _mark_started(worker: Worker, done: Application, out: Verdict, boot_s: float
         with claims.editing_draft(claim.id) as draft:  # another Prolog may have added notes to it
             if draft:
                 draft.gpus, draft.refusals = list(done.recorded.values()), out.refusals
-                draft.started_boot_s, draft.prolog_s = boot_s, round(boot_time() - boot_s, 3)
+                draft.started_boot_s = boot_s
+                draft.prolog_s = max(0.001, round(boot_time() - boot_s, 3))  # 0: still under way
                 draft.notices += out.node_notices
                 draft.notes += [Note(time.time(), "fault", fault) for fault in done.faults]
                 for gpu in draft.gpus:
