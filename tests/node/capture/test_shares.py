@@ -65,6 +65,22 @@ def test_work_that_ends_with_its_job_counts_to_the_last_though_the_driver_forget
     assert parts(*map(replay.end, jobs))[:2] == pytest.approx([7600, 7600], rel=0.01)
 
 
+def test_a_newcomer_is_not_told_of_a_power_limit_that_lapsed_as_it_came(replay):
+    def set_limit(watts):
+        with replay.sim.changing(0) as state:
+            state.power_limit_mw = watts * 1000
+
+    set_limit(500)
+    replay.start(1)
+    replay.run(7)
+    set_limit(700)
+    newcomer = replay.start(2)
+    replay.run(10)
+    summary = replay.end(newcomer)
+    limits = gpu_report(summary, summary.gpus[0]).power_limits
+    assert [limit.power_w for limit in limits] == [700]
+
+
 def test_under_mps_it_goes_by_the_granted_share_of_those_that_have_a_client(replay):
     replay.show(watts=100)
     jobs = [replay.start(job, mps_pct=pct) for job, pct in ((1, 10), (2, 30), (3, 60))]

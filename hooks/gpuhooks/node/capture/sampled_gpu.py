@@ -48,6 +48,8 @@ class SampledGpu:
         )
 
     def regroup(self, job_gpus: list[JobGpu], reading: Reading | None, now: float) -> None:
+        if any(job_gpu not in self.job_gpus for job_gpu in job_gpus):
+            self._limit_w = None  # It may be another job's, which the newcomer's Prolog has undone.
         self.job_gpus, self._sorted = job_gpus, None
         self.meter.regroup([job_gpu for job_gpu in job_gpus if not job_gpu.passive], reading, now)
         self.needs = Needs(
