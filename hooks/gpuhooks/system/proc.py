@@ -35,7 +35,7 @@ def all_pids() -> list[int]:
 
 
 def exists(pid: int) -> bool:
-    return os.path.exists(f"/proc/{pid}")
+    return os.access(f"/proc/{pid}", os.F_OK)
 
 
 def read_uid(pid: int) -> int:

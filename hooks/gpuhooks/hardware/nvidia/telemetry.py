@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,6 +19,7 @@ from gpuhooks.hardware.errors import (
 from gpuhooks.hardware.nvidia import gpm, nvml, processes
 from gpuhooks.hardware.nvidia.nvml import Handle, optional, pynvml
 from gpuhooks.hardware.readings import Memory, Reading, forget_impossible
+from gpuhooks.system import proc
 
 # The memory's temperature, then the module's mean and instant power.
 _BOARD_FIELDS = (82,)
@@ -106,7 +106,7 @@ class _Source:
         pids = self._processes
         if not pids:
             return pids is not None
-        return self._unchanged > _SETTLED and all(os.access(f"/proc/{p}", os.F_OK) for p in pids)
+        return self._unchanged > _SETTLED and all(map(proc.exists, pids))
 
 
 class Slice(_Source):

@@ -11,7 +11,7 @@ from gpuhooks.node.control import wake
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.request import Request
-from gpuhooks.node.filing.sink import SLURM, Sink, Undelivered
+from gpuhooks.node.filing.sink import SLURM, Sink, Undelivered, in_outbox
 from gpuhooks.node.logs import Log
 from gpuhooks.records import arrays, slurm_facts, store
 from gpuhooks.records.slurm_facts import SlurmFacts
@@ -64,10 +64,9 @@ class SlurmSink(Sink):
     def _due(self) -> list[str]:
         return [
             name
-            for name in files.names_in(self.layout.outbox)
-            if name.endswith(SLURM)
-            and name not in self._tried
-            and (self.request.retry_all or backoff.is_over(f"{self.layout.outbox}/{name}"))
+            for entry in in_outbox(self.layout, SLURM)
+            if (name := os.path.basename(entry)) not in self._tried
+            and (self.request.retry_all or backoff.is_over(entry))
         ]
 
     def is_due(self) -> bool:

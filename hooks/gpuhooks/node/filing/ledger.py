@@ -86,11 +86,8 @@ def _revised(earlier: Entry, entry: Entry, lost_totals: bool) -> Entry:
     """A restore that once failed stays so. The totals are lost if the record was pruned."""
     both = [*earlier.get("gpus", []), *entry["gpus"]]
     failed = {gpu["uuid"]: {"restore_failed": True} for gpu in both if "restore_failed" in gpu}
-    if (
-        "elapsed_s" in earlier and "elapsed_s" not in entry
-    ):  # ours was read before Slurm's answer came
-        entry = earlier
-    if (
+    was_read_before_slurm_answered = "elapsed_s" in earlier and "elapsed_s" not in entry
+    if was_read_before_slurm_answered or (
         lost_totals
         and earlier.get("incomplete") == entry.get("incomplete")
         and earlier.get("measured_s")

@@ -11,9 +11,9 @@ import contextlib
 import time
 
 from gpuhooks.hardware.mps import PIPES
-from gpuhooks.node.control import verdict
 from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Verdict
 from gpuhooks.node.lifecycle.hook import Hook
+from gpuhooks.node.lifecycle.opening import publish_verdict
 from gpuhooks.node.lifecycle.refusal import cancel_in_background
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
@@ -53,7 +53,9 @@ class _Follower:
         self._renewed = time.monotonic()
         notices = [*self._out.node_notices, _UNFINISHED]
         waiting = replace(self._out, state=PENDING, required=False, node_notices=notices)
-        self._publish(replace(waiting, wait_until=self._renewed + self._seconds))
+        publish_verdict(
+            self._hook, self._worker, replace(waiting, wait_until=self._renewed + self._seconds)
+        )
 
     def run(self) -> None:
         way_in = self._wait_for_own_shm()
@@ -63,7 +65,7 @@ class _Follower:
                 self._go_without(_UNSHARED)
             else:
                 self._move(way_in)
-        self._publish(self._out)
+        publish_verdict(self._hook, self._worker, self._out)
 
     def _wait_for_own_shm(self) -> list[str] | None:
         """The way to it, which is empty if none is found. None: the job has the host's."""
@@ -128,10 +130,3 @@ class _Follower:
             call.done(deadline)
         if out.refusals:
             cancel_in_background(hook, message)
-
-    def _publish(self, out: Verdict) -> None:
-        hook = self._hook
-        with self._claims.lock():
-            current = verdict.read(hook.layout, hook.job, hook.claim_id)
-            if self._claims.is_live(hook.claim_id) and (not current or current.state == PENDING):
-                verdict.write(hook.layout, hook.job, hook.claim_id, out)

@@ -1,14 +1,25 @@
-"""Opens a running job's record in the spool, and hands its GPUs over to the sampler."""
+"""Lets a job begin: gives its verdict, opens its record, and hands its GPUs to the sampler."""
 
 from __future__ import annotations
 
+from gpuhooks.node.control import verdict
 from gpuhooks.node.control.index import Index
+from gpuhooks.node.control.verdict import PENDING, Verdict
+from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records import store
 from gpuhooks.system.deadline import Deadline
 
 _LOCK_S = 5.0
 _HAND_OVER_S = 60.0  # the sampler's init may be the last in the driver's queue
+
+
+def publish_verdict(hook: Hook, worker: Worker, out: Verdict) -> None:
+    """Write the verdict, unless the job has ended or the watchdog has given its own."""
+    with worker.claims.lock():
+        current = verdict.read(hook.layout, hook.job, hook.claim_id)
+        if worker.claims.is_live(hook.claim_id) and (not current or current.state == PENDING):
+            verdict.write(hook.layout, hook.job, hook.claim_id, out)
 
 
 def save_record(worker: Worker, claim_id: str) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from gpuhooks.hardware.errors import NoDriver
 from gpuhooks.hardware.mps import PIPES
-from gpuhooks.node.control import public, timeline, verdict
+from gpuhooks.node.control import public, timeline
 from gpuhooks.node.control.claims import Claim
-from gpuhooks.node.control.verdict import PENDING, READY, REFUSED, Numbered, Verdict
+from gpuhooks.node.control.verdict import READY, REFUSED, Numbered, Verdict
 from gpuhooks.node.lifecycle import claiming, last_steps, new_claim, opening
 from gpuhooks.node.lifecycle.applying import Application
 from gpuhooks.node.lifecycle.counters import Counters
@@ -71,7 +71,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
         out.required |= not parse_request(hook.job.comment, hook.job.options).optional
     out.required = out.required and config.may_enforce_for(hook.job)
-    _publish(hook, worker, out)
+    opening.publish_verdict(hook, worker, out)
 
     to_undo = claims.journals.journalled() or claims.journals.dirty() or claims.live()
     planner = Planner(hook, worker, config, nothing_to_do=config.all_off and not to_undo)
@@ -120,7 +120,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
 
         mps_namespace.settle_later(hook, worker, found.plan, out)
     else:
-        _publish(hook, worker, out)
+        opening.publish_verdict(hook, worker, out)
     worker.log.info(
         "job_refused" if out.refusals else "job_started",
         gpus=out.allocated,
@@ -163,14 +163,6 @@ def _depends_on_its_gpus(job: Job, config: Config) -> bool:
     is_shaped = any(rule.hide or rule.defaults for rule in rules)
     wants = request.required or is_shaped or (job.gres_mps and config.mps.gres)
     return wants and config.may_enforce_for(job)
-
-
-def _publish(hook: Hook, worker: Worker, out: Verdict) -> None:
-    """Write the verdict, unless the job has ended or the watchdog has given its own."""
-    with worker.claims.lock():
-        current = verdict.read(hook.layout, hook.job, hook.claim_id)
-        if worker.claims.is_live(hook.claim_id) and (not current or current.state == PENDING):
-            verdict.write(hook.layout, hook.job, hook.claim_id, out)
 
 
 def _mark_started(worker: Worker, done: Application, out: Verdict, boot_s: float) -> None:
