@@ -1,3 +1,3 @@
 """Slurm hooks that set, measure, log and restore each job's GPUs."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
