@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 COMMANDS = (
     "report", "jobs", "ps", "run", "hold", "mark", "provenance", "sweep", "export", "import",
     "usage", "node", "devices", "explain",
-    "setup", "doctor", "status", "recover", "prune", "simulate",
+    "enable", "disable", "setup", "doctor", "status", "health", "cap", "recover", "prune",
+    "simulate",
 )  # fmt: skip
 EXAMPLE = """\
 gpuhooks report 4242
