@@ -82,7 +82,8 @@ def test_every_general_key():
     [
         ("mode: off", (True, False)),
         ("mode: off\nrules: [{match: {qos: a}, mode: off}]", (True, False)),
-        ("mode: off\nrules: [{match: {group: a}, mode: observe}]", (False, True)),
+        ("mode: off\nrules: [{match: {group: a}, mode: enforce}]", (True, True)),
+        ("mode: false", (True, False)),  # as Ansible writes a bare off
         ("rules: [{match: {}, mode: off}]", (False, False)),
     ],
 )

@@ -7,14 +7,16 @@ import os
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.device import Simulation
+from gpuhooks.policy.health import Health
 from gpuhooks.system import files
-from gpuhooks.system.data import dataclass
+from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.layout import Layout
 
 if TYPE_CHECKING:
     from gpuhooks.policy.config import Config
 
+CONFIG_S = 3.0  # then its mount is taken to hang, and the last good config stands in
 _LOOK_UP_S = 1.0  # after that, the last gid that was found stands in
 
 
@@ -38,6 +40,9 @@ class Site:
     admins_unknown: bool = False  # there is no config to be had, or its group's gid is not
     admin_gid_is_fresh: bool = True  # else it is the last one that a look-up found
     slurm_conf: str | None = None  # where a hook or `recover` knew it
+    health: Health = field(default_factory=Health)
+    config_path: str | None = None  # of the node's own config, and never of a draft
+    config_crc32: int | None = None
 
     @property
     def exports(self) -> bool:
@@ -70,7 +75,25 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         ledger=config.paths.ledger,
         textfile=config.paths.textfile,
         dcgm_mapping=config.paths.dcgm_mapping,
+        health=config.health,
+        config_path=config.path if for_hook else None,
+        config_crc32=config.crc32,
     )
+
+
+def config_now(layout: Layout, site: Site) -> Config:
+    """The node's config as it is at this moment, for whoever is about to act on a job or a node.
+
+    It never raises or hangs: the last good config stands in.
+    """
+    from gpuhooks.policy import loader  # an Epilog mostly does without
+
+    path = site.config_path
+    if path is None and (last := loader.last_good(layout)):
+        path = last.path
+    return loader.load(
+        layout, site.slurm_conf or "/etc/slurm/slurm.conf", path, Deadline(CONFIG_S)
+    ).config
 
 
 def admin_gid(config: Config) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpuhooks.hardware.device import Simulation, Timing
 from gpuhooks.policy import values
 from gpuhooks.policy.filters import ALL, Filter
+from gpuhooks.policy.health import Health
 from gpuhooks.policy.request import SETTINGS
 from gpuhooks.policy.rules import (
     Allow,
@@ -82,6 +83,7 @@ class Config:
 
     path: str | None = None
     sha256: str | None = field(default=None, compare=False)  # of the file
+    crc32: int | None = field(default=None, compare=False)  # for the sampler, which lacks hashlib
     mode: str = "observe"
     deadline_s: float = 60.0
     drain_unrestored: bool = False
@@ -99,6 +101,7 @@ class Config:
     profiles: dict[str, Wishes] = field(default_factory=dict)
     baseline: tuple[Baseline, ...] = ()
     rules: tuple[Rule, ...] = ()
+    health: Health = field(default_factory=Health)
 
     @property
     def matches_groups(self) -> bool:
@@ -118,11 +121,11 @@ class Config:
         return False
 
     def mode_under(self, rule: Rule | None) -> str:
-        return rule.mode if rule and rule.mode else self.mode
+        return rule.mode if rule and rule.mode and not self.all_off else self.mode
 
     @property
     def may_enforce(self) -> bool:
-        return "enforce" in (self.mode, *(rule.mode for rule in self.rules))
+        return "enforce" in (self.mode, *map(self.mode_under, self.rules))
 
     def may_enforce_for(self, job: Job) -> bool:
         """Whatever its GPUs, its user's groups and an unknown QOS turn out to be."""
@@ -137,7 +140,8 @@ class Config:
 
     @property
     def all_off(self) -> bool:
-        return self.mode == "off" and all(rule.mode in (None, "off") for rule in self.rules)
+        """The top-level `off` outranks every rule."""
+        return self.mode == "off"
 
 
 def permissive() -> Config:

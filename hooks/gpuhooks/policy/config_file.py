@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,12 +16,13 @@ from gpuhooks.policy import migparted, values
 from gpuhooks.policy.config import Capture, Config, Idle, Mps, Paths, Retention, Simulate, Usage
 from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file
 from gpuhooks.policy.filters import Filter, named_filter, parse_filter, parse_size_with_unit
+from gpuhooks.policy.health import parse_health
 from gpuhooks.policy.request import SETTINGS
 from gpuhooks.policy.rules import (
-    MODES,
     Match,
     parse_baseline,
     parse_match,
+    parse_mode,
     parse_rule,
     parse_settings,
 )
@@ -49,7 +51,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
 
     sections = (
         "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
-        "usage",
+        "usage", "health",
     )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
@@ -63,12 +65,14 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
     return Config(
         path=path,
         sha256=hashlib.sha256(data).hexdigest(),
+        crc32=zlib.crc32(data),
         paths=Paths(**_section(section["paths"], _PATHS)),
         capture=Capture(**_section(section["capture"], capture)),
         retention=Retention(**_section(section["retention"], _RETENTION)),
         mps=Mps(**_section(section["mps"], _MPS)),
         idle=_parse_idle(section["idle"], filters),
         usage=Usage(**_section(section["usage"], _USAGE)),
+        health=parse_health(section["health"]),
         filters=filters,
         profiles=profiles,
         baseline=tuple(
@@ -204,7 +208,7 @@ def _max_bytes(node: Node) -> int:
 
 
 _GENERAL: Keys = {
-    "mode": ("mode", lambda node: node.choice(MODES)),
+    "mode": ("mode", parse_mode),
     "deadline": ("deadline_s", lambda node: _duration(node, "1s", "10m")),
     "drain_unrestored": ("drain_unrestored", Node.boolean),
     "kill_leftovers": ("kill_leftovers", Node.boolean),

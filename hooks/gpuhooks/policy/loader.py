@@ -12,7 +12,7 @@ from gpuhooks.policy.config import Config
 from gpuhooks.policy.document import read_bounded
 from gpuhooks.policy.trust import MAX_BYTES, read_trusted
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass
+from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.layout import Layout
@@ -20,6 +20,7 @@ from gpuhooks.system.layout import Layout
 _NAME = "gpuhooks.yaml"
 _LEAST_PATIENCE_S = 1.0
 _COMMANDS_PATIENCE_S = 60.0
+_SAYS_OFF = rb"""(?im)^(?:\xef\xbb\xbf)?mode *:[ \t]*["']?(?:off|false)["']?\s*(?:#.*)?$"""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Loaded:
     def problem(self) -> str | None:
         if self.error is None:
             return None
+        if self.config.all_off:
+            return f"{self.error}; gpuhooks is in off mode"
         if self.config.path:
             return f"{self.error}; keeping to the last good config"
         return f"{self.error}; with no earlier good config, only observing"
@@ -62,17 +65,30 @@ def load(
     # On a crowded node the hook's time may be nearly gone, and the file may grant more.
     left_s = hooks_patience.left() if hooks_patience else _COMMANDS_PATIENCE_S
 
-    def read() -> Config:
+    def read() -> Loaded:
         path = named or find_config(slurm_conf)
         if path is None or not os.path.lexists(path):
-            return Config()
-        return _read_and_keep(layout, path) if hooks_patience else _parse(path, read_trusted)
+            return Loaded(Config())
+        try:
+            config = _read_and_keep(layout, path) if hooks_patience else _parse(path, read_trusted)
+        except InputError as mistake:
+            if not _says_off(path):
+                raise
+            return Loaded(replace(last_good(layout) or Config(), mode="off"), mistake)
+        return Loaded(config)
 
     try:
         what = f"the file system that holds {named or _NAME}"
-        return Loaded(Call(read).result(Deadline(max(left_s, _LEAST_PATIENCE_S)), what))
+        return Call(read).result(Deadline(max(left_s, _LEAST_PATIENCE_S)), what)
     except Failure as error:
         return Loaded(last_good(layout) or Config(), error)
+
+
+def _says_off(path: str) -> bool:
+    """The switch must work in a file that was edited in a hurry, or that now has `mode` twice."""
+    import re
+
+    return bool(re.search(_SAYS_OFF, read_trusted(path)))
 
 
 def load_untrusted(path: str) -> Config:

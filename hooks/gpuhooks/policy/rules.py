@@ -101,12 +101,17 @@ def parse_rule(
     return Rule(
         number=number,
         match=match,
-        mode=fields["mode"].choice(MODES) if "mode" in fields else None,
+        mode=parse_mode(fields["mode"]) if "mode" in fields else None,
         defaults=parse_settings(defaults, "default", profiles),
         allow=_parse_allow(fields["allow"], profiles) if "allow" in fields else Allow(),
         hide="hide" in fields and fields["hide"].boolean(),
         line=node.line,
     )
+
+
+def parse_mode(node: Node) -> str:
+    """A tool that reads and writes YAML 1.1, such as Ansible, turns a bare `off` into `false`."""
+    return "off" if node.as_boolean() is False else node.choice(MODES)
 
 
 def parse_match(node: Node, filters: Mapping[str, Filter]) -> Match:

@@ -95,6 +95,7 @@ class GpuRecord:
     unidentified: str | None = None
     late_start_s: float = 0  # since the record's start, if it or its counter answered only then
     late_end_s: float = 0  # since the record's end, if its counter answered only then
+    ailments: list[str] = field(default_factory=list)  # what made it sick, as its Epilog found
 
 
 @dataclass

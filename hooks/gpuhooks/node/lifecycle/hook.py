@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuhooks.node.control.claims import claim_id
-from gpuhooks.node.site import Site, site_for
+from gpuhooks.node.site import CONFIG_S, Site, site_for
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from gpuhooks.policy.loader import Loaded
 
 NO_DRIVER = 3  # a Prolog's status under `gpuhooks run`, beside the exit codes of errors
-CONFIG_S = 3.0  # then its mount is taken to hang, and the last good config stands in
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
 from gpuhooks.node.lifecycle import closing, last_steps, releasing
-from gpuhooks.node.lifecycle.hook import CONFIG_S
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
-from gpuhooks.node.site import Site, site_for
+from gpuhooks.node.site import CONFIG_S, Site, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config
