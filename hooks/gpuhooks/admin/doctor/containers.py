@@ -48,6 +48,7 @@ def _needs(conf: SlurmConf, root: str) -> dict[str, str]:
     harms = {"TaskEpilog": "it does not run", "TaskProlog": "every container job fails"}
     for key, harm in harms.items():
         if (path := conf.get(key)) and os.path.isabs(path):
-            written = settings_of(path)
-            needs.update(dict.fromkeys(filter(None, (path, written and written.chained)), harm))
+            needs[path] = harm
+            if (written := settings_of(path)) and written.chained:
+                needs[written.chained] = harm
     return needs
