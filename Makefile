@@ -4,7 +4,10 @@ PYTEST_ARGS ?=
 BIN = $(VENV)/bin
 PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3 \
 	slurmdbd mariadb-server-core prometheus prometheus-node-exporter
-RPM_PACKAGES = rpm rpmlint cpio libslurm-dev gcc libc6-dev python3
+# SchedMD's packages bring their own headers, and conflict with Debian's.
+BUILD_PACKAGES = $(if $(wildcard /usr/include/slurm/spank.h),,libslurm-dev) gcc libc6-dev python3
+RPM_PACKAGES = rpm rpmlint cpio $(BUILD_PACKAGES)
+DEB_PACKAGES = build-essential debhelper python3-pip $(BUILD_PACKAGES)
 # For the source RPM: host, el8, el9 or el10; x86_64 or aarch64.
 TARGET = host
 ARCH = $(shell uname -m)
@@ -14,7 +17,7 @@ SRPM_PYTHON = $(shell $(PYTHON) -c 'import zoneinfo' 2>/dev/null && echo $(PYTHO
 ON_DEBIAN = ! command -v dpkg-query >/dev/null ||
 
 .PHONY: demo test test-fast lint soak test-matrix bench system-packages
-.PHONY: srpm rpm lint-rpm test-rpm rpm-pins rpm-packages
+.PHONY: srpm rpm lint-rpm test-rpm rpm-packages deb lint-deb test-deb deb-packages pins
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuhooks run --simulate 4xh100 --gpus 0,1 --gpu-clock 1320 --gpu-sample 0.25s -- \
@@ -50,7 +53,7 @@ check-gpu: $(if $(CHECK_PYTHON),,$(VENV)/.installed)
 
 srpm:
 	@$(ON_DEBIAN) tests/install-packages rpm
-	$(SRPM_PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
+	PYTHONPATH=packaging $(SRPM_PYTHON) -B packaging/rpm/srpm.py --target $(TARGET) --arch $(ARCH) --release $(RELEASE)
 
 # dist/ then holds this build's packages and no others.
 rpm: rpm-packages
@@ -62,12 +65,24 @@ lint-rpm: rpm
 	packaging/rpm/lint dist/*.rpm
 
 test-rpm: rpm
-	@tests/install-packages debootstrap
-	tests/rpm/run $(PYTEST_ARGS)
+	@tests/install-packages debootstrap python3-pip
+	tests/packages/run rpm $(PYTEST_ARGS)
 
-rpm-pins: $(VENV)/.installed
+deb: deb-packages
+	rm -f dist/*.deb
+	PYTHONPATH=packaging $(PYTHON) -B packaging/deb/build.py --release $(RELEASE) $(DEB_ARGS)
+
+lint-deb: deb
+	@tests/install-packages lintian
+	packaging/deb/lint dist/*.deb
+
+test-deb: deb
+	@tests/install-packages debootstrap python3-pip
+	tests/packages/run deb $(PYTEST_ARGS)
+
+pins: $(VENV)/.installed
 	$(BIN)/pip install --quiet uv
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -B packaging/rpm/wheels.py
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -B packaging/wheels.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -84,3 +99,6 @@ system-packages:
 
 rpm-packages:
 	@$(ON_DEBIAN) tests/install-packages $(RPM_PACKAGES)
+
+deb-packages:
+	@tests/install-packages $(DEB_PACKAGES)

@@ -1,4 +1,4 @@
-"""What the RPMs are made from. `make test-rpm` tests the packages themselves."""
+"""What the packages are made from. `make test-rpm` and `test-deb` test the packages themselves."""
 
 import importlib
 import re
@@ -17,13 +17,13 @@ from support.paths import CHECKOUT
 
 @pytest.fixture
 def tool(monkeypatch):
-    monkeypatch.syspath_prepend(CHECKOUT / "packaging/rpm")
+    monkeypatch.syspath_prepend(CHECKOUT / "packaging")
     return importlib.import_module
 
 
 def test_the_pins_meet_the_dependencies_and_hold_nothing_but_hashes(tool):
     wheels, needs = tool("wheels"), list(map(Requirement, requires("slurm-gpu-hooks")))
-    assert set(tool("srpm").TARGETS.values()) <= set(wheels.PYTHONS)
+    assert set(tool("rpm.srpm").TARGETS.values()) <= set(wheels.PYTHONS)
     for python in wheels.PYTHONS:
         pinned = {}
         for part in wheels.PARTS:
@@ -82,4 +82,4 @@ def test_bash_completes_commands_options_and_choices(tool):
 )
 def test_the_source_rpm_is_made_with_a_python_that_is_new_enough(python, used):
     plan = subprocess.check_output(["make", "-n", "srpm", f"PYTHON={python}"], cwd=CHECKOUT)
-    assert f"\n{used} -B packaging/rpm/srpm.py" in plan.decode()
+    assert f" {used} -B packaging/rpm/srpm.py" in plan.decode()

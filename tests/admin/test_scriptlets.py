@@ -1,4 +1,4 @@
-"""What the RPM's scriptlets do to a node on an upgrade and on an erase."""
+"""What the packages' scriptlets do to a node on an upgrade and on an erase."""
 
 import os
 import subprocess
@@ -36,7 +36,7 @@ def test_an_upgrade_renews_the_sampler_and_an_erase_keeps_its_state_until_all_is
     not_ours.touch()
     node.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
     said = scriptlet(node, "erase")
-    assert "still names the hooks" in said and "not all is put back" in said
+    assert "not all is put back" in said
     assert node.changed() == {0: {"clock": [1320, 1320]}}
 
     node.sim().set_faults()

@@ -1,4 +1,4 @@
-"""What the RPM's scriptlets do for running jobs and their GPUs, at an upgrade and an erase."""
+"""What the scriptlets of the RPM and the .deb do at an install, an upgrade and an erase."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from collections.abc import Callable
 import psutil
 
 import gpuhooks
-from gpuhooks.admin import launchers
+from gpuhooks.admin import package_files
 from gpuhooks.admin.processes import all_end, signal_all
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.capture import service
@@ -27,19 +28,22 @@ from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.site import site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
-from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
 from gpuhooks.system import files, systemd, watchdog
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import InputError
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import printable
 
-_PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
+_RELEASE = os.path.dirname(gpuhooks.__path__[0])
+_PRIVATE = os.path.dirname(_RELEASE)  # holds each release's folder
+_UNITS = os.path.join(os.path.dirname(__file__), "units")
 _LASTING = ("sampler", "hold")
 
 
 def main(action: str, root: str) -> None:
     os.umask(0o022)
+    if action == "installed":
+        installed(root)
+        return
     folders = (os.path.join(root, top, "gpuhooks") for top in ("run", "var/lib"))
     names = sorted({name for folder in folders for name in files.names_in(folder)})
     # A site may keep other things in those folders, such as the shared ledger.
@@ -49,6 +53,15 @@ def main(action: str, root: str) -> None:
         if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
     ]
     {"upgraded": upgraded, "erase": erase}[action](root, nodes)
+
+
+def installed(root: str) -> None:
+    """It enables no unit."""
+    _point_link_at(os.path.basename(_RELEASE))
+    package_files.place(root, _RELEASE)
+    if root == "/" and os.path.isdir("/run/systemd/system"):
+        subprocess.run(["systemctl", "daemon-reload"])
+        subprocess.run(["systemd-tmpfiles", "--create", "gpuhooks.conf"])
 
 
 def upgraded(root: str, nodes: list[Layout]) -> None:
@@ -61,11 +74,13 @@ def upgraded(root: str, nodes: list[Layout]) -> None:
 
 
 def erase(root: str, nodes: list[Layout]) -> None:
-    _warn_of_slurm_conf()
+    if root == "/" and shutil.which("systemctl"):
+        units = [name for name in files.names_in(_UNITS) if "@" not in name]
+        subprocess.run(["systemctl", "--quiet", "--no-reload", "disable", *units])
+        if os.path.isdir("/run/systemd/system"):
+            subprocess.run(["systemctl", "stop", *units])
     # With no code to import, the launchers do nothing: no job can set a GPU behind our back.
-    if os.path.islink(link := f"{_PRIVATE}/lib"):
-        os.symlink("erased", f"{link}.new")
-        os.replace(f"{link}.new", link)
+    _point_link_at("erased")
     _wait_for_hooks(root, nodes)
     restored = [_supervise(layout, _put_back) for layout in nodes]
     _wait_for_hooks(root, nodes)  # the filing step
@@ -74,11 +89,26 @@ def erase(root: str, nodes: list[Layout]) -> None:
         _remove_textfile(layout)
         if waiting := len(queued(layout, ARCHIVE)):
             _say(f"{waiting} records did not reach the archive, and stay in the node's spool")
-    if not all(restored):
+    if all(restored):
+        for layout in nodes:
+            _remove_state(layout)
+    else:
         _say("not all is put back: reboot the node. Its state and its log are left in place")
-        return
-    for layout in nodes:
-        _remove_state(layout)
+    if why := package_files.why_needed():
+        package_files.leave_inert(root)
+        _say(
+            f"{why}. So that it drains no node, the launchers in {systemd.LAUNCHERS} stay, and do "
+            "nothing. Delete them once Slurm no longer names them"
+        )
+    else:
+        package_files.remove(root)
+
+
+def _point_link_at(target: str) -> None:
+    if os.path.islink(link := f"{_PRIVATE}/lib"):
+        files.remove(f"{link}.new")
+        os.symlink(target, f"{link}.new")
+        os.replace(f"{link}.new", link)
 
 
 def _say(message: str) -> None:
@@ -145,8 +175,8 @@ def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
 def _restart_sampler(worker: Worker) -> None:
     root, node = worker.layout.root, worker.layout.node
     old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
-    # It has the hooks' paths, and we have only rpm's. Anyone's process can have its arguments, so
-    # only the PID that it left in the private folder is believed.
+    # It has the hooks' paths, and we have only rpm's or dpkg's. Anyone's process can have its
+    # arguments, so only the PID that it left in the private folder is believed.
     pid = service.announced_pid(worker.layout)
     if sampler := next((process for process in old if process.pid == pid), None):
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
@@ -198,20 +228,3 @@ def _remove_state(layout: Layout) -> None:
             files.remove(f"{layout.default_log}/{name}")
     with contextlib.suppress(OSError):  # it has the ledger, or is a mount point
         os.rmdir(layout.lib)
-
-
-def _warn_of_slurm_conf() -> None:
-    try:
-        conf = read_slurm_conf(find_slurm_conf(os.environ))
-    except InputError:  # Slurm may be gone already, or its config be fetched by slurmd
-        return
-    keys = [key for key in launchers.SLURM_KEYS.values() if any(map(_is_ours, conf.all(key)))]
-    if keys:
-        _say(
-            f"WARNING: {conf.path} still names the hooks ({', '.join(keys)}). Take those lines out "
-            "and run `scontrol reconfigure`: Slurm drains a node whose Prolog or Epilog is missing"
-        )
-
-
-def _is_ours(path: str) -> bool:
-    return path.startswith(f"{systemd.LAUNCHERS}/") or launchers.settings_of(path) is not None
