@@ -7,23 +7,30 @@ import os
 from dataclasses import astuple
 
 from gpuhooks.cli import common
+from gpuhooks.hardware.simulator.ills import CURES, ILLS, parse_ill
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.overview import overview
 from gpuhooks.hardware.simulator.physics import WORK
 from gpuhooks.hardware.simulator.workload import Workload, carry_out, tasks_gpus
 from gpuhooks.hardware.vendors import has_simulator, open_backend
-from gpuhooks.system.errors import InputError
+from gpuhooks.policy.purpose import Purpose
+from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import table
 
-HELP = "inside a job on simulated GPUs: put a load on them, or show the node's"
+HELP = "on simulated GPUs: put a load on a job's, show the node's, or make one sick and cure it"
 EXAMPLE = """\
 gpuhooks run --simulate 4xh100 -- gpuhooks simulate load --seconds 5
 gpuhooks run --simulate a100 --gpu-clock 705 -- gpuhooks simulate load --amount 2
-gpuhooks run --simulate 4xh100 -- gpuhooks simulate show"""
+gpuhooks run --simulate 4xh100 -- gpuhooks simulate show
+gpuhooks simulate sicken xid=95 --gpu 2
+gpuhooks simulate reset --gpu 2"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("load", "show"), help="what to do")
+    parser.add_argument("action", choices=("load", "show", "sicken", *CURES), help="what to do")
+    parser.add_argument(
+        "ills", nargs="*", metavar="ILL[=N]", help="for sicken, which lists them if given none"
+    )
     parser.add_argument("--work", choices=WORK, default="matmul", help="default: matmul")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=2, help="at any clock (default: 2)")
@@ -34,19 +41,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a fixed amount of work, which takes this long at the top clock and longer below it",
     )
     parser.add_argument("--memory", type=int, default=5190, metavar="MIB", help="default: 5190")
-    parser.add_argument("--gpu", type=int, metavar="N", help="the task's Nth GPU (default: all)")
+    parser.add_argument(
+        "--gpu",
+        type=int,
+        metavar="N",
+        help="for load, the task's Nth GPU (default: all); else the index that show gives",
+    )
     parser.add_argument("--json", action="store_true", help="for show")
 
 
 def run(args: argparse.Namespace) -> int:
     folder = os.environ.get("GPUHOOKS_SIMULATOR") or common.layout(args).simulator
+    if args.action == "sicken" and not args.ills:
+        rows = [(f"{name}={ill.typical}", ill.cure, ill.meaning) for name, ill in ILLS.items()]
+        common.print_lines(table([("Ill", "Cured by", "Meaning"), *rows]))
+        return 0
+    if args.ills and args.action != "sicken":
+        raise InputError(f"{args.action} takes no '{args.ills[0][:80]}': name a GPU with --gpu")
+    if args.action not in ("load", "show") and not has_simulator(folder):
+        _start_configured(args)
     if not has_simulator(folder):
         raise InputError("no simulated GPUs here: use it under `gpuhooks run --simulate 4xh100`")
     if args.action == "load":
         _load(Node.at(folder), args)
-    else:
+    elif args.action == "show":
         _show(Node.at(folder), args.json)
+    else:
+        _change_health(Node.at(folder), args)
     return 0
+
+
+def _start_configured(args: argparse.Namespace) -> None:
+    """A test cluster's node has no simulator until its first job."""
+    layout = common.need_node_owner(args)
+    if simulate := common.config(args, Purpose.CARRYING_ON).simulate:
+        layout.create()
+        Node(simulate.at(layout.simulator, layout.node))
+
+
+def _change_health(node: Node, args: argparse.Namespace) -> None:
+    if not node.privileged:
+        raise Failure(f"only the owner of {node.folder} can do that")
+    if args.action == "reboot":
+        node.reboot()
+    elif args.gpu not in range(len(node.cards)):
+        raise InputError(f"{args.action} needs --gpu N, from 0 to {len(node.cards) - 1}")
+    elif args.action == "sicken":
+        for ill, value in list(map(parse_ill, args.ills)):
+            node.sicken(args.gpu, ill, value)
+    else:
+        node.cure(args.gpu, args.action)
 
 
 def _load(node: Node, args: argparse.Namespace) -> None:

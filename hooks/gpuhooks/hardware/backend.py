@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol, Union
 
 from gpuhooks.hardware.device import ClockRange, Gpu, Inventory, Simulation
+from gpuhooks.hardware.errors import Lost
+from gpuhooks.hardware.vitals import KernelEvent, Vitals, lost_for
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.errors import Failure
 
 if TYPE_CHECKING:
     from gpuhooks.hardware.readings import Memory, Reading
@@ -92,6 +95,9 @@ class Device(Protocol):
 
     def health(self) -> Health: ...
 
+    def vitals(self, *, thorough: bool = False) -> Vitals:
+        """It is cheap unless `thorough`. That the GPU is lost is an answer, not an error."""
+
     def processes(self, *, computing: bool = False) -> Memory | None:
         """All on the GPU, or only those with a compute context. None: they can't be listed."""
 
@@ -109,6 +115,7 @@ class Backend(Protocol):
     """One vendor's driver, which it connects to at first use. Don't fork after that."""
 
     vendor_name: str  # for messages
+    kernel_word: bytes  # that its driver's messages in the kernel log start with
     simulation: Simulation | None
 
     def inventory(self, deadline: Deadline, lag_s: float = ...) -> Inventory:
@@ -130,6 +137,12 @@ class Backend(Protocol):
     def forget(self, uuid: str) -> None:
         """Drop a device that failed, so that the next `device` looks for it afresh."""
 
+    def kernel_event(self, message: str) -> KernelEvent | None:
+        """What a message in the kernel log says of a GPU. This needs no driver."""
+
+    def hides_gpus(self) -> bool:
+        """Whether this process is kept from some of the node's GPUs, as in a job's cgroup."""
+
     def close(self) -> None:
         """Let go of every GPU. The next use connects again."""
 
@@ -142,3 +155,13 @@ class Reserver(Protocol):
 
     def reserve(self, mib: int) -> None:
         """On the first GPU, for as long as this process lives."""
+
+
+def vitals_of(backend: Backend, uuid: str, thorough: bool) -> Vitals:
+    """All is unknown if the driver fails. Like any call of the driver's, it can hang."""
+    try:
+        return backend.device(uuid).vitals(thorough=thorough)
+    except Lost as error:
+        return lost_for(error)
+    except Failure:
+        return Vitals()

@@ -127,3 +127,7 @@ class Simulation:
     minors: list[int] | None = None
     timing: Timing | None = None  # None: the recorded times
     persistence: bool = True  # the mode that the GPUs start in
+
+    @property
+    def kernel_log(self) -> str:
+        return f"{self.folder}/kmsg"

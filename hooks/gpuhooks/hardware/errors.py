@@ -36,6 +36,10 @@ class Lost(DriverError):
     """The GPU has fallen off the bus, or needs a reset."""
 
 
+class NeedsReset(Lost):
+    """It is still on the bus."""
+
+
 class Disconnected(DriverError):
     """The driver is not loaded, or was loaded again since we connected to it."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_MEMORY_MIB, MAX_POWER_W, MAX_SM_MHZ, Traits
+from gpuhooks.hardware.vitals import Vitals
 
 Values = dict[str, "float | None"]  # by column of samples.csv
 Memory = dict[int, "int | None"]  # MiB, by PID
@@ -68,6 +69,7 @@ class Reading:
     slices: Sequence[tuple[Slice, Reading]] = ()
     xids: Sequence[tuple[int, int | None]] = ()
     ecc_errors = 0
+    vitals: Vitals | None = None  # confirmed, and only if they may be news
     lost = False  # a call said that the GPU is off the bus, or needs a reset
     errors: tuple[str, ...] = ()  # only what an admin should act on
 

@@ -29,6 +29,11 @@ _BLAMED = {
 _BLAME = {xid: blame for blame, xids in _BLAMED.items() for xid in xids}
 # These tell what became of another error, and the driver may give them just before it.
 _AFTERMATH, _GPUS_AFTERMATH = (43, 45), (154, 171, 172)
+# Those for which the catalogue asks for a reset, a reboot or service. For 144 to 150 that depends
+# on a code that an event lacks, so they are left to the driver's recovery action.
+GRAVE = (
+    46, 48, 54, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158, 159,
+)  # fmt: skip
 _MEANINGS = {
     8: "the GPU stopped processing",
     13: "an exception in a kernel",
@@ -66,6 +71,11 @@ class Cause:
         if self.led_to:
             text += f", which led to Xid {' and '.join(map(str, self.led_to))}"
         return text
+
+
+def blame_for(xid: int) -> Blame:
+    """By itself. One that only follows another adds nothing to that one."""
+    return Blame.NOBODY if xid in _GPUS_AFTERMATH else _BLAME.get(xid, Blame.GPU)
 
 
 def causes(counts: Mapping[int, int]) -> list[Cause]:

@@ -206,6 +206,7 @@ class GpuTotals:
     xids: dict[int, int] = field(default_factory=dict)  # how many of each, in the order of coming
     shared_xids: list[int] = field(default_factory=list)  # that came with others on the GPU
     ecc_errors: int = 0  # uncorrected
+    ailments: list[str] = field(default_factory=list)  # the causes for which it was sick
     unseen_pids: bool = False  # the driver named a PID that /proc does not have
     errors: list[str] = field(default_factory=list)
     failing: bool = False  # the last attempt to read it gave nothing

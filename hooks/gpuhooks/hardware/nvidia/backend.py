@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 
 from gpuhooks.hardware.device import Gpu, Inventory, Simulation
@@ -18,6 +19,7 @@ from gpuhooks.hardware.errors import (
 )
 from gpuhooks.hardware.nvidia import nvml
 from gpuhooks.hardware.nvidia.device import NvidiaDevice
+from gpuhooks.hardware.vitals import KernelEvent
 from gpuhooks.system.deadline import Call, Deadline, calls_for, wait_for_most
 from gpuhooks.system.errors import Failure
 
@@ -31,6 +33,7 @@ class NvidiaBackend:
     """NVML counts its inits, so this has at most one open."""
 
     vendor_name = "NVIDIA"
+    kernel_word = b"NVRM: "
 
     def __init__(self, simulation: Simulation | None) -> None:
         self.simulation = simulation
@@ -167,3 +170,12 @@ class NvidiaBackend:
 
     def forget(self, uuid: str) -> None:
         self._devices.pop(uuid, None)
+
+    def kernel_event(self, message: str) -> KernelEvent | None:
+        from gpuhooks.hardware.nvidia.kernel_lines import event_in  # few hooks meet a message
+
+        return event_in(message)
+
+    def hides_gpus(self) -> bool:
+        paths = (f"/dev/nvidia{minor}" for minor in range(0 if self.simulation else _MAX_GPUS))
+        return any(os.path.exists(path) and not os.access(path, os.R_OK) for path in paths)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_SM_MHZ, Gpu, MigDevice
-from gpuhooks.hardware.nvidia import controls, nvml, processes
+from gpuhooks.hardware.nvidia import controls, nvml, processes, vitals
 from gpuhooks.hardware.nvidia.nvml import MAX_INSTANCE, Handle, number, text, watts
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         Writer,
     )
     from gpuhooks.hardware.readings import Memory
+    from gpuhooks.hardware.vitals import Vitals
 
 _NO_NAME = "unknown NVIDIA GPU"
 _LAST_MINOR = 253
@@ -92,6 +93,9 @@ class NvidiaDevice(Handle):
         from gpuhooks.hardware.nvidia.health import NvidiaHealth
 
         return NvidiaHealth(self)
+
+    def vitals(self, *, thorough: bool = False) -> Vitals:
+        return vitals.read(self, thorough)
 
     def processes(self, *, computing: bool = False) -> Memory | None:
         return processes.on(self, ("Compute",) if computing else processes.KINDS)

@@ -31,7 +31,7 @@ _ERRORS: dict[int, type[errors.DriverError]] = {
     12: errors.NotInstalled,  # LIBRARY_NOT_FOUND
     13: errors.NotInDriver,  # FUNCTION_NOT_FOUND
     15: errors.Lost,
-    16: errors.Lost,  # RESET_REQUIRED
+    16: errors.NeedsReset,
     18: errors.Disconnected,  # LIB_RM_VERSION_MISMATCH
     21: errors.NotFound,  # NO_DATA
     26: errors.NotInDriver,  # DEPRECATED

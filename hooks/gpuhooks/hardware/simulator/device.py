@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from gpuhooks.hardware.simulator import physics
+from gpuhooks.hardware.simulator import ills, physics
 from gpuhooks.hardware.simulator.node import Node
 
 MIB = 2**20
@@ -74,7 +74,11 @@ class SimulatedDevice:
         for name, text in (state.pinned or {}).items():
             if name in shown:
                 shown[name] = int(text, 16) if name == "event_reasons" else float(text)
+        shown["event_reasons"] = int(shown["event_reasons"]) | (state.ills or {}).get("slowdown", 0)
         return shown
+
+    def ill(self, name: str) -> int:
+        return ills.value_of(self.model, self.state.ills, name)
 
     def _pinned(self, column: str) -> dict[int, int]:
         pairs = (pair.split(":") for pair in (self.state.pinned or {}).get(column, "").split())
@@ -114,6 +118,8 @@ class SimulatedDevice:
     def _field(self, number: int, scope: int) -> float | None:
         if number == pynvml.NVML_FI_DEV_MEMORY_TEMP:
             return self.shown()["temp_c"] + 3
+        if number in ills.FIELDS:
+            return ills.field(self.model, self.state.ills, number, is_sliced=bool(self.slices))
         mean = number == pynvml.NVML_FI_DEV_POWER_AVERAGE
         is_power = self.model.power_is_mean if mean else number == pynvml.NVML_FI_DEV_POWER_INSTANT
         is_on_module = self.model.cpu_w or "module_power_mw" in (self.state.pinned or {})
@@ -234,7 +240,38 @@ class SimulatedDevice:
         self._list(count, array, {x.pid: x.memory_mib for x in self.loads() if x.mps_server})
 
     def GetTotalEccErrors(self, kind: Any, counter: Any, count: Any) -> None:
-        count._obj.value = self.state.ecc_errors if kind.value == 1 else 0
+        count._obj.value = self.state.ecc_errors if kind.value == 1 else self.ill("ecc_corrected")
+        if kind.value == counter.value == 1:
+            count._obj.value += self.ill("ecc_aggregate")
+
+    def _remapped_rows(self) -> tuple[int, ...]:
+        self._whole_gpu_only()
+        return 0, *map(self.ill, ("remapped_rows", "remap_pending", "remap_failed"))
+
+    GetRemappedRows = _getter(_remapped_rows)
+    GetPcieReplayCounter = _getter(lambda d: d.ill("pcie_replays"))
+    GetCurrPcieLinkWidth = _getter(lambda d: d.ill("pcie_width"))
+    GetMaxPcieLinkWidth = _getter(lambda d: 16)
+    GetCurrPcieLinkGeneration = _getter(lambda d: 4 if d.loads() else 1)
+    GetMaxPcieLinkGeneration = _getter(lambda d: 4)
+
+    def GetNvLinkState(self, link: int, is_up: Any) -> None:
+        _valid(link < self.model.nvlinks)
+        is_up._obj.value = not self.slices and link >= self.ill("nvlinks_down")
+
+    def GetGpuFabricInfoV(self, reference: Any) -> None:
+        info = reference._obj
+        info.state, info.status = self.ill("fabric_state"), self.ill("fabric_status")
+        info.healthMask = self.ill("fabric_mask")
+
+    def GetSramEccErrorStatus(self, reference: Any) -> None:
+        reference._obj.bThresholdExceeded = self.ill("sram_threshold")
+
+    def GetRepairStatus(self, reference: Any) -> None:
+        reference._obj.bChannelRepairPending = self.ill("repair_pending")
+
+    def GetUnrepairableMemoryFlag_v1(self, reference: Any) -> None:
+        reference._obj.unrepairableMemory = self.ill("unrepairable_memory")
 
     def GetProcessUtilization(self, array: Any, count: Any, since_us: Any) -> None:
         self._whole_gpu_only()

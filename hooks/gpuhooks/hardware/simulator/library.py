@@ -100,6 +100,9 @@ class Library:
 
     def _inject(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
         """Fail, hang or dawdle as the faults say. Return all that strike this call."""
+        told = told or self.node.faults()
+        if index is not None and (index in told.lost or index in told.missing):
+            raise Refused(told.lost.get(index, pynvml.NVML_ERROR_GPU_IS_LOST))
         faults = [fault for fault in self._faults(name, index, told) if self._is_due(fault)]
         for fault in faults:
             if fault.effect == "error":
@@ -158,12 +161,16 @@ class Library:
         text.value = b"580.178.04"
 
     def _nvmlDeviceGetCount_v2(self, count: Any) -> None:
-        count._obj.value = len(self.node.cards)
+        count._obj.value = len(self._present())
+
+    def _present(self) -> list[int]:
+        missing = self.node.faults().missing
+        return [index for index in range(len(self.node.cards)) if index not in missing]
 
     def _nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> None:
-        if index.value >= len(self.node.cards):
+        if index.value >= len(present := self._present()):
             raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        self._give("nvmlDeviceGetHandleByIndex_v2", index.value, handle)
+        self._give("nvmlDeviceGetHandleByIndex_v2", present[index.value], handle)
 
     def _nvmlDeviceGetHandleByPciBusId_v2(self, text: Any, handle: Any) -> None:
         ids = [bus_id(index) for index in range(len(self.node.cards))]
@@ -181,8 +188,8 @@ class Library:
             for fault in self._faults("nvmlDeviceGetHandleByUUID", other):
                 if fault.code == pynvml.NVML_ERROR_GPU_IS_LOST:
                     raise Refused(fault.code)
-        for index, found in enumerate(self.node.uuids):  # it attaches each GPU that it looks at
-            if found == uuid.value.decode():
+        for index in self._present():  # it attaches each GPU that it looks at
+            if self.node.uuids[index] == uuid.value.decode():
                 return self._give("nvmlDeviceGetHandleByUUID", index, handle)
             self._attach(index)
         raise Refused(pynvml.NVML_ERROR_NOT_FOUND)

@@ -29,31 +29,42 @@ class Model:
     mem_clock_is_fixed: bool = False  # it accepts an application memory clock, and stays put
     cpu_w: float = 0  # on the same module, so in the energy counter and not in the board's power
     os_pages_mib: int = 0  # that the OS keeps in a GPU whose memory is a NUMA node
+    nvlinks: int = 0
+    nvlinks_are_wired: bool = True
+    has_fabric: bool = False
 
 
-_BEFORE_AMPERE = ("MemoryLockedClocks", "Mig", "JpgUtil", "OfaUtil")
+_BEFORE_AMPERE = (
+    "MemoryLockedClocks", "Mig", "JpgUtil", "OfaUtil", "Remapped", "Sram", "Repair", "Unrepairable",
+)  # fmt: skip
 MODELS = {
     "h100": Model(
         "NVIDIA H100 80GB HBM3", 0x233010DE, 0x16C110DE, 81559, 480,
         range(345, 1981, 15), (2619, 1593), (200, 700), 80.0, 57.0, 1250.0,
         unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True, power_is_mean=True,
-        mem_clock_is_fixed=True,
+        mem_clock_is_fixed=True, nvlinks=18, has_fabric=True,
     ),
     "gh200": Model(
         "NVIDIA GH200 480GB", 0x234210DE, 0x180910DE, 97871, 600,
         range(345, 1981, 15), (2619, 1593), (100, 900), 90.0, 57.0, 1250.0,
         unsupported=("MemoryLockedClocks", "FanSpeed"), gpm=True, power_is_mean=True,
-        mem_clock_is_fixed=True, cpu_w=110.0, os_pages_mib=3000,
+        mem_clock_is_fixed=True, cpu_w=110.0, os_pages_mib=3000, nvlinks=18,
+        nvlinks_are_wired=False,
     ),
     "a100": Model(
         "NVIDIA A100-SXM4-40GB", 0x20B010DE, 0x134F10DE, 40960, 512,
         range(210, 1411, 15), (1215, 405), (100, 400), 50.0, 25.0, 340.0,
-        unsupported=("FanSpeed",),
+        unsupported=("FanSpeed",), nvlinks=12,
+    ),
+    "a100_pcie": Model(
+        "NVIDIA A100-PCIE-40GB", 0x20F110DE, 0x145F10DE, 40960, 512,
+        range(210, 1411, 15), (1215, 405), (150, 250), 40.0, 25.0, 220.0,
+        unsupported=("FanSpeed",), nvlinks=12, nvlinks_are_wired=False,
     ),
     "v100": Model(
         "Tesla V100-SXM2-16GB", 0x1DB110DE, 0x121210DE, 16384, 240,
         range(135, 1531, 15), (877,), (150, 300), 40.0, 20.0, 250.0,
-        unsupported=(*_BEFORE_AMPERE, "FanSpeed"),
+        unsupported=(*_BEFORE_AMPERE, "FanSpeed"), nvlinks=6,
     ),
     # Stands for all small or old cards: application clocks only, and no energy counter.
     "display": Model(

@@ -12,11 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuhooks.hardware.device import TIMINGS, Simulation, Timing
-from gpuhooks.hardware.simulator import physics
+from gpuhooks.hardware.simulator import ills, physics
 from gpuhooks.hardware.simulator.models import parse_spec
 from gpuhooks.hardware.simulator.physics import Load, State
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field, replace
+from gpuhooks.system.deadline import boot_time
+from gpuhooks.system.errors import Failure
 
 _UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
 
@@ -42,6 +44,8 @@ class Faults:
     faults: list[Fault] = field(default_factory=list)
     reloads: int = 0
     timing: Timing | None = None  # in place of the Simulation's
+    lost: dict[int, int] = field(default_factory=dict)  # what each call on such a GPU returns
+    missing: list[int] = field(default_factory=list)  # the driver numbers the rest without them
 
 
 @functools.cache
@@ -125,6 +129,7 @@ class Node:
                 self._save_state(index, state)
                 self.publish(index, is_known=self.simulation.persistence)
             self._save("faults.json", Faults())
+            files.write(self.simulation.kernel_log, "", mode=0o644)
             for name in ("clients", "driver.lock", *(f"nvidia{minor}" for minor in self.minors)):
                 self._save(name, None)
             self._save("node.json", self.simulation)
@@ -236,8 +241,55 @@ class Node:
         return decoded[1]
 
     def raise_xid(self, index: int, xid: int, mig: int = 0) -> None:
+        """As the driver does, it goes to the kernel log and to those who listen."""
+        self.log_kernel(f"NVRM: Xid (PCI:{bus_id(index)[:-2]}): {xid}, pid=1, name=simulated")
         with self.changing(index) as state:
             state.xids = [*(state.xids or []), [xid, mig]]
+
+    def log_kernel(self, text: str, priority: int = 4, at_s: float | None = None) -> None:
+        """Add a record as /dev/kmsg gives it. What a process writes there has a priority from 8."""
+        at_us = round(1e6 * (boot_time() if at_s is None else at_s))
+        with open(self.simulation.kernel_log, "a") as log:
+            log.write(f"{priority},{log.tell()},{at_us},-;" + text.replace("\n", "\\x0a") + "\n")
+
+    def sicken(self, index: int, ill: str, value: int | None = None) -> None:
+        """Give a GPU one of `ills.ILLS`. A value such as 0 takes it away again."""
+        value = ills.ILLS[ill].typical if value is None else value
+        told = self.faults()
+        if ill == "xid":
+            self.raise_xid(index, value)
+        elif ill == "lost":
+            lost = {gpu: code for gpu, code in {**told.lost, index: value}.items() if code}
+            self._save("faults.json", replace(told, lost=lost))
+        elif ill == "missing":
+            missing = {*told.missing, index} if value else {*told.missing} - {index}
+            self._save("faults.json", replace(told, missing=sorted(missing)))
+        else:
+            with self.changing(index) as state:
+                if ill == "ecc":
+                    state.ecc_errors += value
+                else:
+                    state.ills = {**(state.ills or {}), ill: value}
+
+    def cure(self, index: int, by: str) -> None:
+        """By one of `ills.CURES`. Each also loses the GPU's settings and restarts its counters."""
+        told = self.faults()
+        if by == "reset" and (index in told.missing or told.lost.get(index) == ills.OFF_THE_BUS):
+            raise Failure(f"GPU {index} is off the bus, so only a reboot can bring it back")
+        self.unload(index)
+        with self.changing(index) as state:
+            state.ills = ills.left_by(by, state.ills)
+        self.sicken(index, "lost", 0)
+        self.sicken(index, "missing", 0)
+        change = "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"
+        self.log_kernel(f"NVRM: Xid (PCI:{bus_id(index)[:-2]}): 154, {change}")
+
+    def reboot(self) -> None:
+        """Of the GPUs and the kernel log only: the node's jobs and files stay."""
+        for index in range(len(self.cards)):
+            self.cure(index, "reboot")
+        files.write(self.simulation.kernel_log, "", mode=0o644)
+        self.reload_driver()
 
     def set_faults(self, *faults: Fault) -> None:
         self._save("faults.json", replace(self.faults(), faults=list(faults)))
@@ -260,6 +312,7 @@ class Node:
             self.unload(index)
         faults = self.faults()
         self._save("faults.json", replace(faults, reloads=faults.reloads + 1))
+        self.log_kernel("NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.178.04")
 
     def unload(self, index: int) -> None:
         with self.changing(index) as state:

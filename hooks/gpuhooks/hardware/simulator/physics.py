@@ -65,6 +65,7 @@ class State:
     pinned: dict[str, str] | None = None  # readings to answer with, for replaying a trace
     xids: list[list[int]] | None = None  # all so far, each with its MIG device's number or 0
     ecc_errors: int = 0
+    ills: dict[str, int] | None = None  # by their names in ills.py
     # Oddities, which outlast an unload.
     enforced_limit_mw: int | None = None  # a BMC's
     counter_rate: float | None = None  # the part of the energy that the counter notices
@@ -77,7 +78,7 @@ class State:
 
 
 OUTLAST_UNLOAD = (
-    "persistence", "enforced_limit_mw", "counter_rate", "clock_sag_mhz", "os_pages_mib",
+    "persistence", "enforced_limit_mw", "counter_rate", "clock_sag_mhz", "os_pages_mib", "ills",
 )  # fmt: skip
 
 

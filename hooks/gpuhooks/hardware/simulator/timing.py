@@ -17,6 +17,9 @@ _GETTERS_US = {
     "PersistenceMode": 76, "JpgUtilization": 75, "OfaUtilization": 67, "DecoderUtilization": 54,
     "GetName": 52, "PowerUsage": 39, "ComputeMode": 25, "SupportedGraphicsClocks": 19,
     "EncoderUtilization": 17, "MemoryInfo": 14, "FieldValues": 13,
+    "RemappedRows": 73, "PcieReplayCounter": 374,
+    # These were not recorded. They are priced like the others that ask the GPU's firmware.
+    "NvLinkState": 75, "GpuFabricInfo": 75, "PcieLink": 75, "SramEcc": 75, "epair": 75,
 }  # fmt: skip
 _OTHERS_US = 7
 

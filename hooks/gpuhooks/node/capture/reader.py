@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Protocol
 
-from gpuhooks.hardware.backend import Backend, Health, Telemetry
+from gpuhooks.hardware import vitals
+from gpuhooks.hardware.backend import Backend, Health, Telemetry, vitals_of
 from gpuhooks.hardware.errors import Lost
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.system.data import dataclass
@@ -14,6 +16,7 @@ from gpuhooks.system.deadline import TimedOut
 from gpuhooks.system.errors import Failure
 
 _COUNTERS = 60  # ticks. After a failed read, as at a reload, they are read at once
+_VITALS_S = 60.0  # between looks at a GPU that gives no sign of trouble
 _WINDOW_S = 10.0  # of the processes' utilisation: the longest that the driver is known to keep
 
 
@@ -47,7 +50,8 @@ class NoReading(Reading):
     def __init__(self, error: Failure | None = None) -> None:
         super().__init__({})
         self.error = None if error is None or isinstance(error, TimedOut) else str(error)
-        self.errors = (str(error),) if isinstance(error, Lost) else ()
+        self.lost = isinstance(error, Lost)
+        self.errors = (str(error),) if self.lost else ()
 
 
 class Source(Protocol):
@@ -74,6 +78,8 @@ class Reader:
         self._slices: tuple[str, ...] = ()
         self._limit_w: float | None = None
         self._util_at = self._changed_at = -math.inf
+        self._vitals: vitals.Vitals | None = None
+        self._vitals_at: float | None = None
 
     def prepare(self, now: float, needs: Needs) -> None:
         telemetry, _ = self._opened()
@@ -81,6 +87,28 @@ class Reader:
         self._pids = telemetry.read(now).process_memory_mib or ()
 
     def read(self, now: float, needs: Needs) -> Reading:
+        try:
+            reading = self._read(now, needs)
+        except Lost as error:
+            reading = NoReading(error)
+        self._add_vitals(reading, now)
+        if isinstance(reading, NoReading):
+            self._backend.forget(self._uuid)
+        return reading
+
+    def _add_vitals(self, reading: Reading, now: float) -> None:
+        """On a sign of trouble, and else rarely. The Prolog has had the first look."""
+        self._vitals_at = now if self._vitals_at is None else self._vitals_at
+        is_event = bool(reading.xids or reading.ecc_errors)
+        was_lost = bool(self._vitals and self._vitals.lost)
+        is_due = bool(reading.values) and now - self._vitals_at >= _VITALS_S
+        if is_event or is_due or (reading.lost and not was_lost):
+            read = functools.partial(vitals_of, self._backend, self._uuid, is_event)
+            self._vitals_at, found = now, read()
+            if is_event or found != self._vitals:
+                reading.vitals = self._vitals = vitals.confirmed(found, read)
+
+    def _read(self, now: float, needs: Needs) -> Reading:
         telemetry, health = self._opened()
         telemetry.allow_gpm(needs.gpm)
         if needs.slices != self._slices:
@@ -92,7 +120,6 @@ class Reader:
             reading = NoReading(error)
             reading.xids = health.new_xids()  # Why a GPU fell off the bus is in its last event.
             self.close()
-            self._backend.forget(self._uuid)
             return reading
         before, self._pids = self._pids, reading.process_memory_mib or ()
         changed = self._pids is not before and set(self._pids) != set(before)
@@ -133,6 +160,7 @@ class Reader:
                 telemetry.add_process_util(reading)
         reading.errors = ()  # the next sample meets them too
         reading.xids, reading.ecc_errors = health.new_xids(), health.new_ecc_errors()
+        self._add_vitals(reading, now)
         return reading
 
     def _opened(self) -> tuple[Telemetry, Health]:

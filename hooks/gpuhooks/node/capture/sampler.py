@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.capture import mps_servers, service
+from gpuhooks.node.capture.health_watch import HealthWatch
 from gpuhooks.node.capture.job import JobCapture
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
@@ -52,6 +53,7 @@ class Sampler:
         self._sampled: dict[str, SampledGpu] = {}
         self._runners: dict[int, str] = {}
         self._owners, self._spool = Owners(), Spool()
+        self._health = HealthWatch(layout, start_helper, self._log)
         self._letting_go: Call[None] | None = None
         self._let_go_at = math.inf
         self._threads: ReaderThreads | None = None
@@ -198,6 +200,7 @@ class Sampler:
         for uuid, gpu in changed.items():
             if uuid in news:
                 gpu.take(news[uuid], now, self._owners)
+                self._health.take(uuid, news[uuid], gpu.job_gpus)
             gpu.regroup(job_gpus[uuid], news.get(uuid), now)
         self._sampled = {uuid: gpu for uuid, gpu in self._sampled.items() if gpu.job_gpus}
         for uuid, gpu in self._sampled.items():
@@ -237,6 +240,7 @@ class Sampler:
         self._owners.refresh(now, self._runners, on_gpus)
         for uuid, reading in results.items():
             self._sampled[uuid].take(reading, now, self._owners)
+            self._health.take(uuid, reading, self._sampled[uuid].job_gpus)
         readings = {uuid: reading for uuid, reading in results.items() if reading.values}
         answered = {uuid for uuid, r in results.items() if r.values or isinstance(r, NoReading)}
         later, live = now + time.monotonic() - began, set[str]()

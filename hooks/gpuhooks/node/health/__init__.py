@@ -1,0 +1,1 @@
+"""Which GPUs are sick, and keeping jobs off them."""
