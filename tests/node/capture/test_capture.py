@@ -195,7 +195,7 @@ def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
         replay.start(job)
     pids = [pid for (pid,) in replay.pids.values()]
     replay.show(util=100, memory=dict.fromkeys(pids, 5000), work=dict.fromkeys(pids, 25))
-    replay.run(40)
+    replay.run(70)
     counts.clear()
     replay.run(60)
     assert (counts.pop("rows"), counts.pop("totals")) == (2 * 60 * jobs, 6 * jobs)
@@ -204,6 +204,7 @@ def test_a_steady_tick_makes_few_driver_calls_and_writes(counted, jobs):
     assert counts["nvmlDeviceGetTotalEnergyConsumption"] == (1 if jobs == 1 else 6)
     assert counts["nvmlDeviceGetProcessUtilization"] == 6
     assert counts["nvmlDeviceGetComputeRunningProcesses_v3"] == 2
+    assert counts["nvmlDeviceGetRemappedRows"] == 1  # the look at its health
     assert sum(counts.values()) <= 17 * 60
 
 
