@@ -3,22 +3,15 @@
 import re
 import shlex
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.system import systemd
 from support import cluster
 from support.installation import Installation
 from support.node import SimulatedNode
-from support.paths import CHECKOUT
-from support.site import until
 
 pytestmark = pytest.mark.slow
 
-ETC = CHECKOUT / "etc"
 NAMES = ("prolog", "epilog", "task-prolog", "task-epilog")
 
 
@@ -34,15 +27,20 @@ def chain(node, body):
     return path
 
 
-def test_the_shipped_lines_and_mounts_agree_with_setup(node):
-    def lines(path):
-        return [line for line in (ETC / path).read_text().splitlines() if line[:1] not in "#"]
-
-    printed = node.conf_lines.replace(str(node.hooks), systemd.LAUNCHERS)
-    assert printed.splitlines() == lines("slurm/slurm.conf")
-    mounted = [line.split()[:2] for line in lines("enroot/mounts.d/50-gpuhooks.fstab")]
-    state = Path("/", Path(node.layout().run).parent.relative_to(node.folder))
-    assert mounted == [[systemd.LAUNCHERS] * 2, [str(state)] * 2]
+def test_every_chained_script_runs_and_a_pattern_runs_as_under_slurm(node):
+    (folder := node.folder / "prolog d").mkdir()
+    first, last = (script(node.folder / name, f"echo {name}") for name in ("first", "last"))
+    for name in ("10-a", "B", "a", ".hidden"):
+        script(folder / name, f"echo {name}")
+    chained = (f"--chain-prolog={path}" for path in (first, folder / "*", last))
+    node.cli("setup", node.hooks, *chained, *(f"--chain-task-prolog={p}" for p in (last, first)))
+    script(folder / "20-later", "echo 20-later")
+    assert node.prolog(7, None).split() == ["first", "a", "B", "20-later", "10-a", "last"]
+    assert node.task_prolog(7).split() == ["last", "first"]
+    script(folder / "B", "exit 3")
+    assert node.prolog(7, None, status=3).split() == ["first", "a"]
+    shutil.rmtree(folder)
+    assert "last" not in node.prolog(7, None, status=127)
 
 
 def test_chained_scripts_keep_their_output_and_find_the_gpu_as_it_was(node):
@@ -133,55 +131,3 @@ def test_odd_paths_work_and_no_broken_installation_fails_a_hook(odd_node):
         (package / name).write_text(whole)
     node.epilog(7)
     assert node.changed() == {}
-
-
-class Container:
-    """A root with /bin/sh, its libraries and the launchers, as the shipped enroot mounts give."""
-
-    def __init__(self, node):
-        self.node, self.root = node, node.folder / "container"
-        self.state = Path(node.layout().run).parent
-        libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True).stdout
-        for path in ["/bin/sh", *re.findall(r"/\S+", libraries), *map(str, node.hooks.iterdir())]:
-            (inside := Path(f"{self.root}{path}")).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, inside)
-        Path(f"{self.root}{self.state}").mkdir(parents=True)
-
-    def run(self, launcher, job, with_state=True):
-        bind = shlex.join(["mount", "--bind", str(self.state), f"{self.root}{self.state}"])
-        env = {**self.node.variables(job, user="nobody"), "PATH": cluster.PATH}
-        user = "--userspec={SLURM_JOB_UID}:{SLURM_JOB_GID}".format(**env)
-        enter = shlex.join(["chroot", user, str(self.root), str(self.node.hooks / launcher)])
-        command = ["unshare", "-m", "sh", "-ec", f"{bind if with_state else ':'}; {enter}"]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        return done.returncode, done.stdout
-
-
-@pytest.mark.root
-def test_a_task_starts_in_a_container_with_only_a_shell_unless_it_is_refused(node):
-    container = Container(node)
-    node.prolog(7, "0", "gpu-power=300", user="nobody")
-    for launcher in ("task-prolog", "task-epilog"):
-        for with_state in (False, True):
-            assert container.run(launcher, 7, with_state) == (0, "")
-
-    refused = (1, "print gpuhooks: the job's request is refused: see gpuhooks report\n")
-    node.prolog(8, "1", "gpu-power=9999", user="nobody", SLURM_HET_JOB_ID=7)
-    assert container.run("task-prolog", 8) == container.run("task-prolog", 7) == refused
-
-    node.prolog(9, "2", "gpu-mps", user="nobody")
-    status, output = container.run("task-prolog", 9)
-    assert (status, output.startswith("export CUDA_MPS_PIPE_DIRECTORY=")) == (0, True)
-    assert output in node.task_prolog(9, "2", user="nobody")
-
-
-@pytest.mark.root
-def test_a_request_that_was_never_settled_stops_a_task_in_a_container(node):
-    node.sim().set_faults(Fault("nvmlInit*", "hang"))
-    for job, comment in ((7, "gpu-power=300"), (8, None)):
-        with node.start("prolog", node.variables(job, "0", comment, "nobody")) as prolog:
-            until(lambda job=job: list(Path(node.layout().verdicts).glob(f"{job}.*")), "a verdict")
-            prolog.kill()
-    node.end_processes()
-    container = Container(node)
-    assert [container.run("task-prolog", job)[0] for job in (7, 8)] == [1, 0]

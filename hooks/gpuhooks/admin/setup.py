@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from gpuhooks.admin import launchers
 from gpuhooks.admin.doctor.access import closed_to_users
@@ -19,7 +21,7 @@ class Setup:
     python: str
     root: str
     config: str | None
-    chained: Mapping[str, str | None]  # the site's own script, by the launcher's name
+    chained: Mapping[str, Sequence[str]]  # the site's own scripts, by the launcher's name
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -27,13 +29,14 @@ class Setup:
 
 def write_launchers(setup: Setup, warn: Callable[[str], None]) -> None:
     """None is written unless all pass their checks."""
-    _check_folder(setup.folder)
+    check_folder(setup.folder)
     _need_program(setup.python)
     texts = {setup.path_of(name): _text(setup, name, warn) for name in launchers.SLURM_KEYS}
     os.umask(0o022)
     files.make_folder(setup.folder)
     for path, text in texts.items():
-        files.write(path, text, mode=0o755)
+        with files.replacing(path, mode=0o755) as fd:
+            os.write(fd, os.fsencode(text))
 
 
 def slurm_conf_lines(setup: Setup) -> dict[str, str]:
@@ -52,28 +55,41 @@ def access_faults(setup: Setup) -> Iterator[str]:
             yield f"the hooks run as root, but {error}"
 
 
-def _check_folder(folder: str) -> None:
+def check_folder(folder: str) -> None:
     if any(char.isspace() or char in "#*?[\\" for char in folder):
         raise InputError(f"slurm.conf can't name {folder!r}: leave out blanks and # * ? [ \\")
     if os.path.exists(f"{folder}/sampler") and os.path.realpath(folder) == systemd.LAUNCHERS:
         raise InputError(
-            f"{folder} is the RPM's, and an upgrade would undo any change there: use the "
-            "lines in /usr/share/gpuhooks/slurm.conf, or name another folder"
+            f"{folder} is the package's, and an upgrade would undo any change there: "
+            "name another folder"
         )
 
 
 def _text(setup: Setup, name: str, warn: Callable[[str], None]) -> str:
-    path, chained = setup.path_of(name), setup.chained.get(name)
+    path, chained = setup.path_of(name), list(dict.fromkeys(setup.chained.get(name, ())))
     earlier = launchers.settings_of(path)
     if os.path.lexists(path) and earlier is None:
         raise InputError(f"{path} is not ours: move it, and name it with --chain-{name}")
-    if chained:
-        _need_program(chained)
-        if launchers.settings_of(chained) is not None:
-            raise InputError(f"{chained} is one of our launchers: the hook would run twice")
-    elif earlier and earlier.chained:
-        warn(f"{path} no longer runs {earlier.chained}; --chain-{name} would keep it")
+    for pattern in chained:
+        matches = glob.glob(pattern) if name in launchers.JOB_HOOKS else []
+        for script in matches or [pattern]:
+            _need_program(script)
+            if launchers.settings_of(script) is not None:
+                raise InputError(f"{script} is one of our launchers: the hook would run twice")
+        check_apart(pattern, setup.folder)
+    for script in earlier.chained if earlier else ():
+        if script not in chained and earlier and earlier.by == "enable":
+            raise InputError(f"{path} runs the site's {script}: change it with `gpuhooks enable`")
+        if script not in chained:
+            warn(f"{path} no longer runs {script}; --chain-{name} would keep it")
     return launchers.launcher(name, setup.python, setup.root, setup.config, chained)
+
+
+def check_apart(pattern: str, folder: str) -> None:
+    """A launcher that its own pattern matched would run itself without end."""
+    for made in (folder, *(os.path.join(folder, name) for name in launchers.SLURM_KEYS)):
+        if PurePath(made).match(pattern):
+            raise InputError(f"the site's {pattern} would match {made}: name another folder")
 
 
 def _need_program(path: str) -> None:

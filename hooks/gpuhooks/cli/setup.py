@@ -10,20 +10,22 @@ from gpuhooks.admin.launchers import SLURM_KEYS
 from gpuhooks.admin.setup import Setup, access_faults, slurm_conf_lines, write_launchers
 from gpuhooks.cli import common
 
-HELP = "write the four launchers into a folder, and print the lines for slurm.conf"
+HELP = "write the launchers and print their lines, for a slurm.conf that you edit yourself"
 EXAMPLE = """\
 gpuhooks setup /opt/gpuhooks/hooks
-gpuhooks setup /opt/gpuhooks/hooks --chain-prolog /etc/slurm/prolog.sh"""
+gpuhooks setup /opt/gpuhooks/hooks --chain-prolog '/etc/slurm/prolog.d/*'"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=_folder, help="where the launchers go")
+    parser.add_argument("folder", metavar="DIR", type=folder, help="where the launchers go")
     for name, key in SLURM_KEYS.items():
         parser.add_argument(
             f"--chain-{name}",
             metavar="PATH",
             type=os.path.abspath,
-            help=f"also run the site's own {key}",
+            action="append",
+            default=[],
+            help=f"also run the site's own {key}; repeat it for several",
         )
     parser.add_argument(
         "--python",
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the lines as JSON")
 
 
-def _folder(path: str) -> str:
+def folder(path: str) -> str:
     if not path or (os.path.exists(path) and not os.path.isdir(path)):
         raise argparse.ArgumentTypeError(f"'{path}' is not a folder")
     return os.path.abspath(path)

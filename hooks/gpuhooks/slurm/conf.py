@@ -16,7 +16,7 @@ CONFIGLESS_SLURM_CONF = "/run/slurm/conf/slurm.conf"
 MAX_BYTES = 16 * MIB
 
 # The other pairs on such a line describe the record, not the cluster.
-_RECORDS = {"nodename", "partitionname", "nodeset", "downnodes", "frontendname"}
+RECORDS = {"nodename", "partitionname", "nodeset", "downnodes", "frontendname"}
 
 
 class SlurmConf:
@@ -29,7 +29,7 @@ class SlurmConf:
                 self._values.setdefault(key, []).append(value)
                 if key == "nodename":
                     self._nodes.append((value, line))
-                if key in _RECORDS:
+                if key in RECORDS:
                     break
 
     def get(self, key: str) -> str | None:

@@ -28,6 +28,7 @@ class Line:
     path: str
     number: int
     text: str
+    last: int = 0  # the number of the line on which its continuation ends
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each key, in lower case, and its value."""
@@ -46,16 +47,23 @@ class Line:
 
 def read_lines(path: str, max_bytes: int, cluster: str | None = None) -> list[Line]:
     """The file's lines, with each Include replaced by its own. The limit covers them all."""
-    reader = _Reader(os.path.dirname(path), max_bytes, cluster)
-    return list(reader.lines(path, reader.read(path), ()))
+    return Reader(path, max_bytes, cluster).all_lines()
 
 
-class _Reader:
-    def __init__(self, folder: str, max_bytes: int, cluster: str | None) -> None:
-        self.folder = folder
+class Reader:
+    def __init__(self, path: str, max_bytes: int, cluster: str | None = None) -> None:
+        self.path = path
         self.max_bytes = max_bytes
         self.bytes_read = 0
         self.cluster = cluster
+
+    def all_lines(self) -> list[Line]:
+        return list(self.lines(self.path, self.read(self.path), ()))
+
+    def included(self, name: str, parent: str) -> str:
+        """Slurm looks beside slurm.conf. Up to 22.05, it looked beside the including file."""
+        places = [os.path.join(os.path.dirname(file), name) for file in (self.path, parent)]
+        return next(filter(os.path.exists, places), places[0])
 
     def read(self, path: str) -> str:
         try:
@@ -81,7 +89,7 @@ class _Reader:
             raise InputError(f"{path} must be plain text, and not UTF-16") from None
 
     def lines(self, path: str, text: str, parents: tuple[str, ...]) -> Iterator[Line]:
-        for line in _logical_lines(path, text):
+        for line in logical_lines(path, text):
             if include := _INCLUDE.fullmatch(line.text):
                 yield from self._include(line, include[1], (*parents, path))
                 continue
@@ -94,8 +102,9 @@ class _Reader:
             if self.cluster is None:
                 raise line.error("Include uses %c before ClusterName is set")
             name = name.replace("%c", self.cluster.lower())
-        # Slurm looks beside slurm.conf, not beside the file that has the Include.
-        path = os.path.join(self.folder, name)
+        if "*" in name:
+            raise line.error("Slurm takes no pattern in an Include: name each file")
+        path = self.included(name, line.path)
         if path in parents:
             raise line.error(f"{path} includes itself")
         if len(parents) > _MAX_INCLUDE_DEPTH:
@@ -107,7 +116,7 @@ class _Reader:
         return self.lines(path, text, parents)
 
 
-def _logical_lines(path: str, text: str) -> Iterator[Line]:
+def logical_lines(path: str, text: str) -> Iterator[Line]:
     pieces: list[str] = []
     for number, physical in enumerate([*text.split("\n"), ""], 1):
         piece = _without_comment(physical).rstrip()
@@ -118,7 +127,7 @@ def _logical_lines(path: str, text: str) -> Iterator[Line]:
         if "\\" in joined:
             joined = re.sub(r"\\(.)", r"\1", joined)
         if joined.strip():
-            yield Line(path, number - len(pieces), joined)
+            yield Line(path, number - len(pieces), joined, number)
         pieces = []
 
 

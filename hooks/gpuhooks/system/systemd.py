@@ -1,4 +1,4 @@
-"""What the RPM installs beside this code: its launchers, and the sampler's systemd unit."""
+"""What the packages install beside this code: the launchers, and the systemd units."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 
 LAUNCHERS = "/usr/libexec/gpuhooks"
+UNITS = ("gpuhooks-recover.service", "gpuhooks-recover.timer", "gpuhooks-prune.timer")
 
 
-def from_rpm() -> bool:
-    """Whether the running code is the RPM's. A checkout beside it must not use its unit."""
+def from_package() -> bool:
+    """Whether the running code is the .deb's or the RPM's. A checkout must not use their units."""
     return os.path.exists(f"{os.path.dirname(gpuhooks.__path__[0])}/scriptlet")
 
 
 def start(role: str, layout: Layout, passed: list[str], deadline: Deadline) -> bool:
     """Return False if no shipped unit is for this helper, or systemd would not start it."""
-    shipped = role == "sampler" and layout.root == "/" and from_rpm()
+    shipped = role == "sampler" and layout.root == "/" and from_package()
     if not shipped or not re.fullmatch(r"[\w.:-]+", layout.node, re.ASCII):
         return False
     values = {name: re.sub(r'(["\\$`])', r"\\\1", os.environ[name]) for name in passed}

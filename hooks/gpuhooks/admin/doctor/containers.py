@@ -49,6 +49,8 @@ def _needs(conf: SlurmConf, root: str) -> dict[str, str]:
     for key, harm in harms.items():
         if (path := conf.get(key)) and os.path.isabs(path):
             needs[path] = harm
-            if (written := settings_of(path)) and written.chained:
-                needs[written.chained] = harm
+            if written := settings_of(path):
+                needs.update(dict.fromkeys(written.chained, harm))
+                if written.packaged:
+                    needs[written.packaged] = "containers get no filter, notices or refusals"
     return needs

@@ -80,7 +80,7 @@ def _faults(name: str, path: str, written: Written) -> Iterator[tuple[str, str, 
     if written.name != name:
         yield FAIL, f"{path} is the launcher of another hook", f"name the file called {name}"
     sound = True
-    for needed in filter(None, (path, written.chained, written.python, *written.libraries)):
+    for needed in filter(None, (path, *written.chained, written.python, *written.libraries)):
         if fault := _unusable(needed, by_users=name.startswith("task"), again=again):
             sound = False
             yield fault

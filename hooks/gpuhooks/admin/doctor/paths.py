@@ -34,7 +34,7 @@ def check_paths(config: Config, node: str) -> Iterator[Result]:
             "dcgm_mapping", paths.dcgm_mapping, "dcgm-exporter's --hpc-job-mapping-dir"
         )
     for key, path in vars(paths).items():
-        if path and path.startswith(("/usr/", "/boot/")) and systemd.from_rpm():
+        if path and path.startswith(("/usr/", "/boot/")) and systemd.from_package():
             message = f"{path} is read-only for the systemd units"
             yield Result(FAIL, key, message, f"move it, and correct paths.{key}")
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shlex
 import shutil
 from collections.abc import Iterator
 
@@ -14,7 +11,6 @@ from gpuhooks.hardware.mps import CONTROL
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm import programs
 from gpuhooks.slurm.conf import SlurmConf
-from gpuhooks.system import files
 from gpuhooks.system.errors import Failure, InputError
 
 _CLIENTS = ("scancel", "squeue", "scontrol")
@@ -22,17 +18,13 @@ _SUPPORTED_MONTHS = 21  # a controller talks to the two or three releases before
 _CUT_OFF = "the hooks can't ask the controller, or cancel a job"
 _FIND_SLURM = (
     "install this Slurm's clients in the bin folder beside slurmd's, where only root can write; "
-    "or run `gpuhooks setup DIR` with them first on the PATH, and put its lines in slurm.conf"
+    "or link them into /usr/local/bin"
 )
 
 
 def check_programs(conf: SlurmConf, config: Config, node: str) -> Iterator[Result]:
     """The hooks have a PATH of their own, which is written in the launcher."""
-    for launcher in our_launchers(conf, "Prolog"):
-        named = re.search(
-            r"\bPATH=(.*?) \"", os.fsdecode(files.read(os.path.realpath(launcher), 2**16))
-        )
-        path = "".join(shlex.split(named[1])) if named else os.defpath
+    for path in (written.path for written in our_launchers(conf, "Prolog").values()):
         yield from _check_clients(conf, path)
         yield from _check_namespace(conf, config, node)
         if not config.simulate:

@@ -74,7 +74,7 @@ def check_plugin(conf: SlurmConf) -> Iterator[Result]:
         places = [os.path.join(top, path) for top in _plugin_folders(conf)]
         built = _built_for(next(filter(os.path.exists, places), path))
         release = slurm_release(conf)
-        rebuild = "rebuild its RPM, or run `make -C hooks/spank`, against this Slurm's spank.h"
+        rebuild = "rebuild its package, or run `make -C hooks/spank`, against this Slurm's spank.h"
         if built is None:
             yield Result(FAIL, "SPANK", f"{path} is missing or is not a plugin", rebuild)
         elif release is None:
@@ -105,10 +105,11 @@ def is_at_least(conf: SlurmConf, release: str) -> bool:
 def _plugin_folders(conf: SlurmConf) -> list[str]:
     if named := conf.get("PluginDir"):
         return named.split(":")
-    # The default is compiled in: lib/slurm, lib64/slurm, or Debian's lib/ARCH/slurm-wlm.
+    # The default is compiled in: lib/slurm, lib64/slurm, or on Debian lib/ARCH/slurm[-wlm].
     program = os.path.realpath(_slurmd(conf) or "/usr/sbin/slurmd")
     prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
-    return glob.glob(f"{prefix}/lib*/slurm") + glob.glob(f"{prefix}/lib/*/slurm-wlm")
+    places = ("lib*/slurm", "lib/*/slurm", "lib/*/slurm-wlm")
+    return [folder for place in places for folder in glob.glob(f"{prefix}/{place}")]
 
 
 def _plugstack(path: str, depth: int = 0) -> list[list[str]]:

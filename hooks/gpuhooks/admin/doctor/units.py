@@ -14,7 +14,7 @@ _UNITS = ("gpuhooks-recover.service", "gpuhooks-recover.timer", "gpuhooks-prune.
 
 
 def check_units(config: Config) -> Iterator[Result]:
-    if not (systemd.from_rpm() and os.path.isdir("/run/systemd/system")):
+    if not (systemd.from_package() and os.path.isdir("/run/systemd/system")):
         return
     off = [
         name
