@@ -8,27 +8,20 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 
 import psutil
 
 import gpuhooks
 from gpuhooks.admin import package_files
 from gpuhooks.admin.processes import all_end, signal_all
-from gpuhooks.hardware.device import Settings
+from gpuhooks.admin.withdraw import nodes_under, our_processes, put_back, supervise, wait_for_hooks
 from gpuhooks.node.capture import service
 from gpuhooks.node.control import wake
-from gpuhooks.node.control.claims import ClaimedGpu, split_id
-from gpuhooks.node.control.reconcile import why_not_restored
 from gpuhooks.node.filing.exporters.publish import textfile_path
 from gpuhooks.node.filing.sink import ARCHIVE, queued
-from gpuhooks.node.lifecycle import closing, last_steps, releasing
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.site import site_for
 from gpuhooks.policy import loader
-from gpuhooks.policy.config import Config
-from gpuhooks.system import files, systemd, watchdog
+from gpuhooks.system import files, systemd
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.text import printable
@@ -36,7 +29,6 @@ from gpuhooks.system.text import printable
 _RELEASE = os.path.dirname(gpuhooks.__path__[0])
 _PRIVATE = os.path.dirname(_RELEASE)  # holds each release's folder
 _UNITS = os.path.join(os.path.dirname(__file__), "units")
-_LASTING = ("sampler", "hold")
 
 
 def main(action: str, root: str) -> None:
@@ -44,14 +36,7 @@ def main(action: str, root: str) -> None:
     if action == "installed":
         installed(root)
         return
-    folders = (os.path.join(root, top, "gpuhooks") for top in ("run", "var/lib"))
-    names = sorted({name for folder in folders for name in files.names_in(folder)})
-    # A site may keep other things in those folders, such as the shared ledger.
-    nodes = [
-        layout
-        for layout in (Layout(root, name) for name in names)
-        if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
-    ]
+    nodes = nodes_under(root)
     {"upgraded": upgraded, "erase": erase}[action](root, nodes)
 
 
@@ -66,11 +51,11 @@ def installed(root: str) -> None:
 
 def upgraded(root: str, nodes: list[Layout]) -> None:
     """The old release's files go when this returns, so nothing may be running from them."""
-    _wait_for_hooks(root, nodes)
+    wait_for_hooks(root, nodes)
     for layout in nodes:
         if wake.poke(layout):
-            _supervise(layout, _restart_sampler)
-    _wait_for_hooks(root, nodes)  # the helpers that those hooks, or the old sampler, started
+            supervise(layout, _restart_sampler, _say)
+    wait_for_hooks(root, nodes)  # the helpers that those hooks, or the old sampler, started
 
 
 def erase(root: str, nodes: list[Layout]) -> None:
@@ -81,10 +66,10 @@ def erase(root: str, nodes: list[Layout]) -> None:
             subprocess.run(["systemctl", "stop", *units])
     # With no code to import, the launchers do nothing: no job can set a GPU behind our back.
     _point_link_at("erased")
-    _wait_for_hooks(root, nodes)
-    restored = [_supervise(layout, _put_back) for layout in nodes]
-    _wait_for_hooks(root, nodes)  # the filing step
-    _end(list(_ours(root)))
+    wait_for_hooks(root, nodes)
+    restored = [supervise(layout, put_back, _say) for layout in nodes]
+    wait_for_hooks(root, nodes)  # the filing step
+    _end(list(our_processes(root)))
     for layout in nodes:
         _remove_textfile(layout)
         if waiting := len(queued(layout, ARCHIVE)):
@@ -115,42 +100,6 @@ def _say(message: str) -> None:
     print(f"gpuhooks: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _ours(root: str) -> dict[psutil.Process, list[str]]:
-    """The hooks and helpers that run from this installation, each with its role and arguments."""
-    found: dict[psutil.Process, list[str]] = {}
-    if not os.path.exists("/proc/self"):  # a node's image is being built
-        return found
-    for process in psutil.process_iter(["cmdline"]):
-        argv = process.info["cmdline"] or []
-        if argv[2:4] == ["/usr/bin/gpuhooks", "recover"] and root == "/":
-            words = ["recover", root]
-        elif argv[5:] and "gpuhooks.entry" in argv[3] and f"'{_PRIVATE}/" in argv[3]:
-            words = argv[4:]
-        else:
-            continue
-        if (words[0] == "hold" or words[1] == root) and _shares_our_root(process.pid):
-            found[process] = words
-    return found
-
-
-def _shares_our_root(pid: int) -> bool:
-    """In the chroot of a node's image, /proc also shows the helpers of the host's own package."""
-    try:
-        return os.path.samefile(f"/proc/{pid}/root", "/")
-    except PermissionError:  # without CAP_SYS_PTRACE, as in a container
-        return True
-    except (FileNotFoundError, ProcessLookupError):  # it has ended
-        return False
-
-
-def _wait_for_hooks(root: str, nodes: list[Layout]) -> None:
-    """Only for those that run now: a busy node always has some. One may be stuck for good."""
-    patience = Deadline(2 * max(map(watchdog.remembered_deadline, nodes), default=10))
-    for _ in ("a hook", "the worker that it forked meanwhile"):
-        running = [process for process, words in _ours(root).items() if words[0] not in _LASTING]
-        all_end(running, patience)
-
-
 def _end(processes: list[psutil.Process]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         signal_all(processes, number)
@@ -158,23 +107,13 @@ def _end(processes: list[psutil.Process]) -> None:
             return
 
 
-def _supervise(layout: Layout, work: Callable[[Worker], None]) -> bool:
-    def in_child(link: watchdog.Link) -> None:
-        site = site_for(loader.last_good(layout) or Config(), layout, for_hook=True)
-        with Worker(layout, site, link, "package", None) as worker:
-            work(worker)
-
-    layout.create()
-    seconds = 2 * watchdog.remembered_deadline(layout)
-    result = watchdog.supervise(in_child, seconds, time.monotonic())
-    for line in result.said:
-        _say(line)
-    return result.done and not result.failed
-
-
 def _restart_sampler(worker: Worker) -> None:
     root, node = worker.layout.root, worker.layout.node
-    old = [process for process, words in _ours(root).items() if words == ["sampler", root, node]]
+    old = [
+        process
+        for process, words in our_processes(root).items()
+        if words == ["sampler", root, node]
+    ]
     # It has the hooks' paths, and we have only rpm's or dpkg's. Anyone's process can have its
     # arguments, so only the PID that it left in the private folder is believed.
     pid = service.announced_pid(worker.layout)
@@ -187,23 +126,6 @@ def _restart_sampler(worker: Worker) -> None:
         service.expect_successor(worker.claims)
     with worker.trying("start the sampler"):
         service.ensure(worker.claims, worker.log, worker.deadline)
-
-
-def _put_back(worker: Worker) -> None:
-    claims = worker.claims
-    if live := claims.live_ids():
-        why = "gpuhooks was removed while the job ran: its record and its settings end there"
-        releasing.end_claims(worker, live, closing.Ending(why_incomplete=why))
-        jobs = ", ".join(split_id(name)[0] for name in live)
-        worker.link.say(f"these jobs run on without their settings: {jobs}")
-    uuids = {*claims.journals.journalled(), *claims.journals.dirty()}
-    no_baseline = {uuid: ClaimedGpu(uuid, baseline=Settings()) for uuid in uuids}
-    for uuid, outcome in worker.reconcile(uuids, no_baseline).items():
-        if trouble := why_not_restored(outcome):
-            worker.link.say(f"could not put back {uuid}: {trouble}")
-            worker.link.failed()
-    last_steps.run(worker, after_return=False)
-    last_steps.linger(worker)
 
 
 def _remove_textfile(layout: Layout) -> None:
