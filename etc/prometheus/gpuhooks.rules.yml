@@ -3,6 +3,21 @@
 groups:
   - name: gpuhooks
     rules:
+      - alert: GpuhooksGpuSick
+        expr: gpuhooks_gpu_ailment_info{level="sick"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} is sick: {{ $labels.check }}"
+          description: "Cure: {{ $labels.cure }}. `gpuhooks health` there gives the details."
+
+      - alert: GpuhooksGpuDegraded
+        expr: gpuhooks_gpu_ailment_info{level="degraded"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} is degraded: {{ $labels.check }}"
+          description: "Cure: {{ $labels.cure }}. `gpuhooks health` there gives the details."
+
       - alert: GpuhooksGpuDirty
         # Every change makes a GPU dirty for a moment.
         expr: gpuhooks_dirty_gpus > 0

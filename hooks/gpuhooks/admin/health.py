@@ -65,6 +65,7 @@ def check(
     started = time.monotonic()
     loaded = loader.load(layout, slurm_conf, config_path, Deadline(_CONFIG_S))
     site = site_for(loaded.config, layout)
+    site.slurm_conf, before = slurm_conf, register.load(layout)
     found, problems = _examine(layout, site, slurm_conf, started)
     if to_clear:
         charts = [chart for name in to_clear for chart in _named(layout, name)]
@@ -75,7 +76,7 @@ def check(
         events.flush()
         if any(chart.get("missing") for chart in charts):  # Slurm may still count on it
             found, problems = _examine(layout, site, slurm_conf, time.monotonic())
-    if site.textfile:
+    if site.textfile and register.load(layout) != before:
         Request(site).start(layout)
     gpus = _rows(layout, found)
     states = {gpu.state for gpu in gpus} | {UNKNOWN if found.problem else HEALTHY}

@@ -34,12 +34,21 @@ _AFTERMATH, _GPUS_AFTERMATH = (43, 45), (154, 171, 172)
 GRAVE = (
     46, 48, 54, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158, 159,
 )  # fmt: skip
+CURES = {  # where a reset may not do
+    54: "check its power cables",
+    64: "reset the GPU, and replace it if that recurs",
+    74: "reset the GPU, or have it serviced",
+    79: "reboot the node",
+    151: "reboot the node",
+}
+CONTAINED = 94  # a memory error that ended one program, and left the GPU usable
 _MEANINGS = {
     8: "the GPU stopped processing",
     13: "an exception in a kernel",
     31: "an illegal memory access",
     32: "a damaged stream of commands",
     43: "the application was stopped after a fault",
+    46: "the GPU stopped processing",
     48: "a double-bit ECC error",
     54: "a power cable is not connected",
     64: "a memory row or page could not be retired",
@@ -48,6 +57,7 @@ _MEANINGS = {
     79: "the GPU fell off the bus",
     94: "a contained memory error",
     95: "an uncontained memory error",
+    109: "a context switch timed out",
     119: "the GPU's firmware did not answer",
     120: "an error in the GPU's firmware",
     140: "an ECC error that could not be recovered from",

@@ -19,6 +19,11 @@ def gap_limit_s(interval_s: float) -> float:
     return max(2.5 * interval_s, interval_s + 2)
 
 
+# Causes of sickness that a job's own totals may show too, and that its report gives once.
+NEW_ECC_ERRORS, UNRESTORED = "new uncorrectable ECC errors", "it could not be put back"
+LOST, NEEDS_RESET = "the driver has lost it", "it answers only that it needs a reset"
+
+
 @dataclass
 class Stat:
     sum: float = 0.0
@@ -209,6 +214,7 @@ class GpuTotals:
     ailments: list[str] = field(default_factory=list)  # the causes for which it was sick
     unseen_pids: bool = False  # the driver named a PID that /proc does not have
     errors: list[str] = field(default_factory=list)
+    lost: bool = False  # one of those says that it was off the bus, or needed a reset
     failing: bool = False  # the last attempt to read it gave nothing
     last_error: str | None = None  # if the last two attempts gave one
 

@@ -61,7 +61,7 @@ def test_the_textfile_follows_jobs_refusals_and_dirty_gpus(node):
     node.assert_at_rest()
     assert values(path, "dirty_gpus") == values(path, "sampled_jobs") == [0]
 
-    for name in set(re.findall(r"gpuhooks_\w+", RULES.read_text())):
+    for name in set(re.findall(r"gpuhooks_\w+", RULES.read_text())) - {"gpuhooks_gpu_ailment_info"}:
         assert f"\n{name}{{" in running
     for text in (running, path.read_text()):
         prometheus.promtool("check", "metrics", input=text)
@@ -128,6 +128,8 @@ def test_each_example_alert_fires_on_its_fault_alone(tmp_path):
 
     inputs = [
         *series("dirty_gpus", "0", "1"),
+        *series("gpu_ailment_info", "_", "1", ',level="sick"'),
+        *series("gpu_ailment_info", "1x20 _", "1", ',level="degraded"'),
         *series("sampled_jobs", "1", "1"),
         *series("sampler_last_tick_timestamp_seconds", "0+60", "0+60"),
         *series("hook_duration_seconds_sum", "0+0.2", "0+9", ',hook="prolog"'),

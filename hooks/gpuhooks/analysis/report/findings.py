@@ -41,6 +41,7 @@ ADVICE = {
     "drift": "don't count this run as one at that setting",
     "gap": "read the figures as those of the part that was seen",
 }
+_NOT_ITS_FAULT = "this was not your job's fault: the GPU failed. Tell the admins, and run it again"
 _NOTABLE_PART, _NOTABLE_S = 0.1, 600  # of a GPU's time
 _STRANGERS_WORK_PCT = 5
 
@@ -197,9 +198,12 @@ def _of_xids(seen: GpuTotals) -> Iterator[Evidence]:
     for cause in xids.causes(seen.xids):
         text, facts = str(cause), Facts(xid=cause.xid, count=cause.count)
         if cause.blame is xids.Blame.GPU:
-            yield Evidence("fault", text, facts=facts)
+            advice = _NOT_ITS_FAULT if cause.xid in (*xids.GRAVE, xids.CONTAINED) else None
+            yield Evidence("fault", text, advice=advice, facts=facts)
         elif cause.blame is xids.Blame.CHANCE:
             advice = "run the job again; if that keeps happening on this GPU, report it"
+            if cause.xid == xids.CONTAINED:
+                advice = f"this was not your job's fault: {advice}"
             yield Evidence("xid", text, advice=advice, facts=facts)
         elif cause.xid in seen.shared_xids:
             text += "; the GPU was shared, and the driver does not say who caused it"
@@ -212,8 +216,11 @@ def _of_xids(seen: GpuTotals) -> Iterator[Evidence]:
 def _of_faults(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:
     if seen.ecc_errors:
         text = count(seen.ecc_errors, "uncorrected ECC error")
-        yield Evidence("fault", text, facts={"ecc_errors": seen.ecc_errors})
-    yield from (Evidence("fault", error) for error in faults.of_driver(seen))
+        yield Evidence("fault", text, advice=_NOT_ITS_FAULT, facts={"ecc_errors": seen.ecc_errors})
+    for error in faults.of_driver(seen):
+        yield Evidence("fault", error, advice=_NOT_ITS_FAULT if seen.lost else None)
+    for cause in faults.untold_ailments(gpu, seen):
+        yield Evidence("fault", f"the GPU was sick: {cause}", advice=_NOT_ITS_FAULT)
     if problem := counter_problem(node, gpu, seen):
         yield Evidence(
             "fault", problem, advice="read its energy as an estimate, and tell the admins"

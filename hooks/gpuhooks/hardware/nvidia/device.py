@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_SM_MHZ, Gpu, MigDevice
-from gpuhooks.hardware.nvidia import controls, nvml, processes, vitals
+from gpuhooks.hardware.nvidia import controls, nvml, processes
 from gpuhooks.hardware.nvidia.nvml import MAX_INSTANCE, Handle, number, text, watts
 
 if TYPE_CHECKING:
@@ -95,6 +95,8 @@ class NvidiaDevice(Handle):
         return NvidiaHealth(self)
 
     def vitals(self, *, thorough: bool = False) -> Vitals:
+        from gpuhooks.hardware.nvidia import vitals
+
         return vitals.read(self, thorough)
 
     def processes(self, *, computing: bool = False) -> Memory | None:

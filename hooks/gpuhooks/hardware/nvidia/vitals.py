@@ -12,7 +12,7 @@ from gpuhooks.hardware.nvidia.nvml import Handle, number, pynvml
 from gpuhooks.hardware.vitals import Vitals
 
 # Fields go by number, since an older binding lacks some of the names.
-_RECOVERY_ACTION, _LINK_COUNT = 230, 91
+_RECOVERY_ACTION, _LINK_COUNT, _LINK_STATE = 230, 91, 165
 _RETIRED, _REMAPPED = (29, 30, 31), (142, 143, 144, 145)
 # Replays and recoveries up to Hopper; integrity errors and failed recoveries on Blackwell.
 _LINK_ERRORS, _LINK_CRC_ERRORS = (52, 59, 211, 214), (38, 45)
@@ -45,7 +45,7 @@ def _flag(value: int | None) -> bool | None:
     return bool(value) if value in (0, 1) else None
 
 
-def _fields(device: Handle, *numbers: int) -> list[int | None]:
+def _fields(device: Handle, *numbers: int | tuple[int, int]) -> list[int | None]:
     values: list[int | None] = [None] * len(numbers)
     for at, field in enumerate(device.get("FieldValues", numbers) or ()):
         if field.nvmlReturn in (15, 16):
@@ -68,6 +68,10 @@ def _state(device: Handle, found: Vitals) -> None:
 
 
 def _links(device: Handle, found: Vitals, count: int | None) -> None:
+    # One call says that all are up. Only if they aren't, or it is unsupported, is each one asked.
+    if count and set(_fields(device, *((_LINK_STATE, link) for link in range(count)))) <= {1, 2}:
+        found.links = found.links_up = count
+        return
     states = []
     for link in range(_MAX_LINKS if count is None else count):
         try:

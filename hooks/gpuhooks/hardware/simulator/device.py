@@ -14,6 +14,7 @@ from gpuhooks.hardware.simulator import ills, physics
 from gpuhooks.hardware.simulator.node import Node
 
 MIB = 2**20
+_LINK_STATE = 165
 _NO_INSTANCE = 0xFFFFFFFF
 
 
@@ -56,10 +57,13 @@ class SimulatedDevice:
         self.node, self.index, self.mig = node, index, mig
         self.model = node.cards[index].model
         self.slices = node.cards[index].mig_profiles
+        self._state: physics.State | None = None
 
     @property
     def state(self) -> physics.State:
-        return self.node.state(self.index)
+        """This object lasts for one call."""
+        self._state = self._state or self.node.state(self.index)
+        return self._state
 
     def loads(self) -> list[physics.Load]:
         """A load that names no MIG device is on the first."""
@@ -118,6 +122,8 @@ class SimulatedDevice:
     def _field(self, number: int, scope: int) -> float | None:
         if number == pynvml.NVML_FI_DEV_MEMORY_TEMP:
             return self.shown()["temp_c"] + 3
+        if number == _LINK_STATE:
+            return self._is_link_up(scope) if scope < self.model.nvlinks else None
         if number in ills.FIELDS:
             return ills.field(self.model, self.state.ills, number, is_sliced=bool(self.slices))
         mean = number == pynvml.NVML_FI_DEV_POWER_AVERAGE
@@ -257,7 +263,10 @@ class SimulatedDevice:
 
     def GetNvLinkState(self, link: int, is_up: Any) -> None:
         _valid(link < self.model.nvlinks)
-        is_up._obj.value = not self.slices and link >= self.ill("nvlinks_down")
+        is_up._obj.value = self._is_link_up(link)
+
+    def _is_link_up(self, link: int) -> bool:
+        return not self.slices and link >= self.ill("nvlinks_down")
 
     def GetGpuFabricInfoV(self, reference: Any) -> None:
         info = reference._obj

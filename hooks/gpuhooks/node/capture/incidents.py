@@ -37,6 +37,7 @@ class Incidents:
         for job_gpu in job_gpus:
             seen, before = job_gpu.seen, _kinds(job_gpu.seen)
             seen.ecc_errors += reading.ecc_errors
+            seen.lost |= reading.lost and bool(errors)
             if isinstance(reading, NoReading):
                 seen.last_error = reading.error if seen.failing and not seen.errors else None
                 seen.failing = True

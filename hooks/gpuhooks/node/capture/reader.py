@@ -80,6 +80,7 @@ class Reader:
         self._util_at = self._changed_at = -math.inf
         self._vitals: vitals.Vitals | None = None
         self._vitals_at: float | None = None
+        self._lost_checks = Every(5)
 
     def prepare(self, now: float, needs: Needs) -> None:
         telemetry, _ = self._opened()
@@ -100,9 +101,10 @@ class Reader:
         """On a sign of trouble, and else rarely. The Prolog has had the first look."""
         self._vitals_at = now if self._vitals_at is None else self._vitals_at
         is_event = bool(reading.xids or reading.ecc_errors)
-        was_lost = bool(self._vitals and self._vitals.lost)
+        if newly_lost := reading.lost and not (self._vitals and self._vitals.lost):
+            newly_lost = self._lost_checks.due(now)  # it may be one call that keeps saying so
         is_due = bool(reading.values) and now - self._vitals_at >= _VITALS_S
-        if is_event or is_due or (reading.lost and not was_lost):
+        if is_event or is_due or newly_lost:
             read = functools.partial(vitals_of, self._backend, self._uuid, is_event)
             self._vitals_at, found = now, read()
             if is_event or found != self._vitals:

@@ -10,17 +10,19 @@ from typing import Any
 
 from gpuhooks.hardware import vitals
 from gpuhooks.hardware.backend import Backend, vitals_of
-from gpuhooks.hardware.vitals import KernelEvent, Vitals
-from gpuhooks.node.control.claims import Claims, split_id
-from gpuhooks.node.health import kernel_log, register, seen
+from gpuhooks.hardware.vitals import Vitals
+from gpuhooks.node.control.claims import Claim, Claims, split_id
+from gpuhooks.node.health import register, seen
 from gpuhooks.node.health.judge import RESET, Judge, is_incident
+from gpuhooks.node.health.kernel_log import KernelLog, News
 from gpuhooks.node.health.register import Chart, Register
 from gpuhooks.node.health.seen import Seen
 from gpuhooks.node.logs import Log
 from gpuhooks.policy.health import NO_LOG, SICK, Health
-from gpuhooks.system import files, schema
+from gpuhooks.records.totals import UNRESTORED
+from gpuhooks.system import schema
 from gpuhooks.system.data import replace
-from gpuhooks.system.deadline import Deadline, boot_id, boot_time
+from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 
@@ -103,71 +105,39 @@ class Checkup:
 
         With a deadline, it may ask the driver which GPU has an address that is new to us.
         """
-        if (path := self._kernel_log()) is None:
+        if self.policy.kernel_log == NO_LOG:
             return
-        place = self._place(path)
-        before = replace(place)
-        events = self._events(path, place)
-        if place == before:
-            return
-        known = seen.everyone(self.layout) if events else []
-        addresses = {event.address for event, _ in events if event.xid}
-        ours = None
-        if deadline and addresses - {its.pci for its in known}:
-            ours = self._identify(deadline.within(_IDENTIFY_S))
-        with self.editing() as book:
-            place = self._place(path)  # again, since another process may have been quicker
-            is_first = place.position < 0
-            for event, at_s in self._events(path, place):
-                if ours is None or event.address is None or event.address in ours:
-                    self._enter(book, event, at_s, is_first)
-            files.write(self._place_path(path), schema.dumps(place))
-
-    def _kernel_log(self) -> str | None:
-        named, simulation = self.policy.kernel_log, self.backend.simulation
-        if named == NO_LOG:
-            return None
-        if simulation and not (named and os.path.isfile(named)):
-            return simulation.kernel_log
-        return named or kernel_log.KMSG
-
-    def _place_path(self, path: str) -> str:
-        """A file that the site names outlasts a reboot, so our place in it has to."""
-        if self._is_timed(path):
-            return f"{register.folder(self.layout)}/kernel-log.json"
-        return f"{files.make_folder(self.layout.lib, 0o700)}/kernel-log.json"
-
-    def _is_timed(self, path: str) -> bool:
-        """Whether it is of this boot only, so that its times since boot can be trusted."""
-        return path != self.policy.kernel_log or not os.path.isfile(path)
-
-    def _place(self, path: str) -> kernel_log.Place:
-        with contextlib.suppress(OSError, schema.Unreadable):
-            place = schema.read(kernel_log.Place, self._place_path(path), 2**16)
-            if place.path == path and (place.boot_id == boot_id() or not self._is_timed(path)):
-                return place
-        return kernel_log.Place(path, boot_id())
-
-    def _events(self, path: str, place: kernel_log.Place) -> list[tuple[KernelEvent, float]]:
+        log = KernelLog(self.layout, self.policy.kernel_log, self.backend)
         try:
-            messages = kernel_log.read(path, place, self.backend.kernel_word)
+            news = log.news()
         except OSError as error:
-            self.log_problem = f"can't read {path}: {error.strerror}"
-            return []
-        place.position = max(0, place.position)  # so the next look is not the first
-        now, is_timed = boot_time(), self._is_timed(path)
-        return [
-            (event, message.at_s if is_timed and message.at_s is not None else now)
-            for message in messages
-            if (event := self.backend.kernel_event(message.text))
-        ]
+            self.log_problem = f"can't read {log.path}: {error.strerror}"
+            return
+        if news.place is None:
+            return
+        knows_all = False
+        struck = {event.address for event, _ in news.events if self._counts(event.xid)}
+        if deadline and struck and struck - {its.pci for its in seen.everyone(self.layout)}:
+            knows_all = self._identify(deadline.within(_IDENTIFY_S))
+        with self.editing() as book:
+            news = log.news()  # again, since another process may have been quicker
+            self._enter(book, news, knows_all)
+            if news.place:
+                log.keep(news.place)
 
-    def _identify(self, deadline: Deadline) -> set[str | None] | None:
-        """Learn each GPU's address. Return them, if no GPU has failed to answer."""
+    def _counts(self, xid: int | None) -> bool:
+        if xid is None:
+            return False
+        from gpuhooks.node.health import xid_table
+
+        return xid_table.counts(self.policy, xid)
+
+    def _identify(self, deadline: Deadline) -> bool:
+        """Learn each GPU's address. Return whether all are now known."""
         try:
             inventory = self.backend.inventory(deadline)
         except Failure:
-            return None
+            return False
         addresses = set()
         with self.editing():
             for gpu in inventory.gpus:
@@ -176,36 +146,30 @@ class Checkup:
                 its.pci = vitals.pci_address(gpu.pci_bus_id or "") or its.pci
                 seen.save(self.layout, its)
                 addresses.add(its.pci)
-        if inventory.unreadable or None in addresses:
-            return None
-        return addresses | {its.pci for its in seen.everyone(self.layout)}
+        return bool(addresses) and None not in addresses and not inventory.unreadable
 
-    def _enter(self, book: Register, event: KernelEvent, at_s: float, is_first: bool) -> None:
-        known = seen.everyone(self.layout)
-        struck = [its for its in known if event.address in (None, its.pci)]
-        places = [(book.chart(its.uuid, its.index, its.pci), its) for its in struck]
-        if event.address is None:
-            places += [(chart, Seen("")) for chart in book.gpus if not chart.uuid]
-        elif not places:
-            places = [(book.chart(None, None, event.address), Seen(""))]
-        for chart, its in places:
-            if event.xid is None:
-                Judge(self.policy, chart, its, None).was_reset(at_s)
-            else:
-                from gpuhooks.node.health import xid_table
+    def _enter(self, book: Register, news: News, knows_all: bool) -> None:
+        if not news.events:
+            return
+        from gpuhooks.node.health import xid_table
 
-                is_old = is_first and boot_time() - at_s > _OLD_S
-                job_id = self._holder(its.uuid, at_s)
-                xid_table.note(self.policy, chart, its, event.xid, at_s, job_id, is_old)
-            if its.uuid:
-                seen.save(self.layout, its)
-
-    def _holder(self, uuid: str, at_s: float) -> str | None:
-        if uuid in self._ending:
-            return self._ending[uuid]
-        ticks = at_s * os.sysconf("SC_CLK_TCK")
-        claims = (claim for claim in Claims(self.layout).live() if claim.gpu(uuid))
-        return next((c.job.id for c in claims if c.started and split_id(c.id)[1] <= ticks), None)
+        known, claims = seen.everyone(self.layout), Claims(self.layout).live()
+        for event, at_s in news.events:
+            struck = [its for its in known if event.address in (None, its.pci)]
+            places = [(book.chart(its.uuid, its.index, its.pci), its) for its in struck]
+            if event.address is None:
+                places += [(chart, Seen("")) for chart in book.gpus if not chart.uuid]
+            elif not (places or knows_all):
+                places = [(book.chart(None, None, event.address), Seen(""))]
+            for chart, its in places:
+                if event.xid is None:
+                    Judge(self.policy, chart, its, None).was_reset(at_s)
+                elif xid_table.counts(self.policy, event.xid):
+                    is_old = news.is_first and boot_time() - at_s > _OLD_S
+                    job_id = self._ending.get(its.uuid) or _holder(claims, its.uuid, at_s)
+                    xid_table.note(self.policy, chart, its, event.xid, at_s, job_id, is_old)
+        for its in known:
+            seen.save(self.layout, its)
 
     def could_not_put_back(self, uuid: str, index: int | None, why: str | None) -> None:
         """`why` says what is stuck. With None the GPU is as it should be, which is quick."""
@@ -215,7 +179,7 @@ class Checkup:
         with self.editing() as book:
             last = seen.load(self.layout, uuid)
             chart = book.chart(uuid, last.index if index is None else index, last.pci)
-            cause, cure = f"it could not be put back ({why})", f"run gpuhooks recover, or {RESET}"
+            cause, cure = f"{UNRESTORED} ({why})", f"run gpuhooks recover, or {RESET}"
             judge = Judge(self.policy, chart, last, self._ending.get(uuid))
             judge.note("unrestored", why is not None, cause, cure)
 
@@ -240,3 +204,10 @@ class Checkup:
                     gpu=chart.uuid, index=chart.index, pci=chart.pci, check=ailment.check,
                     cause=ailment.cause, cure=ailment.cure, hit_job=ailment.job_id,
                 )  # fmt: skip
+
+
+def _holder(claims: Sequence[Claim], uuid: str, at_s: float) -> str | None:
+    """A running job that had the GPU by then."""
+    ticks = at_s * os.sysconf("SC_CLK_TCK")
+    holders = (c for c in claims if c.started and c.gpu(uuid) and split_id(c.id)[1] <= ticks)
+    return next((claim.job.id for claim in holders), None)

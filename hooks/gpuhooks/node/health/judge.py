@@ -7,12 +7,12 @@ from gpuhooks.hardware.vitals import Vitals
 from gpuhooks.node.health.register import Ailment, Chart
 from gpuhooks.node.health.seen import Count, Seen
 from gpuhooks.policy.health import IGNORE, Health
+from gpuhooks.records import totals
 
 RESET, REBOOT, REPLACE = "reset the GPU", "reboot the node", "replace the GPU"
 WHEN_FREE, RESEAT = "reset the GPU when it is free", "reseat the GPU"
 SERVICE = "have the node serviced"
 CURES = {vitals.RESET: RESET, vitals.REBOOT: REBOOT}
-CONTAINED_XID = 94
 TOGETHER_S = 60.0  # errors this close are taken for one incident
 
 # The limits are DCGM's, but for the corrected errors, which is GCM's.
@@ -44,7 +44,7 @@ class Judge:
         if now.at_s < self._seen.at_s:  # another process has had a later reading
             return
         if now.lost:
-            cause = "the driver has lost it" if now.lost == vitals.REBOOT else "it needs a reset"
+            cause = totals.LOST if now.lost == vitals.REBOOT else totals.NEEDS_RESET
             self.note("lost", True, cause, CURES[now.lost])
             self._seen.wants_reset = True
         elif now.answers:
@@ -98,11 +98,12 @@ class Judge:
         if count is not None:
             before, seen.ecc_uncorrected = seen.ecc_uncorrected, count
             if before is not None and count > before:
-                contained_s = seen.xids_s.get(CONTAINED_XID)
-                if contained_s is not None and contained_s >= seen.at_s - TOGETHER_S:
+                # A contained error explains those at the next reading, and any soon after.
+                contained_s = -TOGETHER_S if seen.contained_s is None else seen.contained_s
+                if contained_s > min(seen.at_s, now.at_s - TOGETHER_S):
                     self.note("ecc_contained", True, "a contained ECC error", WHEN_FREE)
                 else:
-                    self.note("ecc", True, "new uncorrectable ECC errors", RESET)
+                    self.note("ecc", True, totals.NEW_ECC_ERRORS, RESET)
         cause = f"over {_CORRECTED:,} corrected ECC errors"
         self.note("ecc_corrected", _reaches(now.ecc_corrected, _CORRECTED + 1), cause, "watch it")
 

@@ -19,10 +19,10 @@ from gpuhooks.slurm.conf import read_slurm_conf
 from gpuhooks.slurm.gres import read_gres, select
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for, wait_for_most
-from gpuhooks.system.errors import EXPECTED, Failure, InputError
+from gpuhooks.system.errors import EXPECTED, Failure
 
 _LAG_S = 3.0  # a GPU that is this far behind the others is taken to hang
-_CONF_S = 2.0
+_CONF_S, _LOG_S = 2.0, 4.0
 
 
 @dataclass
@@ -53,8 +53,13 @@ def examine_node(
     backend, found = checkup.backend, Round()
     wanted = Call(lambda: _wanted(slurm_conf, checkup.layout.node) if slurm_conf else None)
     count = Call(backend.count)
-    count.done(deadline)
-    checkup.read_kernel_log(deadline if count.succeeded() else None)
+    count.done(deadline.within(deadline.left() / 2))
+    try:
+        # Also when the driver hangs, which an Xid may explain.
+        reading = Call(lambda: checkup.read_kernel_log(deadline if count.succeeded() else None))
+        reading.result(deadline.within(_LOG_S), "the kernel log")
+    except EXPECTED as error:
+        checkup.log_problem = str(error)
     try:
         indices = range(count.result(deadline))
     except Failure as error:
@@ -70,15 +75,18 @@ def examine_node(
                 found.lost.append(index)
         except EXPECTED as error:
             found.silent[index] = str(error)
-    if not indices and not seen.everyone(checkup.layout):
+    if not indices:
         found.problem = "the driver shows no GPU, and may still be loading"
     elif backend.hides_gpus():
         found.problem = "some GPUs are hidden from this process, as they are inside a job"
     else:
-        # Without Slurm's files, or a second count that agrees, nothing is said to be missing.
-        with contextlib.suppress(Failure):
+        # Without a second count that agrees, nothing is said to be missing.
+        with contextlib.suppress(*EXPECTED):
             if Call(backend.count).result(deadline) == len(indices):
-                _call_the_roll(checkup, found, wanted.result(deadline.within(_CONF_S)))
+                wanted.done(deadline.within(_CONF_S))
+                _call_the_roll(
+                    checkup, found, wanted.result(deadline) if wanted.succeeded() else None
+                )
     return found
 
 
@@ -110,10 +118,7 @@ def _note_lost(checkup: Checkup, index: int, error: Lost) -> None:
 
 def _wanted(slurm_conf: str, node: str) -> _Wanted | None:
     """None where they don't say, as with MIG, another vendor's GPUs or a dynamic node."""
-    try:
-        gres = read_gres(read_slurm_conf(slurm_conf), node)
-    except InputError:
-        return None
+    gres = read_gres(read_slurm_conf(slurm_conf), node)
     devices = select(gres.devices, gres.counts) if gres.counts else []
     ours = [d for d in devices if not (d.files and all(map(is_foreign, d.files)))]
     if ours and all(device.files for device in ours):
@@ -130,15 +135,17 @@ def _call_the_roll(checkup: Checkup, found: Round, wanted: _Wanted | None) -> No
     layout, here = checkup.layout, {gpu.uuid for gpu in found.answered}
     unnamed = [*found.lost, *found.silent]
     count = len(found.answered) + len(unnamed)
-    if wanted and wanted.minors is None and any(gpu.mig_enabled for gpu in found.answered):
-        wanted = None  # it counts slices
+    may_be_sliced = unnamed or any(gpu.mig_enabled for gpu in found.answered)
+    if wanted and wanted.minors is None and may_be_sliced:
+        wanted = None  # its number may be that of slices
     addresses = {vitals.pci_address(gpu.pci_bus_id or "") for gpu in found.answered} - {None}
+    minors = {gpu.minor for gpu in found.answered if gpu.minor is not None}
 
     def is_needed(its: Seen) -> bool:
         if its.pci in addresses:  # it has been replaced
             return False
         if wanted and wanted.minors is not None and its.minor is not None:
-            return its.minor in wanted.minors and its.minor not in {g.minor for g in found.answered}
+            return its.minor in wanted.minors and its.minor not in minors
         return not wanted or count < wanted.count
 
     with checkup.editing() as book:
@@ -156,11 +163,16 @@ def _call_the_roll(checkup: Checkup, found: Round, wanted: _Wanted | None) -> No
         for its in gone:
             judge = Judge(checkup.policy, book.chart(its.uuid, its.index, its.pci), its, None)
             judge.note("missing", True, "the driver no longer shows it", REBOOT)
-        named = sum(bool(chart.uuid and chart.get("missing")) for chart in book.gpus)
-        expected = wanted.count if wanted else 0
-        cause = f"the driver shows {count} of the {expected} GPUs that Slurm has"
-        judge = Judge(checkup.policy, book.chart(None, None, None), Seen(""), None)
-        judge.note("missing", count + named < expected, cause, REBOOT)
+        nameless = [chart for chart in book.gpus if chart.pci and not chart.uuid]
+        if len(nameless) == len(unnamed) == 1:  # the log and the driver speak of the same GPU
+            book.chart(None, unnamed[0], nameless[0].pci)
+        if wanted:
+            named = sum(bool(chart.uuid and chart.get("missing")) for chart in book.gpus)
+            cause = f"the driver shows {count} of the {wanted.count} GPUs that Slurm has"
+            if not unnamed and (lacking := sorted({*(wanted.minors or ())} - minors)):
+                cause += f", without minor {','.join(map(str, lacking))}"
+            judge = Judge(checkup.policy, book.chart(None, None, None), Seen(""), None)
+            judge.note("missing", count + named < wanted.count, cause, REBOOT)
 
 
 def clear(checkup: Checkup, charts: Collection[Chart]) -> None:

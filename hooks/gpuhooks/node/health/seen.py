@@ -24,6 +24,7 @@ class Seen:
     minor: int | None = None
     at_s: float = 0.0  # of the last reading that changed anything
     ecc_uncorrected: int | None = None
+    contained_s: float | None = None  # when the driver last contained a memory error
     links_up: int = 0  # the most so far
     wants_reset: bool = False  # the driver said so, or had lost the GPU
     fabric_starting_s: float | None = None

@@ -11,8 +11,6 @@ from gpuhooks.node.health.seen import Seen
 from gpuhooks.policy.health import DEGRADED, IGNORE, SICK, Health
 from gpuhooks.system.deadline import boot_time
 
-_CURES = {54: "check its power cables", 74: judge.SERVICE, 79: judge.REBOOT, 151: judge.REBOOT}
-
 
 def level_of(policy: Health, xid: int) -> str:
     """One that the catalogue does not list, or that a program can provoke, drains no node."""
@@ -21,6 +19,11 @@ def level_of(policy: Health, xid: int) -> str:
     if xid in xids.GRAVE:
         return SICK
     return DEGRADED if xids.blame_for(xid) in (xids.Blame.GPU, xids.Blame.CHANCE) else IGNORE
+
+
+def counts(policy: Health, xid: int) -> bool:
+    """A contained error explains the ECC count, even where the site ignores it."""
+    return xid == xids.CONTAINED or level_of(policy, xid) != IGNORE
 
 
 def note(
@@ -35,6 +38,8 @@ def note(
     """`is_old`: it came long before our first look, so a reset since then may have left no sign."""
     check, level = f"xid_{xid}", level_of(policy, xid)
     cause = str(xids.Cause(xid, 1, xids.Blame.GPU))
+    if xid == xids.CONTAINED:
+        seen.contained_s = at_s
     if xids.blame_for(xid) is xids.Blame.CHANCE:
         last_s, seen.xids_s[xid] = seen.xids_s.get(xid), at_s
         if xid not in policy.xids:
@@ -44,7 +49,7 @@ def note(
         check, level, cause = "old_xid", policy.level("old_xid"), f"{cause}, hours before"
     if level == IGNORE:
         return
-    cure = _CURES.get(xid, judge.RESET if level == SICK else judge.WHEN_FREE)
+    cure = xids.CURES.get(xid, judge.RESET if level == SICK else judge.WHEN_FREE)
     since = time.time() - (boot_time() - at_s)
     chart.add(Ailment(check, level, cause, cure, 0, job_id, since, at_s))
     if its := chart.get(check):  # a reset cures it only if it came after the last one

@@ -10,7 +10,9 @@ from gpuhooks import __version__
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.filing.exporters.counters import BUCKETS_S, Counters, Times
 from gpuhooks.node.filing.sink import ARCHIVE, queued
+from gpuhooks.node.health import register
 from gpuhooks.node.logs import crashes
+from gpuhooks.policy.health import DEGRADED, SICK
 from gpuhooks.records import energy, store
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
@@ -32,6 +34,9 @@ _METRICS = {
     "refusals_total": "Jobs that were refused on this node.",
     "crashes_total": "Bugs in gpuhooks that this node has met. Their tracebacks are in its log.",
     "dirty_gpus": "GPUs whose settings are being changed, or could not be put right.",
+    "sick_gpus": "GPUs that no job should be given.",
+    "degraded_gpus": "GPUs that work, and need an admin's attention.",
+    "gpu_ailment_info": "1 for each check that a GPU fails.",
     "sampled_jobs": "Running jobs that need the sampler.",
     "sampler_last_tick_timestamp_seconds": "When the sampler last read the GPUs.",
     "unarchived_records": "Closed records that wait for the archive.",
@@ -101,6 +106,14 @@ def health_samples(claims: Claims, counters: Counters, jobs: int, unsent: bool) 
     yield "refusals_total", {}, counters.refusals
     yield "crashes_total", {}, crashes.load(claims.layout).count
     yield "dirty_gpus", {}, len(claims.journals.dirty())
+    charts = register.load(claims.layout).gpus
+    for level in (SICK, DEGRADED):
+        yield f"{level}_gpus", {}, sum(chart.state == level for chart in charts)
+    for chart in charts:
+        gpu = {"gpu": "" if chart.index is None else chart.index, "uuid": chart.uuid or ""}
+        for ailment in chart.ailments:
+            labels = {"check": ailment.check, "level": ailment.level, "cure": ailment.cure}
+            yield "gpu_ailment_info", {**gpu, **labels}, 1
     yield "sampled_jobs", {}, jobs
     if counters.last_tick is not None:
         yield "sampler_last_tick_timestamp_seconds", {}, counters.last_tick
