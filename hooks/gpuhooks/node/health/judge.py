@@ -61,6 +61,7 @@ class Judge:
         seen.xids_s = {xid: when for xid, when in seen.xids_s.items() if when > at_s}
         seen.links_up, seen.wants_reset = 0, False  # the links take a while to come up again
         seen.counts.clear()
+        chart.lift("nvlink_errors", "pcie_replays")  # their rates are measured afresh
 
     def _notice_reset(self, now: Vitals) -> None:
         """No call tells of one, but it restarts the counters and ends the driver's complaint."""
