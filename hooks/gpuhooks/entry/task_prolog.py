@@ -1,7 +1,8 @@
 """The TaskProlog: passes the Prolog's verdict on to one task. It runs as the job's user.
 
-Every task waits for it, so it keeps to what the interpreter has built in: importing os, json or
-typing would each add a fifth or more to its time.
+Its launcher does the same in shell, and comes here only to wait for a pending verdict, or to read
+another release's. The launchers of earlier releases come here for every task, so this keeps to what
+the interpreter has built in: importing os, json or typing would each add a fifth to its time.
 """
 
 from __future__ import annotations
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 _FORMAT = 1
 _MAX_LINE = 2**16
 _TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
+UNFINISHED = "the request is refused: the Prolog did not finish its work on the GPUs"
+CLOCK_CONFLICT = (
+    "--gpu-freq conflicts with the clock lock of gpuhooks: Slurm may override the "
+    "lock for each step and remove it afterwards. Use only one of them."
+)
 
 
 class _Plain:
@@ -108,7 +114,7 @@ def respond(verdicts: list[Verdict], env: Env, node: str) -> tuple[list[str], in
 
 def refusals_in(verdict: Verdict) -> list[str]:
     if verdict["state"] == "pending" and verdict["required"]:
-        return ["the request is refused: the Prolog did not finish its work on the GPUs"]
+        return [UNFINISHED]
     return list(verdict["refusals"])
 
 
@@ -120,23 +126,23 @@ def _notices(verdicts: list[Verdict], env: Env, node: str) -> list[str]:
     for verdict in verdicts:
         common = list(verdict["notices"])
         if verdict["locks_clocks"] and _asks_slurm_for_clocks(env):
-            common.append(
-                "--gpu-freq conflicts with the clock lock of gpuhooks: Slurm may override the "
-                "lock for each step and remove it afterwards. Use only one of them."
-            )
+            common.append(CLOCK_CONFLICT)
         speaks = in_step_of_script or env.get("SLURM_PROCID", "0") == "0"
         notices = common if speaks else []
         for notice in notices + [f"{node}: {notice}" for notice in verdict["node_notices"]]:
-            import zlib
-
-            key = f"{zlib.crc32(notice.encode()):08x}"
-            if key not in told:
+            if (key := key_of(notice)) not in told:
                 told += "," + key
                 if _leave_once(verdict, f"told-{key}"):
                     lines.append(f"print gpuhooks: {notice}")
     if told and not in_step_of_script:
         lines.append(f"export {_TOLD}={env.get('SLURM_JOB_ID')}:{told}")
     return lines
+
+
+def key_of(notice: str) -> str:
+    import zlib
+
+    return f"{zlib.crc32(notice.encode(errors='replace')):08x}"
 
 
 def _asks_slurm_for_clocks(env: Env) -> bool:
@@ -148,8 +154,9 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
     exports: dict[str, str] = {}
     shown: list[str] = []
     restrict = False
+    of_task = _given_to_task(verdicts, env)
     for verdict in verdicts:
-        given = _given_to_task(verdict, env)
+        given = [uuid for uuid in of_task if uuid in verdict["allocated"]]
         shown += [uuid for uuid in given if uuid not in verdict["hidden"]]
         if given:
             exports.update(verdict["exports"])
@@ -165,38 +172,59 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
     return exports
 
 
-def _given_to_task(verdict: Verdict, env: Env) -> list[str]:
-    """The job's GPUs that Slurm gave to this task."""
-    in_step = bool(env.get("SLURM_STEP_ID"))
-    names = env.get("CUDA_VISIBLE_DEVICES")
-    if names is None:  # Flags=no_gpu_env, or a step with no GPU
-        names = env.get("SLURM_STEP_GPUS" if in_step else "SLURM_JOB_GPUS", "")
-    if names and verdict.get("positions") and not all(d["file"] for d in verdict["numbering"]):
-        uuids = _by_pairs(verdict, names.split(","), env.get("SLURM_STEP_GPUS", "").split(","))
-        return [uuid for uuid in uuids if uuid in verdict["allocated"]]
-    # Slurm numbers a task's devices from 0 among those that its cgroup lets it open. access()
-    # asks the cgroup without waking the GPU.
-    reachable = [
-        d for d in verdict["numbering"] if not d["file"] or posix.access(d["file"], posix.R_OK)
-    ]
-    confined = len(reachable) < len(verdict["numbering"])
-    if names and confined and "CUDA_VISIBLE_DEVICES" not in env:
-        uuids = [device["uuid"] for device in reachable]
-    else:
-        numbered = {str(number): device["uuid"] for number, device in enumerate(reachable)}
-        uuids = [numbered.get(name, name) for name in names.split(",")]
-    return [uuid for uuid in uuids if uuid in verdict["allocated"]]
+def _given_to_task(verdicts: list[Verdict], env: Env) -> list[str]:
+    """The GPUs that Slurm gave to this task. The caller drops any that is not the job's."""
+    listed = env.get("SLURM_STEP_GPUS" if env.get("SLURM_STEP_ID") else "SLURM_JOB_GPUS", "")
+    names = env.get("CUDA_VISIBLE_DEVICES", listed)  # not under no_gpu_env, or with no GPU
+    if not names:
+        return []
+    numbered: dict[str, str] = {}
+    own: dict[str, str] = {}
+    own_reachable: list[str] = []
+    confined = lacks_files = False
+    for verdict in verdicts:
+        # Slurm numbers a task's devices from 0 among those that its cgroup lets it open. access()
+        # asks the cgroup without waking the GPU.
+        number, positions = 0, verdict.get("positions", ())
+        for position, device in enumerate(verdict["numbering"]):
+            uuid = device["uuid"] if device["uuid"] in verdict["allocated"] else ""
+            lacks_files |= bool(positions) and not _exists(device["file"])
+            if position in positions:
+                own.setdefault(str(position), uuid)
+            if device["file"] and not posix.access(device["file"], posix.R_OK):
+                confined = True
+                continue
+            if position in positions:
+                own_reachable.append(uuid)
+            if uuid:
+                numbered.setdefault(str(number), uuid)
+            number += 1
+    if lacks_files and names[0] in "0123456789":
+        return _by_pairs(own, own_reachable, names.split(","), listed.split(",") if listed else [])
+    if confined and "CUDA_VISIBLE_DEVICES" not in env:
+        return list(numbered.values())
+    return [numbered.get(name, name) for name in names.split(",")]
 
 
-def _by_pairs(verdict: Verdict, names: list[str], of_step: list[str]) -> list[str]:
-    """Where only the job's own devices are known, as on a dynamic node."""
-    own = {str(position): verdict["numbering"][position] for position in verdict["positions"]}
-    reachable = [d for d in own.values() if not d["file"] or posix.access(d["file"], posix.R_OK)]
+def _by_pairs(
+    own: dict[str, str], reachable: list[str], names: list[str], listed: list[str]
+) -> list[str]:
+    """Where some devices are not to be seen, as on a dynamic node or in a container."""
     if len(names) == len(reachable):  # its cgroup shows which it has, or it has them all
-        return [device["uuid"] for device in reachable]
-    if len(of_step) == len(names) and all(position in own for position in of_step):
-        names = of_step  # these never count from 0
-    return [own[name]["uuid"] if name in own else name for name in names]
+        return reachable
+    if len(names) == len(own):
+        names = list(own)
+    elif len(names) == len(listed):
+        names = listed  # these don't count from 0
+    uuids = [own.get(name, name) for name in names]
+    return [uuid for uuid in uuids if uuid in reachable or not reachable]
+
+
+def _exists(file: str | None) -> bool:
+    try:
+        return bool(file and posix.stat(file))
+    except OSError:
+        return False
 
 
 def _leave_once(verdict: Verdict, name: str, text: str = "") -> bool:

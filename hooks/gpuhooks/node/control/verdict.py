@@ -1,16 +1,26 @@
-"""What the Prolog leaves for the job's tasks, which entry/task_*.py read as plain JSON."""
+"""What the Prolog leaves for the job's tasks.
+
+It is JSON, which entry/task_*.py read. Its last key, `task`, says the same in lines that /bin/sh
+can read, for admin/task_launchers.py. Launchers outlast upgrades, so a kind of line never changes.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
+from collections.abc import Iterator
 
 from gpuhooks.slurm.job import Job
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.layout import Layout
+from gpuhooks.system.text import printable
 
 PENDING, READY, REFUSED = "pending", "ready", "refused"
+_MAX_LINE = 2**16
+_PLAIN = bytes(byte for byte in range(0x20, 0x7F) if byte not in b'"\\|')
 
 
 @dataclass
@@ -55,8 +65,57 @@ def _path(layout: Layout, job_id: str, claim_id: str) -> str:
 
 
 def write(layout: Layout, job: Job, claim_id: str, verdict: Verdict) -> None:
+    text = dumps(verdict, layout.node)
     for job_id in _job_ids(job):
-        files.write(_path(layout, job_id, claim_id), schema.dumps(verdict), files.Readers(job.uid))
+        files.write(_path(layout, job_id, claim_id), text, files.Readers(job.uid))
+
+
+def dumps(verdict: Verdict, node: str) -> str:
+    """All other keys stay on the first line, which is all that a quiet job's launcher reads."""
+    lines = "".join(f'"{line}",\n' for line in _task_lines(verdict, node))
+    return schema.dumps(verdict)[:-2] + f',"task":[\n{lines}"end"]}}\n'
+
+
+def _task_lines(verdict: Verdict, node: str) -> Iterator[str]:
+    """Each has a kind, one word, and any text."""
+    stopping = f"print gpuhooks: stopping the job on {node}"
+    if verdict.state == PENDING:  # a shell's only clock is /proc/uptime
+        until = verdict.wait_until - time.monotonic() + boot_time()
+        yield f"pending {until * 100:.0f} {verdict.deadline_s:.0f}"
+    if verdict.state == PENDING and verdict.required:
+        yield f"required - {_encoded(stopping)}"
+    else:
+        yield from ("refusal - " + _encoded(f"{stopping}: {why}") for why in verdict.refusals)
+    yield from (_notice("notice", notice) for notice in verdict.notices)
+    if verdict.locks_clocks:
+        yield "locks-clocks - -"
+    yield from (_notice("node-notice", f"{node}: {notice}") for notice in verdict.node_notices)
+    yield f"positions {len(verdict.positions)} -"
+    for position, device in enumerate(verdict.numbering):
+        kind = "own" if position in verdict.positions else "other"
+        uuid = device.uuid if device.uuid in verdict.allocated else "-"
+        yield f"{kind} {position}={uuid} {_encoded(device.file or '-')}"
+    yield f"allocated - {' '.join(verdict.allocated) or '-'}"
+    if verdict.hidden:
+        yield f"hidden - {' '.join(verdict.hidden)}"
+    for name, value in verdict.exports.items():
+        yield f"export {name} {_encoded(value)}"
+
+
+def _notice(kind: str, text: str) -> str:
+    import zlib
+
+    key = zlib.crc32(text.encode(errors="replace"))
+    return f"{kind} {key:08x} " + _encoded(f"print gpuhooks: {text}")
+
+
+def _encoded(text: str) -> str:
+    """For `printf %b`. The shell's `read` takes away one of the two backslashes, as JSON does."""
+    if len(text) > _MAX_LINE or not text.isprintable():
+        text = printable(text, _MAX_LINE)
+    if not (data := text.encode()).translate(None, _PLAIN):
+        return text
+    return "".join(chr(byte) if byte in _PLAIN else f"\\\\0{byte:03o}" for byte in data)
 
 
 def read(layout: Layout, job: Job, claim_id: str) -> Verdict | None:

@@ -25,6 +25,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
 
 _TASKS_SHM = "shm"  # in the drop folder: a task is waiting, and has this /dev/shm
+_NOT_KNOWN = "?"  # from a task in a container, whose shell can't tell
 _OTHER_PROLOGS_S = 3600.0  # the site's own scripts may run after ours
 _PAUSE_S = 0.05
 _OWN_SHM = "Slurm gives the job its own /dev/shm"
@@ -75,11 +76,13 @@ class _Follower:
             tasks_shm = self._tasks_shm()  # first: once a task runs, the namespace is there
             if not way_in and (way_in := namespace.way_in(self._hook.job)):
                 patience = Deadline(self._seconds)  # for Slurm's few mounts in it
-            if tasks_shm:
+            if tasks_shm not in ("", _NOT_KNOWN):
                 return None if tasks_shm == ours else way_in
-            # No task may come for hours, and one in a container without Python leaves no word.
+            # No task may come for hours.
             if way_in and namespace.shm_in(way_in, patience) not in (None, ours):
                 return way_in
+            if tasks_shm:
+                return None
             if time.monotonic() > self._renewed + self._seconds / 2:
                 self.keep_tasks_waiting()
             time.sleep(_PAUSE_S)
