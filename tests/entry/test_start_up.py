@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -67,7 +68,11 @@ def test_an_edit_of_the_config_is_read_by_the_next_prolog(node):
 
 
 def test_the_task_prolog_imports_only_its_own_few_modules(node, imports):
+    """It starts Python for a verdict of an earlier release, which has no lines for the shell."""
     node.prolog(7, "0", REQUEST)
+    assert imports(node.task_prolog, 7) is None
+    (verdict,) = Path(node.layout().verdicts).glob("7.*")
+    verdict.write_text(verdict.read_text().partition(',"task":[')[0] + "}\n")
     before, _ = imports(node.task_prolog, 7, SLURM_JOB_NAME="train")
     assert {name for name in before if not re.match("gpuhooks|gc$", name)} == {
         "__future__",
@@ -84,4 +89,3 @@ def test_no_python_starts_without_a_gpu_or_with_nothing_to_say(node, imports):
     node.prolog(7)
     assert imports(node.task_prolog, 7, SLURM_STEP_ID=0) is None
     assert imports(node.task_epilog, 7, SLURM_STEP_ID=0) is None
-    assert imports(node.task_prolog, 7, SLURM_GPU_FREQ="low")

@@ -153,7 +153,8 @@ def test_each_shell_gives_the_lines_that_python_gives(node):
         assert not [path for path in wanted[1] if "planted" in path.name]
     assert seen >= {
         "export CUDA_VISIBLE_DEVICES", f"export {PIPES}", "export GPUHOOKS_MPS", f"unset {PIPES}",
-        "export GPUHOOKS_TOLD", "print gpuhooks: stopping the jo", "print gpuhooks: --gpu-freq conf",
+        "export GPUHOOKS_TOLD", "print gpuhooks: stopping the jo",
+        "print gpuhooks: --gpu-freq conf",
     }  # fmt: skip
     assert "export PLANTED" not in seen
 

@@ -1,4 +1,4 @@
-"""enroot's mount files. Under pyxis a task fails unless its container has the task hooks."""
+"""enroot's mount files. Under pyxis a task fails unless its container has the TaskProlog."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpuhooks.system import decoding, files
 MARK = "# Written by `gpuhooks enable`, and removed by `gpuhooks disable`."
 # The first is also the name of the packages' file. Beside that, ours takes the second.
 _NAMES = ("50-gpuhooks.fstab", "51-gpuhooks-site.fstab")
-_HEAD = f"{MARK}\n# Under pyxis, Slurm runs TaskProlog and TaskEpilog inside the container.\n"
+_HEAD = f"{MARK}\n# Under pyxis, Slurm runs the TaskProlog inside the container.\n"
 # With nofail, a source that has gone, as after an uninstall, fails no container.
 _SCRIPT = "x-create=file,bind,ro,nosuid,nodev,nofail,silent"
 _STATE = "x-create=dir,bind,rw,nosuid,nodev,noexec,nofail,silent"
@@ -90,7 +90,7 @@ def written_by_enable(root: str) -> list[str]:
 def wanted_files(root: str, task_scripts: Iterable[str]) -> dict[str, str | None]:
     """The text that each of our files should have, or None if it should go. Nothing is written.
 
-    `task_scripts` is all that runs as TaskProlog or TaskEpilog: our launchers and what they chain.
+    `task_scripts` is all that runs as the TaskProlog: our launcher and what it chains.
     Each is mounted by itself, since its folder could hide one that the image needs.
     """
     ours = written_by_enable(root)

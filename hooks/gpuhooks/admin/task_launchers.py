@@ -27,7 +27,7 @@ _TASK_EPILOG = r"""
 
 _TASK_PROLOG = r"""
     set -- "$state"/verdicts/"$SLURM_JOB_ID".*
-    [ -r "$1" ] || return 0
+    [ -e "$1" ] || return 0 # not -r, for which BusyBox would overlook the file's ACL
     case $CUDA_MPS_PIPE_DIRECTORY in */run/gpuhooks/*) inherited=1 ;; *) inherited= ;; esac
 @WHICH_STEP@
 @READ@
@@ -36,7 +36,7 @@ _TASK_PROLOG = r"""
 @TELL@
     read_verdicts "$@" || return 0
     if [ -n "$pending$unprepared" ]; then
-        SLURM_STEP_ID=$step @COMMAND@ "$root" "$SLURMD_NODENAME" 2>/dev/null
+        { SLURM_STEP_ID=$step @COMMAND@ "$root" "$SLURMD_NODENAME" 2>/dev/null; } 2>&-
         case $? in 0) return 0 ;; @STOP@) return @STOP@ ;; esac
         # There is no Python here, as in a container.
         wait_for_verdicts || return 0

@@ -65,21 +65,27 @@ def running_slurmd(slurm_conf: str) -> str | None:
 
 
 def release(program: str, slurm_conf: str) -> str | None:
-    """As in 24.05. No daemon is asked."""
+    """As in 24.05."""
+    whole = version(program, slurm_conf)
+    return ".".join(whole.split(".")[:2]) if whole else None
+
+
+def version(program: str, slurm_conf: str) -> str | None:
+    """As in 24.05.3. No daemon is asked."""
     try:
-        return _release(program, os.stat(program).st_ctime_ns, slurm_conf)
+        return _version(program, os.stat(program).st_ctime_ns, slurm_conf)
     except (OSError, subprocess.TimeoutExpired):
         return None
 
 
 @functools.cache
-def _release(program: str, _changed: int, slurm_conf: str) -> str | None:
+def _version(program: str, _changed: int, slurm_conf: str) -> str | None:
     # A client reads slurm.conf even for this, and an old one may die of a key that is new to it.
     env = {"PATH": ":".join(SYSTEM_PATH), "SLURM_CONF": slurm_conf}
     done = subprocess.run(
         [program, "-V"], env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
     )
-    found = re.match(rb"slurm\S* (\d+\.\d+)", done.stdout)
+    found = re.match(rb"slurm\S* (\d+\.\d+(?:\.\d+)?)", done.stdout)
     return found[1].decode() if found else None
 
 

@@ -112,8 +112,8 @@ def test_clearing_ends_the_alarm_and_keeps_the_count(node):
 def test_a_task_hook_leaves_its_traceback_for_the_epilog_and_raises_no_alarm(node):
     """A user could forge it, so it must not fail `status`."""
     node.prolog(7)
-    node.add_to_module("entry/task_prolog.py", f"respond = {BUG}")
-    node.task_prolog(7)
+    node.add_to_module("entry/task_epilog.py", f"Deadline = {BUG}")
+    node.task_epilog(7)
     node.epilog(7)
     (event,) = (event for event in node.events() if event["event"] == "task_hook_crashed")
     assert "KeyError: 'planted'" in event["said"]
