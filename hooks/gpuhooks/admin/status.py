@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gpuhooks.admin.ceilings import Ceilings, ceilings_of
 from gpuhooks.node.capture import service
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claims, split_id
@@ -33,6 +34,7 @@ class GpuStatus:
     dirty: bool
     stuck: dict[str, str]
     problem: str | None  # why its journal is refused
+    sources: dict[str, str] = field(default_factory=dict)  # of each setting in force
 
 
 @dataclass
@@ -55,11 +57,13 @@ class Status:
     unarchived_records: int
     ledger_waiting: bool
     crashes: list[crashes.Crash]
+    ceiling: Ceilings
 
     @property
     def needs_repair(self) -> bool:
         sampler_is_missing = self.sampler.needed and not self.sampler.running
-        return sampler_is_missing or any(gpu.dirty for gpu in self.gpus)
+        is_dirty = any(gpu.dirty for gpu in self.gpus)
+        return sampler_is_missing or is_dirty or not self.ceiling.is_well
 
     @property
     def is_well(self) -> bool:
@@ -80,6 +84,7 @@ def status_of(layout: Layout, config: Config) -> Status:
         unarchived_records=len(queued(layout, ARCHIVE)),
         ledger_waiting=ledger.waiting(layout, config.paths.archive, config.paths.ledger),
         crashes=crashes.load(layout).recent(),
+        ceiling=ceilings_of(claims, config),
     )
 
 
@@ -115,4 +120,5 @@ def _gpu(claims: Claims, uuid: str) -> GpuStatus:
         dirty=stuck is not None,
         stuck=stuck or {},
         problem=None,
+        sources=journal.timeline_entry(at_s=0).sources,
     )

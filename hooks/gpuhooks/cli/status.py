@@ -6,10 +6,12 @@ import argparse
 import os
 import time
 
+from gpuhooks.admin import ceilings
 from gpuhooks.admin.status import GpuStatus, Status, status_of
 from gpuhooks.cli import common
 from gpuhooks.node.logs import crashes
 from gpuhooks.policy import loader
+from gpuhooks.records.summary import CEILING, HAND
 from gpuhooks.system import files
 from gpuhooks.system.text import paint, printable, table
 
@@ -17,6 +19,7 @@ HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never 
 EXAMPLE = """\
 gpuhooks status
 gpuhooks status --json"""
+_HELD = {CEILING: "held by the ceiling", HAND: "set by hand"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +54,7 @@ def _print(status: Status, log_folder: str) -> None:
     stopped = paint("NOT RUNNING", "red") if sampler.needed else "not needed"
     print(f"Node {status.node}, mode {status.mode}")
     print(f"Sampler: {f'running, PID {sampler.pid}' if sampler.running else stopped}")
+    common.print_lines(map(printable, ceilings.describe(status.ceiling)))
     rows = [(c.job_id, c.user, c.state, " ".join(c.gpus)) for c in status.claims]
     common.print_lines(table([("Job", "User", "Claim", "GPUs"), *rows]) if rows else ["No claims"])
     common.print_lines(paint(printable(c.problem), "red") for c in status.claims if c.problem)
@@ -78,6 +82,8 @@ def _print(status: Status, log_folder: str) -> None:
 
 def _gpu_line(gpu: GpuStatus) -> str:
     whose = f"for job {gpu.job_id}" if gpu.job_id else "as the baseline"
+    if held := _HELD.get(gpu.sources.get("power", "")):
+        whose = f"{whose}, but its power is {held}" if gpu.job_id or len(gpu.sources) > 1 else held
     line = f"{gpu.in_force} {whose}" if gpu.in_force else gpu.problem or "nothing in force"
     if gpu.dirty:
         why = "; ".join(f"{name}: {why}" for name, why in gpu.stuck.items())

@@ -56,6 +56,20 @@ def recover(root: str, node: str) -> int:
     return 0
 
 
+def follow(root: str, node: str) -> int:
+    from gpuhooks.node.lifecycle.following import run
+
+    result = run(Layout(root, node))
+    return int(result.failed or not result.done)
+
+
+def expiry(root: str, node: str) -> int:
+    from gpuhooks.node.lifecycle.expiry import run
+
+    run(Layout(root, node))
+    return 0
+
+
 def hold(*terms: str) -> int:
     from gpuhooks.node.hold.process import main
 

@@ -12,7 +12,8 @@ _ROLES = {
     "task_prolog": "task_prolog",
     "task_epilog": "task_epilog",
     **dict.fromkeys(
-        ("sampler", "bridge", "filing", "cancel", "idle", "recover", "hold"), "helpers"
+        ("sampler", "bridge", "filing", "cancel", "idle", "recover", "follow", "expiry", "hold"),
+        "helpers",
     ),
 }
 

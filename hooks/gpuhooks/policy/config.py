@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuhooks.hardware.device import Simulation, Timing
+from gpuhooks.hardware.device import Gpu, Simulation, Timing
 from gpuhooks.policy import values
 from gpuhooks.policy.filters import ALL, Filter
 from gpuhooks.policy.health import Health
@@ -101,6 +101,7 @@ class Config:
     profiles: dict[str, Wishes] = field(default_factory=dict)
     baseline: tuple[Baseline, ...] = ()
     rules: tuple[Rule, ...] = ()
+    ceiling: tuple[Baseline, ...] = ()  # each sets only the power
     health: Health = field(default_factory=Health)
 
     @property
@@ -127,6 +128,16 @@ class Config:
     def may_enforce(self) -> bool:
         return "enforce" in (self.mode, *map(self.mode_under, self.rules))
 
+    def may_enforce_on(self, node: str) -> bool:
+        """For some job, on some GPU."""
+        for rule in self.rules:
+            if rule.match.fits_node(node):
+                if self.mode_under(rule) == "enforce":
+                    return True
+                if not rule.match.job and rule.match.devices is None:
+                    return False
+        return self.mode == "enforce"
+
     def may_enforce_for(self, job: Job) -> bool:
         """Whatever its GPUs, its user's groups and an unknown QOS turn out to be."""
         unknown = {"group"} if job.qos is not None else {"group", "qos"}
@@ -137,6 +148,16 @@ class Config:
             if not missed and rule.match.devices is None:
                 return False
         return self.mode == "enforce"
+
+    def ceiling_of(self, gpu: Gpu, node: str) -> values.Power | None:
+        entries = (e for e in self.ceiling if e.match.fits_node(node) and e.match.fits_gpu(gpu))
+        power = next((entry.settings["power"].value for entry in entries), None)
+        return power if isinstance(power, values.Power) else None
+
+    @property
+    def is_given(self) -> bool:
+        """Whether this is the admin's word. A file that is missing may be on its way back."""
+        return self.path is not None or self.all_off
 
     @property
     def all_off(self) -> bool:

@@ -21,6 +21,7 @@ from gpuhooks.policy.request import SETTINGS
 from gpuhooks.policy.rules import (
     Match,
     parse_baseline,
+    parse_ceiling,
     parse_match,
     parse_mode,
     parse_rule,
@@ -51,7 +52,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
 
     sections = (
         "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
-        "usage", "health",
+        "usage", "health", "ceiling",
     )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
@@ -73,6 +74,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
         idle=_parse_idle(section["idle"], filters),
         usage=Usage(**_section(section["usage"], _USAGE)),
         health=parse_health(section["health"]),
+        ceiling=parse_ceiling(section["ceiling"], filters),
         filters=filters,
         profiles=profiles,
         baseline=tuple(

@@ -92,6 +92,20 @@ def parse_baseline(
     return Baseline(_parse_match(fields, filters), parse_settings(fields, "baseline", profiles))
 
 
+def parse_ceiling(node: Node, filters: Mapping[str, Filter]) -> tuple[Baseline, ...]:
+    """One value for all GPUs, or entries like a baseline's."""
+
+    def entry(item: Node) -> Baseline:
+        fields = {"power": item}
+        if isinstance(item.value, dict):
+            fields = item.fields("devices", "node", "power", required=["power"])
+        power = fields["power"]
+        wish: Wish[Value] = Wish(power.text(), power.parse(values.parse_ceiling), "ceiling")
+        return Baseline(_parse_match(fields, filters), {"power": wish})
+
+    return tuple(map(entry, node.one_or_more())) if node.value not in (None, []) else ()
+
+
 def parse_rule(
     node: Node, number: int, filters: Mapping[str, Filter], profiles: Mapping[str, Wishes]
 ) -> Rule:

@@ -60,6 +60,13 @@ def parse_power(text: str) -> Power:
     return Power(_scaled(match[1], 3 if match[2] == "kw" else 0), percent=match[2] == "%")
 
 
+def parse_ceiling(text: str) -> Power:
+    power = parse_power(text)
+    if power.percent and power.amount > 100:
+        raise _not(text, "a ceiling", "at most 100%, or an amount in watts")
+    return power
+
+
 def parse_sample(text: str) -> float:
     match = _match(rf"{_NUMBER}(?: ?(ms|s|m|min))?", text)
     if not match or not MIN_SAMPLE_S <= _seconds(match) <= MAX_SAMPLE_S:

@@ -9,8 +9,8 @@ from gpuhooks.system.data import dataclass, field
 FORMAT = 1
 RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
 # Whose word a setting is. Of those that have a value for it, the first in PRECEDENCE decides.
-DEFAULT, BASELINE, JOB = "default", "baseline", "job"
-PRECEDENCE = (JOB, BASELINE)
+DEFAULT, BASELINE, JOB, HAND, CEILING = "default", "baseline", "job", "hand", "ceiling"
+PRECEDENCE = (CEILING, HAND, JOB, BASELINE)
 
 
 @dataclass
@@ -44,7 +44,8 @@ class InForce:
     mem_clock_min_mhz: int | None = None
     power_w: float | None = None
     compute_mode: str | None = None
-    sources: dict[str, str] = field(default_factory=dict)  # by setting: job | baseline
+    sources: dict[str, str] = field(default_factory=dict)  # by setting
+    ceiling_w: float | None = None  # also where a lower limit was in force
 
 
 @dataclass

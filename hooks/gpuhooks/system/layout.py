@@ -34,12 +34,15 @@ class Layout:
         self.gpus = f"{self.private}/gpus"
         self.events = f"{self.private}/events"
         self.crashes = f"{self.private}/crashes.json"
+        self.orders = f"{self.private}/orders.json"
+        self.hooks_config = f"{self.private}/config-path"
         self.sampler_pid = f"{self.private}/sampler.pid"  # a running sampler holds its lock
         self.sampler_fifo = f"{self.private}/sampler.fifo"
 
         # Kept over a reboot.
         self.lib = f"{top}/var/lib/gpuhooks/{node}"
         self.last_good_config = f"{self.lib}/last-good-config.json"
+        self.caps = f"{self.lib}/caps.json"
         self.last_admin_gid = f"{self.lib}/admin-gid"
         self.open_records = f"{self.lib}/open"
         self.ledger = f"{self.lib}/ledger"

@@ -146,8 +146,6 @@ def test_mode_off_needs_no_restart_and_still_undoes(node):
     assert node.changed() == {0: SET}
     node.epilog(8, "1")
     node.epilog(7)
-    assert node.changed() == {0: {"power": 500}}
-    node.cli("recover")
     node.assert_at_rest()
 
 

@@ -17,7 +17,11 @@ def describe(config: Config, outcome: DryRun) -> Iterator[str]:
     alike: dict[tuple[str, ...], list[str]] = {}
     for gpu, gpu_plan in zip(gpus, plan.gpus):
         model = gpu.name + (" (simulated)" if gpu.simulated else "")
-        alike.setdefault((model, *_describe_gpu(config, gpu_plan)), []).append(str(gpu.nvml_index))
+        lines = [*_describe_gpu(config, gpu_plan)]
+        if ceiling := config.ceiling_of(gpu, job.node):
+            unit = "%" if ceiling.percent else " W"
+            lines.append(f"ceiling   {ceiling.amount:g}{unit}, which outranks any higher limit")
+        alike.setdefault((model, *lines), []).append(str(gpu.nvml_index))
     for (model, *lines), indices in alike.items():
         yield from ("", f"GPU {', '.join(indices)}: {model}")
         yield from (f"  {line}" for line in lines)

@@ -15,7 +15,7 @@ from gpuhooks.analysis.report.model import (
 )
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.energy import weight
-from gpuhooks.records.summary import GpuRecord, Setting, Summary
+from gpuhooks.records.summary import HAND, GpuRecord, Setting, Summary
 from gpuhooks.records.totals import POWER_CAP, GpuTotals, ProcessTotals, Stat
 
 _UNKNOWN_PART = 0.1
@@ -90,10 +90,12 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
 
 def _held_w(gpu: GpuRecord, seen: GpuTotals) -> float | None:
     applied = [setting.applied for setting in gpu.settings.values() if setting.applied]
+    by_hand = known(entry.power_w for entry in gpu.timeline if entry.sources.get("power") == HAND)
     ours = known([*(entry.power_w for entry in gpu.timeline), *(a.watts for a in applied)])
+    ours = [watts for watts in ours if watts not in by_hand]
     expected_w = min(ours, default=gpu.power_default_w or 0)
     in_force = [limit.power_w for limit in seen.limits] + known(a.enforced_watts for a in applied)
-    return min((watts for watts in in_force if watts < expected_w - 0.5), default=None)
+    return min((watts for watts in in_force + by_hand if watts < expected_w - 0.5), default=None)
 
 
 def _setting(setting: Setting) -> SettingReport:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.report.evidence import some_of
@@ -16,9 +17,11 @@ from gpuhooks.analysis.report.formatting import (
 from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import fold
 from gpuhooks.records.counter import MODULE
+from gpuhooks.records.summary import CEILING
 from gpuhooks.system.text import duration, printable
 
 _SIMULATED = "  [SIMULATED GPUs]"
+_MAX_CEILINGS = 6
 _SPLITS = {
     "use": "measured use",
     "grant": "the share granted",
@@ -115,6 +118,28 @@ def _held_lines(gpus: Sequence[GpuReport]) -> list[str]:
     ]
 
 
+def _ceiling_lines(report: JobReport) -> list[str]:
+    """By the clock, so that a reader can set them beside the site's announcement."""
+    places: dict[str, list[str]] = {}
+    windows = {window.node: window for window in report.node_windows}
+    for gpu in report.gpus:
+        stretches = itertools.groupby(gpu.timeline, lambda e: e.source == CEILING and e.power_w)
+        starts = [(watts, next(entries).at_s) for watts, entries in stretches]
+        began_at = windows[gpu.node].started_at if gpu.node in windows else report.started_at
+        for (watts, from_s), (_, to_s) in zip(starts, [*starts[1:], (None, None)]):
+            if watts:
+                since = local_time(began_at + from_s) if from_s else "the job's start"
+                end = "now" if report.running else "the job's end"
+                until = end if to_s is None else local_time(began_at + to_s)
+                places.setdefault(f"{watts:g} W from {since} until {until}", []).append(gpu.place)
+    lines = [
+        f"The site's ceiling held {some_of(names)} to {text}" for text, names in places.items()
+    ]
+    if more := len(lines[_MAX_CEILINGS:]):
+        lines[_MAX_CEILINGS:] = [f"The ceiling has {more} more entries in the JSON's timelines"]
+    return lines
+
+
 def remarks(report: JobReport) -> list[str]:
     """What is worth a line, and is no finding."""
     moves: dict[str, list[str]] = {}
@@ -128,7 +153,8 @@ def remarks(report: JobReport) -> list[str]:
             note(window.node, "joined", start_s)
         if window.left_early:
             note(window.node, "left", start_s + (window.duration_s or 0))
-    lines = [share_line(report.gpus), *_held_lines(report.gpus), power_cap_line(report.gpus)]
+    lines = [share_line(report.gpus), *_ceiling_lines(report), *_held_lines(report.gpus)]
+    lines.append(power_cap_line(report.gpus))
     if report.energy_j is not None and (lacking := _lacking(report.gpus)):
         lines.insert(0, f"The energy lacks {some_of(lacking, '; ')}")
     lines += [f"{fold(names)} {move}" for move, names in moves.items()]
@@ -141,7 +167,7 @@ def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
         return None
     which = f"{len(capped)} of {len(gpus)} GPUs ran" if len(gpus) > 1 else "The GPU ran"
     mean_pct = sum(capped) / len(capped)
-    held = known(gpu.power_held_w for gpu in gpus)
+    held = known(watts for gpu in gpus for watts in (gpu.power_held_w, gpu.ceiling_w))
     why = f"held down to {min(held):g} W" if held else "as is usual under full load"
     return f"{which} at the power cap for {mean_pct:.0f} % of the time, {why}"
 

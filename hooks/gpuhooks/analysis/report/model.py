@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.records.summary import CEILING
 
 FORMAT = 1
 
@@ -42,7 +43,7 @@ class TimelineEntry:
     """What gpuhooks had set on a GPU, until the next entry. None means that it had not set that."""
 
     at_s: float  # Seconds since the node's Prolog.
-    source: str  # job | baseline | default: the highest of `sources`
+    source: str  # ceiling | hand | job | baseline | default: the highest of `sources`
     clock_mhz: int | None
     clock_min_mhz: int | None
     mem_clock_mhz: int | None
@@ -50,6 +51,7 @@ class TimelineEntry:
     power_w: float | None
     compute_mode: str | None
     sources: dict[str, str]  # By setting.
+    ceiling_w: float | None  # Also where a lower limit was in force.
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,13 @@ class GpuReport:
 
     def to_dict(self) -> JsonObject:
         unknown = {"uuid": None, "nvml_index": None} if self.unidentified else {}
-        return {**fields_of(self), **unknown}
+        return {**fields_of(self), "ceiling_w": self.ceiling_w, **unknown}
+
+    @property
+    def ceiling_w(self) -> float | None:
+        """The lowest limit to which a ceiling held it, at any time."""
+        held = (entry.power_w for entry in self.timeline if entry.source == CEILING)
+        return min(filter(None, held), default=None)
 
     @property
     def place(self) -> str:

@@ -59,6 +59,8 @@ def setting_rows(report: JobReport) -> list[Sequence[object]]:
             applied = _applied(setting)
             if name == "power" and setting.applied and gpu.power_held_w:
                 applied += f", held to {gpu.power_held_w:g} W"
+            elif name == "power" and setting.applied and gpu.ceiling_w:
+                applied += f", ceiling {gpu.ceiling_w:g} W"
             groups.setdefault((name, asked, applied, setting.restore), []).append(gpu)
     rows: list[Sequence[object]] = [("Setting", "Asked", "Applied", "Observed", "Restored", "GPUs")]
     rows += [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gpuhooks.hardware.readings import Reading, Reason
 from gpuhooks.records.summary import JOB, InForce
 
@@ -28,7 +30,8 @@ class _Dip:
 
 
 class Drift:
-    def __init__(self) -> None:
+    def __init__(self, is_ceiling: Callable[[float], bool]) -> None:
+        self._is_ceiling = is_ceiling
         self._dips: dict[str, _Dip] = {}
 
     def add(self, counts: dict[str, int], in_force: InForce, reading: Reading, at_s: float) -> None:
@@ -47,7 +50,7 @@ class Drift:
         }  # fmt: skip
         limit_w, wanted_w = reading.power_limit_w, in_force.power_w
         if limit_w is not None and wanted_w is not None:
-            found["power"] = abs(limit_w - wanted_w) > 0.5
+            found["power"] = abs(limit_w - wanted_w) > 0.5 and not self._is_ceiling(limit_w)
         for name, samples in found.items():
             if samples and in_force.sources.get(name) == JOB:
                 counts[name] = counts.get(name, 0) + samples

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import resume, tally
+from gpuhooks.node.capture.drift import Drift
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
@@ -18,7 +20,7 @@ from gpuhooks.node.capture.stopped import are_stopped
 from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.records import rows, store
-from gpuhooks.records.summary import FORMAT, Summary
+from gpuhooks.records.summary import FORMAT, GpuRecord, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, boot_time
@@ -26,6 +28,7 @@ from gpuhooks.system.errors import Failure
 
 _SELDOM_S = 30.0  # between saves, once that is a small part of the job
 _LOOK_EVERY_S = 0.9
+_LIMIT_AGE_S = 6.0  # the limit in force is read more often than this
 _NEW_S = 90.0  # After a job's Prolog, the driver's first answer can take this long.
 
 Complain = Callable[[Claim, str, Exception], None]  # logs what could not be done for a job
@@ -75,7 +78,8 @@ class JobCapture:
         for gpu in self.summary.gpus:
             if gpu.captured and gpu.uuid not in self.job_gpus and self.claim.gpu(gpu.uuid):
                 seen = self.totals.gpus.setdefault(gpu.uuid, GpuTotals())
-                self.job_gpus[gpu.uuid] = JobGpu(self.claim, self.summary, gpu, seen)
+                drift = Drift(functools.partial(self._is_ceiling, gpu))
+                self.job_gpus[gpu.uuid] = JobGpu(self.claim, self.summary, gpu, seen, drift)
                 self.due = 0
 
     @property
@@ -193,6 +197,33 @@ class JobCapture:
 
     def _read_slurm_facts(self) -> None:
         store.add_slurm_facts(self.claim.record, self.summary)
+
+    def _is_ceiling(self, gpu: GpuRecord, watts: float) -> bool:
+        """The GPU has a new ceiling a moment before the timeline does, and readings can be late."""
+        ceilings = [entry.ceiling_w for entry in gpu.timeline[-3:]]
+        if orders := self._claims.orders():
+            ceilings.append(orders.ceiling_w(gpu.uuid))
+        return any(abs(watts - ceiling_w) <= 0.5 for ceiling_w in ceilings if ceiling_w)
+
+    def notice_reloads(self) -> bool:
+        """Return whether an energy counter has begun anew since the last call."""
+        reloaded = [j for j in self.job_gpus.values() if j.seen.counter_resets > j.resets_noticed]
+        for job_gpu in reloaded:
+            job_gpu.resets_noticed = job_gpu.seen.counter_resets
+            self._claims.journals.mark_reloaded(job_gpu.gpu.uuid)
+        return bool(reloaded)
+
+    def has_passed_ceiling(self) -> bool:
+        """Whether someone has raised a GPU above its ceiling since the last call."""
+        found = False
+        for job_gpu in self.job_gpus.values():
+            timeline, limits = job_gpu.gpu.timeline, job_gpu.seen.limits
+            if timeline and limits and (ceiling_w := timeline[-1].ceiling_w):
+                is_known = self.totals.elapsed_s > timeline[-1].at_s + _LIMIT_AGE_S
+                case = (timeline[-1].at_s, limits[-1].at_s)
+                if is_known and limits[-1].power_w > ceiling_w + 0.5 and case != job_gpu.passed:
+                    job_gpu.passed, found = case, True
+        return found
 
     def new_idle_stage(self) -> int | None:
         """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""

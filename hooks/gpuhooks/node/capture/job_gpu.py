@@ -10,7 +10,9 @@ from gpuhooks.records.totals import GpuTotals
 
 
 class JobGpu:
-    def __init__(self, claim: Claim, summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> None:
+    def __init__(
+        self, claim: Claim, summary: Summary, gpu: GpuRecord, seen: GpuTotals, drift: Drift
+    ) -> None:
         self.claim, self.summary, self.gpu, self.seen = claim, summary, gpu, seen
         claimed = claim.gpu(gpu.uuid)
         # A passive job watches the whole GPU, and shares nothing.
@@ -22,7 +24,11 @@ class JobGpu:
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
         self.inherited: set[int] = set()  # those of them that were so at its first sample
         self.instances: list[int] = []  # the GPU instances of its MIG devices
-        self.drift = Drift()
+        self.drift = drift
+        self.resets_noticed = 0  # of its energy counter
+        self.passed: tuple[float, float] | None = (
+            None  # the times of a ceiling and a limit above it
+        )
         self.needs_save = False  # A new fault or memory peak: the TaskEpilog must see it.
         self.memory_saved_mib = 0.0  # A peak up to here needs no save.
 

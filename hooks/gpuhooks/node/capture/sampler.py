@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.node.capture import mps_servers, service
+from gpuhooks.node.capture.config_watch import ConfigWatch
 from gpuhooks.node.capture.health_watch import HealthWatch
 from gpuhooks.node.capture.job import JobCapture
 from gpuhooks.node.capture.job_gpu import JobGpu
@@ -54,6 +55,7 @@ class Sampler:
         self._runners: dict[int, str] = {}
         self._owners, self._spool = Owners(), Spool()
         self._health = HealthWatch(layout, start_helper, self._log)
+        self._config_watch = ConfigWatch()
         self._letting_go: Call[None] | None = None
         self._let_go_at = math.inf
         self._threads: ReaderThreads | None = None
@@ -62,7 +64,7 @@ class Sampler:
         self._complaints: set[tuple[str, str]] = set()  # claim and step, each logged once
         self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
-        self._resets, self._mps_check, self._zombie_check = 0, Every(3), Every(10)
+        self._mps_check, self._zombie_check = Every(3), Every(10)
         self._chores_at = self._archive_at = self._archive_often_until = 0.0
 
     def run(self) -> None:
@@ -263,10 +265,11 @@ class Sampler:
 
     def _do_chores(self, now: float) -> None:
         self._chores_at = math.floor(now) + _CHORES_EVERY_S  # on the grid: one waking serves both
-        resets = sum(
-            [gpu.counter_resets for j in self._jobs.values() for gpu in j.totals.gpus.values()]
-        )
-        repair, self._resets = resets > self._resets, resets  # a reload has lost the settings
+        jobs = self._jobs.values()
+        repair = bool([job for job in jobs if job.notice_reloads()])  # which lose the settings
+        is_edited = self._config_watch.has_news((job.claim for job in jobs), now)
+        if [job for job in jobs if job.has_passed_ceiling()] or is_edited:
+            self._start_helper("follow")
         closely = self._zombie_check.due(now)
         for name, job in self._jobs.items():
             job.sweep_drop_folder()

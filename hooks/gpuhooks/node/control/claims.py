@@ -11,6 +11,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control import format_1, verdict
@@ -24,6 +25,9 @@ from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.layout import Layout
+
+if TYPE_CHECKING:
+    from gpuhooks.node.control.orders import Orders
 
 FORMAT = 2
 _LOCK_PATIENCE_S = 30
@@ -71,6 +75,11 @@ class Claim:
     @property
     def sampled(self) -> bool:
         return self.started and bool(self.recorded_gpus)
+
+    @property
+    def follows_config(self) -> bool:
+        """False for a `gpuhooks run` that has a config of its own."""
+        return not self.job.runner_pid or self.site.config_path is not None
 
     def gpu(self, uuid: str) -> ClaimedGpu | None:
         return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
@@ -163,6 +172,22 @@ class Claims:
     def on(self, uuid: str) -> list[tuple[Claim, ClaimedGpu]]:
         pairs = ((claim, claim.gpu(uuid)) for claim in self.live())
         return [(claim, gpu) for claim, gpu in pairs if gpu and not gpu.passive]
+
+    def held_by_torn_claims(self) -> set[str]:
+        """Unknown means alive: such a job keeps its settings until its Epilog."""
+        torn = {name for name in self.live_ids() if self.load(name) is None}
+        return {uuid for uuid, journal in self.journals.readable() if journal.holder in torn}
+
+    def orders(self) -> Orders | None:
+        """None on most nodes, whose hooks are spared that module."""
+        try:
+            if not os.stat(self.layout.orders).st_size:
+                return None
+        except FileNotFoundError:
+            return None
+        from gpuhooks.node.control import orders
+
+        return orders.load(self.layout)
 
     def save(self, claim: Claim) -> None:
         if claim.format < FORMAT and (draft := self.drafts.load(claim.id)):

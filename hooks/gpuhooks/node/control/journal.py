@@ -24,6 +24,15 @@ class Journal:
     in_force: Settings = field(default_factory=Settings)
     before: dict[str, list[float]] = field(default_factory=dict)  # by control
     sources: dict[str, str] = field(default_factory=dict)  # of each setting in force
+    ceiling_w: float | None = None
+    over_ceiling: str | None = None  # why the GPU could not be held to it
+    # The power limit as we left it, so that any other is someone else's. While it is being
+    # changed, this has both the old and the new one.
+    left_w: list[float] = field(default_factory=list)
+    changed_by_hand: bool = False  # and not back to the default
+    # What that change has overruled: the jobs that were running, and the baseline as it was.
+    overruled: list[str] = field(default_factory=list)
+    overruled_baseline_w: float | None = None
 
     def timeline_entry(self, at_s: float) -> InForce:
         settings = self.in_force
@@ -34,7 +43,7 @@ class Journal:
             for name, value in settings.given().items()
         }
         highest = next((source for source in PRECEDENCE if source in sources.values()), DEFAULT)
-        entry = InForce(at_s, highest, sources=sources)
+        entry = InForce(at_s, highest, sources=sources, ceiling_w=self.ceiling_w)
         entry.power_w, entry.compute_mode = settings.power, settings.compute_mode
         if clock := settings.clock:
             entry.clock_min_mhz, entry.clock_mhz = clock.min_mhz, clock.max_mhz
@@ -67,6 +76,9 @@ class Journals:
         except schema.Unreadable:
             return None
 
+    def readable(self) -> list[tuple[str, Journal]]:
+        return [(uuid, journal) for uuid in self.journalled() if (journal := self.load(uuid))]
+
     def problem(self, uuid: str) -> str | None:
         try:
             self._read(uuid)
@@ -82,7 +94,7 @@ class Journals:
 
     def save(self, uuid: str, journal: Journal) -> None:
         files.remove_unfinished(self._folder, uuid)
-        if journal.before or journal.holder or journal.baseline:
+        if journal.before or journal.holder or journal.baseline or journal.ceiling_w:
             files.write(self._path(uuid, "json"), schema.dumps(journal))
         else:
             files.remove(self._path(uuid, "json"))
@@ -99,6 +111,19 @@ class Journals:
         with contextlib.suppress(OSError):  # the mark then stays, for the next reconcile
             self.save(uuid, journal)
             files.remove(self._path(uuid, "lost"))
+
+    def mark_reloaded(self, uuid: str) -> None:
+        """The driver has been loaded anew, so nobody has set this GPU's default limit by hand."""
+        with contextlib.suppress(OSError):  # the energy counter may tell as well
+            os.stat(self._path(uuid, "json"))  # with no journal, no reconcile would take the mark
+            os.close(os.open(self._path(uuid, "reloaded"), os.O_CREAT, 0o600))
+
+    def take_reloaded(self, uuid: str) -> bool:
+        try:
+            os.unlink(self._path(uuid, "reloaded"))
+        except OSError:
+            return False
+        return True
 
     def dirty(self) -> list[str]:
         return self._having("dirty")

@@ -10,10 +10,11 @@ from gpuhooks.hardware.device import Settings
 from gpuhooks.hardware.errors import DriverError, NotInDriver, NotSupported, Rejected
 from gpuhooks.node.control import timeline, wake
 from gpuhooks.node.control.claims import Claims
-from gpuhooks.node.control.journal import Journal, Journals
+from gpuhooks.node.control.journal import Journal
+from gpuhooks.node.control.power_limit import PowerLimit
 from gpuhooks.node.control.target import Target, target_for
 from gpuhooks.node.logs import Log
-from gpuhooks.records.summary import JOB
+from gpuhooks.records.summary import BASELINE, CEILING, JOB
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import Deadline
@@ -31,6 +32,8 @@ class Outcome:
     stuck: dict[str, str] = field(default_factory=dict)  # what could not be put back, and why
     journal: Journal | None = None
     enforced_w: float | None = None  # the power limit in force, if the holder set one
+    over_ceiling: str | None = None  # why the GPU could not be held to its ceiling
+    overruled_w: float | None = None  # what someone has just put in place of the holder's limit
 
 
 def why_not_restored(outcome: Outcome | None) -> str | None:
@@ -58,12 +61,12 @@ def reconcile(
     with files.locked(claims.journals.lock(uuid), patience):
         while True:
             with claims.lock():
-                target = target_for(claims.on(uuid), baseline)
+                target = target_for(uuid, claims.on(uuid), baseline, claims.orders())
                 claims.journals.mark_dirty(uuid)
             outcome = _carry_out(claims, backend, uuid, log, target, spare)
             # A driver call may take any time, so the claims may be different by now.
             with claims.lock():
-                if target_for(claims.on(uuid), baseline) != target:
+                if target_for(uuid, claims.on(uuid), baseline, claims.orders()) != target:
                     continue
                 unsaved = _tell_jobs(claims, uuid, outcome)
                 if outcome.stuck:
@@ -74,6 +77,8 @@ def reconcile(
                 log.warning("timeline_unsaved", error=str(unsaved))
             if outcome.stuck:
                 log.error("gpu_not_restored", stuck=outcome.stuck)
+            if outcome.over_ceiling:
+                log.error("gpu_over_ceiling", watts=target.ceiling_w, error=outcome.over_ceiling)
             return outcome
 
 
@@ -87,6 +92,11 @@ def _tell_jobs(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
             for setting, why in outcome.failed.items():
                 message = f"{setting} did not hold, and could not be set again on {uuid}: {why}"
                 claims.note(holder.id, "drift", message)
+        if outcome.holder and outcome.overruled_w:
+            message = (
+                f"power did not hold on {uuid}: it was set to {outcome.overruled_w:g} W by hand"
+            )
+            claims.note(outcome.holder, "drift", message)
     except OSError as error:
         return error
     return None
@@ -111,7 +121,7 @@ def _carry_out(
         failed: dict[str, Exception] = dict.fromkeys(target.job.given(), error)
         return Outcome(target.holder, failed=failed, stuck={EVERYTHING: str(error)})
     journal.simulation = backend.simulation
-    return _Pass(journals, uuid, device, journal, log).run(target)
+    return _Pass(claims, uuid, device, journal, log).run(target)
 
 
 def _assume_everything_changed(controls: Mapping[str, Control], journal: Journal) -> Journal:
@@ -128,24 +138,28 @@ class _Pass:
     """Applies what is wanted, then undoes every journalled control that nothing wanted uses."""
 
     def __init__(
-        self, journals: Journals, uuid: str, device: Device, journal: Journal, log: Log
+        self, claims: Claims, uuid: str, device: Device, journal: Journal, log: Log
     ) -> None:
-        self._journals, self._uuid, self._journal = journals, uuid, journal
+        self._journals, self._uuid, self._journal = claims.journals, uuid, journal
         self._device, self._controls, self._log = device, device.controls(), log
         self._in_use: dict[str, ControlValue] = {}
+        self._power = PowerLimit(claims, uuid, device, journal, log)
 
     def run(self, target: Target) -> Outcome:
         journal, outcome = self._journal, Outcome(target.holder, journal=self._journal)
+        earlier = replace(journal)
         if target.baseline is not None:
             journal.baseline = target.baseline
         journal.holder = target.holder or journal.holder
         journal.in_force, journal.sources = Settings(), {}
         for setting in _ORDER:
-            for source, value in target.choices(setting, journal.baseline):
-                if self._apply(setting, source, value, outcome):
-                    break
+            self._set(setting, target, earlier, outcome)
         if not journal.in_force:
             self._in_use.clear()
+        if outcome.over_ceiling and self._power.would_rise_above(target.ceiling_w):
+            self._keep("power")
+            if self._power.is_below(target.ceiling_w):  # an ended job's limit is still there
+                outcome.stuck["power"] = outcome.over_ceiling
         for name, control in self._controls.items():
             if name in journal.before and name not in self._in_use:
                 try:
@@ -154,6 +168,7 @@ class _Pass:
                     outcome.stuck.update(dict.fromkeys(control.serves, str(error)))
         if not outcome.stuck:
             journal.holder = target.holder
+        journal.ceiling_w, journal.over_ceiling = target.ceiling_w, outcome.over_ceiling
         with contextlib.suppress(OSError):  # an entry that outlives its change is harmless
             self._journals.save(self._uuid, journal)
         if "power" in outcome.applied:
@@ -161,23 +176,61 @@ class _Pass:
                 outcome.enforced_w = self._device.enforced_limit_w()
         return outcome
 
-    def _apply(self, setting: str, source: str, value: SettingValue, outcome: Outcome) -> bool:
+    def _set(self, setting: str, target: Target, earlier: Journal, outcome: Outcome) -> None:
+        choices = target.choices(setting, self._journal.baseline)
+        is_jobs = setting in target.job.given()
+        if setting == "power":
+            found = self._power.look(target, choices, earlier)
+            if self._power.is_newly_overruled and earlier.sources.get(setting) == JOB and found:
+                outcome.overruled_w = found.watts
+            # Under a ceiling the job's limit only waits, and is its own again afterwards.
+            has_it = earlier.sources.get(setting) in (JOB, CEILING) and not self._power.has_changed
+            if is_jobs and target.is_frozen and not has_it:
+                choices, is_jobs = choices[1:], False
+            choices = target.limit_power(choices, found, self._journal)
+        elif is_jobs and target.is_frozen:
+            if earlier.sources.get(setting) == JOB:
+                self._keep(setting)
+                self._put_in_force(setting, JOB, earlier.in_force.given()[setting])
+            return
+        for at, (source, value) in enumerate(choices):
+            if self._apply(setting, source, value, is_jobs and at == 0, outcome):
+                break
+
+    def _apply(
+        self, setting: str, source: str, value: SettingValue, for_job: bool, outcome: Outcome
+    ) -> bool:
+        """`for_job`: this is the job's own value, or the one that outranks it."""
         try:
             value, control = self._device.apply(setting, value, self)
         except (DriverError, OSError) as error:
             event = "setting_failed" if source == JOB else f"{source}_failed"
             self._log.warning(event, setting=setting, error=str(error))
-            if source == JOB:
+            if for_job:
                 outcome.failed[setting] = error
-            elif not isinstance(error, Rejected):  # no second try helps what this GPU can't have
+            if source == CEILING:  # the GPU is not spoiled by that, so it is no reason to drain
+                outcome.over_ceiling = str(error)
+            # No second try helps what this GPU can't have.
+            elif source == BASELINE and not isinstance(error, Rejected):
                 outcome.stuck[setting] = str(error)
             return False
+        self._put_in_force(setting, source, value)
+        if setting == "power":
+            outcome.over_ceiling = None
+        if for_job:
+            outcome.applied[setting] = value, control
+        return True
+
+    def _put_in_force(self, setting: str, source: str, value: SettingValue) -> None:
         journal = self._journal
         journal.in_force = replace(journal.in_force, **{setting: value})  # type: ignore[arg-type]
         journal.sources[setting] = source
-        if source == JOB:
-            outcome.applied[setting] = value, control
-        return True
+
+    def _keep(self, setting: str) -> None:
+        """Neither write nor undo the controls that carry it out, and what they depend on."""
+        for name, control in self._controls.items():
+            if not {setting, "persistence"}.isdisjoint(control.serves):
+                self._in_use.setdefault(name, [])
 
     def in_use(self, control: str) -> ControlValue | None:
         return self._in_use.get(control)
@@ -186,14 +239,18 @@ class _Pass:
         return self._journal.before.get(control)
 
     def put(self, control: str, value: ControlValue) -> None:
-        read, before = self._controls[control].read, self._journal.before
-        current = read() if read else []
+        before, current = self._journal.before, self._read(control) or []
         if current != value:
-            first = control not in before
+            first, is_power = control not in before, control == self._power.control
+            if is_power:
+                self._journal.left_w = [*current, *value]
             try:
                 if first:
                     before[control] = current
                     self._journals.save(self._uuid, self._journal)
+                elif is_power:
+                    with contextlib.suppress(OSError):  # it is saved again after the change
+                        self._journals.save(self._uuid, self._journal)
                 self._write(control, value)
             except (Rejected, OSError):
                 if first:  # nothing was changed, so there is nothing to undo
@@ -201,10 +258,15 @@ class _Pass:
                 raise
         self._in_use[control] = value
 
+    def _read(self, name: str) -> ControlValue | None:
+        if name == self._power.control:
+            return self._power.read()
+        return read() if (read := self._controls[name].read) else None
+
     def _undo(self, name: str) -> None:
         read, value = self._controls[name].read, self._journal.before[name]
         try:
-            if read is None or read() != value:
+            if self._read(name) != value:
                 self._write(name, value)
         except NotSupported as error:
             # A lock is journalled before the driver says whether this GPU has locks at all.
@@ -214,6 +276,8 @@ class _Pass:
 
     def _write(self, name: str, value: ControlValue) -> None:
         control = self._controls[name]
+        if name == self._power.control:
+            self._power.changing_to(value)
         control.write(value)
         self._log.info("gpu_changed", control=name, value=value or "reset")
         if control.read and value != control.unreadable_after:
@@ -223,3 +287,5 @@ class _Pass:
                 raise DriverError(f"{name} could not be read back: {error}") from None
             if found != value:
                 raise DriverError(f"the driver accepted {name} {value}, yet it reads {found}")
+        if name == self._power.control:
+            self._journal.left_w = list(value)

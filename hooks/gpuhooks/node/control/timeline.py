@@ -17,6 +17,8 @@ def add(gpu: GpuRecord, journal: Journal, at_s: float) -> bool:
     if gpu.timeline and replace(gpu.timeline[-1], at_s=at_s) == entry:
         return False
     gpu.timeline.append(entry)
+    # A job that is only observed may find the baseline that the site enforces for others.
+    gpu.baseline = gpu.baseline or str(journal.baseline) or None
     if len(gpu.timeline) > MAX_ENTRIES:
         del gpu.timeline[1]
     return True

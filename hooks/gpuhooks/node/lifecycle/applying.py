@@ -9,13 +9,14 @@ from gpuhooks.hardware.device import ClockRange
 from gpuhooks.hardware.errors import NotPermitted
 from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
+from gpuhooks.node.control.journal import Journal
 from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, why_not_restored
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.policy.plan import Asked, Plan
 from gpuhooks.policy.planner import GRES_MPS
 from gpuhooks.policy.request import request_name
-from gpuhooks.records.summary import Applied, GpuRecord
+from gpuhooks.records.summary import CEILING, Applied, GpuRecord
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure
@@ -73,6 +74,8 @@ class Application:
                 self.faults.append(message)
             if not failed:  # else the job is told of that instead
                 self.notices.append(message)
+        if outcome and outcome.over_ceiling:
+            self.faults.append(f"{claimed.uuid} may be above its ceiling: {outcome.over_ceiling}")
         claimed.journal = outcome.journal if outcome else None
         for name, wanted in claimed.settings.given().items():
             gpu = self.recorded[claimed.uuid]
@@ -81,7 +84,11 @@ class Application:
                 value, setting.method = outcome.applied[name]
                 setting.applied = _applied(value)
                 self._note_cap(gpu, setting.applied, outcome.enforced_w)
-                if value != wanted:
+                if name == "power" and outcome.journal and value != wanted:
+                    self._note_outranked(
+                        f"{request_name(name)}={asked[name].text}", outcome.journal
+                    )
+                elif value != wanted:
                     self.notices.append(f"{gpu.name} takes no range: {wanted} becomes {value}")
             else:
                 setting.error = str(failed[name])
@@ -89,6 +96,15 @@ class Application:
                 claimed.settings = replace(claimed.settings, **{name: None})
         if outcome is None and failed:
             self.to_undo.add(claimed.uuid)
+
+    def _note_outranked(self, what: str, journal: Journal) -> None:
+        """Even a job whose request is required runs so, since the admin's word is last."""
+        limit = f"{journal.in_force.power:g} W"
+        if journal.sources["power"] == CEILING:
+            why = f"the site's power ceiling holds the GPU to {limit} for as long as it lasts"
+        else:
+            why = f"an admin has set the GPU's power limit to {limit}"
+        self.notices.append(f"{what} is not applied in full: {why}")
 
     def _note_cap(self, gpu: GpuRecord, applied: Applied, enforced_w: float | None) -> None:
         if applied.watts and enforced_w and enforced_w < applied.watts - 0.5:

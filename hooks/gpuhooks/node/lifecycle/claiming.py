@@ -69,11 +69,13 @@ def _enter(
         worker.expect(old.gpus if (old := claims.load(name)) else [])
         affected.update(claims.end(name))
         claim.follows_same_id |= split_id(name)[0] == claim.job.id
+    orders = claims.orders()
     for gpu in new:
         lapses = not gpu.passive and _join(claims, claim, draft, gpu)
-        changed_before = gpu.baseline is not None and gpu.uuid in journals.journalled()
+        changed_before = gpu.uuid in journals.journalled() and _is_outdated(claims, gpu)
         dirty = not claim.job.runner_pid and gpu.uuid in journals.dirty()
-        if gpu.settings or gpu.baseline or lapses or changed_before or dirty:
+        capped = orders and orders.ceiling_w(gpu.uuid)
+        if gpu.settings or gpu.baseline or lapses or changed_before or dirty or capped:
             affected.add(gpu.uuid)
     if draft:
         claims.drafts.save(claim.id, draft)
@@ -81,6 +83,13 @@ def _enter(
     for uuid in affected:
         journals.mark_dirty(uuid)
     return affected
+
+
+def _is_outdated(claims: Claims, gpu: ClaimedGpu) -> bool:
+    """Whether a GPU that we have changed may have a baseline or a ceiling that is no more."""
+    if gpu.baseline is not None:
+        return True
+    return bool((journal := claims.journals.load(gpu.uuid)) and journal.ceiling_w)
 
 
 def _replaces(claims: Claims, claim: Claim, name: str) -> bool:

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.filing import access
 from gpuhooks.node.logs import crashes, structured
+from gpuhooks.node.site import config_now
 from gpuhooks.records import store
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, gap_limit_s
@@ -61,8 +62,10 @@ class _Watch:
         # Less quiet than before is a new stretch, which gets a warning of its own.
         while self._claims.is_live(self._claim.id) and (quiet_s := self._quiet_s()) >= least_s:
             least_s = quiet_s
+            if not (is_enforced := self._is_enforced()):
+                self._warned_at_s = None  # should enforce come back, it is warned anew
             due = self._warned_at_s is None or quiet_s >= (self._cancel_s or 0)
-            if due and not ask.left():
+            if due and is_enforced and not ask.left():
                 ask = Deadline(min(_ASK_EVERY_S, self._warn_s / 4))
                 try:
                     if self._act(quiet_s):
@@ -72,6 +75,9 @@ class _Watch:
                         self._log.warning("idle_job_spared", error=str(error))
                     self._complained = True
             Deadline(pause_s).poll(lambda: not self._claims.is_live(self._claim.id), every=0.25)
+
+    def _is_enforced(self) -> bool:
+        return config_now(self._claims.layout, self._claim.site).may_enforce_for(self._job)
 
     def _quiet_s(self) -> float:
         summary, totals = self._draft, store.load_totals(self._claim.record)
@@ -95,6 +101,8 @@ class _Watch:
             return True
         others = set(hostlist.expand(queued.nodes)) - {self._job.node}
         cancel_s = self._cancel_s if self._claim.site.archive or not others else None
+        if not self._is_enforced():  # the controller can take a while
+            return False
         if self._warned_at_s is None:
             self._warn(quiet_s, cancel_s, bool(others))
             self._warned_at_s = queued.run_s
@@ -109,6 +117,8 @@ class _Watch:
         message = f"cancelled, since its GPUs were idle for {duration(quiet_s)}"
         controller.notify(self._job, f"gpuhooks: job {self._job.id} is {message}")
         time.sleep(0.5)  # the cancel could overtake the message
+        if not self._is_enforced():
+            return False
         if self._claims.is_live(self._claim.id):
             self._note(message)  # first, as the Epilog closes the record
             controller.cancel(self._job, queued)

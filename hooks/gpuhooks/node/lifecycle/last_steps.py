@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -23,12 +24,32 @@ def run(worker: Worker, *, after_return: bool, refused: bool = False) -> None:
         from gpuhooks.node.capture import service
 
         service.ensure(worker.claims, worker.log, Deadline(worker.site.deadline_s))
+    if worker.hook in ("prolog", "epilog"):
+        with worker.trying("have the other GPUs follow the config"):
+            _follow(worker)
     if worker.hook != "prolog":  # which is the GPUs' client until the sampler is
         worker.release_driver()
     with worker.trying("file the records"):
         _file(worker, seconds if after_return else None, refused)
     worker.events.flush()
     worker.link.done()
+
+
+def _follow(worker: Worker) -> None:
+    claims, path = worker.claims, worker.site.config_path
+    if worker.hook == "prolog" and path:
+        _remember(worker.layout.hooks_config, path)
+    if claims.orders() or any(journal.baseline for _, journal in claims.journals.readable()):
+        from gpuhooks.node.lifecycle import following
+
+        following.after_hook(worker)
+
+
+def _remember(file: str, text: str) -> None:
+    with contextlib.suppress(OSError):  # on a full /run, the next Prolog tries again
+        if not os.path.exists(file) or os.fsdecode(files.read(file, 2**12)) != text:
+            with files.replacing(file) as fd:
+                os.write(fd, os.fsencode(text))
 
 
 def linger(worker: Worker) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpuhooks.node.control.claims import Claim, split_id
 from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.node.site import config_now
 from gpuhooks.records import store
 from gpuhooks.records.summary import Note, Summary
 from gpuhooks.slurm.membership import Snapshot
@@ -50,7 +51,9 @@ def handle(worker: Worker, claim: Claim, draft: Summary, deadline: Deadline) -> 
     deadline.within(_GRACE_S).poll(lambda: not any(p.runs() for p in found))
     if not (found := [leftover for leftover in found if leftover.runs()]):
         return
-    if claim.policing.kill_leftovers:
+    if claim.policing.kill_leftovers and config_now(worker.layout, claim.site).may_enforce_for(
+        claim.job
+    ):
         _kill(found, deadline.within(_DYING_S))
     worker.log.warning("leftovers", processes={str(p.process.pid): p.fate for p in found})
     if not any(note.kind == "leftover" for note in draft.notes):

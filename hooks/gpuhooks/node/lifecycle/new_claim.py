@@ -8,6 +8,7 @@ from gpuhooks.node.lifecycle.closing import new_summary, unidentified_gpu
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.planning import Assessment
 from gpuhooks.node.site import Site
+from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.plan import GpuPlan, Plan
 from gpuhooks.records import store
@@ -33,7 +34,7 @@ def claim_and_draft(
     for gpu_plan in plan.gpus:
         gpu_plan = plan.with_mps(gpu_plan)
         slots = [s for s in found.allocation.slots if s.gpu and s.gpu.uuid == gpu_plan.uuid]
-        claim.gpus.append(claimed := _claimed(hook, plan, gpu_plan, slots))
+        claim.gpus.append(claimed := _claimed(hook, config, plan, gpu_plan, slots))
         if slots[0].gpu and (gpu_plan.captured or gpu_plan.settings) and not config.all_off:
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
             summary.gpus[-1].shareable = claimed.shareable and not job.gres_mps
@@ -45,9 +46,13 @@ def claim_and_draft(
     return claim, summary
 
 
-def _claimed(hook: Hook, whole: Plan, plan: GpuPlan, slots: list[Slot]) -> ClaimedGpu:
-    # Mode off takes the baseline away too, where observe leaves all as it is.
-    baseline = {"enforce": plan.baseline, "off": Settings()}.get(plan.mode)
+def _claimed(
+    hook: Hook, config: Config, whole: Plan, plan: GpuPlan, slots: list[Slot]
+) -> ClaimedGpu:
+    baseline: Settings | None = plan.baseline
+    # A job that is only observed leaves alone the baseline that is enforced for jobs in general.
+    if plan.mode == "observe" and (gpu := slots[0].gpu):
+        baseline = baseline if baseline_for(config, gpu, hook.job.node) is None else None
     watches = hook.job.runner_pid is not None and not plan.settings
     return ClaimedGpu(
         uuid=plan.uuid,

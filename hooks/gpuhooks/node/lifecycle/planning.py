@@ -6,6 +6,7 @@ import contextlib
 import grp
 import os
 
+from gpuhooks.hardware.device import Gpu
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.search import Search
 from gpuhooks.node.lifecycle.worker import Worker
@@ -39,10 +40,27 @@ class Planner:
 
     def __init__(self, hook: Hook, worker: Worker, config: Config, nothing_to_do: bool) -> None:
         self.hook, self.worker, self.config, job = hook, worker, config, hook.job
+        if nothing_to_do:  # a ceiling holds in every mode
+            nothing_to_do = not self._tell_the_reconcile([])
         self._nothing_to_do = nothing_to_do
         self._qos = Call(lambda: _qos(job, worker.deadline)) if config.needs_qos_of(job) else None
         self._groups = Call(lambda: _groups(job)) if config.matches_groups else None
         self.search = None if nothing_to_do or job.runner_pid else Search(hook, worker)
+
+    def _tell_the_reconcile(self, gpus: list[Gpu]) -> bool:
+        """Of the config, and of a cap from before a reboot. Return whether there is a ceiling."""
+        worker, config = self.worker, self.config
+        with contextlib.suppress(FileNotFoundError):
+            if not (os.stat(worker.layout.orders).st_size or config.all_off or config.ceiling):
+                return False
+        from gpuhooks.node.lifecycle import following
+
+        is_the_nodes = not self.hook.job.runner_pid or worker.site.config_path
+        with worker.trying("look for a ceiling"):
+            return following.take_config(
+                worker, config if is_the_nodes else None, gpus
+            ).has_ceilings
+        return False
 
     def _allocation(self) -> tuple[Allocation, bool]:
         """With whether the hooks run inside the job."""
@@ -60,6 +78,7 @@ class Planner:
     def assess(self, deadline: Deadline, observe_because: str | None = None) -> Assessment:
         """For the GPUs that the search has found by now."""
         (allocation, in_job), job = self._allocation(), self.hook.job
+        self._tell_the_reconcile([slot.gpu for slot in allocation.slots if slot.gpu])
         doubts, groups = list(allocation.doubts), list[str]()
         if self._qos and allocation.slots:
             try:

@@ -8,11 +8,9 @@ import time
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
-from gpuhooks.node.lifecycle import closing, last_steps, releasing
+from gpuhooks.node.lifecycle import closing, following, last_steps, node_config, releasing
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
-from gpuhooks.node.site import CONFIG_S, Site, site_for
-from gpuhooks.policy import loader
 from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm import controller
@@ -43,11 +41,11 @@ def _recover(
 ) -> None:
     claims, config = Claims(layout), Config()
     if slurm_conf:
-        loaded = loader.load(layout, slurm_conf, config_path, Deadline(CONFIG_S))
+        loaded = node_config.load(claims, slurm_conf, config_path)
         config = loaded.config
         if loaded.problem:
             link.say(loaded.problem)
-    site = _site(claims, config)
+    site = node_config.site(claims, config)
     site.slurm_conf = slurm_conf or site.slurm_conf
     with Worker(layout, site, link, "recover", None) as worker:
         _repair(worker, config, slurm_conf)
@@ -55,6 +53,10 @@ def _recover(
 
 def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
     claims, link = worker.claims, worker.link
+    with worker.trying("hold the GPUs to their ceiling"):  # first, as the controller may be slow
+        for shortfall in following.follow(worker, config if slurm_conf else None):
+            link.say(shortfall)
+            link.failed()
     with worker.trying("look after the MPS daemons"):
         _repair_mps(worker)
     dead = _dead_claims(worker, slurm_conf)
@@ -70,7 +72,7 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
     with worker.trying("find the GPUs' baselines"):
         known.update(_baselines(worker, config, known))
     was_dirty = claims.journals.dirty()
-    uuids = {*known, *was_dirty, *claims.journals.journalled()} - _held_by_torn_claims(claims)
+    uuids = {*known, *was_dirty, *claims.journals.journalled()} - claims.held_by_torn_claims()
     worker.expect(gpu for claim in claims.live() for gpu in claim.gpus)
     worker.expect(gpu for gpu in known.values() if gpu.nvml_index is not None)
     outcomes = worker.reconcile(uuids, known)
@@ -97,18 +99,6 @@ def _repair_mps(worker: Worker) -> None:
 def _changed_by(claims: Claims, name: str) -> list[ClaimedGpu]:
     claim = claims.load(name)
     return [gpu for gpu in claim.gpus if gpu.journal] if claim else []
-
-
-def _site(claims: Claims, config: Config) -> Site:
-    """With no config, go by what the claims and the journals remember of it."""
-    site = site_for(config, claims.layout, for_hook=True)
-    if config.path:
-        return site
-    for name in claims.live_ids() + claims.ended_ids():
-        if claim := claims.load(name):
-            return claim.site
-    journals = map(claims.journals.load, claims.journals.journalled())
-    return replace(site, simulation=next((j.simulation for j in journals if j), None))
 
 
 def _dead_claims(worker: Worker, slurm_conf: str | None) -> list[str]:
@@ -143,7 +133,12 @@ def _baselines(
     elif config.baseline or (config.path and claims.journals.journalled()):
         gpus = worker.backend.inventory(worker.deadline, lag_s=_LAG_S).gpus
         baselines = {gpu.uuid: baseline_for(config, gpu, worker.layout.node) for gpu in gpus}
-        wanted = {uuid: baseline for uuid, baseline in baselines.items() if baseline is not None}
+        changed = claims.journals.journalled()
+        wanted = {
+            uuid: baseline or Settings()
+            for uuid, baseline in baselines.items()
+            if baseline is not None or uuid in changed
+        }
     else:
         return {}
     return {
@@ -151,10 +146,3 @@ def _baselines(
         for uuid, baseline in wanted.items()
         if not claims.on(uuid)
     }
-
-
-def _held_by_torn_claims(claims: Claims) -> set[str]:
-    """Unknown means alive: such a job keeps its settings until its Epilog."""
-    torn = {name for name in claims.live_ids() if claims.load(name) is None}
-    journals = {uuid: claims.journals.load(uuid) for uuid in claims.journals.journalled()}
-    return {uuid for uuid, journal in journals.items() if journal and journal.holder in torn}

@@ -7,6 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
 from gpuhooks.node.control.reconcile import EVERYTHING, Outcome, why_not_restored
@@ -15,6 +16,7 @@ from gpuhooks.node.lifecycle.closing import Ending
 from gpuhooks.node.lifecycle.counters import TOGETHER_S, Counters
 from gpuhooks.node.lifecycle.worker import METERING_S, Worker
 from gpuhooks.node.mps import daemons
+from gpuhooks.node.site import config_now
 from gpuhooks.records.summary import RUNNING, Note, Summary
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time, calls_for, wait_for_most
 
@@ -66,6 +68,9 @@ def end_claims(
         recorded = [(claim, draft) for claim in ended if (draft := drafts[claim.id])]
         gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
         affected.update(uuid for uuid in claims.journals.dirty() if uuid in gpus)
+        if ending.by_own_epilog and any(gpu.baseline for gpu in gpus.values()):
+            with worker.trying("look at the config"):
+                _drop_old_baselines(worker, ended)
         head_start = deadline.within(_HEAD_START_S)
         counting = _ask_counters(worker, recorded, ending, head_start)
         searched = recorded if ending.by_own_epilog else []
@@ -91,6 +96,16 @@ def end_claims(
             worker.start(
                 "add a late counter", functools.partial(add_counters, worker, claim, counters)
             )
+
+
+def _drop_old_baselines(worker: Worker, ended: Sequence[Claim]) -> None:
+    """The site may have left enforce mode a moment ago, or with no sampler there to notice."""
+    from gpuhooks.node.lifecycle.following import has_left_enforce
+
+    for claim in ended:
+        if claim.follows_config and has_left_enforce(config_now(worker.layout, claim.site), claim):
+            for gpu in claim.gpus:
+                gpu.baseline = Settings()
 
 
 def _stop_the_clock(worker: Worker, claim_ids: Sequence[str]) -> None:

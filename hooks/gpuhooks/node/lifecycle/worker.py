@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class Worker:
     def __init__(self, layout: Layout, site: Site, link: Link, hook: str, job: str | None) -> None:
         self.layout, self.site, self.link, self.hook = layout, site, link, hook
         self.claims = Claims(layout)
+        self.began_at = time.time()
         self.backend = open_backend(site.simulation)
         self.closed: dict[str, Site] = {}  # the claims whose records it has closed
         self.events = EventQueue(layout, site.log, hook)

@@ -194,6 +194,8 @@ def repair(claims: Claims, found: Daemon, site: Site, deadline: Deadline) -> str
             return None
         message, usable = "the MPS daemon died, and was started again", True
         try:
+            if (orders := claims.orders()) and orders.off:
+                raise Failure("gpuhooks is in off mode")
             if state.restarts >= _MAX_RESTARTS:
                 raise Failure(f"it has been restarted {_MAX_RESTARTS} times")
             state.restarts += 1

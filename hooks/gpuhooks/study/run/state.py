@@ -18,6 +18,8 @@ from gpuhooks.hardware.vendors import count_simulated
 from gpuhooks.node.control import wake
 from gpuhooks.node.site import Site, site_for
 from gpuhooks.policy.config import Config
+from gpuhooks.policy.loader import find_config
+from gpuhooks.slurm.conf import find_slurm_conf
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout, user_records
 
@@ -28,7 +30,10 @@ _HELPERS_END_S = 2
 def state_for(node: Layout, config: Config, simulate: str | None) -> Iterator[tuple[Layout, Site]]:
     """Root on real GPUs shares the node's claims. Anyone else gets a private, passing copy."""
     if os.geteuid() == 0 and not simulate:
-        yield node, site_for(config, node)
+        site = site_for(config, node)
+        if config.path == find_config(find_slurm_conf(os.environ)):  # and is no draft
+            site.config_path = config.path
+        yield node, site
         return
     layout = Layout(tempfile.mkdtemp(prefix="gpuhooks-"), node.node)
     # MPS takes no pipe folder under /tmp, and a socket's path has at most 107 bytes.

@@ -142,6 +142,8 @@ def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
         yield "the energy of some GPU is unknown"
     elif report.energy_partial:
         yield "the energy of some GPU is known for only part of the time"
+    if ceilings := known(gpu.ceiling_w for gpu in report.gpus):
+        yield f"the site's ceiling held it to {min(ceilings):g} W"
     for request in trial.point.requests():
         # In observe mode, or with gpu-optional, a job runs without its setting.
         settings = (gpu.settings.get(request.removeprefix("gpu-")) for gpu in report.gpus)

@@ -1,0 +1,122 @@
+"""The node's ceilings, as its files tell them, for `cap` and `status`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuhooks.analysis.report.formatting import local_time
+from gpuhooks.node.control import orders
+from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.orders import Ceiling, Orders
+from gpuhooks.policy.config import Config
+from gpuhooks.system.text import duration
+
+
+@dataclass
+class CeilingStatus:
+    source: str  # cap | config
+    limit: str  # such as 80% or 560 W
+    gpus: list[str] | None  # UUIDs; None: all
+    set_at: float | None  # Unix time
+    until: float | None  # None: it does not expire
+
+
+@dataclass
+class CappedGpu:
+    uuid: str
+    nvml_index: int
+    ceiling_w: float | None
+    power_w: float | None  # its limit when we last looked
+    source: str | None  # whose that is
+    problem: str | None  # why it may not have the limit that it should
+
+
+@dataclass
+class Ceilings:
+    """Its fields are keys of `cap --json`, and of `ceiling` in `status --json`."""
+
+    ceilings: list[CeilingStatus]
+    gpus: list[CappedGpu]
+    problem: str | None  # why some have not been carried out
+
+    @property
+    def is_well(self) -> bool:
+        return not (self.problem or any(gpu.problem for gpu in self.gpus))
+
+
+def ceilings_of(claims: Claims, config: Config) -> Ceilings:
+    standing = orders.load_or_recall(claims.layout)
+    found = [*_caps(standing), *_configured(standing, config, claims.layout.node)]
+    gpus = [gpu for uuid in standing.ranges if (gpu := _gpu(claims, standing, uuid))]
+    problem = None
+    if found and not standing.ranges:
+        problem = "no GPU has been held to it yet"
+    return Ceilings(found, sorted(gpus, key=lambda gpu: gpu.nvml_index), problem)
+
+
+def _caps(standing: Orders) -> Iterator[CeilingStatus]:
+    caps = standing.caps
+    if caps.node and not caps.node.has_expired():
+        others = [uuid for uuid in standing.ranges if caps.of(uuid) is caps.node]
+        yield _status("cap", caps.node, others if caps.gpus or caps.exempt else None)
+    for cap, uuids in _grouped(caps.gpus).items():
+        if not cap.has_expired():
+            yield _status("cap", cap, uuids)
+
+
+def _configured(standing: Orders, config: Config, node: str) -> Iterator[CeilingStatus]:
+    groups = _grouped(standing.configured)
+    for ceiling, uuids in groups.items():
+        yield _status("config", ceiling, None if len(uuids) == len(standing.ranges) else uuids)
+    if not standing.config_has_ceiling:  # nothing has read the config since it was edited
+        for entry in config.ceiling:
+            if entry.match.fits_node(node) and entry.match.devices is None:
+                yield CeilingStatus("config", entry.settings["power"].text, None, None, None)
+                break
+
+
+def _grouped(ceilings: dict[str, Ceiling]) -> dict[Ceiling, list[str]]:
+    groups: dict[Ceiling, list[str]] = {}
+    for uuid, ceiling in ceilings.items():
+        groups.setdefault(ceiling, []).append(uuid)
+    return groups
+
+
+def _status(source: str, ceiling: Ceiling, uuids: list[str] | None) -> CeilingStatus:
+    return CeilingStatus(source, str(ceiling), uuids, ceiling.set_at, ceiling.until)
+
+
+def _gpu(claims: Claims, standing: Orders, uuid: str) -> CappedGpu | None:
+    ceiling_w, journal = standing.ceiling_w(uuid), claims.journals.load(uuid)
+    if not (ceiling_w or (journal and journal.ceiling_w)):
+        return None
+    gpu = CappedGpu(uuid, standing.ranges[uuid].nvml_index, ceiling_w, None, None, None)
+    if journal is None or journal.ceiling_w != ceiling_w:
+        gpu.problem = "it has not yet followed the latest change"
+    elif journal.over_ceiling:
+        gpu.problem = journal.over_ceiling
+    elif len(journal.left_w) == 1:
+        gpu.power_w, gpu.source = journal.left_w[0], journal.sources.get("power", "default")
+    return gpu
+
+
+def describe(found: Ceilings) -> Iterator[str]:
+    indices = {gpu.uuid: str(gpu.nvml_index) for gpu in found.gpus}
+    for ceiling in found.ceilings:
+        line = f"Ceiling: {ceiling.limit}"
+        if ceiling.gpus is not None:
+            line += f" on GPU {','.join(indices.get(uuid, uuid) for uuid in ceiling.gpus) or '-'}"
+        if ceiling.set_at is None:
+            yield f"{line}, from the config"
+        elif ceiling.until is None:
+            yield f"{line}, a cap from {local_time(ceiling.set_at)} until it is lifted"
+        else:
+            times = f"from {local_time(ceiling.set_at)} until {local_time(ceiling.until)}"
+            yield f"{line}, a cap {times} ({duration(max(0, ceiling.until - time.time()))} left)"
+    if found.problem:
+        yield f"NOT IN FORCE: {found.problem}"
+    for gpu in found.gpus:
+        if gpu.problem:
+            yield f"GPU {gpu.nvml_index} MAY NOT HAVE ITS LIMIT: {gpu.problem}"
