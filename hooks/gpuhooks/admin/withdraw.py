@@ -23,7 +23,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 
 _PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
-_LASTING = ("sampler", "hold")
+_LASTING = ("sampler", "expiry", "hold")
 
 
 def nodes_under(root: str) -> list[Layout]:
@@ -94,7 +94,10 @@ def supervise(layout: Layout, work: Callable[[Worker], None], say: Callable[[str
 
 
 def put_back(worker: Worker, how: str = "removed", spared: Collection[str] = ()) -> None:
-    """End every claim but the `spared`, and give each GPU what it had before us."""
+    """End every claim but the `spared`, and give each GPU what it had before us.
+
+    A ceiling stays, since a cut for an emergency must not end as the side effect of anything.
+    """
     claims = worker.claims
     if live := [name for name in claims.live_ids() if name not in spared]:
         why = f"gpuhooks was {how} while the job ran: its record and its settings end there"
@@ -107,5 +110,8 @@ def put_back(worker: Worker, how: str = "removed", spared: Collection[str] = ())
         if trouble := why_not_restored(outcome):
             worker.link.say(f"could not put back {uuid}: {trouble}")
             worker.link.failed()
+    if any(journal.ceiling_w for _, journal in claims.journals.readable()):
+        how_to = "nvidia-smi -pl, or a reboot" if how == "removed" else "gpuhooks cap"
+        worker.link.say(f"the GPUs stay at their power ceiling; to change that: {how_to}")
     last_steps.run(worker, after_return=False)
     last_steps.linger(worker)
