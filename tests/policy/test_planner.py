@@ -274,7 +274,7 @@ def test_a_shared_gpu_takes_no_request_and_no_default():
         ("", SITE, False),
         ("gpu-clock=900", "mode: observe", False),
         ("gpu-clock=900", "rules: [{match: {user: ada}, mode: observe}]", False),
-        ("gpu-clock=900", "mode: off\nrules: [{match: {devices: h100}, mode: enforce}]", True),
+        ("gpu-clock=900", "mode: observe\nrules: [{match: {devices: h100}, mode: enforce}]", True),
     ],
     ids=range(7),
 )

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.device import Settings
-from gpuhooks.node.control import format_1, verdict
-from gpuhooks.node.control.drafts import CLAIM, Drafts, read_state
+from gpuhooks.node.control import verdict
+from gpuhooks.node.control.drafts import CLAIM, Drafts, is_format_1, read_state
 from gpuhooks.node.control.journal import Journal, Journals
 from gpuhooks.node.site import Site
 from gpuhooks.policy.plan import Policing
@@ -96,7 +96,11 @@ def split_id(claim: str) -> tuple[str, int]:
 
 
 def _decode(text: bytes) -> Claim:
-    return schema.decode(Claim, format_1.claim_in(json.loads(text)))
+    if is_format_1(data := json.loads(text)):
+        from gpuhooks.node.control import format_1
+
+        data = format_1.claim_in(data)
+    return schema.decode(Claim, data)
 
 
 def _decode_if_whole(text: bytes) -> Claim | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import json
 
-from gpuhooks.node.control import format_1
 from gpuhooks.records.summary import Summary
 from gpuhooks.system import files, schema
 from gpuhooks.system.layout import Layout
@@ -24,6 +23,10 @@ def read_state(layout: Layout, claim_id: str, name: str) -> bytes:
     return b""
 
 
+def is_format_1(claim: object) -> bool:
+    return type(claim) is dict and claim.get("format") == 1
+
+
 class Drafts:
     """A live job's is changed under the claims lock, and an ended job's under its claim's own."""
 
@@ -35,7 +38,11 @@ class Drafts:
         try:
             if text := read_state(self._layout, claim_id, DRAFT):
                 return schema.loads(Summary, text)
-            return format_1.draft_in(json.loads(read_state(self._layout, claim_id, CLAIM)))
+            if not is_format_1(claim := json.loads(read_state(self._layout, claim_id, CLAIM))):
+                return None
+            from gpuhooks.node.control import format_1
+
+            return format_1.draft_in(claim)
         except ValueError:
             return None
 

@@ -23,8 +23,8 @@ class _Claim:
 
 
 def claim_in(data: Any) -> Any:
-    """A claim's JSON with today's keys. That of any other format is returned as it is."""
-    if not _is_format_1(data) or type(gpus := data.get("holds")) is not list:
+    """A claim's JSON with today's keys."""
+    if type(gpus := data.get("holds")) is not list:
         return data
     draft = draft_in(data)
     recorded = [gpu.uuid for gpu in draft.gpus] if draft else []
@@ -36,7 +36,7 @@ def claim_in(data: Any) -> Any:
 
 def draft_in(data: Any) -> Summary | None:
     """It lacks a timeline, but the claim has each GPU's journal as the Prolog left it."""
-    if not _is_format_1(data) or data.get("summary") is None:
+    if data.get("summary") is None:
         return None
     claim = schema.decode(_Claim, data)
     journals = {gpu.uuid: gpu.journal for gpu in claim.holds}
@@ -45,7 +45,3 @@ def draft_in(data: Any) -> Summary | None:
             journal.sources = {name: JOB for name, its in gpu.settings.items() if its.applied}
             gpu.timeline = [journal.timeline_entry(at_s=0)]
     return claim.summary
-
-
-def _is_format_1(data: Any) -> bool:
-    return type(data) is dict and data.get("format") == 1
