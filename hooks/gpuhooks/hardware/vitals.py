@@ -36,7 +36,6 @@ class Vitals:
     retired_double_bit: int | None = None
     retirement_pending: bool | None = None
     ecc_uncorrected: int | None = None  # since the last reset, like all the counters
-    ecc_corrected: int | None = None
     links: int | None = None  # to other GPUs
     links_up: int | None = None
     links_are_optional: bool | None = None  # it is a card, with as many bridges as were fitted
@@ -44,10 +43,11 @@ class Vitals:
     pcie_lanes: int | None = None
     pcie_max_lanes: int | None = None
     slowdown: str | None = None  # its cause, if the hardware forces one; else empty
-    # The rest is dear, or has an unknown price, and is read only when asked to be thorough.
+    # The rest is dear or can wait, and is read only when asked to be thorough.
     sram_worn: bool | None = None
     unrepairable_memory: bool | None = None
     repair_pending: bool | None = None
+    ecc_corrected: int | None = None
     link_errors: int | None = None  # replays and recoveries
     link_crc_errors: int | None = None
     pcie_replays: int | None = None

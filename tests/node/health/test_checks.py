@@ -8,6 +8,7 @@ from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.policy.health import CHECKS
 
 SICK, DEGRADED = "sick", "degraded"
+NEWER_CALLS = {"unrepairable_memory": "UnrepairableMemoryFlag_v1", "repair_pending": "RepairStatus"}
 FAULTS = [
     ("h100", "lost", "lost", SICK, "reboot"),
     ("h100", "lost=16", "lost", SICK, "reset"),
@@ -49,7 +50,7 @@ def sicken(ward, ills, gpu=1):
 
 @pytest.mark.parametrize(("model", "ills", "check", "level", "cure"), FAULTS)
 def test_a_fault_shows_on_its_gpu_until_it_is_cured(ward_of, model, ills, check, level, cure):
-    if check == "unrepairable_memory" and not hasattr(pynvml, "c_nvmlUnrepairableMemory_v1_t"):
+    if check in NEWER_CALLS and not hasattr(pynvml, f"nvmlDeviceGet{NEWER_CALLS[check]}"):
         pytest.skip("this nvidia-ml-py lacks the call")
     ward = ward_of(f"2x{model}")
     assert ward.found() == {}
@@ -147,7 +148,7 @@ def test_a_contained_error_does_not_excuse_a_later_one(ward):
         Fault("*FieldValues", "wild", value=0, times=2),
         Fault("*CurrPcieLinkWidth", "wild", value=4, times=1),
         Fault("*FabricInfoV", "wild", value=1, times=1),
-        Fault("*GetTemperature", "error", code=15, times=1),
+        Fault("*RemappedRows", "error", code=15, times=1),
         Fault("*HandleByIndex*", "error", code=15, times=1),
         Fault("*GetCount*", "wild", value=1, times=1),
         *(

@@ -137,5 +137,5 @@ def test_a_hooks_look_at_a_healthy_gpu_takes_few_cheap_calls_and_writes_nothing(
     assert 0 < look() < 0.001  # the first of a boot, which reads twice
     monkeypatch.setattr(files, "write", None)
     assert 0 < look() < 0.0005
-    assert sum(calls.values()) <= 10
+    assert sum(calls.values()) <= 7
     checkup.backend.close()

@@ -25,7 +25,7 @@ _RECOVERY = {
 # 0x8 is left out: by itself it also shows while a clock changes.
 _SLOWDOWNS = {0x40: "heat", 0x80: "the power brake"}
 _MAX_LINKS, _MAX_ROWS, _MAX_COUNT = 36, 2**14, 2**30
-_LANES = (1, 2, 4, 8, 12, 16, 32)
+_LANES = (1, 2, 4, 8, 12, 16)
 _CORRECTED, _UNCORRECTED, _VOLATILE = 0, 1, 0
 _SRAM_STATUS_V1 = 0x1000068
 _ON_A_BASEBOARD = ("SXM", "HBM3", "H200", "B200", "B300")
@@ -63,7 +63,7 @@ def _state(device: Handle, found: Vitals) -> None:
         reasons = device.get("CurrentClocksThrottleReasons")
     if number(reasons, 0, 0xFFF) is not None:
         found.slowdown = " and ".join(text for bit, text in _SLOWDOWNS.items() if reasons & bit)
-    found.answers = any(x is not None for x in (device.get("Temperature", 0), action, reasons))
+    found.answers = (action, reasons) != (None, None) or device.get("Temperature", 0) is not None
     _links(device, found, number(link_count, 0, _MAX_LINKS))
 
 
@@ -105,10 +105,11 @@ def _memory(device: Handle, found: Vitals) -> None:
         found.retirement_pending = _flag(pending)
     found.remapped_rows = number(rows[1], 0, _MAX_ROWS)
     found.remap_pending, found.remap_failed = _flag(rows[2]), _flag(rows[3])
-    found.ecc_uncorrected, found.ecc_corrected = (
-        number(device.get("TotalEccErrors", kind, _VOLATILE), 0, _MAX_COUNT)
-        for kind in (_UNCORRECTED, _CORRECTED)
-    )
+    found.ecc_uncorrected = _ecc_errors(device, _UNCORRECTED)
+
+
+def _ecc_errors(device: Handle, kind: int) -> int | None:
+    return number(device.get("TotalEccErrors", kind, _VOLATILE), 0, _MAX_COUNT)
 
 
 def _filled(device: Handle, call: str, kind: str, version: int | None = None) -> Any:
@@ -146,7 +147,8 @@ def _fabric(device: Handle, found: Vitals) -> None:
 
 def _pcie(device: Handle, found: Vitals) -> None:
     """The generation is not judged, since an idle GPU lowers it."""
-    lanes, most = device.get("CurrPcieLinkWidth"), device.get("MaxPcieLinkWidth")
+    lanes = device.get("CurrPcieLinkWidth")
+    most = 16 if lanes == 16 else device.get("MaxPcieLinkWidth")  # no GPU has more
     if lanes in _LANES and most in _LANES:
         found.pcie_lanes, found.pcie_max_lanes = lanes, most
 
@@ -165,6 +167,7 @@ def _counters(device: Handle, found: Vitals) -> None:
         return number(sum(counts), 0, _MAX_COUNT) if counts else None
 
     found.link_errors, found.link_crc_errors = total(_LINK_ERRORS), total(_LINK_CRC_ERRORS)
+    found.ecc_corrected = _ecc_errors(device, _CORRECTED)
     found.pcie_replays = number(device.get("PcieReplayCounter"), 0, _MAX_COUNT)
     found.energy_mj = nvml.counter(device.get("TotalEnergyConsumption"))
     found.power_w = nvml.watts(device.get("PowerUsage"))
