@@ -105,12 +105,12 @@ def test_hook_lines(node):
     edit_conf(node, "\nEpilog=", f"\nEpilog={theirs}\nEpilog=")
     common = [
         ("fail Prolog", "launcher of another hook"),
-        ("fail TaskProlog", f"--chain-task-prolog {theirs}"),
-        ("warn TaskEpilog", "not in slurm.conf", "gpuhooks setup"),
+        ("fail TaskProlog", f"{theirs} is not a launcher", "gpuhooks enable"),
+        ("warn TaskEpilog", "not in slurm.conf", "gpuhooks enable"),
     ]
-    expect(doctor(node), *common, ("warn Epilog", "runs before ours", "--chain-epilog"))
+    expect(doctor(node), *common, ("warn Epilog", "runs before ours", "gpuhooks enable"))
     set_release(node, "23.11.1")
-    expect(doctor(node), *common, ("warn Epilog", f"{theirs} does not run", "--chain-epilog"))
+    expect(doctor(node), *common, ("fail Epilog", f"{theirs} does not run", "gpuhooks enable"))
 
 
 def test_a_later_line_overrides_ours_and_a_missing_script_is_a_failure(node):
@@ -118,7 +118,6 @@ def test_a_later_line_overrides_ours_and_a_missing_script_is_a_failure(node):
     (node.hooks / "task-epilog").unlink()
     expect(
         doctor(node),
-        ("warn TaskProlog", "only the last"),
         ("fail TaskProlog", "not a launcher of ours"),
         ("fail TaskEpilog", "does not exist"),
     )
@@ -131,7 +130,8 @@ def test_a_later_line_overrides_ours_and_a_missing_script_is_a_failure(node):
         ("", [("fail PrologFlags", "heterogeneous", "set PrologFlags=Alloc,DeferBatch")]),
         ("PrologFlags=DeferBatch", [("fail PrologFlags", "heterogeneous", "=DeferBatch,Alloc")]),
         ("PrologFlags=X11", [("fail PrologFlags", "set PrologFlags=X11,DeferBatch")]),
-        ("PrologFlags=X11\nPrologFlags=Alloc,DeferBatch", [("warn PrologFlags", "one line")]),
+        ("PrologFlags=X11\nPrologFlags=Alloc,DeferBatch", [("fail PrologFlags", "X11", "enable")]),
+        ("PrologFlags=Serial\nPrologFlags=X11,DeferBatch", [("warn PrologFlags", "one line")]),
         (
             "PrologFlags=RunInJob,DeferBatch\nGpuFreqDef=high\nEpilogTimeout=5",
             [
@@ -200,7 +200,7 @@ def test_an_interpreter_that_is_gone_or_cannot_load_the_hooks(node):
     setup(node, "--python", python)
     expect(doctor(node), *[("fail", "can't load the hooks", "reinstall")] * 4)
     os.unlink(python)
-    expect(doctor(node), *[("fail", f"{python} is missing", "gpuhooks setup")] * 4)
+    expect(doctor(node), *[("fail", f"{python} is missing", "gpuhooks enable")] * 4)
 
 
 def test_the_mapping_and_the_driver(node):
@@ -304,6 +304,12 @@ def test_setters_that_do_nothing_fail(node):
     node.assert_at_rest()
 
 
+def test_power_is_not_tried_under_a_ceiling(node):
+    node.cli("cap", "400W")
+    assert prove(node) == {"clock": "ok", "compute_mode": "ok", "power": "warn"}
+    assert all(changes == {"power": 400} for changes in node.changed().values())
+
+
 def test_a_reset_that_does_nothing_fails(node):
     node.sim().set_faults(Fault("*ResetGpuLockedClocks", "ignore"))
     assert prove(node)["clock"] == "fail"
@@ -357,7 +363,7 @@ def test_the_programs_that_the_hooks_need_must_be_on_their_own_path(node):
     launcher.write_text(re.sub(r"PATH=\S+", f"PATH={programs}", launcher.read_text()))
     programs.mkdir()
     (node.folder / "sbin/scancel").touch(0o755)
-    expect(found("Prolog"), ("fail Prolog", "sbin/scancel", "gpuhooks setup"))
+    expect(found("Prolog"), ("fail Prolog", "sbin/scancel", "link them"))
 
     node.configure(simulate=None)
     expect(found("MPS"), ("fail MPS", "rule 1 allows gpu-mps", "nvidia-cuda-mps-control"))
@@ -367,3 +373,40 @@ def test_the_programs_that_the_hooks_need_must_be_on_their_own_path(node):
     expect(found("MPS"), ("fail MPS", "gres/mps"))
     (programs / "nvidia-cuda-mps-control").touch(0o755)
     assert found("MPS") == []
+
+
+def accounting(node, script):
+    (node.folder / "sbin/sacctmgr").write_text(f"#!/bin/sh\n{script}\n")
+    (node.folder / "sbin/sinfo").write_text("#!/bin/sh\necho gpu; echo made\n")
+    for name in ("sacctmgr", "sinfo"):
+        (node.folder / "sbin" / name).chmod(0o755)
+
+
+def test_rules_that_name_what_the_cluster_lacks(node):
+    lines = "NodeName=n[2-3]\nPartitionName=eco Nodes=n[1-2]\nPartitionName=gpu Nodes=ALL\n"
+    node.set_gres(extra_conf=f"{lines}AccountingStorageType=accounting_storage/slurmdbd")
+    accounting(node, "case $* in *qos*) echo normal ;; *) echo root; echo physics ;; esac")
+    matches = [
+        {"partition": "ecco"},
+        {"partition": "made, e*", "account": ["phisics", "Physics", "phys*"]},
+        {"qos": ["normal", "long"], "user": ["root", "no-such-user", "4242", "stud*"]},
+        {"node": ["n[3-9]", "gpu[01-04]"], "partition": "eco"},
+        {"node": "n3", "partition": "gpu"},
+    ]
+    idle = {"exempt": [{"group": "no-such-group"}]}
+    node.configure(rules=[{"match": match} for match in matches], idle=idle)
+    expect(
+        doctor(node),
+        ("warn rules: rule 1 (line", "partition 'ecco'", "did you mean eco?"),
+        ("warn rules: rule 2", "account 'phisics'", "did you mean physics?"),
+        ("warn rules: rule 3", "QOS 'long'"),
+        ("warn rules: rule 3", "user 'no-such-user'"),
+        ("warn rules: rule 4", "nodes 'gpu[01-04]'"),
+        ("warn rules: rule 4", "none of its nodes is in its partitions"),
+        ("warn rules: idle.exempt[1]", "group 'no-such-group'"),
+    )
+    node.configure(rules=[{"match": {"account": "physics", "qos": "long"}}])
+    accounting(node, "echo no way to slurmdbd >&2; exit 1")
+    expect(doctor(node), *[("warn rules", "is not checked", "no way to slurmdbd")] * 2)
+    node.set_gres()
+    expect(doctor(node), ("warn rules", "QOS 'long', which this cluster lacks"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.admin import scriptlets
+from gpuhooks.admin import withdraw
 from gpuhooks.cli.main import main
 from gpuhooks.hardware.simulator.node import Fault
 
@@ -76,8 +76,8 @@ def test_the_scriptlets_in_a_nodes_image_see_no_process_of_the_host(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-IS", "-c", code, tmp_path], **pipes) as elsewhere:
         assert elsewhere.stdout.readline()
-        assert scriptlets._shares_our_root(os.getpid())
-        assert not scriptlets._shares_our_root(elsewhere.pid)
+        assert withdraw._shares_our_root(os.getpid())
+        assert not withdraw._shares_our_root(elsewhere.pid)
 
     (tmp_path / "proc").mkdir()  # and nothing is mounted on it
     code = "import os, sys; from gpuhooks.admin.scriptlets import main; os.chroot(sys.argv[1])"

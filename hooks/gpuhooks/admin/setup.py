@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from gpuhooks.admin import launchers
-from gpuhooks.admin.doctor.access import closed_to_users
+from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.policy.trust import check_trusted
 from gpuhooks.system import files, systemd
 from gpuhooks.system.errors import InputError
@@ -50,7 +50,7 @@ def access_faults(setup: Setup) -> Iterator[str]:
         if closed := closed_to_users(path):
             yield f"tasks run as their users, who can't reach {path}: {closed} is closed"
         try:
-            check_trusted(path)
+            check_trusted(nearest_existing(path))
         except InputError as error:
             yield f"the hooks run as root, but {error}"
 

@@ -93,13 +93,13 @@ def supervise(layout: Layout, work: Callable[[Worker], None], say: Callable[[str
     return result.done and not result.failed
 
 
-def put_back(worker: Worker, how: str = "removed", spared: Collection[str] = ()) -> None:
-    """End every claim but the `spared`, and give each GPU what it had before us.
+def put_back(worker: Worker, how: str = "removed") -> None:
+    """End every claim, and give each GPU what it had before us.
 
     A ceiling stays, since a cut for an emergency must not end as the side effect of anything.
     """
     claims = worker.claims
-    if live := [name for name in claims.live_ids() if name not in spared]:
+    if live := claims.live_ids():
         why = f"gpuhooks was {how} while the job ran: its record and its settings end there"
         releasing.end_claims(worker, live, closing.Ending(why_incomplete=why))
         jobs = ", ".join(split_id(name)[0] for name in live)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
 from gpuhooks.admin.doctor import node, setters
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN
 from gpuhooks.cli import common
+from gpuhooks.cli.confirm import ask
 from gpuhooks.policy.purpose import Purpose
-from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import paint, printable
 
 HELP = "check this node's set-up, and give the fix for each fault"
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         os.umask(0o022)  # this may make the node's state folders, which tasks must enter
         layout, config_in_use = common.need_node_owner(args), common.config(args, Purpose.DECIDING)
-        results = setters.prove(layout, config_in_use, args.test_settings, lambda q: _ask(args, q))
+        results = setters.prove(layout, config_in_use, args.test_settings, lambda q: ask(args, q))
     if args.json:
         common.print_json(results)
     for result in [] if args.json else results:
@@ -48,14 +47,3 @@ def run(args: argparse.Namespace) -> int:
         if result.fix:
             print(printable(f"      fix: {result.fix}"))
     return int(any(result.level == FAIL for result in results))
-
-
-def _ask(args: argparse.Namespace, question: str) -> None:
-    if args.yes:
-        return
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline(100)
-    if not answer:
-        raise InputError("no answer came, so nothing was changed; --yes answers in advance")
-    if answer.strip().lower() not in ("y", "yes"):
-        raise Failure("nothing was changed")

@@ -24,11 +24,14 @@ class SlurmConf:
         self.path = path
         self._values: dict[str, list[str]] = {}
         self._nodes: list[tuple[str, Line]] = []
+        self._partitions: list[Line] = []
         for line in lines:
             for key, value in line.pairs():
                 self._values.setdefault(key, []).append(value)
                 if key == "nodename":
                     self._nodes.append((value, line))
+                elif key == "partitionname":
+                    self._partitions.append(line)
                 if key in RECORDS:
                     break
 
@@ -51,6 +54,16 @@ class SlurmConf:
         """The one that may give each job its own /dev/shm."""
         named = self.get("NamespaceType") or self.get("JobContainerType") or ""
         return named if named.lower().endswith(("tmpfs", "linux")) else None
+
+    def partitions(self) -> dict[str, str]:
+        """The Nodes of each, as written."""
+        found, default = {}, ""
+        for pairs in (dict(line.pairs()) for line in self._partitions):
+            if pairs["partitionname"].upper() == "DEFAULT":
+                default = pairs.get("nodes", default)
+            else:
+                found[pairs["partitionname"]] = pairs.get("nodes", default)
+        return found
 
     def node(self, name: str) -> dict[str, str] | None:
         """The node's pairs over those of NodeName=DEFAULT, by lower-case key. None: not listed."""

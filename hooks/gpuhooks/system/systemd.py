@@ -20,6 +20,11 @@ def from_package() -> bool:
     return os.path.exists(f"{os.path.dirname(gpuhooks.__path__[0])}/scriptlet")
 
 
+def is_running(root: str) -> bool:
+    """A trial under another root leaves the machine's systemd alone."""
+    return root == "/" and os.path.isdir("/run/systemd/system")
+
+
 def start(role: str, layout: Layout, passed: list[str], deadline: Deadline) -> bool:
     """Return False if no shipped unit is for this helper, or systemd would not start it."""
     shipped = role == "sampler" and layout.root == "/" and from_package()

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from gpuhooks.admin.doctor import launchers, slurm
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
+from gpuhooks.admin.doctor.containers import check_containers
 from gpuhooks.admin.doctor.driver import check_driver
 from gpuhooks.admin.doctor.mapping import check_mapping
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
+from gpuhooks.admin.doctor.rules import check_rules
 from gpuhooks.admin.doctor.units import check_units
 from gpuhooks.node.capture.service import comes_up
 from gpuhooks.node.control.claims import Claims
@@ -51,7 +53,9 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += launchers.check_launchers(conf, layout.root)
         results += slurm.check_flags(conf, config.deadline_s, config.mode == "enforce")
         results += slurm.check_plugin(conf)
+        results += check_containers(conf, layout.root, slurm.plugin_paths(conf))
         results += _check_name(conf, layout.node)
+        results += check_rules(conf, config)
         results += check_programs(conf, config, layout.node)
     inventory = check_driver(site, results)
     if conf and inventory:
@@ -60,7 +64,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)
     results += check_paths(config, layout.node)
-    results += check_units(config)
+    results += check_units(layout.root)
     if os.access(layout.private, os.R_OK):
         results += _check_state(layout)
     elif os.path.exists(layout.private):

@@ -66,7 +66,7 @@ def _months(release: str) -> int:
 
 def _check_mps(conf: SlurmConf, config: Config, node: str, path: str) -> Iterator[Result]:
     fix = "install it with the NVIDIA driver's tools, or link it into /usr/local/bin"
-    allowing = [r for r in config.rules if r.allow.mps and (r.mode or config.mode) == "enforce"]
+    allowing = [r for r in config.rules if r.allow.mps and config.mode_under(r) == "enforce"]
     if allowing:
         use = f"rule {allowing[0].number} allows gpu-mps"
     elif config.mps.gres and config.may_enforce and _has_mps_gres(conf, node):

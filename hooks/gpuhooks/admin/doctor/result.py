@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 AS_ROOT = "run `gpuhooks doctor` as root"
+ENABLE = "run `gpuhooks enable`"
 MAKE_TRUSTED = "chown root and chmod go-w that path"
 
 

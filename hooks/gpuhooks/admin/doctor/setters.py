@@ -43,7 +43,15 @@ def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None])
     )
     trial.need_idle()  # the answer may have taken a while
     trials = _trials(gpu, driver.device(gpu.uuid))
-    return [trial.prove(setting, settings) for setting, settings in trials.items()]
+    skipped = []
+    if (
+        (orders := Claims(layout).orders())
+        and orders.ceiling_w(gpu.uuid)
+        and trials.pop("power", 0)
+    ):
+        message = "it is not tried, since the GPU has a power ceiling"
+        skipped.append(Result(WARN, "power", message, "try it when that is lifted"))
+    return [*(trial.prove(setting, settings) for setting, settings in trials.items()), *skipped]
 
 
 def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:

@@ -8,36 +8,38 @@ import re
 import shutil
 from collections.abc import Iterator
 
-from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
+from gpuhooks.admin.conf_edit import flags
+from gpuhooks.admin.doctor.result import ENABLE, FAIL, OK, WARN, Result
 from gpuhooks.slurm import programs
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.system import files
 
 _MARGIN_S = 2
 _SBIN = "/usr/local/sbin:/usr/sbin"
-_IMPLY_ALLOC = {"alloc", "contain", "x11", "nohold", "forcerequeueonfail", "runinjob"}
 
 
 def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterator[Result]:
-    flags = conf.prolog_flags
-    at_allocation = _has_alloc(conf)
-    if "runinjob" in flags:
+    value = conf.get("PrologFlags") or ""
+    if "runinjob" in conf.prolog_flags:
         message = "with RunInJob the hooks only observe, and see no exit codes"
         yield Result(FAIL, "PrologFlags", message, "replace RunInJob with Contain")
-    elif at_allocation and "deferbatch" in flags:
-        yield Result(OK, "PrologFlags", conf.get("PrologFlags") or "")
-    else:
-        wanted = [conf.get("PrologFlags"), not at_allocation and "Alloc"]
-        wanted.append("deferbatch" not in flags and "DeferBatch")
+    elif flags.lacking(value) and (lacking := flags.lacking(value, slurm_release(conf))):
         message = "a job may start before all its nodes' GPUs are set"
-        if not at_allocation:
+        if "Alloc" in lacking:
             message += ", and a heterogeneous job's --gpu-* options may not reach them"
-        fix = f"set PrologFlags={','.join(flag for flag in wanted if isinstance(flag, str))}"
+        fix = f"{ENABLE}, or set PrologFlags={','.join([*flags.names(value), *lacking])}"
         yield Result(FAIL, "PrologFlags", message, fix)
+    else:
+        yield Result(OK, "PrologFlags", value)
 
-    if len(set(lines := conf.all("PrologFlags"))) > 1:
-        message = f"Slurm takes only the last of these lines: {'; '.join(lines)}"
-        yield Result(WARN, "PrologFlags", message, "put all the flags on one line")
+    lines = conf.all("PrologFlags")
+    earlier = [flag for line in lines for flag in flags.names(line)]
+    if lost := [flag for flag in earlier if flag.lower() not in {*conf.prolog_flags, "alloc"}]:
+        message = f"Slurm takes only the last line, so {','.join(lost)} does not count"
+        if value == flags.OURS:
+            yield Result(FAIL, "PrologFlags", message, f"{ENABLE}, which keeps the site's flags")
+        else:
+            yield Result(WARN, "PrologFlags", message, "put all the flags on one line")
 
     if default := conf.get("GpuFreqDef"):
         message = f"GpuFreqDef={default} has Slurm reset the clocks around every step"
@@ -56,15 +58,9 @@ def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterat
         yield Result(OK, "time-outs", f"Slurm waits longer than the {deadline_s:g} s deadline")
 
 
-def _has_alloc(conf: SlurmConf) -> bool:
-    flags = conf.prolog_flags
-    return bool(flags & _IMPLY_ALLOC) or ("deferbatch" in flags and is_at_least(conf, "26.05"))
-
-
 def check_plugin(conf: SlurmConf) -> Iterator[Result]:
-    folder = os.path.dirname(conf.path)
-    lines = _plugstack(conf.get("PlugStackConfig") or os.path.join(folder, "plugstack.conf"))
-    ours = [words for words in lines if words[1:] and os.path.basename(words[1]) == "gpuhooks.so"]
+    lines = _plugins(conf)
+    ours = [words for words in lines if os.path.basename(words[1]) == "gpuhooks.so"]
     if not ours:
         yield Result(OK, "SPANK", "the plugin is not listed; requests go in --comment")
     for need, path, *_ in ours:
@@ -110,6 +106,17 @@ def _plugin_folders(conf: SlurmConf) -> list[str]:
     prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
     places = ("lib*/slurm", "lib/*/slurm", "lib/*/slurm-wlm")
     return [folder for place in places for folder in glob.glob(f"{prefix}/{place}")]
+
+
+def plugin_paths(conf: SlurmConf) -> list[str]:
+    return [words[1] for words in _plugins(conf)]
+
+
+def _plugins(conf: SlurmConf) -> list[list[str]]:
+    """The words of each line that lists a plugin."""
+    beside = os.path.join(os.path.dirname(conf.path), "plugstack.conf")
+    lines = _plugstack(conf.get("PlugStackConfig") or beside)
+    return [words for words in lines if words[1:] and words[0] != "include"]
 
 
 def _plugstack(path: str, depth: int = 0) -> list[list[str]]:

@@ -1,30 +1,24 @@
-"""Checks that the RPM's systemd units are enabled."""
+"""Checks that the systemd units are enabled."""
 
 from __future__ import annotations
 
-import os
 import subprocess
 from collections.abc import Iterator
 
-from gpuhooks.admin.doctor.result import OK, WARN, Result
-from gpuhooks.policy.config import Config
+from gpuhooks.admin.doctor.result import ENABLE, OK, WARN, Result
 from gpuhooks.system import systemd
 
-_UNITS = ("gpuhooks-recover.service", "gpuhooks-recover.timer", "gpuhooks-prune.timer")
 
-
-def check_units(config: Config) -> Iterator[Result]:
-    if not (systemd.from_package() and os.path.isdir("/run/systemd/system")):
+def check_units(root: str) -> Iterator[Result]:
+    if not systemd.is_running(root):
         return
     off = [
         name
-        for name in _UNITS
-        if subprocess.run(["systemctl", "-q", "is-enabled", name]).returncode
+        for name in systemd.UNITS
+        if subprocess.run(["systemctl", "is-enabled", name], capture_output=True).returncode
     ]
-    fix = f"systemctl enable --now {' '.join(off)}"
-    if not off:
-        yield Result(OK, "units", "enabled")
-    elif config.may_enforce:
-        yield Result(WARN, "units", f"not enabled: {', '.join(off)}", fix)
+    if off:
+        message = f"not enabled, so GPUs may stay unrepaired or the spool fill: {', '.join(off)}"
+        yield Result(WARN, "units", message, ENABLE)
     else:
-        yield Result(OK, "units", f"not needed for a trial; before you enforce, run `{fix}`")
+        yield Result(OK, "units", "enabled")

@@ -1,0 +1,1 @@
+"""Our edits of the site's files, as text. Nothing here writes."""
