@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -260,6 +261,7 @@ def test_the_admins_edits_survive_another_enable_and_disable(host):
     [
         ("Prolog=@/a Epilog=@/b\n", [], "line 3: Slurm takes one key on a line"),
         ("Include conf.d/*.conf\n", [], "line 3: Slurm takes no pattern"),
+        ("Include ../old.conf\n", [], "CR alone"),
         ("Include nothing.conf\n", [], "line 3: can't read"),
         ("Prolog=@/gone\n" + APPENDED, [], "gone is no executable file"),
         ("PrologFlags=RunInJob\n" + APPENDED, [], "no flag RunInJob"),
@@ -277,6 +279,7 @@ def test_what_would_do_harm_is_refused_with_nothing_changed(host, lines, options
     (host.folder / "closed").mkdir(0o700)
     host.script("theirs/epilog", "true")
     (host.folder / "d/notes").touch()
+    (host.folder / "old.conf").write_bytes(b"MpiDefault=none\r# hooks\rProlog=/a\r")
     host.write(lines)
     assert why in host.refusal(*(option.replace("@", str(host.folder)) for option in options))
 
@@ -338,6 +341,23 @@ def test_after_an_interruption_anywhere_the_scripts_run_and_another_run_finishes
             host.cli("enable", "--yes", status=130)
             assert (host.runs(), host.runs("TaskProlog")) == (["a"], ["b"])
     assert (steps, host.enable()["changed"], list(host.folder.rglob(".*"))) == (7, False, [])
+
+
+def test_ctrl_c_never_leaves_one_of_two_files_edited(host, monkeypatch):
+    host.set_release("24.05")
+    host.write("Prolog=@/a\nInclude more.conf\n")
+    (more := host.conf.with_name("more.conf")).write_text(f"Prolog={host.folder}/b\n")
+    rename = os.rename
+
+    def interrupted(source, target):
+        rename(source, target)
+        if target == str(host.conf):
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", interrupted)
+        host.cli("enable", "--yes", status=130)
+    assert (host.values("Prolog"), f"\nProlog={host.hooks}/" in more.read_text()) == ([], True)
 
 
 def test_the_units_and_enroots_mounts_come_and_go(host):

@@ -67,8 +67,8 @@ def test_all_of_the_sites_scripts_run_once_and_in_order_throughout(installation)
         wanted = ["prolog.d/40-later", *IN_ORDER]
         job = run_job()
         assert lab.ran(job) == wanted
-        on_login_node = ("report", job, "--root", folder / "login")
-        lab.until(lambda: "1320 MHz" in lab.cli(*on_login_node, check=False).stdout, "the archive")
+        on_login_node = lab.cli("report", "--wait", "--root", folder / "login").stdout
+        assert f"Job {job} " in on_login_node
 
         running = lab.start("-wn1", "--gres=gpu:1", REQUEST, user=None)
         assert lab.changed()

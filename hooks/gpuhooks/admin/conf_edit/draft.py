@@ -115,5 +115,7 @@ class _Reader(Reader):
             with open(real, "rb") as file:
                 if file.read(3) == codecs.BOM_UTF8:
                     raise InputError(f"{path} begins with a byte order mark, which Slurm refuses")
+            if "\n" not in text and "\r" in text.strip():
+                raise InputError(f"{path} ends its lines with CR alone, which Slurm can't read")
             self.draft.texts[real] = text
         return self.draft.texts[real]

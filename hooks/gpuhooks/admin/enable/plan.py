@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import errno
 import functools
+import itertools
 import os
 import shutil
+import signal
 import stat
 import tempfile
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from gpuhooks.system import files
 from gpuhooks.system.errors import Failure
 
 BACKUP = ".before-gpuhooks"
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,15 @@ class Plan:
                 raise Failure(f"you may not write in {folder}, so nothing was changed")
 
     def carry_out(self) -> None:
-        """Slurm can run between any two changes, and another run does what is left."""
+        """Another run does what is left. A signal waits for the files, which belong together."""
         os.umask(0o022)
-        for change in self.changes:
-            change.do()
+        for is_file, changes in itertools.groupby(self.changes, lambda change: bool(change.path)):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING if is_file else ())
+            try:
+                for change in changes:
+                    change.do()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def read(path: str) -> str | None:
