@@ -294,6 +294,12 @@ def test_no_task_prolog_is_added_where_it_would_fail_every_container(host):
     assert host.values("TaskProlog")
 
 
+def test_flags_that_the_site_itself_overrides_stay_off_and_fail_no_check(host):
+    host.write("PrologFlags=Serial\nPrologFlags=Alloc\n")
+    assert "Serial does not count" in host.cli("enable", "--yes").err
+    assert (host.values("PrologFlags")[-1], host.faults()) == ("Alloc,DeferBatch", [])
+
+
 def test_an_older_slurm_is_refused_and_setup_cannot_drop_a_script(host):
     host.write("Prolog=@/a\n")
     host.set_release("21.08")

@@ -9,7 +9,9 @@ import shutil
 from collections.abc import Iterator
 
 from gpuhooks.admin.conf_edit import flags
+from gpuhooks.admin.conf_edit.hook_lines import is_launcher
 from gpuhooks.admin.doctor.result import ENABLE, FAIL, OK, WARN, Result
+from gpuhooks.admin.launchers import settings_of
 from gpuhooks.slurm import programs
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.system import files
@@ -36,7 +38,8 @@ def check_flags(conf: SlurmConf, deadline_s: float, sets_clocks: bool) -> Iterat
     earlier = [flag for line in lines for flag in flags.names(line)]
     if lost := [flag for flag in earlier if flag.lower() not in {*conf.prolog_flags, "alloc"}]:
         message = f"Slurm takes only the last line, so {','.join(lost)} does not count"
-        if value == flags.OURS:
+        ours = [settings_of(path) for path in conf.all("Prolog") if is_launcher(path)]
+        if value == flags.OURS and any(not one or one.by != "enable" for one in ours):
             yield Result(FAIL, "PrologFlags", message, f"{ENABLE}, which keeps the site's flags")
         else:
             yield Result(WARN, "PrologFlags", message, "put all the flags on one line")
