@@ -238,3 +238,17 @@ def test_a_damaged_config_loads_or_gives_one_line(data, scrap):
     except InputError as error:
         assert str(error).startswith("/etc/site.yaml, line ")
         assert str(error).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("ceiling: 800%", "line 1: ceiling: '800%' is not a ceiling"),
+        ("ceiling: off", "line 1: ceiling: 'off' is not a power limit"),
+        ("ceiling: [{node: n1}]", "the key power is missing"),
+        ("ceiling: {power: 80%, clock: 900}", "ceiling.clock: unknown key"),
+    ],
+)
+def test_a_bad_ceiling_is_named(text, why):
+    with pytest.raises(InputError, match=why):
+        load(text)

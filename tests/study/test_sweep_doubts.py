@@ -3,7 +3,7 @@
 import pytest
 
 from gpuhooks.records import store, sweep
-from gpuhooks.records.summary import JOB, Applied, InForce, Setting
+from gpuhooks.records.summary import CAP, CEILING, CONFIG, JOB, Applied, InForce, Setting
 from gpuhooks.records.sweep import Point, Sweep, Trial
 from gpuhooks.system.layout import user_records
 from support.replay import Replay, phases
@@ -71,6 +71,27 @@ def test_a_gh200s_run_is_used_unless_its_limit_was_held_down(tmp_path):
             replay.end(claims[-1])
         found = reasons(replay, claims, Point(power_limit_w=600))
     assert found == {"2": ["gpu-power was held down to 450 W"]}
+
+
+def test_a_cap_spoils_a_run_and_a_lasting_ceiling_only_one_that_sweeps_the_power(tmp_path):
+    with Replay(tmp_path) as replay:
+        replay.show(watts=400, util=100, sm_mhz=1980)
+        claims = []
+        for job, by in ((1, CONFIG), (2, CAP)):
+            claims.append(claim := start(replay, job, clock_mhz=1980))
+            replay.run(5)
+            (entry,) = replay.end(claim).gpus[0].timeline
+            vars(entry).update(source=CEILING, power_w=560, ceiling_w=560, ceiling_by=by)
+        held = "the site's ceiling held it to 560 W"
+        assert reasons(replay, claims, Point(1980)) == {"2": [held]}
+        with replay.sim.changing(0) as state:
+            state.power_limit_mw = 600_000
+        for job in (3, 4):
+            claims.append(claim := start(replay, job, power_w=600))
+            replay.run(5)
+            (entry,) = replay.end(claim).gpus[0].timeline
+        vars(entry).update(source=CEILING, power_w=560, ceiling_w=560, ceiling_by=CONFIG)
+        assert reasons(replay, claims[2:], Point(power_limit_w=600)) == {"4": [held]}
 
 
 def test_a_run_whose_end_slurm_has_not_told_is_not_taken_for_a_success(tmp_path):

@@ -11,6 +11,8 @@ from gpuhooks.node.control import orders
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.orders import Ceiling, Orders
 from gpuhooks.policy.config import Config
+from gpuhooks.policy.values import Power
+from gpuhooks.records.summary import CAP, CONFIG
 from gpuhooks.system.text import duration
 
 
@@ -39,42 +41,51 @@ class Ceilings:
 
     ceilings: list[CeilingStatus]
     gpus: list[CappedGpu]
-    problem: str | None  # why some have not been carried out
+    problems: list[str]  # why some are not in force
 
     @property
     def is_well(self) -> bool:
-        return not (self.problem or any(gpu.problem for gpu in self.gpus))
+        return not (self.problems or any(gpu.problem for gpu in self.gpus))
 
 
 def ceilings_of(claims: Claims, config: Config) -> Ceilings:
     standing = orders.load_or_recall(claims.layout)
-    found = [*_caps(standing), *_configured(standing, config, claims.layout.node)]
+    found, problems = [*_caps(standing), *_configured(standing)], []
+    if found and standing.followed is None and not standing.ranges:
+        problems.append("no GPU has been held to it yet")
+    if edited := _not_yet_followed(standing, config, claims.layout.node):
+        found = [*_caps(standing), _status(CONFIG, edited, None)]
+        problems.append("the GPUs have not yet followed the config's ceiling")
+    if found:
+        problems += [orders.not_reached(index, why) for index, why in standing.unreached.items()]
     gpus = [gpu for uuid in standing.ranges if (gpu := _gpu(claims, standing, uuid))]
-    problem = None
-    if found and not standing.ranges:
-        problem = "no GPU has been held to it yet"
-    return Ceilings(found, sorted(gpus, key=lambda gpu: gpu.nvml_index), problem)
+    return Ceilings(found, sorted(gpus, key=lambda gpu: gpu.nvml_index), problems)
 
 
 def _caps(standing: Orders) -> Iterator[CeilingStatus]:
     caps = standing.caps
     if caps.node and not caps.node.has_expired():
         others = [uuid for uuid in standing.ranges if caps.of(uuid) is caps.node]
-        yield _status("cap", caps.node, others if caps.gpus or caps.exempt else None)
+        yield _status(CAP, caps.node, others if caps.gpus or caps.exempt else None)
     for cap, uuids in _grouped(caps.gpus).items():
         if not cap.has_expired():
-            yield _status("cap", cap, uuids)
+            yield _status(CAP, cap, uuids)
 
 
-def _configured(standing: Orders, config: Config, node: str) -> Iterator[CeilingStatus]:
-    groups = _grouped(standing.configured)
-    for ceiling, uuids in groups.items():
-        yield _status("config", ceiling, None if len(uuids) == len(standing.ranges) else uuids)
-    if not standing.config_has_ceiling:  # nothing has read the config since it was edited
-        for entry in config.ceiling:
-            if entry.match.fits_node(node) and entry.match.devices is None:
-                yield CeilingStatus("config", entry.settings["power"].text, None, None, None)
-                break
+def _configured(standing: Orders) -> Iterator[CeilingStatus]:
+    for ceiling, uuids in _grouped(standing.configured).items():
+        yield _status(CONFIG, ceiling, None if len(uuids) == len(standing.ranges) else uuids)
+
+
+def _not_yet_followed(standing: Orders, config: Config, node: str) -> Ceiling | None:
+    """The config's ceiling, if that is new. One for some GPUs can't be told without the driver."""
+    entry = next((entry for entry in config.ceiling if entry.match.fits_node(node)), None)
+    power = entry.settings["power"].value if entry and entry.match.devices is None else None
+    if not isinstance(power, Power) or standing.followed == config.crc32:
+        return None
+    ceiling = Ceiling(power.amount, power.percent)
+    is_same = set(standing.configured.values()) <= {ceiling}
+    return None if standing.config_has_ceiling and is_same else ceiling
 
 
 def _grouped(ceilings: dict[str, Ceiling]) -> dict[Ceiling, list[str]]:
@@ -115,8 +126,7 @@ def describe(found: Ceilings) -> Iterator[str]:
         else:
             times = f"from {local_time(ceiling.set_at)} until {local_time(ceiling.until)}"
             yield f"{line}, a cap {times} ({duration(max(0, ceiling.until - time.time()))} left)"
-    if found.problem:
-        yield f"NOT IN FORCE: {found.problem}"
+    yield from (f"NOT IN FORCE: {problem}" for problem in found.problems)
     for gpu in found.gpus:
         if gpu.problem:
             yield f"GPU {gpu.nvml_index} MAY NOT HAVE ITS LIMIT: {gpu.problem}"

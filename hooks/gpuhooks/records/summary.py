@@ -11,6 +11,7 @@ RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
 # Whose word a setting is. Of those that have a value for it, the first in PRECEDENCE decides.
 DEFAULT, BASELINE, JOB, HAND, CEILING = "default", "baseline", "job", "hand", "ceiling"
 PRECEDENCE = (CEILING, HAND, JOB, BASELINE)
+CAP, CONFIG = "cap", "config"  # where a ceiling comes from
 
 
 @dataclass
@@ -46,6 +47,7 @@ class InForce:
     compute_mode: str | None = None
     sources: dict[str, str] = field(default_factory=dict)  # by setting
     ceiling_w: float | None = None  # also where a lower limit was in force
+    ceiling_by: str | None = None  # cap | config
 
 
 @dataclass

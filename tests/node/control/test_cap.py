@@ -1,5 +1,6 @@
 """`gpuhooks cap` and the config's `ceiling`, through the command and the launchers."""
 
+import html
 import json
 import shutil
 import subprocess
@@ -39,7 +40,7 @@ def reboot(node):
     shutil.rmtree(node.folder / "run")
 
 
-def test_a_cap_lowers_every_gpu_and_lifting_gives_each_its_own_limit_back(node):
+def test_a_cap_lowers_every_gpu_and_lifting_gives_each_its_own_limit_back(node, cli):
     node.configure(rules=ANY_POWER, baseline=[{"power": 600}])
     node.prolog(7, "0", "gpu-power=650")
     node.prolog(8, "1", "gpu-power=300")
@@ -64,6 +65,7 @@ def test_a_cap_lowers_every_gpu_and_lifting_gives_each_its_own_limit_back(node):
     line = next(x for x in node.cli("report", 7).stdout.splitlines() if "ceiling held" in x)
     assert f"n1:1 to 560 W from {since}" in line
     assert f"until {to}" in line
+    assert line in html.unescape(cli("report", 7, "--root", node.folder, "--html", "-").out)
     assert timeline(node, 8) == [("job", 300)] * 3
     assert node.report(8)["gpus"][0]["ceiling_w"] is None
 
@@ -186,6 +188,26 @@ def test_a_gpu_that_cannot_be_capped_fails_the_command_and_is_tried_again(node):
     node.cli("status")
 
 
+def test_a_gpu_that_is_lost_is_named_until_it_has_been_capped(node):
+    node.sim().set_faults(Fault("*", "error", 2, code=15))
+    node.cli("cap", "80%", "--gpus", 0)
+    assert node.cli("cap", "80%", check=False).returncode == 1
+    shown = node.cli("cap", check=False)
+    assert (shown.returncode, "GPU 2 was not reached" in shown.stdout) == (1, True)
+    node.sim().set_faults()
+    node.prolog(7, node.sim().minors[2])
+    assert limits(node) == [560] * 4
+    node.cli("cap")
+
+
+def test_a_node_with_no_gpu_is_not_troubled_by_the_configs_ceiling(node):
+    node.configure(ceiling="80%")
+    assert "not yet followed" in node.cli("status", check=False).stdout
+    node.sim().set_faults(Fault("nvmlInit*", "error", code=12))  # the library is not found
+    node.cli("recover")
+    node.cli("status")
+
+
 def test_a_gpu_whose_lowest_limit_is_higher_goes_to_that(node):
     node.configure(simulate="h100,a100")
     done = node.cli("cap", "150W", check=False)
@@ -252,6 +274,8 @@ def test_a_ceiling_for_some_gpus_is_applied_by_the_next_prolog(node):
     node.prolog(7, "1")
     assert limits(node) == [200, 600, 600, 600]
     assert timeline(node, 7) == [("ceiling", 600)]
+    node.cli("cap", "500W")
+    assert [at["ceiling_by"] for at in node.report(7)["gpus"][0]["timeline"]] == ["config", "cap"]
 
 
 def test_a_limit_raised_by_hand_is_held_to_the_ceiling_until_that_ends(node):

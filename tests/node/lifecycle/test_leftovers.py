@@ -37,6 +37,16 @@ def test_by_default_a_leftover_is_named_and_left_running(node, processes):
     assert "job script" in finding["advice"]
 
 
+def test_none_is_killed_once_the_site_has_turned_gpuhooks_off(node, processes):
+    node.configure(kill_leftovers=True)
+    node.prolog(JOB)
+    processes.put_on(left := processes.in_job(JOB), node.index(0))
+    node.configure(kill_leftovers=True, mode="off", rules=[{"match": {}, "mode": "enforce"}])
+    node.epilog(JOB)
+    assert is_alive(left)
+    assert "left running" in said(node.report(JOB), "leftover")
+
+
 def test_only_this_attempts_own_leftovers_are_killed(node, processes):
     node.configure(kill_leftovers=True)
     node.share_gpus()

@@ -85,3 +85,19 @@ def test_idle_jobs_are_warned_then_cancelled_and_no_other_is(lab):
     assert [lab.finish(job) for job in (half_idle, exempt)] == ["COMPLETED"] * 2
     assert "gpuhooks" not in lab.slurm.output(exempt)
     keep_busy(set())
+
+
+def test_off_spares_a_job_that_has_been_warned_and_enforce_warns_it_anew(lab):
+    idle = {"warn_after": f"{SLOWNESS:g}s", "cancel_after": f"{5 * SLOWNESS:g}s"}
+    rules = [{"match": {}, "mode": "enforce"}]
+    lab.configure(idle=idle, rules=rules)
+    job = lab.start("-wn1", "--gres=gpu:1")
+    lab.until(lambda: "will be cancelled" in lab.slurm.output(job), "its warning")
+    lab.configure(idle=idle, rules=rules, mode="off")
+    due_s = float(lab.rows(job)[-1]["elapsed_s"]) + 6 * SLOWNESS
+    lab.until(lambda: float(lab.rows(job)[-1]["elapsed_s"]) > due_s, "its time to be up")
+    assert "is cancelled" not in lab.slurm.output(job)
+
+    lab.configure(idle=idle, rules=rules)
+    lab.until(lambda: lab.slurm.output(job).count("will be cancelled") == 2, "a new warning")
+    assert lab.finish(job) == "COMPLETED"

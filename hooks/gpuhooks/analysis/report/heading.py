@@ -118,7 +118,7 @@ def _held_lines(gpus: Sequence[GpuReport]) -> list[str]:
     ]
 
 
-def _ceiling_lines(report: JobReport) -> list[str]:
+def ceiling_lines(report: JobReport) -> list[str]:
     """By the clock, so that a reader can set them beside the site's announcement."""
     places: dict[str, list[str]] = {}
     windows = {window.node: window for window in report.node_windows}
@@ -153,7 +153,7 @@ def remarks(report: JobReport) -> list[str]:
             note(window.node, "joined", start_s)
         if window.left_early:
             note(window.node, "left", start_s + (window.duration_s or 0))
-    lines = [share_line(report.gpus), *_ceiling_lines(report), *_held_lines(report.gpus)]
+    lines = [share_line(report.gpus), *ceiling_lines(report), *_held_lines(report.gpus)]
     lines.append(power_cap_line(report.gpus))
     if report.energy_j is not None and (lacking := _lacking(report.gpus)):
         lines.insert(0, f"The energy lacks {some_of(lacking, '; ')}")

@@ -52,6 +52,7 @@ class TimelineEntry:
     compute_mode: str | None
     sources: dict[str, str]  # By setting.
     ceiling_w: float | None  # Also where a lower limit was in force.
+    ceiling_by: str | None  # cap | config
 
 
 @dataclass(frozen=True)

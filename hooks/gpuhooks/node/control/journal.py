@@ -25,6 +25,7 @@ class Journal:
     before: dict[str, list[float]] = field(default_factory=dict)  # by control
     sources: dict[str, str] = field(default_factory=dict)  # of each setting in force
     ceiling_w: float | None = None
+    ceiling_by: str | None = None
     over_ceiling: str | None = None  # why the GPU could not be held to it
     # The power limit as we left it, so that any other is someone else's. While it is being
     # changed, this has both the old and the new one.
@@ -43,7 +44,8 @@ class Journal:
             for name, value in settings.given().items()
         }
         highest = next((source for source in PRECEDENCE if source in sources.values()), DEFAULT)
-        entry = InForce(at_s, highest, sources=sources, ceiling_w=self.ceiling_w)
+        entry = InForce(at_s, highest, sources=sources)
+        entry.ceiling_w, entry.ceiling_by = self.ceiling_w, self.ceiling_by
         entry.power_w, entry.compute_mode = settings.power, settings.compute_mode
         if clock := settings.clock:
             entry.clock_min_mhz, entry.clock_mhz = clock.min_mhz, clock.max_mhz

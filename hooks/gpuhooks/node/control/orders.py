@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpuhooks.records.summary import CAP, CONFIG
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.layout import Layout
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from gpuhooks.hardware.device import Gpu
     from gpuhooks.policy.config import Config
 
+ALL = "all"
 _MAX_BYTES = 2**18
 _DISK_S = 5.0
 
@@ -108,6 +110,7 @@ class Orders:
     configured: dict[str, Ceiling] = field(default_factory=dict)  # the config's, by UUID
     ranges: dict[str, PowerRange] = field(default_factory=dict)
     followed: int | None = None  # the CRC of the config with which all GPUs were last gone through
+    unreached: dict[str, str] = field(default_factory=dict)  # why not, by index or for `all`
 
     @property
     def has_ceilings(self) -> bool:
@@ -121,6 +124,12 @@ class Orders:
         lowest_w = min(filter(None, map(power.watts, ceilings)), default=None)
         return lowest_w and max(lowest_w, power.min_w or 0)
 
+    def ceiling_by(self, uuid: str) -> str | None:
+        """`config` if the GPU would have the same ceiling without a cap."""
+        if (ceiling_w := self.ceiling_w(uuid)) is None:
+            return None
+        return CONFIG if replace(self, caps=Caps()).ceiling_w(uuid) == ceiling_w else CAP
+
     def take_config(self, config: Config, node: str) -> None:
         """A file that is missing may be on its way back, so that raises no ceiling."""
         self.off = config.all_off
@@ -130,6 +139,8 @@ class Orders:
                 self.configured = {}
 
     def take_gpu(self, gpu: Gpu, config: Config | None, node: str) -> None:
+        self.unreached.pop(str(gpu.nvml_index), None)
+        self.unreached.pop(ALL, None)
         known = self.ranges.get(gpu.uuid) or PowerRange(gpu.nvml_index)
         self.ranges[gpu.uuid] = PowerRange(
             gpu.nvml_index, gpu.power_min_w or known.min_w, gpu.power_default_w or known.default_w
@@ -138,6 +149,10 @@ class Orders:
             self.configured.pop(gpu.uuid, None)
             if power := config.ceiling_of(gpu, node):
                 self.configured[gpu.uuid] = Ceiling(power.amount, power.percent)
+
+
+def not_reached(index: str, why: str) -> str:
+    return f"no GPU was reached: {why}" if index == ALL else f"GPU {index} was not reached: {why}"
 
 
 def load(layout: Layout) -> Orders | None:

@@ -168,7 +168,8 @@ class _Pass:
                     outcome.stuck.update(dict.fromkeys(control.serves, str(error)))
         if not outcome.stuck:
             journal.holder = target.holder
-        journal.ceiling_w, journal.over_ceiling = target.ceiling_w, outcome.over_ceiling
+        journal.ceiling_w, journal.ceiling_by = target.ceiling_w, target.ceiling_by
+        journal.over_ceiling = outcome.over_ceiling
         with contextlib.suppress(OSError):  # an entry that outlives its change is harmless
             self._journals.save(self._uuid, journal)
         if "power" in outcome.applied:

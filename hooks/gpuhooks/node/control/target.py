@@ -32,6 +32,7 @@ class Target:
     job: Settings
     baseline: Settings | None  # None: no claim knows it, so that in the GPU's journal stands
     ceiling_w: float | None = None
+    ceiling_by: str | None = None
     running: tuple[str, ...] = ()  # the claims on the GPU whose Prologs are done
     off: bool = False
 
@@ -92,7 +93,8 @@ def target_for(
     if orders is None:
         return Target(holder, job, baseline, running=running)
     baseline = Settings() if orders.off else baseline
-    return Target(holder, job, baseline, orders.ceiling_w(uuid), running, orders.off)
+    ceiling = orders.ceiling_w(uuid), orders.ceiling_by(uuid)
+    return Target(holder, job, baseline, *ceiling, running, orders.off)
 
 
 def has_job_settings(on_gpu: Sequence[tuple[Claim, ClaimedGpu]]) -> bool:

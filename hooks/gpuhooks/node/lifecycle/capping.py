@@ -61,15 +61,17 @@ class _Capping:
         self._is_over = False
 
     def run(self) -> list[str]:
-        worker, described, troubles = self._worker, {}, []
+        worker, described, unreached = self._worker, {}, None
         patience = worker.deadline.within(_FIRST_ANSWER_S)
         try:
             described = following.describe_all(worker, patience)
         except EXPECTED as error:
-            troubles.append(f"no GPU could be reached: {error}")
+            unreached = str(error)
         wait_for_most(described.values(), patience, _CHECK_LAG_S)
         gpus = [call.result(patience) for call in described.values() if call.succeeded()]
-        self._check(gpus, are_all=not troubles and len(gpus) == len(described))
+        self._check(gpus, are_all=not unreached and len(gpus) == len(described))
+        if self._names and not self._unknown(gpus):  # then no other GPU need be waited for
+            described = {gpu.nvml_index: described[gpu.nvml_index] for gpu in gpus}
 
         with following.editing(worker) as standing:
             standing.take_config(self._config, worker.layout.node)
@@ -82,7 +84,9 @@ class _Capping:
         worker.log.info(event, cap=cap and str(cap), until=cap and cap.until, gpus=self._names)
         keeping = Call(self._keep)
         lifted = following.lift_baselines(worker, self._config)
-        troubles += following.reconcile_all(worker, self._config, described, lifted, self._take)
+        troubles = following.reconcile_all(
+            worker, self._config, described, lifted, unreached, self._take
+        )
         self._is_over = True
         try:
             keeping.result(Deadline(_DISK_S), "the disk")

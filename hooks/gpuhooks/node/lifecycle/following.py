@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from gpuhooks.hardware.device import Gpu, Settings
+from gpuhooks.hardware.errors import NotInstalled
 from gpuhooks.node.control import orders
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
-from gpuhooks.node.control.orders import Orders
+from gpuhooks.node.control.orders import ALL, Orders
 from gpuhooks.node.control.reconcile import Outcome, why_not_restored
 from gpuhooks.node.lifecycle import expiry, node_config, opening
 from gpuhooks.node.lifecycle.worker import Worker
@@ -63,13 +64,15 @@ def follow(worker: Worker, config: Config | None) -> list[str]:
     """Return what could not be done. It applies no baseline, which is a Prolog's or `recover`'s."""
     standing = take_config(worker, config)
     lifted = lift_baselines(worker, config)
-    described, troubles = {}, []
+    described, unreached = {}, None
     if standing.has_ceilings:
         try:
             described = describe_all(worker, worker.deadline)
+        except NotInstalled:  # a node with no GPU may have the same config as the others
+            pass
         except EXPECTED as error:
-            troubles.append(f"the GPUs can't be held to their ceiling: {error}")
-    return troubles + reconcile_all(worker, config, described, lifted)
+            unreached = str(error)
+    return reconcile_all(worker, config, described, lifted, unreached)
 
 
 @contextlib.contextmanager
@@ -129,11 +132,12 @@ def reconcile_all(
     config: Config | None,
     described: Mapping[int, Call[Gpu]],
     lifted: Mapping[str, ClaimedGpu],
+    none_reached: str | None,
     before_each: Callable[[Gpu], None] = lambda _: None,
 ) -> list[str]:
     """Reconcile each GPU that has or had a ceiling, as soon as it has answered.
 
-    Return what could not be done.
+    Return what could not be done. `none_reached` says why the driver gave no list of GPUs.
     """
     claims, outcomes = worker.claims, dict[str, Call[Outcome]]()
     capped = {uuid for uuid, journal in claims.journals.readable() if journal.ceiling_w}
@@ -155,16 +159,18 @@ def reconcile_all(
     started = {**outcomes, **worker.start_reconcile(rest, lifted)}
     wait_for_most(started.values(), worker.deadline, _LAG_S)
 
-    troubles, names = [], {}
+    unreached, names = {ALL: none_reached} if none_reached else {}, {}
     for index, call in asked.items():
         try:
             names[call.result(Deadline(0))] = f"GPU {index}"
         except EXPECTED as error:
-            troubles.append(f"GPU {index} may be above its ceiling: {error}")
+            unreached[str(index)] = str(error)
+            worker.start("wait for a GPU that is late", call.join)  # for the deadline at most
+    troubles = [orders.not_reached(index, why) for index, why in unreached.items()]
     for uuid, outcome in worker.outcomes(started, Deadline(0)).items():
         if why := (outcome and outcome.over_ceiling) or why_not_restored(outcome):
             troubles.append(f"{names.get(uuid, uuid)} may not have the limit that it should: {why}")
-    _close(worker, config)
+    _close(worker, config, unreached)
     _update_records(worker, started)
     return troubles
 
@@ -183,10 +189,10 @@ def _update_records(worker: Worker, uuids: Collection[str]) -> None:
         worker.wait_for(worker.start("update the records", update), Deadline(_SPOOL_S))
 
 
-def _close(worker: Worker, config: Config | None) -> None:
+def _close(worker: Worker, config: Config | None, unreached: dict[str, str]) -> None:
     """Whatever has failed is tried again by `recover`, and not by every hook."""
     with editing(worker) as standing:
-        standing.followed = _crc32(config)
+        standing.followed, standing.unreached = _crc32(config), unreached
         # One that has run out only since its GPUs' reconcile stays, to be due again.
         if expired := standing.caps.drop_expired(by=worker.began_at):
             worker.log.info("cap_expired")

@@ -8,10 +8,11 @@ from statistics import fmean
 
 from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.job import build_report
-from gpuhooks.analysis.report.model import JobReport, Metric
+from gpuhooks.analysis.report.model import GpuReport, JobReport, Metric
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import sweep as sweep_file
+from gpuhooks.records.summary import CONFIG
 from gpuhooks.records.sweep import DONE, FAILED, Trial
 from gpuhooks.records.totals import Stat
 from gpuhooks.study.sweep.measurement import Measurement
@@ -123,6 +124,13 @@ def _observed_clock(run: Run) -> float | None:
     return None
 
 
+def _is_upset(trial: Trial, gpu: GpuReport) -> bool:
+    """A lasting ceiling is part of the machine, unless it changes or overrules what is swept."""
+    is_steady = len({entry.power_w for entry in gpu.timeline}) == 1
+    is_lasting = all(entry.ceiling_by == CONFIG for entry in gpu.timeline)
+    return "gpu-power" in trial.point.requests() or not (is_steady and is_lasting)
+
+
 def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
     if why := failure(report):
         yield why
@@ -142,7 +150,7 @@ def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
         yield "the energy of some GPU is unknown"
     elif report.energy_partial:
         yield "the energy of some GPU is known for only part of the time"
-    if ceilings := known(gpu.ceiling_w for gpu in report.gpus):
+    if ceilings := known(gpu.ceiling_w for gpu in report.gpus if _is_upset(trial, gpu)):
         yield f"the site's ceiling held it to {min(ceilings):g} W"
     for request in trial.point.requests():
         # In observe mode, or with gpu-optional, a job runs without its setting.
