@@ -3,12 +3,14 @@
 # Try an edit first:  gpuhooks explain --config FILE --partition gpu --gpu-clock 1320
 version: 1
 
-# observe: record only.  enforce: also apply the rules below.  off: only undo what was applied.
+# observe: record only.  enforce: also apply the rules below.
+# off: only undo what was applied, whatever the rules say.
 mode: observe
 
 # The commented values in this part are the defaults.
 #deadline: 60s              # for each hook
 #summary: always            # at the end of a job's output: always | findings | never
+#ceiling: null              # the highest power limit, such as 80% or 560W; it holds in every mode
 #drain_unrestored: false    # drain the node if a GPU can't be put back
 #kill_leftovers: false      # kill an ended job's processes that are still on its GPUs
 #admin_group: null          # a group that may read everyone's records
@@ -30,6 +32,12 @@ mode: observe
 #  max_bytes: 256MiB        # for each job and node
 #  gpm: true                # false leaves the SM activity counters to profilers
 #  orphan_check: 5m         # with no process for this long, ask slurmctld if the job is gone
+
+#health:
+#  drain: true              # in enforce mode, drain the node of a sick GPU
+#  kernel_log: null         # /dev/kmsg, for the Xids between jobs; off reads none
+#  checks: {}               # other levels, such as {pcie_width: sick}: sick | degraded | ignore
+#  xids: {}                 # the same for Xids, such as {109: ignore}
 
 #mps:
 #  gres: true               # in enforce mode, start a daemon for jobs with --gres=mps
