@@ -162,6 +162,11 @@ class Site:
         sim = self.sim(node)
         return {sim.minors[index] for index, _ in sim.writes()}
 
+    def sick(self, node="n1"):
+        """By UUID, why `status` calls a GPU sick."""
+        status = json.loads(self.cli("status", "--json", node=node, check=False).stdout)
+        return {a["uuid"]: a["cause"] for a in status["ailments"] if a["level"] == "sick"}
+
     def events(self, node="n1"):
         wait_for_workers(self.layout(node).events)
         log = self.folder / f"var/log/gpuhooks/{node}.log"

@@ -10,8 +10,10 @@ from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claims, split_id
 from gpuhooks.node.filing import ledger
 from gpuhooks.node.filing.sink import ARCHIVE, queued
+from gpuhooks.node.health import register
 from gpuhooks.node.logs import crashes
 from gpuhooks.policy.config import Config
+from gpuhooks.policy.health import SICK
 from gpuhooks.system.layout import Layout
 
 
@@ -45,6 +47,15 @@ class SamplerStatus:
 
 
 @dataclass
+class AilmentStatus:
+    gpu: str  # as in GPU 2
+    uuid: str | None
+    level: str  # sick | degraded
+    cause: str
+    cure: str
+
+
+@dataclass
 class Status:
     """Its fields are the keys of `status --json`."""
 
@@ -58,6 +69,7 @@ class Status:
     ledger_waiting: bool
     crashes: list[crashes.Crash]
     ceiling: Ceilings
+    ailments: list[AilmentStatus]
 
     @property
     def needs_repair(self) -> bool:
@@ -67,7 +79,9 @@ class Status:
 
     @property
     def is_well(self) -> bool:
-        return not (self.needs_repair or self.crashes or any(c.problem for c in self.claims))
+        is_sick = any(ailment.level == SICK for ailment in self.ailments)
+        has_torn_claim = any(claim.problem for claim in self.claims)
+        return not (self.needs_repair or self.crashes or has_torn_claim or is_sick)
 
 
 def status_of(layout: Layout, config: Config) -> Status:
@@ -85,6 +99,11 @@ def status_of(layout: Layout, config: Config) -> Status:
         ledger_waiting=ledger.waiting(layout, config.paths.archive, config.paths.ledger),
         crashes=crashes.load(layout).recent(),
         ceiling=ceilings_of(claims, config),
+        ailments=[
+            AilmentStatus(chart.name, chart.uuid, ailment.level, ailment.cause, ailment.cure)
+            for chart in register.load(layout).gpus
+            for ailment in chart.ailments
+        ],
     )
 
 

@@ -11,11 +11,12 @@ from gpuhooks.admin.status import GpuStatus, Status, status_of
 from gpuhooks.cli import common
 from gpuhooks.node.logs import crashes
 from gpuhooks.policy import loader
+from gpuhooks.policy.health import SICK
 from gpuhooks.records.summary import CEILING, HAND
 from gpuhooks.system import files
 from gpuhooks.system.text import paint, printable, table
 
-HELP = "this node's claims, settings in force, dirty GPUs and sampler; it never calls the driver"
+HELP = "this node's claims, settings, dirty or sick GPUs and sampler; it never calls the driver"
 EXAMPLE = """\
 gpuhooks status
 gpuhooks status --json"""
@@ -59,6 +60,9 @@ def _print(status: Status, log_folder: str) -> None:
     common.print_lines(table([("Job", "User", "Claim", "GPUs"), *rows]) if rows else ["No claims"])
     common.print_lines(paint(printable(c.problem), "red") for c in status.claims if c.problem)
     common.print_lines([_gpu_line(gpu) for gpu in status.gpus] or ["No settings in force"])
+    for ailment in status.ailments:
+        line = f"{ailment.gpu} is {ailment.level}: {ailment.cause}. The cure: {ailment.cure}"
+        print(paint(printable(line), "red" if ailment.level == SICK else "yellow"))
     if status.unclosed_jobs:
         print(f"Records waiting for a restore or for disk space: {' '.join(status.unclosed_jobs)}")
     if status.unarchived_records:

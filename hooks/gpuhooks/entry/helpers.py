@@ -42,6 +42,15 @@ def cancel(
     return 0
 
 
+def drain(root: str, node: str, slurm_conf: str, config_path: str, log: str, aim: str) -> int:
+    from gpuhooks.node.health.drain import keep_trying
+    from gpuhooks.node.site import Site
+
+    site = Site("", log, slurm_conf=slurm_conf, config_path=config_path or None)
+    keep_trying(Layout(root, node), site, may_resume=aim == "resume")
+    return 0
+
+
 def idle(root: str, node: str, claim_id: str) -> int:
     from gpuhooks.node.lifecycle.idle import run
 

@@ -11,10 +11,8 @@ _ROLES = {
     **dict.fromkeys(("prolog", "epilog"), "hooks"),
     "task_prolog": "task_prolog",
     "task_epilog": "task_epilog",
-    **dict.fromkeys(
-        ("sampler", "bridge", "filing", "cancel", "idle", "recover", "follow", "expiry", "hold"),
-        "helpers",
-    ),
+    **dict.fromkeys(("sampler", "bridge", "filing", "cancel", "drain", "idle"), "helpers"),
+    **dict.fromkeys(("recover", "follow", "expiry", "hold"), "helpers"),
 }
 
 

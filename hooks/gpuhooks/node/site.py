@@ -28,7 +28,6 @@ class Site:
     admin_gid: int | None = None
     simulation: Simulation | None = None
     deadline_s: float = 60.0
-    drain_unrestored: bool = False
     command_lines: bool = False
     max_processes: int = 1000
     max_bytes: int = 256 * 2**20
@@ -66,7 +65,6 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         admins_unknown=gid is None and (config.admin_group is not None or config.path is None),
         simulation=simulate.at(layout.simulator, layout.node) if simulate else None,
         deadline_s=config.deadline_s,
-        drain_unrestored=config.drain_unrestored,
         command_lines=capture.command_lines,
         max_processes=capture.max_processes,
         max_bytes=capture.max_bytes,

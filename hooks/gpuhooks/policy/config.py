@@ -86,7 +86,7 @@ class Config:
     crc32: int | None = field(default=None, compare=False)  # for the sampler, which lacks hashlib
     mode: str = "observe"
     deadline_s: float = 60.0
-    drain_unrestored: bool = False
+    drain_unrestored: bool | None = None  # None: as for any sick GPU
     kill_leftovers: bool = False
     summary: str = "always"
     admin_group: str | None = None
@@ -158,6 +158,16 @@ class Config:
     def is_given(self) -> bool:
         """Whether this is the admin's word. A file that is missing may be on its way back."""
         return self.path is not None or self.all_off
+
+    def may_enforce_on(self, node: str) -> bool:
+        """For any job at all."""
+        for rule in self.rules:
+            if rule.match.fits_node(node):
+                if self.mode_under(rule) == "enforce":
+                    return True
+                if not rule.match.job and rule.match.devices is None:
+                    return False
+        return self.mode == "enforce"
 
     @property
     def all_off(self) -> bool:

@@ -49,6 +49,10 @@ class Plan:
     mps_exclusive: bool = False  # whether either kind puts its GPUs in exclusive mode
     slices: dict[str, list[str]] = field(default_factory=dict)  # its MIG UUIDs, by their GPU's
 
+    def refused(self, refusals: list[str]) -> Plan:
+        gpus = [replace(gpu, settings=Settings()) for gpu in self.gpus]
+        return replace(self, gpus=gpus, mps=None, gres_mps=None, refusals=refusals)
+
     def with_mps(self, gpu: GpuPlan) -> GpuPlan:
         """Under MPS only the server should get a context, unless the job says otherwise."""
         daemon = self.mps or self.gres_mps

@@ -1,6 +1,8 @@
-"""Questions for slurmctld. No hook asks one, but a Prolog that needs its job's QOS."""
+"""Questions for slurmctld. A hook asks only for a rule's QOS, or to leave a sick GPU."""
 
 from __future__ import annotations
+
+import contextlib
 
 from gpuhooks.slurm import hostlist, job_rows
 from gpuhooks.slurm.clients import TIMEOUT_S, Clients, Refused
@@ -56,7 +58,11 @@ def is_starting(job: Job, queued: Queued) -> bool:
 def has_left(job: Job) -> bool:
     """Whether the controller says that the job is no longer on its node."""
     queued = look_up(job)
-    if queued is None or queued.state in job_rows.ENDED | job_rows.WAITING:
+    return queued is None or _is_elsewhere(job, queued)
+
+
+def _is_elsewhere(job: Job, queued: Queued) -> bool:
+    if queued.state in job_rows.ENDED | job_rows.WAITING:
         return True
     return queued.state == "RUNNING" and not hostlist.contains(queued.nodes, job.node)
 
@@ -74,6 +80,25 @@ def cancel(job: Job, queued: Queued) -> None:
     Clients(job.slurm_conf).run("scancel", job.het_leader or queued.name)
 
 
-def drain(job: Job, reason: str) -> None:
-    update = (f"nodename={job.node}", "state=drain", f"reason={reason}")
-    Clients(job.slurm_conf).run("scontrol", "update", *update)
+def requeue(job: Job) -> None:
+    """Raise Refused for a job that is not a batch job, or that has --no-requeue."""
+
+    def still_here() -> Queued | None:
+        """Another of its nodes may be quicker, and the next attempt must be left alone."""
+        queued = look_up(job)
+        is_gone = queued is None or queued.state == "COMPLETING" or _is_elsewhere(job, queued)
+        return None if is_gone else queued
+
+    if (queued := still_here()) is None:
+        return
+    try:
+        Clients(job.slurm_conf).run("scontrol", "requeue", job.het_leader or queued.name)
+    except Refused:
+        if still_here():
+            raise
+
+
+def start_now(job: Job, queued: Queued) -> None:
+    update = f"jobid={job.het_leader or queued.name}", "starttime=now"
+    with contextlib.suppress(Refused):  # it has started, or has been cancelled
+        Clients(job.slurm_conf).run("scontrol", "update", *update)

@@ -239,11 +239,7 @@ def test_a_counter_that_is_late_is_read_later(node):
 
 
 @pytest.mark.parametrize("then", ["succeeds", "fails", "hangs"])
-def test_a_restore_that_is_late_drains_the_node_only_if_it_fails(node, then):
-    drained = node.folder / "drained"
-    node.add_to_module(
-        "slurm/controller.py", f"def drain(job, reason): open({str(drained)!r}, 'w').write(reason)"
-    )
+def test_a_restore_that_is_late_makes_its_gpu_sick_only_if_it_fails(node, then):
     if then == "hangs":
         node.add_to_module("node/lifecycle/late_end.py", "_HUNG_S = 1")
     node.configure(deadline="2s", drain_unrestored=True)
@@ -255,13 +251,13 @@ def test_a_restore_that_is_late_drains_the_node_only_if_it_fails(node, then):
     if then == "succeeds":
         node.sim().set_faults()
         node.assert_at_rest()
-        assert (restores(node, 7), drained.exists()) == ({"done"}, False)
+        assert (restores(node, 7), node.sick()) == ({"done"}, {})
         assert said(node.report(7), "fault") == ""
         return
     if then == "fails":
         node.sim().set_faults(Fault("*SetPowerManagementLimit", "error", node.index(0)))
     until(lambda: "failed" in restores(node, 7), "the record to say so")
-    assert node.uuid(0) in until(lambda: drained.exists() and drained.read_text(), "the drain")
+    assert "could not be put back" in until(node.sick, "the GPU to be sick")[node.uuid(0)]
 
 
 def test_commands_are_patient_with_a_node_that_has_no_persistence_mode(node):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
 from support.cluster import NODES, SLOWNESS, public_folder
 from support.mounts import tmpfs
 from support.site import said
@@ -148,19 +147,3 @@ def test_recover_serves_as_the_health_check(installation):
             assert lab.changed() == {0: SET}
             check_closed_by_recover(lab, gone)
             assert lab.finish(alive) == "COMPLETED"
-
-
-@pytest.mark.parametrize(("drain", "state"), [(False, "idle"), (True, "drained")])
-def test_a_gpu_that_cannot_be_put_back_drains_its_node_only_if_asked(lab, drain, state):
-    lab.configure(drain_unrestored=drain)
-    job = lab.start("-N2", "--gres=gpu:1", REQUEST)
-    lab.sim("n1").set_faults(Fault("*SetPowerManagementLimit", "error"))
-    assert lab.finish(job) == "COMPLETED"
-    lab.until(lambda: lab.slurm.node_states() == {"n1": state, "n2": "idle"}, f"n1 to be {state}")
-    assert [lab.changed(node) for node in NODES] == [{0: {"power": 300}}, {}]
-    assert "power could not be put back" in said(lab.report(job), "fault")
-
-    lab.sim("n1").set_faults()
-    assert "is clean again" in lab.cli("recover").stdout
-    if drain:
-        lab.slurm.run("scontrol", "update", "NodeName=n1", "State=resume", check=True)

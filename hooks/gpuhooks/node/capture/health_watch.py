@@ -11,7 +11,6 @@ from gpuhooks.hardware.vitals import Vitals
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.health.checkup import Checkup
 from gpuhooks.node.logs import Log
-from gpuhooks.node.site import Site
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.layout import Layout
 
@@ -56,8 +55,6 @@ class HealthWatch:
                 new = [cause for cause in call.result(Deadline(0)) if cause not in known]
                 job_gpu.seen.ailments = [*known, *new][:_MAX_AILMENTS]
                 job_gpu.needs_save |= bool(new)
-        if checkup.turned_sick:
-            self._turned_sick(site)
-
-    def _turned_sick(self, site: Site) -> None:
-        """The register has it by now. The metrics follow with the next chores."""
+        if checkup.turned_sick and not latest.claim.job.runner_pid:
+            terms = latest.claim.job.slurm_conf, site.config_path or "", site.log
+            self._start_helper("drain", *terms, "drain")

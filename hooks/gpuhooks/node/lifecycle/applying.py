@@ -54,10 +54,13 @@ class Application:
         if (daemon := self.plan.mps or self.plan.gres_mps) and not self.refusals:
             self._start_mps(daemon)
         if self.refusals:
-            for claimed in self.claim.gpus:
-                self._withdraw(claimed, *claimed.settings.given())
-        self.refusals = list(dict.fromkeys(self.refusals))
+            self.refuse(list(dict.fromkeys(self.refusals)))
         self.notices = list(dict.fromkeys(self.notices))
+
+    def refuse(self, refusals: list[str]) -> None:
+        self.refusals = refusals
+        for claimed in self.claim.gpus:
+            self._withdraw(claimed, *claimed.settings.given())
 
     def _take_in(
         self, claimed: ClaimedGpu, outcome: Outcome | None, asked: dict[str, Asked]

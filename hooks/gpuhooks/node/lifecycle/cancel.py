@@ -7,6 +7,7 @@ import os
 import time
 
 from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.site import Site, config_now
 from gpuhooks.slurm import controller
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.deadline import Deadline
@@ -38,6 +39,10 @@ def run(layout: Layout, claim: str, job: Job, reason: str, *, claimed: bool) -> 
             if starting or was_starting:
                 was_starting = starting
                 continue
+            found = claims.load(claim)
+            site = found.site if found else Site("", "", slurm_conf=job.slurm_conf)
+            if config_now(layout, site).all_off:
+                break
             if not os.path.lexists(f"{layout.drop}/{claim}/{REFUSAL_TOLD}"):
                 controller.notify(job, f"gpuhooks: stopping the job on {node}: {reason}")
             time.sleep(0.5)  # the cancel could overtake the message, ours or a task's

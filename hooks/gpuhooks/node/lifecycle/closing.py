@@ -11,6 +11,7 @@ from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.reconcile import EVERYTHING, Outcome
+from gpuhooks.node.health import register
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.site import Site
@@ -21,6 +22,7 @@ from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.deadline import Deadline, boot_id, boot_time
 from gpuhooks.system.errors import InputError
+from gpuhooks.system.layout import Layout
 
 _LAST_TOTALS_S = 3.0
 
@@ -107,6 +109,7 @@ def close(
         if traceback := drop.task_crash(drop_folder, claim.job.uid):
             worker.log.warning("task_hook_crashed", job=claim.job.id, said=traceback)
         restored = _update_restores(claims, draft, outcomes)
+        _note_ailments(worker.layout, draft)
         with contextlib.suppress(OSError):  # the record is written from memory in any case
             claims.drafts.save(claim.id, draft)
         drop.collect_marks(drop_folder, claim, draft.started_boot_s)
@@ -117,6 +120,15 @@ def close(
         if not restored:
             return
     claims.forget(claim.id)
+
+
+def _note_ailments(layout: Layout, summary: Summary) -> None:
+    """A GPU that can't be put back did no harm to the job that had it."""
+    for chart in register.load(layout).sick:
+        causes = [ailment.cause for ailment in chart.sick if ailment.check != "unrestored"]
+        for gpu in summary.gpus:
+            if chart.is_gone if gpu.unidentified else gpu.uuid == chart.uuid:
+                gpu.ailments = list(dict.fromkeys([*gpu.ailments, *causes]))
 
 
 def _update_restores(

@@ -11,8 +11,10 @@ from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.reconcile import Outcome
 from gpuhooks.node.lifecycle import closing, last_steps, releasing
+from gpuhooks.node.lifecycle.gate import Gate
 from gpuhooks.node.lifecycle.hook import Hook
 from gpuhooks.node.lifecycle.worker import SPOOL_S, Worker
+from gpuhooks.node.site import config_now
 from gpuhooks.records import store
 from gpuhooks.records.summary import INCOMPLETE, Note, Summary
 from gpuhooks.system import schema, watchdog
@@ -32,6 +34,8 @@ def end_job(
     loaded = {name: claims.load(name) for name in claim_ids}
     site = next((claim.site for claim in loaded.values() if claim), None)
     site = site or hook.site_for(hook.load_config(link.deadline).config)
+    if not hook.given:  # the first releases did not store it
+        site.slurm_conf = hook.job.slurm_conf
     link.set_deadline(site.deadline_s)
     ending = closing.Ending(exit_code, exit_signal)
 
@@ -40,17 +44,21 @@ def end_job(
     after_return = not (hook.job.runner_pid or in_job)
 
     def on_outcomes(outcomes: Mapping[str, Outcome | None]) -> None:
-        if failed := [uuid for uuid, outcome in outcomes.items() if outcome and outcome.stuck]:
+        if not hook.job.runner_pid:
+            with worker.trying("look after the GPUs' health"):
+                _pass_the_gate(worker, hook.job.id, claim_ids, outcomes)
+        stuck = (uuid for uuid, outcome in outcomes.items() if outcome and outcome.stuck)
+        if failed := [uuid for uuid in stuck if claims.journals.stuck(uuid) is not None]:
             link.say(f"could not put back {', '.join(failed)}; see `gpuhooks status`")
-            link.set_status(DRAIN if site.drain_unrestored else 0)
+            config = None if hook.given else config_now(hook.layout, site)
+            link.set_status(
+                DRAIN if config and config.drain_unrestored and not config.all_off else 0
+            )
         if late := [uuid for uuid, outcome in outcomes.items() if outcome is None]:
             from gpuhooks.node.lifecycle.late_end import watch_restores
 
             link.say(f"could not put back {', '.join(late)} in time, and goes on trying")
-            drain = site.drain_unrestored and not hook.job.runner_pid
-            worker.start(
-                "watch the late GPUs", lambda: watch_restores(worker, hook.job, late, drain)
-            )
+            worker.start("watch the late GPUs", lambda: watch_restores(worker, hook.job, late))
         if after_return:
             link.shorten(SPOOL_S)
 
@@ -64,6 +72,19 @@ def end_job(
         releasing.end_claims(worker, claim_ids, ending, on_outcomes)
         last_steps.run(worker, after_return=after_return)
         last_steps.linger(worker)
+
+
+def _pass_the_gate(
+    worker: Worker, job_id: str, claim_ids: Sequence[str], outcomes: Mapping[str, Outcome | None]
+) -> None:
+    """A sick GPU's node is drained before the Epilog returns, so that no job is sent there."""
+    claims = worker.claims
+    gpus = [gpu for claim in map(claims.load, claim_ids) if claim for gpu in claim.gpus]
+    gate = Gate(worker, {gpu.uuid: job_id for gpu in gpus})
+    gate.examine([(gpu.uuid, gpu.nvml_index, None, None) for gpu in gpus], lacks_some=False)
+    gate.note_restores(uuid for uuid, outcome in outcomes.items() if outcome and outcome.stuck)
+    gate.drain_if_sick()
+    gate.follow_late_answers()
 
 
 def _rebuild(

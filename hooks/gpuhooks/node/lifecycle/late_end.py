@@ -9,9 +9,9 @@ from gpuhooks.node.control.claims import Claim
 from gpuhooks.node.control.reconcile import EVERYTHING
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.counters import Counters
+from gpuhooks.node.lifecycle.gate import Gate
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records import store
-from gpuhooks.slurm import controller
 from gpuhooks.slurm.job import Job
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
@@ -19,7 +19,7 @@ from gpuhooks.system.deadline import Deadline
 _HUNG_S = 60.0  # past the deadline, a GPU that has still not answered is no longer only late
 
 
-def watch_restores(worker: Worker, job: Job, uuids: Collection[str], drain: bool) -> None:
+def watch_restores(worker: Worker, job: Job, uuids: Collection[str]) -> None:
     """By the GPUs' marks, since another worker may hold their locks and do the work."""
     journals, waiting, failed = worker.claims.journals, set(uuids), []
 
@@ -38,10 +38,11 @@ def watch_restores(worker: Worker, job: Job, uuids: Collection[str], drain: bool
                     journals.mark_dirty(uuid, stuck)
                     worker.log.error("gpu_not_restored", gpu=uuid, stuck=stuck)
                     failed.append(uuid)
-    if failed and drain:
-        with worker.trying("drain the node"):
-            controller.drain(job, f"gpuhooks could not put back {', '.join(failed)}")
-            worker.log.warning("node_drained", gpus=failed)
+    if failed and not job.runner_pid:
+        worker.link.extend(worker.site.deadline_s)
+        gate = Gate(worker)
+        gate.note_restores(failed)
+        gate.drain_if_sick()
 
 
 def add_counters(worker: Worker, claim: Claim, counters: Counters) -> None:

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Iterable
 
 from gpuhooks.hardware.device import Settings
 from gpuhooks.node.control.claims import ClaimedGpu, Claims, split_id
 from gpuhooks.node.control.reconcile import why_not_restored
-from gpuhooks.node.lifecycle import closing, following, last_steps, node_config, releasing
+from gpuhooks.node.health import register
+from gpuhooks.node.lifecycle import (
+    closing,
+    following,
+    last_steps,
+    node_config,
+    quarantine,
+    releasing,
+)
+from gpuhooks.node.lifecycle.gate import Gate
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.policy.baseline import baseline_for
@@ -21,6 +31,7 @@ from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running
+from gpuhooks.system.text import printable
 
 _HEALTH_CHECK_S = 55.0  # slurmd kills a HealthCheckProgram after a minute
 _CONTROLLER_S = 25.0
@@ -82,8 +93,20 @@ def _repair(worker: Worker, config: Config, slurm_conf: str | None) -> None:
             link.failed()
         elif uuid in was_dirty:
             link.say(f"{uuid} is clean again")
+    if worker.site.slurm_conf:  # else the node has had only jobs of `gpuhooks run`
+        with worker.trying("look after the GPUs' health"):
+            _review_health(worker, outcomes)
     last_steps.run(worker, after_return=False)
     last_steps.linger(worker)
+
+
+def _review_health(worker: Worker, uuids: Iterable[str]) -> None:
+    gate = Gate(worker)
+    is_whole = gate.examine_all()
+    gate.note_restores(uuids)
+    for chart in register.load(worker.layout).sick:
+        worker.link.say(printable(f"{chart.name} is sick: {chart.sick[0].cause}"))
+    quarantine.drain(worker, quarantine.within_the_hook(worker), may_resume=is_whole)
 
 
 def _repair_mps(worker: Worker) -> None:

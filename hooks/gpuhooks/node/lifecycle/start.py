@@ -14,6 +14,7 @@ from gpuhooks.node.control.verdict import READY, REFUSED, Numbered, Verdict
 from gpuhooks.node.lifecycle import claiming, last_steps, new_claim, opening
 from gpuhooks.node.lifecycle.applying import Application
 from gpuhooks.node.lifecycle.counters import Counters
+from gpuhooks.node.lifecycle.gate import Gate
 from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.lifecycle.planning import Assessment, Planner
 from gpuhooks.node.lifecycle.refusal import cancel_in_background
@@ -85,6 +86,16 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
         for index, why in search.unreadable().items():
             log = worker.log.warning if found.is_late else worker.log.error
             log("gpu_unreadable", nvml_index=index, error=why)
+    gate, away = Gate(worker), None
+    if is_gated := bool(search and not config.all_off):
+        gpus = {slot.gpu.uuid: slot.gpu for slot in found.allocation.slots if slot.gpu}.values()
+        lacks_some = bool(found.allocation.unidentified) and not found.is_late
+        names = [(gpu.uuid, gpu.nvml_index, gpu.pci_bus_id, gpu.minor) for gpu in gpus]
+        gate.examine(names, lacks_some=lacks_some)
+        gate.note_restores()
+        if away := gate.turn_away(hook.job):
+            found = replace(found, plan=found.plan.refused([away.why]))
+        gate.follow_late_answers()
     claim, draft = new_claim.claim_and_draft(hook, worker.site, found, config)
     counters.ask(claim.recorded_gpus)
     if (affected := claiming.add(worker, claim, draft)) is None:
@@ -95,6 +106,10 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     done = Application(worker, found.plan, claim, recorded)
     patience = worker.deadline.within(silence_s)
     done.run(affected, patience)
+    if is_gated and done.faults and not away:  # as when the last job had no Epilog
+        gate.note_restores(affected)
+        if away := gate.turn_away(hook.job):
+            done.refuse([away.why])
     counters.wait(patience.within(METERING_S))
     if draft:
         draft.started_boot_s = counters.origin(began_boot_s)
@@ -113,7 +128,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
         out.exports["GPUHOOKS_ROOT"] = hook.layout.root  # `gpuhooks mark` must find the verdict
     said = out.refusals or out.notices or out.node_notices
     out.quiet = not (said or out.hidden or (out.allocated and out.exports))
-    if out.refusals:
+    if out.refusals and not (away and away.is_requeued):
         cancel_in_background(hook, "; ".join(out.refusals))
     if PIPES in out.exports and search and search.conf and search.conf.namespace_plugin:
         from gpuhooks.node.lifecycle import mps_namespace
