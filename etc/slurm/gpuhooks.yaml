@@ -11,7 +11,6 @@ mode: observe
 #deadline: 60s              # for each hook
 #summary: always            # at the end of a job's output: always | findings | never
 #ceiling: null              # the highest power limit, such as 80% or 560W; it holds in every mode
-#drain_unrestored: false    # drain the node if a GPU can't be put back
 #kill_leftovers: false      # kill an ended job's processes that are still on its GPUs
 #admin_group: null          # a group that may read everyone's records
 

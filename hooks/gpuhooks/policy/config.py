@@ -159,16 +159,6 @@ class Config:
         """Whether this is the admin's word. A file that is missing may be on its way back."""
         return self.path is not None or self.all_off
 
-    def may_enforce_on(self, node: str) -> bool:
-        """For any job at all."""
-        for rule in self.rules:
-            if rule.match.fits_node(node):
-                if self.mode_under(rule) == "enforce":
-                    return True
-                if not rule.match.job and rule.match.devices is None:
-                    return False
-        return self.mode == "enforce"
-
     @property
     def all_off(self) -> bool:
         """The top-level `off` outranks every rule."""
