@@ -9,7 +9,10 @@ import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.system.watchdog import remember_deadline
+from support.cluster import public_folder
 from support.container import SHELLS, Container, find_shell
+from support.node import SimulatedNode
+from support.releases import RELEASES, Release
 from support.site import ALLOW, MINORS, until
 
 pytestmark = pytest.mark.root
@@ -85,6 +88,36 @@ def test_a_task_waits_for_a_prolog_that_is_still_at_work(node):
     for task in tasks:
         assert f"export CUDA_VISIBLE_DEVICES={node.uuid(1)}\n" in task.communicate()[0]
         assert task.returncode == 0
+
+
+def test_a_task_lets_the_prolog_know_that_its_jobs_namespace_is_ready(node):
+    """The Prolog's worker would otherwise keep an MPS job waiting for an hour."""
+    node.set_gres(extra_conf="JobContainerType=job_container/tmpfs")
+    node.waits_for_workers = False
+    node.prolog(7, "0", "gpu-mps", user=USER)
+    assert '"state":"pending"' in verdict_of(node, 7).read_text()
+    output = Container(node).task_prolog(7, also=["/proc"])
+    assert ("export CUDA_MPS_PIPE_DIRECTORY=" in output, "print" in output) == (True, False)
+    node.epilog(7, user=USER)
+    node.assert_at_rest()
+
+
+@pytest.mark.slow
+@pytest.mark.installed
+@pytest.mark.parametrize("version", RELEASES)
+def test_an_earlier_releases_launcher_reads_todays_verdicts(version):
+    with public_folder() as home, public_folder() as folder:
+        release = Release(home, version)
+        with SimulatedNode(folder, release) as node:
+            release.upgrade()
+            hide(node, 2)
+            node.prolog(7, "1,2", user=USER)
+            node.prolog(8, "0", "gpu-power=9999", user=USER)
+            shown = f"export CUDA_VISIBLE_DEVICES={node.uuid(1)}\n"
+            assert shown in node.task_prolog(7, "1,2", user=USER)
+            container = Container(node)
+            assert container.task_prolog(7, "1,2") == ""
+            assert "is refused" in container.task_prolog(8, status=1)
 
 
 @pytest.mark.parametrize("also", [[], ["/proc"]])

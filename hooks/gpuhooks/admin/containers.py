@@ -18,7 +18,7 @@ _NAMES = ("50-gpuhooks.fstab", "51-gpuhooks-site.fstab")
 _HEAD = f"{MARK}\n# Under pyxis, Slurm runs the TaskProlog inside the container.\n"
 # With nofail, a source that has gone, as after an uninstall, fails no container.
 _SCRIPT = "x-create=file,bind,ro,nosuid,nodev,nofail,silent"
-_STATE = "x-create=dir,bind,rw,nosuid,nodev,noexec,nofail,silent"
+_STATE = "x-create=dir,rbind,rw,nosuid,nodev,noexec,nofail,silent"
 _PREFIXES = ("etc/enroot", "usr/local/etc/enroot")  # of its packages, and of `make install`
 _MOVED = re.compile(r'^[ \t]*ENROOT_SYSCONF_PATH[ \t=]+"?(/[^\s"$]*)', re.MULTILINE)
 _MAX_BYTES = 2**20
