@@ -48,7 +48,8 @@ _TASK_PROLOG = r"""
     return 0
 """
 
-# A table has a line for each row, and its columns are parted by |, which a row's text lacks.
+# $notices and $parts are tables, with a line for each notice and for each of the job's components.
+# Their columns are parted by |, which the Prolog has escaped in all text.
 _READ = r"""
     nl='
 '
@@ -155,6 +156,7 @@ _NUMBER = r"""
         case $(true 2>&1 <"$2") in *'not permitted'*) return 1 ;; esac
     }
     count() { set -f; IFS=$1; set -- $2; unset IFS; count=$#; }
+    # The UUIDs of the task's GPUs, in $given. One that the Prolog could not identify is a dash.
     find_given() {
         given= table=$numbered only=
         case $lacks_files:$names in
@@ -191,21 +193,23 @@ _NUMBER = r"""
 """
 
 _WAIT = r"""
-    # It ends at the verdict's time if there is a clock, and else after about one deadline.
+    # It also counts the time itself, since a container may have no /proc/uptime, or a made-up one.
     wait_for_verdicts() {
-        rounds=0 waited_for=
+        waited_for=
         while [ -n "$pending" ]; do
-            [ "$pending" = "$waited_for" ] || rounds=0 waited_for=$pending
-            uptime=0.00
-            read -r uptime text 2>&- </proc/uptime
+            [ "$pending" = "$waited_for" ] || waited_ms=0 waited_for=$pending
+            uptime=0.00 spin_ms=25
+            read -r uptime text 2>&- </proc/uptime && spin_ms=2
             [ "${uptime%.*}${uptime#*.}" -lt "$pending" ] || return 0
-            [ $rounds -le "${deadline}0" ] || return 0
+            [ $waited_ms -le "${deadline}000" ] || return 0
             [ -z "$awaits_task" ] || first_to "$awaits_task" shm '?'
-            if ! sleep 0.1 2>&-; then
+            if sleep 0.1 2>&-; then
+                waited_ms=$((waited_ms + 100))
+            else
                 count=20000
                 while [ $count != 0 ]; do count=$((count - 1)); done
+                waited_ms=$((waited_ms + spin_ms))
             fi
-            rounds=$((rounds + 1))
             set +f
             read_verdicts "$state"/verdicts/"$SLURM_JOB_ID".* || return
         done
@@ -228,7 +232,10 @@ _TELL = r"""
     }
     tell_notices() {
         told= in_step_of_script=
-        [ "${GPUHOOKS_TOLD%%:*}" != "$SLURM_JOB_ID" ] || in_step_of_script=1 told=$GPUHOOKS_TOLD
+        # The batch script's start passes on to its steps what it has printed.
+        case $GPUHOOKS_TOLD in "$SLURM_JOB_ID" | "$SLURM_JOB_ID":*)
+            in_step_of_script=1 told=${GPUHOOKS_TOLD#"$SLURM_JOB_ID"}
+        esac
         IFS=$nl; set -- $notices; unset IFS
         for row; do
             IFS='|'; set -- $row; unset IFS
