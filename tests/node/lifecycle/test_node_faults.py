@@ -484,7 +484,7 @@ def test_the_package_replaced_in_mid_job(node):
     package = node.installation.lib / "gpuhooks"
     package.rename(folder / "aside")
     node.wait_for_rows(7, 5)
-    assert node.task_prolog(7) == ""
+    assert node.uuid(0) in node.task_prolog(7)  # it needs only the shell
     node.epilog(8, "1")  # in the gap of the upgrade, so it can do nothing
 
     shutil.copytree(folder / "aside", package)
