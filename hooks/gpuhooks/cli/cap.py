@@ -7,6 +7,7 @@ import os
 import time
 
 from gpuhooks.admin.ceilings import Ceilings, ceilings_of, describe
+from gpuhooks.admin.withdraw import nodes_under
 from gpuhooks.cli import common
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.node.control.orders import Ceiling
@@ -50,6 +51,9 @@ def run(args: argparse.Namespace) -> int:
     claims, result = Claims(layout), Result(done=True)
     if cap or args.lift:
         os.umask(0o022)
+        names_here = [each.node for each in nodes_under(layout.root)]
+        if names_here and layout.node not in names_here:  # no Prolog would find the cap
+            common.warn(f"the hooks have run here as {', '.join(names_here)}: see --node")
         result = capping.run(layout, common.slurm_conf(), config_path, cap, names)
         if result.status:
             raise InputError(result.said[-1])

@@ -215,6 +215,11 @@ def test_a_gpu_whose_lowest_limit_is_higher_goes_to_that(node):
     assert "can go no lower than 200 W" in done.stderr
 
 
+def test_a_cap_under_another_name_than_the_hooks_is_warned_of(node):
+    node.cli("recover")
+    assert "the hooks have run here as n1" in node.cli("cap", "80%", node="host").stderr
+
+
 def test_a_bad_order_changes_nothing(node):
     node.cli("cap", "90%")
     for arguments, why in {

@@ -219,6 +219,18 @@ def test_a_daemon_that_dies_is_replaced_and_one_that_cannot_be_gives_the_mode_ba
     assert "later processes run without MPS" in faults
 
 
+def test_under_off_a_dead_daemon_is_not_replaced_and_its_job_is_not_locked_out(node):
+    node.prolog(7, "0", **TEN)
+    node.configure(mode="off")
+    node.cli("recover")
+    assert node.changed() == {0: EXCLUSIVE}
+    daemons(node)[pipes_of(node, 7)].kill()
+    until(lambda: node.changed() == {}, "exclusive mode to end")
+    assert daemons(node) == {}
+    node.epilog(7)
+    assert "without MPS: gpuhooks is in off mode" in said(node.report(7), "fault")
+
+
 def test_the_next_job_replaces_a_frozen_daemon_and_spares_its_server_until_the_end(node):
     node.configure(deadline=f"{15 * SLOWNESS:g}s")
     node.prolog(7, "0", **TEN)

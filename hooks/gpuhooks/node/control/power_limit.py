@@ -53,15 +53,15 @@ class PowerLimit:
     def look(self, target: Target, wanted: Choices, earlier: Journal) -> Found | None:
         """Bring the journal up to date. None if the limit is of no concern, or can't be read."""
         journal = self._journal
-        was_reloaded = self._claims.journals.take_reloaded(self._uuid)
         if not (wanted or target.ceiling_w or journal.changed_by_hand or self._is_ours()):
             journal.left_w = []
+            self._claims.journals.take_reloaded(self._uuid)
             return None
         try:
             (watts,) = self.read()
         except DriverError:
             return None
-        self._first_w = watts
+        self._first_w, was_reloaded = watts, self._claims.journals.take_reloaded(self._uuid)
         # A journal of 0.3 or before has only the settings in force.
         left_w = journal.left_w or [w for w in [earlier.in_force.power] if w]
         self.has_changed = bool(left_w) and all(abs(watts - w) > 0.5 for w in left_w)
