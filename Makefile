@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 BIN = $(VENV)/bin
-PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3 \
+PACKAGES = slurmctld slurmd slurm-client libslurm-dev munge gcc libc6-dev iproute2 git python3 busybox \
 	slurmdbd mariadb-server-core prometheus prometheus-node-exporter
 # SchedMD's packages bring their own headers, and conflict with Debian's.
 BUILD_PACKAGES = $(if $(wildcard /usr/include/slurm/spank.h),,libslurm-dev) gcc libc6-dev python3
@@ -12,6 +12,7 @@ DEB_PACKAGES = build-essential debhelper python3-pip $(BUILD_PACKAGES)
 TARGET = host
 ARCH = $(shell uname -m)
 RELEASE = 1
+LINTED_DEBS = dist/*.deb
 # EL8's python3 is 3.6.
 SRPM_PYTHON = $(shell $(PYTHON) -c 'import zoneinfo' 2>/dev/null && echo $(PYTHON) || echo python3.12)
 ON_DEBIAN = ! command -v dpkg-query >/dev/null ||
@@ -74,7 +75,7 @@ deb: deb-packages
 
 lint-deb: deb
 	@tests/install-packages lintian
-	packaging/deb/lint dist/*.deb
+	packaging/deb/lint $(LINTED_DEBS)
 
 test-deb: deb
 	@tests/install-packages debootstrap python3-pip

@@ -19,12 +19,10 @@ from support.package_node import CONFIG, ENFORCE, MOUNTS, SLURM_CONF, hook, repo
 
 package = family.package
 HOOKS = ("prolog", "task-prolog", "task-epilog", "epilog")
+# slurm.conf as it was written before there was a `gpuhooks enable`.
+NAMED = "".join(f"{name.title().replace('-', '')}={node.LAUNCHERS / name}\n" for name in HOOKS)
+NAMED += "PrologFlags=Alloc,DeferBatch\n"
 REQUEST, SET = "gpu-clock=1320 gpu-power=300", ([1320, 1320], 300)
-
-
-@pytest.fixture(scope="session")
-def second_release(tmp_path_factory):
-    return family.rebuild(tmp_path_factory.mktemp("rebuild"))
 
 
 def tree():
@@ -71,7 +69,7 @@ def test_a_job_is_recorded_across_an_upgrade_and_an_erase_leaves_only_records(se
     assert hook("epilog", 7, 1) == ""
     assert settings() == {}
     found = report(7)
-    assert (found["complete"], found["exit_code"], found["name"]) == (True, 0, "train")
+    assert (found["complete"], found["exit_code"]) == (True, 3)
     assert found["energy_j"] > 0
     assert {s["restore"] for s in found["gpus"][0]["settings"].values()} == {"done"}
     assert "1320" in run("gpuhooks", "report", 7).stdout
@@ -85,6 +83,23 @@ def test_a_job_is_recorded_across_an_upgrade_and_an_erase_leaves_only_records(se
     records = r"/var/spool/gpuhooks($|/65534)|/var/lib/gpuhooks($|/n1$|/n1/ledger)"
     assert {path for path in left if not re.match(records, path)} == set()
     assert any(path.endswith("/summary.json") for path in left)
+
+
+def test_a_power_cap_outlasts_an_upgrade_and_still_expires(second_release):
+    node.make_node()
+    family.install(package())
+    CONFIG.write_text(ENFORCE)
+    hook("prolog", 7, 1)
+    node.wait_for_rows(7)
+    run("gpuhooks", "cap", "80%", "--for", "1h", "--node", "n1")
+    node.until(lambda: node.processes("expiry"), "the cap's helper")
+    family.install(package(folder=second_release))
+    assert settings() == dict.fromkeys(range(4), (None, 560))
+    # Any of them may start another after the next upgrade, when its own folder has gone.
+    assert all("/gpuhooks/lib'" in process.cmdline()[3] for process in node.processes())
+
+    run("gpuhooks", "cap", "80%", "--for", "5s", "--node", "n1")
+    node.until(lambda: not settings() and not node.processes("expiry"), "the cap to expire")
 
 
 @contextlib.contextmanager
@@ -141,7 +156,7 @@ def test_erasing_under_jobs_puts_gpus_back_and_fails_no_hook(tmp_path):
     own = Path("/opt/gpuhooks/hooks")
     run("gpuhooks", "setup", own)
     with SLURM_CONF.open("a") as file:
-        file.write(Path("/usr/share/gpuhooks/slurm.conf").read_text())
+        file.write(NAMED)
     run("gpuhooks", "recover", "--node", "n1")
     hook("prolog", 7, 1, REQUEST)
     assert (settings()[0], settings()[1]) == ((None, 500), SET)
@@ -172,7 +187,7 @@ def test_erasing_under_jobs_puts_gpus_back_and_fails_no_hook(tmp_path):
 def test_an_erase_drains_no_node_and_leaves_no_launcher_that_slurm_has_let_go(how, tmp_path):
     family.install(package())
     CONFIG.write_text(ENFORCE)
-    lines = Path("/usr/share/gpuhooks/slurm.conf").read_text()
+    lines = NAMED
     if how == "called":
         (own := tmp_path / "10-site").write_text(f"#!/bin/sh\n{node.LAUNCHERS}/prolog\n")
         own.chmod(0o755)

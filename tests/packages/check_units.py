@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
+import pytest
+
 from support import package_node as node
+from support.cluster import Cluster
 from support.package_family import family, run
-from support.package_node import CONFIG, ENFORCE, hook, report, settings, until
+from support.package_node import CONFIG, ENFORCE, SLURM_CONF, hook, report, settings, until
 
 UNITS = ("gpuhooks-recover.service", "gpuhooks-recover.timer", "gpuhooks-prune.timer")
 SAMPLER = "gpuhooks-sampler@n1.service"
@@ -31,6 +35,29 @@ def units_checked():
     return [result["level"] for result in results if result["check"] == "units"]
 
 
+@pytest.mark.parametrize("unit", [UNITS[0], SAMPLER])
+def test_the_sandbox_lets_through_the_kernel_log_and_the_controller(unit):
+    """With plain commands in the unit's place, since this kernel's log can have no Xid."""
+    family.install(family.package())
+    run("sysctl", "kernel.dmesg_restrict=1")
+    with Cluster(SLURM_CONF.parent, cgroups=False) as cluster:
+        commands = (
+            "dd if=/dev/kmsg of=/dev/null bs=8k count=1",
+            "scontrol update NodeName=n1 State=drain Reason=sandbox",
+        )
+        (folder := Path(f"/run/systemd/system/{unit}.d")).mkdir()
+        (folder / "test.conf").write_text(
+            "[Service]\nType=oneshot\nRestart=no\nExecStart=\n"
+            + "".join(f"ExecStart={command}\n" for command in commands)
+        )
+        try:
+            run("systemctl", "daemon-reload")
+            run("systemctl", "start", unit)
+        finally:
+            shutil.rmtree(folder)
+        assert cluster.node_states()["n1"] == "drained"
+
+
 def test_the_hardened_units_do_their_work_from_install_to_erase():
     node.make_node()
     family.install(family.package())
@@ -44,7 +71,9 @@ def test_the_hardened_units_do_their_work_from_install_to_erase():
     Path("/run/gpuhooks/n1/private/deadline").write_text("600")  # emulation is slow
 
     assert units_checked() == ["warn"]
-    run("systemctl", "enable", "--now", *UNITS)
+    run("gpuhooks", "enable", "--yes")
+    assert set(run("systemctl", "is-active", *UNITS[1:]).stdout.split()) == {"active"}
+    run("systemctl", "start", UNITS[0])  # as at boot
     assert units_checked() == ["ok"]
     assert settings() == dict.fromkeys(range(4), (None, 500))
     assert "slurmd.service" in shown(UNITS[0], "Before")
@@ -72,6 +101,16 @@ def test_the_hardened_units_do_their_work_from_install_to_erase():
     assert list(Path("/var/spool/gpuhooks").rglob("summary.json")) == []
     events = map(json.loads, Path("/var/log/gpuhooks/n1.log").read_text().splitlines())
     assert [event for event in events if event["level"] == "error"] == []
+
+    # What a reboot does to a cap: the unit must start its helper again, from inside its sandbox.
+    run("gpuhooks", "cap", "400W", "--for", "1h")
+    (helper,) = until(lambda: node.processes("expiry"), "the cap's helper")
+    helper.kill()
+    until(lambda: not node.processes("expiry"), "that helper to end")
+    run("systemctl", "start", UNITS[0])
+    (helper,) = until(lambda: node.processes("expiry"), "another")
+    assert "gpuhooks-expiry" in Path(f"/proc/{helper.pid}/cgroup").read_text()
+    run("gpuhooks", "cap", "--lift")
 
     hook("prolog", 8, 1, "gpu-power=300")
     node.wait_for_rows(8)

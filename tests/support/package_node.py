@@ -19,6 +19,7 @@ LAUNCHERS = Path("/usr/libexec/gpuhooks")
 MOUNTS = Path("/etc/enroot/mounts.d/50-gpuhooks.fstab")
 GPUS = Path("/tmp/gpus")  # the simulator's state, out of the way of an erase
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
+EACH_ONCE = [*(f"prolog.d/{n}0-site" for n in (1, 2, 3)), "task-prolog.sh", "epilog.sh"]
 ENFORCE = f"""\
 mode: enforce
 deadline: {60 * SLOWNESS:g}s
@@ -55,6 +56,11 @@ def system():
     family.provide_slurm(slurm_version())
 
 
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    return family.rebuild(tmp_path_factory.mktemp("rebuild"))
+
+
 @pytest.fixture(autouse=True)
 def clean(system):
     """Whatever a test has left. `tests/packages/run` loads this module as a plugin."""
@@ -73,8 +79,7 @@ def hook(name, job, gpu=0, comment="", folder=LAUNCHERS):
     env = {
         "SLURMD_NODENAME": "n1", "SLURM_JOB_ID": job, "SLURM_JOB_GPUS": gpu,
         "CUDA_VISIBLE_DEVICES": gpu, "SLURM_JOB_UID": 65534, "SLURM_JOB_GID": 65534,
-        "SLURM_JOB_USER": "nobody", "SLURM_JOB_COMMENT": comment, "SLURM_JOB_EXIT_CODE": 0,
-        "SLURM_JOB_NAME": "train",
+        "SLURM_JOB_USER": "nobody", "SLURM_JOB_COMMENT": comment, "SLURM_JOB_EXIT_CODE": 3 << 8,
     }  # fmt: skip
     user = NOBODY if name.startswith("task") else {}
     done = run(folder / name, env={key: str(value) for key, value in env.items()}, cwd="/", **user)
@@ -90,7 +95,7 @@ def settings():
     found = {}
     for path in GPUS.glob("gpu?.json"):
         state = json.loads(path.read_text())
-        if (now := (state["gpu_lock"], state["power_limit_mw"] / 1000)) != (None, 700):
+        if (now := (state.get("gpu_lock"), state["power_limit_mw"] / 1000)) != (None, 700):
             found[int(path.stem[3:])] = now
     return found
 
@@ -109,3 +114,22 @@ def wait_for_rows(job):
 
     wanted = size() + 4
     until(lambda: size() >= wanted, f"samples of job {job}")
+
+
+def site_hooks():
+    """A site's own scripts, which note each run. Returns their lines for slurm.conf."""
+    (SLURM_CONF.parent / "prolog.d").mkdir()
+    for name in EACH_ONCE:
+        script = SLURM_CONF.parent / name
+        script.write_text(f"#!/bin/sh\necho {name} >>/tmp/site-runs.$SLURM_JOB_ID\n")
+        script.chmod(0o755)
+    return (
+        "Prolog=/etc/slurm/prolog.d/*\nTaskProlog=/etc/slurm/task-prolog.sh\n"
+        "Epilog=/etc/slurm/epilog.sh\nPrologFlags=Contain"
+    )
+
+
+def site_runs(job):
+    """In their order, but for the prologs, whose order Slurm does not promise."""
+    names = Path(f"/tmp/site-runs.{job}").read_text().split()
+    return [*sorted(names[:3]), *names[3:]]

@@ -76,7 +76,7 @@ def _ask_controller(slurm_conf: str) -> str | None:
 
 
 def _leads_to_us(pattern: str) -> bool:
-    """A site's own script may call a launcher, or be a link to one."""
+    """A script of the site's, or of `enable`, may call a launcher, or be a link to one."""
     for path in map(os.path.realpath, glob.glob(pattern)):
         if os.path.dirname(path) == systemd.LAUNCHERS:
             return True

@@ -23,12 +23,11 @@ from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.policy import loader
 from gpuhooks.system import files, systemd
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.layout import Layout
+from gpuhooks.system.layout import LINKS, Layout
 from gpuhooks.system.text import printable
 
 _RELEASE = os.path.dirname(gpuhooks.__path__[0])
-_PRIVATE = os.path.dirname(_RELEASE)  # holds each release's folder
-_UNITS = os.path.join(os.path.dirname(__file__), "units")
+_LINK = os.path.join(os.path.dirname(_RELEASE), "lib")
 
 
 def main(action: str, root: str) -> None:
@@ -44,13 +43,15 @@ def installed(root: str) -> None:
     """It enables no unit."""
     _point_link_at(os.path.basename(_RELEASE))
     package_files.place(root, _RELEASE)
-    if root == "/" and os.path.isdir("/run/systemd/system"):
+    if systemd.is_running(root):
         subprocess.run(["systemctl", "daemon-reload"])
         subprocess.run(["systemd-tmpfiles", "--create", "gpuhooks.conf"])
 
 
 def upgraded(root: str, nodes: list[Layout]) -> None:
     """The old release's files go when this returns, so nothing may be running from them."""
+    if os.path.islink(_LINK):  # what we start may start a helper that outlives the next upgrade
+        LINKS[_RELEASE] = _LINK
     wait_for_hooks(root, nodes)
     for layout in nodes:
         if wake.poke(layout):
@@ -60,10 +61,9 @@ def upgraded(root: str, nodes: list[Layout]) -> None:
 
 def erase(root: str, nodes: list[Layout]) -> None:
     if root == "/" and shutil.which("systemctl"):
-        units = [name for name in files.names_in(_UNITS) if "@" not in name]
-        subprocess.run(["systemctl", "--quiet", "--no-reload", "disable", *units])
-        if os.path.isdir("/run/systemd/system"):
-            subprocess.run(["systemctl", "stop", *units])
+        subprocess.run(["systemctl", "--quiet", "--no-reload", "disable", *systemd.UNITS])
+        if systemd.is_running(root):
+            subprocess.run(["systemctl", "stop", *systemd.UNITS])
     # With no code to import, the launchers do nothing: no job can set a GPU behind our back.
     _point_link_at("erased")
     wait_for_hooks(root, nodes)
@@ -82,7 +82,7 @@ def erase(root: str, nodes: list[Layout]) -> None:
     if why := package_files.why_needed():
         package_files.leave_inert(root)
         _say(
-            f"{why}. So that it drains no node, the launchers in {systemd.LAUNCHERS} stay, and do "
+            f"{why}. So that no job fails, the launchers in {systemd.LAUNCHERS} stay, and do "
             "nothing. Delete them once Slurm no longer names them"
         )
     else:
@@ -90,10 +90,10 @@ def erase(root: str, nodes: list[Layout]) -> None:
 
 
 def _point_link_at(target: str) -> None:
-    if os.path.islink(link := f"{_PRIVATE}/lib"):
-        files.remove(f"{link}.new")
-        os.symlink(target, f"{link}.new")
-        os.replace(f"{link}.new", link)
+    if os.path.islink(_LINK):
+        files.remove(new := f"{_LINK}.new")
+        os.symlink(target, new)
+        os.replace(new, _LINK)
 
 
 def _say(message: str) -> None:
@@ -142,9 +142,10 @@ def _remove_state(layout: Layout) -> None:
     """Each record has its job's lines of the log. The node's ledger stays, as a record."""
     for folder in (layout.run, layout.open_records, layout.outbox, layout.backlog):
         shutil.rmtree(folder, ignore_errors=True)
-    files.remove(layout.last_good_config)
     files.remove(layout.last_admin_gid)
-    files.remove(layout.last_archive)
+    for name in files.names_in(layout.lib):
+        if name.endswith(".json"):
+            files.remove(f"{layout.lib}/{name}")
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")
