@@ -9,6 +9,9 @@ import time
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.node.control.journal import Journals
+from gpuhooks.system import files
+from gpuhooks.system.deadline import Deadline
 from support.site import kinds, until
 from support.workers import wait_for_workers
 
@@ -32,6 +35,12 @@ def by_hand(node, minor, watts):
 
 def timeline(node, job):
     return [(at["source"], at["power_w"]) for at in node.report(job)["gpus"][0]["timeline"]]
+
+
+def start_cap(node):
+    return subprocess.Popen(
+        [node.installation.gpuhooks, "cap", "80%", "--node", "n1"], env=node.env
+    )
 
 
 def reboot(node):
@@ -164,10 +173,23 @@ def test_a_prolog_that_is_raising_the_limit_does_not_outlast_the_cap(node):
     assert timeline(node, 7)[-1] == ("ceiling", 560)
 
 
+def test_a_ceiling_that_the_sampler_sees_before_the_timeline_has_it_is_no_drift(node):
+    node.prolog(7, "0", "gpu-power=650 gpu-sample=0.1")
+    # The lock holds the command at the moment between its change and its entry in the timeline.
+    with files.locked(Journals(node.layout()).lock(node.uuid(0)), Deadline(30)):
+        capping = start_cap(node)
+        until(lambda: limits(node)[1] == 560, "the cap")
+        by_hand(node, 0, 560)
+        node.wait_for_rows(7, 7)
+        by_hand(node, 0, 650)
+    assert capping.wait() == 0
+    node.epilog(7)
+    assert "drift" not in kinds(node.report(7))
+
+
 def test_a_silent_gpu_does_not_delay_the_others(node):
     node.sim().set_faults(Fault("*", "hang", 0))
-    command = [node.installation.gpuhooks, "cap", "80%", "--node", "n1"]
-    with subprocess.Popen(command, env=node.env) as capping:
+    with start_cap(node) as capping:
         until(lambda: limits(node).count(560) == 3, "the other GPUs")
         assert capping.poll() is None
         capping.kill()
