@@ -285,7 +285,7 @@ def prove(node, gpu=0):
 def test_each_setter_is_proved_on_that_gpu_alone_and_undone(node, model):
     node.configure(simulate=f"4x{model}")
     with node.sim().changing(2) as state:
-        state.power_limit_mw = node.sim().cards[2].model.power_limits_w[0] * 1000
+        state.power_limit_mw = node.sim().cards[2].model.power_limits_w[0] * 1000 + 50_000
         state.compute_mode, state.persistence = 3, 0
     with open(node.sim().attach()):  # a client, or with no persistence those would be lost
         before = node.changed()
@@ -295,6 +295,13 @@ def test_each_setter_is_proved_on_that_gpu_alone_and_undone(node, model):
     calls = [call for _, call in node.sim().writes()]
     assert [sum(word in call for call in calls) for word in ("Power", "ComputeMode")] == [2, 2]
     assert (node.written(), node.leftovers(), node.records("*")) == ({2}, [], [])
+
+
+def test_a_power_limit_that_could_only_be_raised_is_not_called_proved(node):
+    with node.sim().changing(node.index(2)) as state:
+        state.power_limit_mw = node.sim().cards[2].model.power_limits_w[0] * 1000
+    assert prove(node, node.uuid(2))["power"] == "warn"
+    assert not any("Power" in call for _, call in node.sim().writes())
 
 
 def test_setters_that_do_nothing_fail(node):

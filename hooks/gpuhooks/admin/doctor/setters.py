@@ -43,13 +43,10 @@ def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None])
     )
     trial.need_idle()  # the answer may have taken a while
     trials = _trials(gpu, driver.device(gpu.uuid))
-    skipped = []
-    if (
-        (orders := Claims(layout).orders())
-        and orders.ceiling_w(gpu.uuid)
-        and trials.pop("power", 0)
-    ):
-        message = "it is not tried, since the GPU has a power ceiling"
+    skipped, orders = [], Claims(layout).orders()
+    if gpu.power_min_w and ("power" not in trials or (orders and orders.ceiling_w(gpu.uuid))):
+        trials.pop("power", None)
+        message = "it is not tried, since a ceiling or a limit set by hand holds the GPU down"
         skipped.append(Result(WARN, "power", message, "try it when that is lifted"))
     return [*(trial.prove(setting, settings) for setting, settings in trials.items()), *skipped]
 
@@ -62,9 +59,8 @@ def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
     clocks = [mhz for mhz in gpu.mem_clocks_mhz if mhz != mem_now]
     if clocks and not gpu.mem_clock_is_fixed:
         trials["mem_clock"] = Settings(mem_clock=ClockRange(clocks[0], clocks[0]))
-    limits = (gpu.power_min_w, gpu.power_default_w)
-    if watts := next((w for w in limits if w and w != device.power_limit_w()), None):
-        trials["power"] = Settings(power=watts)
+    if gpu.power_min_w and gpu.power_min_w != device.power_limit_w():  # we raise nobody's limit
+        trials["power"] = Settings(power=gpu.power_min_w)
     mode = "default" if device.compute_mode() == "exclusive" else "exclusive"
     return {**trials, "compute_mode": Settings(compute_mode=mode)}
 
