@@ -96,7 +96,9 @@ class Soak:
         self._prologs.touch()
         witness = f'echo "$SLURM_JOB_ID $SLURMD_NODENAME" >>{self._prologs}'
         lab.cli("setup", lab.hooks, "--chain-prolog", lab.write_command("witness", witness))
-        lab.configure(deadline=f"{3 * SLOWNESS:g}s", drain_unrestored=False, summary="always")
+        # GPUs are lost, and restores fail, on purpose. No other mishap may make one sick.
+        health = {"checks": {"lost": "degraded", "unrestored": "degraded"}}
+        lab.configure(deadline=f"{3 * SLOWNESS:g}s", health=health, summary="always")
 
     def run(self, count, seconds):
         lab = self.lab

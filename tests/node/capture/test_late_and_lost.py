@@ -35,6 +35,7 @@ def test_a_counter_that_the_prolog_missed_is_read_by_the_sampler(node):
 
 def test_a_gpu_that_is_lost_during_the_prolog_is_sampled_once_it_answers(node):
     node.waits_for_workers = False  # It stays, to look for the GPU.
+    node.configure(health={"drain": False})
     node.sim().set_faults(Fault("*", "error", node.index(1), GPU_IS_LOST))
     node.prolog(7, "0,1")
     until(lambda: times(node, 7, 0)[-1:] > [1.2], "the other GPU's samples")

@@ -119,6 +119,40 @@ def test_a_job_whose_two_nodes_are_both_sick_is_requeued_once(lab):
     assert (ended["JobState"], ended["Restarts"], ran_on(lab, job)) == ("COMPLETED", "1", ["n1"])
 
 
+def test_a_heterogeneous_job_is_requeued_whole(lab):
+    lab.sim("n2").sicken(lab.index(0, "n2"), "remap_failed")
+    job = lab.submit("-wn1", "--gres=gpu:1", ":", "-wn2", "--gres=gpu:1", script=f"./hold\n{WHERE}")
+    lab.until(lambda: "job_requeued" in lab.logged("n2"), "the requeue")
+    lab.sim("n2").cure(lab.index(0, "n2"), "replace")
+    lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the first attempt to end")
+    lab.cli("recover", node="n2")
+    lab.finish(job)
+    ended = lab.slurm.job(job)
+    assert (ended["JobState"], ended["Restarts"], ran_on(lab, job)) == ("COMPLETED", "1", ["n1"])
+
+
+def test_the_epilog_drains_the_node_before_the_next_job_can_land(lab):
+    job = lab.start("-wn1", "--gres=gpu:4")
+    waiting = lab.submit("-wn1", "--gres=gpu:4", "--no-requeue", script=WHERE)
+    lab.wait_for_samples(job)  # the sampler looks again only after a minute
+    lab.sim().sicken(0, "remap_failed")
+    lab.finish(job)
+    assert "remap" in reason(lab)
+    assert "the GPU was sick" in said(lab.report(job), "fault")
+    lab.sim().cure(0, "replace")
+    lab.cli("recover")
+    assert lab.slurm.wait(waiting)["JobState"] == "COMPLETED"
+
+
+def test_no_job_runs_at_the_clock_of_one_that_had_no_epilog(lab):
+    with lab.skipping_epilogs():
+        lab.finish(lab.start("-wn1", "--gres=gpu:4", "--comment=gpu-clock=345"))
+    lab.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
+    job = lab.submit("--gres=gpu:4", "--comment=gpu-power=300", script=WHERE)
+    assert (lab.slurm.wait(job)["JobState"], ran_on(lab, job)) == ("COMPLETED", ["n2"])
+    assert "could not be put back" in reason(lab)
+
+
 @pytest.mark.parametrize("chosen", [None, True, False])
 def test_a_gpu_that_cannot_be_put_back_drains_its_node_until_it_is(lab, chosen):
     lab.configure(mode="enforce", drain_unrestored=chosen)

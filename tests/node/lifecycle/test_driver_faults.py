@@ -116,6 +116,7 @@ def test_without_persistence_mode_the_counter_still_serves(node):
 
 @pytest.mark.parametrize("code", [GPU_IS_LOST, UNKNOWN])
 def test_a_lost_gpu(node, code):
+    node.configure(health={"drain": False})
     node.prolog(7, "0,1", REQUEST)
     node.wait_for_rows(7, 6)
     node.sim().set_faults(Fault("*", "error", node.index(1), code))
@@ -136,13 +137,13 @@ def test_a_lost_gpu(node, code):
     assert restores(node, 7) == [{"done"}, {"done"}]
 
 
-def test_each_setting_is_restored_by_itself_and_draining_is_the_admins_choice(node):
+def test_each_setting_is_restored_by_itself_and_failing_the_epilog_is_the_admins_choice(node):
     node.prolog(7, "0", REQUEST)
-    node.configure(drain_unrestored=True)
     node.prolog(8, "1", REQUEST)
     node.prolog(9, "2", "gpu-power=300")
     node.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
     node.epilog(7)
+    node.configure(drain_unrestored=True)
     assert node.uuid(1) in node.epilog(8, "1", status=1)
     node.epilog(9, "2")
     assert node.changed() == {0: {"clock": [1320, 1320]}, 1: {"clock": [1320, 1320]}}

@@ -144,7 +144,8 @@ Library._nvmlInitWithFlags, Library._nvmlDeviceGetHandleByIndex_v2 = noting, ref
 )
 def test_a_gpu_that_misses_the_prolog_is_taken_up_when_it_answers(node, fault, is_a_fault):
     node.add_to_module("node/lifecycle/worker.py", "METERING_S = 1.5")
-    node.configure(deadline=FOR_EVER)  # a job that asks for nothing is not held that long
+    # A job that asks for nothing is not held that long.
+    node.configure(deadline=FOR_EVER, health={"drain": False})
     node.sim().set_faults(fault)
     node.prolog(7, "0,1")
     assert [gpu.slurm_positions for gpu in summary(node, 7).gpus] == [[0], [1]]
@@ -165,6 +166,7 @@ def test_a_gpu_that_misses_the_prolog_is_taken_up_when_it_answers(node, fault, i
 
 @pytest.mark.parametrize("comment", [None, REQUEST], ids=["observed", "refused"])
 def test_a_gpu_that_never_answers_is_in_the_record_and_the_bill(node, comment):
+    node.configure(health={"drain": False})
     node.sim().set_faults(Fault("*", "error", node.index(1), GPU_IS_LOST))
     node.prolog(7, "0,1", comment)
     node.task_prolog(7, "0,1", status=int(bool(comment)))
