@@ -77,7 +77,7 @@ def _ask_controller(slurm_conf: str) -> str | None:
 
 def _leads_to_us(pattern: str) -> bool:
     """A script of the site's, or of `enable`, may call a launcher, or be a link to one."""
-    for path in map(os.path.realpath, glob.glob(pattern)):
+    for path in map(os.path.realpath, glob.glob(pattern) or [pattern]):
         if os.path.dirname(path) == systemd.LAUNCHERS:
             return True
         try:
