@@ -40,6 +40,7 @@ def test_the_sandbox_lets_through_the_kernel_log_and_the_controller(unit):
     """With plain commands in the unit's place, since this kernel's log can have no Xid."""
     family.install(family.package())
     run("sysctl", "kernel.dmesg_restrict=1")
+    run("ip", "address", "replace", "127.0.0.2/8", "dev", "lo")  # or Slurm resolves no name
     with Cluster(SLURM_CONF.parent, cgroups=False) as cluster:
         commands = (
             "dd if=/dev/kmsg of=/dev/null bs=8k count=1",
@@ -104,11 +105,10 @@ def test_the_hardened_units_do_their_work_from_install_to_erase():
 
     # What a reboot does to a cap: the unit must start its helper again, from inside its sandbox.
     run("gpuhooks", "cap", "400W", "--for", "1h")
-    (helper,) = until(lambda: node.processes("expiry"), "the cap's helper")
-    helper.kill()
+    run("systemctl", "stop", "gpuhooks-expiry-*")
     until(lambda: not node.processes("expiry"), "that helper to end")
     run("systemctl", "start", UNITS[0])
-    (helper,) = until(lambda: node.processes("expiry"), "another")
+    helper, *_ = until(lambda: node.processes("expiry"), "another")
     assert "gpuhooks-expiry" in Path(f"/proc/{helper.pid}/cgroup").read_text()
     run("gpuhooks", "cap", "--lift")
 

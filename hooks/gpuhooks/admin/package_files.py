@@ -19,7 +19,7 @@ from gpuhooks.system import files, systemd
 from gpuhooks.system.errors import Failure, InputError
 
 _MOUNTS = "etc/enroot/mounts.d/50-gpuhooks.fstab"
-_KEPT_MOUNTS = "etc/enroot/mounts.d/50-gpuhooks-erased.fstab"
+KEPT_MOUNTS = "etc/enroot/mounts.d/50-gpuhooks-erased.fstab"
 # No `exit`: the scripts that `enable` writes source it, and go on to the site's own.
 _INERT = """\
 #!/bin/sh
@@ -31,7 +31,7 @@ def place(root: str, release: str) -> None:
     """From the release's folder, each in one rename."""
     for name, path in _launchers(root).items():
         files.write(path, Path(release, "launchers", name).read_text(), mode=0o755)
-    files.remove(os.path.join(root, _KEPT_MOUNTS))
+    files.remove(os.path.join(root, KEPT_MOUNTS))
 
 
 def remove(root: str) -> None:
@@ -44,7 +44,7 @@ def leave_inert(root: str) -> None:
     for path in filter(os.path.exists, _launchers(root).values()):
         files.write(path, _INERT, mode=0o755)
     if (mounts := Path(root, _MOUNTS)).exists():
-        files.write(os.path.join(root, _KEPT_MOUNTS), mounts.read_text(), mode=0o644)
+        files.write(os.path.join(root, KEPT_MOUNTS), mounts.read_text(), mode=0o644)
 
 
 def why_needed() -> str | None:

@@ -83,7 +83,8 @@ def erase(root: str, nodes: list[Layout]) -> None:
         package_files.leave_inert(root)
         _say(
             f"{why}. So that no job fails, the launchers in {systemd.LAUNCHERS} stay, and do "
-            "nothing. Delete them once Slurm no longer names them"
+            f"nothing. Once Slurm no longer names them, delete them and "
+            f"/{package_files.KEPT_MOUNTS}"
         )
     else:
         package_files.remove(root)
