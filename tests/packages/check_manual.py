@@ -45,6 +45,13 @@ def test_the_readme_leads_to_a_report_on_a_login_node_in_five_commands_and_back_
             assert process.returncode == 0, f"{command}\n{out}{err}\n{cluster.logs()}"
             return out
 
+        def check_the_sites_scripts():
+            job = cluster.sbatch("--gres=gpu:1", script="true")
+            assert cluster.wait(job)["JobState"] == "COMPLETED"
+            assert node.site_runs(job) == node.EACH_ONCE
+            cluster.wait_idle()
+
+        check_the_sites_scripts()
         type_in(commands[0])
         with CONFIG.open("a") as file:
             file.write("simulate: 4xh100\n")  # this machine has no GPU
@@ -63,10 +70,7 @@ def test_the_readme_leads_to_a_report_on_a_login_node_in_five_commands_and_back_
 
         # An erase without `disable` costs the site nothing either.
         family.purge()
-        job = cluster.sbatch("--gres=gpu:1", script="true")
-        assert cluster.wait(job)["JobState"] == "COMPLETED"
-        assert node.site_runs(job) == node.EACH_ONCE
-        cluster.wait_idle()
+        check_the_sites_scripts()
 
         family.install(family.package())
         run("gpuhooks", "disable", "--yes")

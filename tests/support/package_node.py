@@ -19,7 +19,8 @@ LAUNCHERS = Path("/usr/libexec/gpuhooks")
 MOUNTS = Path("/etc/enroot/mounts.d/50-gpuhooks.fstab")
 GPUS = Path("/tmp/gpus")  # the simulator's state, out of the way of an erase
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
-EACH_ONCE = [*(f"prolog.d/{n}0-site" for n in (1, 2, 3)), "task-prolog.sh", "epilog.sh"]
+# Slurm runs a pattern's scripts in reverse order.
+EACH_ONCE = [*(f"prolog.d/{n}0-site" for n in (3, 2, 1)), "task-prolog.sh", "epilog.sh"]
 ENFORCE = f"""\
 mode: enforce
 deadline: {60 * SLOWNESS:g}s
@@ -130,6 +131,4 @@ def site_hooks():
 
 
 def site_runs(job):
-    """In their order, but for the prologs, whose order Slurm does not promise."""
-    names = Path(f"/tmp/site-runs.{job}").read_text().split()
-    return [*sorted(names[:3]), *names[3:]]
+    return Path(f"/tmp/site-runs.{job}").read_text().split()
