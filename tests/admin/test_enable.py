@@ -385,7 +385,7 @@ def test_the_units_and_enroots_mounts_come_and_go(host):
     )
     assert not host.enable()["changed"]
     host.disable()
-    assert [path for path in host.root.rglob("*") if not path.is_dir()] == []
+    assert [path.name for path in host.root.rglob("*") if not path.is_dir()] == ["disabled"]
     assert not host.disable()["changed"]
 
 
@@ -457,3 +457,13 @@ def test_disable_puts_back_running_jobs_and_baselines_and_takes_up_no_new_job(no
     node.cli("cap", "400W")
     assert node.cli("disable", "--yes").stdout == "Nothing to change.\n"
     assert node.changed()[0] == {"power": 400}
+
+    node.cli("cap", "--lift")
+    node.sim().sicken(0, "remap_failed")
+    assert "drain" not in node.cli("recover").stdout  # as a site's cron would run it
+    assert node.changed() == {}
+    assert "disabled" in node.cli("status", check=False).stderr
+    node.sim().cure(0, "replace")
+    node.cli("enable", "--yes", "--hooks-dir", node.hooks)
+    node.cli("recover")
+    assert len(node.changed()) == 4

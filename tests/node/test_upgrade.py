@@ -60,7 +60,8 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release, recove
         state.power_limit_mw = 555_000
     node.prolog(7, "0", REQUEST, user="nobody")
     node.task_prolog(7, user="nobody", SLURM_JOB_NAME="train")
-    until(lambda: node.report(7)["name"], "its sampler to name the record")
+    name = "train" if release.version < "0.3" else None  # later ones ask the controller
+    until(lambda: node.report(7)["name"] == name, "its sampler to name the record")
     node.wait_for_rows(7, 3)
 
     release.upgrade()
@@ -75,7 +76,7 @@ def test_a_job_that_began_before_the_upgrade_ends_after_it(node, release, recove
     node.epilog(7, user="nobody", SLURM_JOB_EXIT_CODE=3 << 8)
 
     assert node.changed() == {0: {"power": 555}}
-    assert assert_whole(node, 7, exit_code=3)["name"] == "train"
+    assert assert_whole(node, 7, exit_code=3)["name"] == name
     until(lambda: not node.processes(), "our processes to end")
     assert node.leftovers() == []
     assert (node.records(7)[0] / "archived").exists()

@@ -244,6 +244,7 @@ def test_a_damaged_config_loads_or_gives_one_line(data, scrap):
     ("text", "why"),
     [
         ("ceiling: 800%", "line 1: ceiling: '800%' is not a ceiling"),
+        ("ceiling: 80", "line 1: ceiling: '80' is ambiguous: write 80% or 80W"),
         ("ceiling: off", "line 1: ceiling: 'off' is not a power limit"),
         ("ceiling: [{node: n1}]", "the key power is missing"),
         ("ceiling: {power: 80%, clock: 900}", "ceiling.clock: unknown key"),

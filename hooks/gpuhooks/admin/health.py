@@ -11,6 +11,7 @@ from gpuhooks.hardware.vitals import pci_address
 from gpuhooks.node.filing.request import Request
 from gpuhooks.node.health import register, rounds, seen
 from gpuhooks.node.health.checkup import Checkup
+from gpuhooks.node.health.drain import is_drained_by_us
 from gpuhooks.node.health.register import HEALTHY, UNKNOWN, Ailment, Chart
 from gpuhooks.node.logs.queued import EventQueue
 from gpuhooks.node.site import Site, site_for
@@ -67,6 +68,7 @@ def check(
     site = site_for(loaded.config, layout)
     site.slurm_conf, before = slurm_conf, register.load(layout)
     found, problems = _examine(layout, site, slurm_conf, started)
+    remarks = []
     if to_clear:
         charts = [chart for name in to_clear for chart in _named(layout, name)]
         events = EventQueue(layout, site.log, "health")
@@ -76,13 +78,25 @@ def check(
         events.flush()
         if any(chart.get("missing") for chart in charts):  # Slurm may still count on it
             found, problems = _examine(layout, site, slurm_conf, time.monotonic())
+        remarks = _of_clearing(layout, charts)
     if site.textfile and register.load(layout) != before:
         Request(site).start(layout)
     gpus = _rows(layout, found)
     states = {gpu.state for gpu in gpus} | {UNKNOWN if found.problem else HEALTHY}
-    problems = list(filter(None, (loaded.problem, found.problem, *problems)))
+    problems = list(filter(None, (loaded.problem, found.problem, *problems, *remarks)))
     state = min(states, key=_WORST_FIRST.index)
     return NodeHealth(layout.node, state, site.simulation is not None, gpus, problems)
+
+
+def _of_clearing(layout: Layout, named: Sequence[Chart]) -> list[str]:
+    sick = register.load(layout).sick
+    if not any(chart.ailments for chart in named):
+        return ["there was nothing to clear"]
+    if gone := [chart.name for chart in sick if chart.is_gone]:
+        return [f"{name} can't be cleared, since the driver has lost it" for name in gone]
+    if not sick and is_drained_by_us(layout):
+        return ["the node stays drained until `gpuhooks recover` has run"]
+    return []
 
 
 def _examine(

@@ -82,8 +82,9 @@ def erase(root: str, nodes: list[Layout]) -> None:
     if why := package_files.why_needed():
         package_files.leave_inert(root)
         _say(
-            f"{why}. So that no job fails, the launchers in {systemd.LAUNCHERS} stay, and do "
-            f"nothing. Once Slurm no longer names them, delete them and "
+            f"{why}. No job fails for that, and your own scripts still run. To take the hooks out, "
+            "install the package again and run `gpuhooks disable`, or put back "
+            f"slurm.conf.before-gpuhooks. Only then delete {systemd.LAUNCHERS} and "
             f"/{package_files.KEPT_MOUNTS}"
         )
     else:
@@ -143,10 +144,9 @@ def _remove_state(layout: Layout) -> None:
     """Each record has its job's lines of the log. The node's ledger stays, as a record."""
     for folder in (layout.run, layout.open_records, layout.outbox, layout.backlog):
         shutil.rmtree(folder, ignore_errors=True)
-    files.remove(layout.last_admin_gid)
     for name in files.names_in(layout.lib):
-        if name.endswith(".json"):
-            files.remove(f"{layout.lib}/{name}")
+        if os.path.isfile(path := f"{layout.lib}/{name}"):
+            files.remove(path)
     for name in files.names_in(layout.default_log):
         if name.startswith(f"{layout.node}.log"):
             files.remove(f"{layout.default_log}/{name}")

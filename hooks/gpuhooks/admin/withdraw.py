@@ -34,6 +34,7 @@ def nodes_under(root: str) -> list[Layout]:
         layout
         for layout in (Layout(root, name) for name in names)
         if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
+        or any(map(os.path.exists, (layout.caps, layout.disabled)))
     ]
 
 

@@ -15,6 +15,6 @@ def needed_for(what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise Failure(
-            f"{what} needs {error.name}: install the slurm-gpu-hooks-analysis RPM, "
+            f"{what} needs {error.name}: install the package slurm-gpu-hooks-analysis, "
             "or run pip install '.[analysis]' in the source folder"
         ) from None

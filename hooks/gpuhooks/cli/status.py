@@ -10,6 +10,7 @@ from gpuhooks.admin import ceilings
 from gpuhooks.admin.status import GpuStatus, Status, status_of
 from gpuhooks.cli import common
 from gpuhooks.node.logs import crashes
+from gpuhooks.node.site import is_disabled
 from gpuhooks.policy import loader
 from gpuhooks.policy.health import SICK
 from gpuhooks.records.summary import CEILING, HAND
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
     loaded = loader.load(layout, common.slurm_conf(), common.named_config(args))
     if loaded.problem:
         common.warn(loaded.problem)
+    if is_disabled(layout):
+        common.warn("the hooks are disabled on this node: `gpuhooks enable` puts them back")
     if args.clear_crashes:
         crashes.clear(layout)
     status = status_of(layout, loaded.config)

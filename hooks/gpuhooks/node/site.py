@@ -89,9 +89,13 @@ def config_now(layout: Layout, site: Site) -> Config:
     path = site.config_path
     if path is None and (last := loader.last_good(layout)):
         path = last.path
-    return loader.load(
-        layout, site.slurm_conf or "/etc/slurm/slurm.conf", path, Deadline(CONFIG_S)
-    ).config
+    slurm_conf = site.slurm_conf or "/etc/slurm/slurm.conf"
+    return loader.load(layout, slurm_conf, path, Deadline(CONFIG_S)).config
+
+
+def is_disabled(layout: Layout) -> bool:
+    """Whether the hooks were taken out of Slurm here, and neither `enable` nor a Prolog has run."""
+    return os.path.lexists(layout.disabled)
 
 
 def admin_gid(config: Config) -> int | None:

@@ -64,6 +64,10 @@ def parse_ceiling(text: str) -> Power:
     power = parse_power(text)
     if power.percent and power.amount > 100:
         raise _not(text, "a ceiling", "at most 100%, or an amount in watts")
+    if text.strip()[-1].isdigit() and power.amount <= 100:  # as watts, it would cripple a fleet
+        raise InputError(
+            f"{quoted(text)} is ambiguous: write {power.amount:g}% or {power.amount:g}W"
+        )
     return power
 
 

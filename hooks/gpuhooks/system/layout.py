@@ -43,6 +43,8 @@ class Layout:
         self.lib = f"{top}/var/lib/gpuhooks/{node}"
         self.last_good_config = f"{self.lib}/last-good-config.json"
         self.caps = f"{self.lib}/caps.json"
+        self.disabled = f"{self.lib}/disabled"  # by `gpuhooks disable`
+        self.drain = f"{self.lib}/drain"
         self.last_admin_gid = f"{self.lib}/admin-gid"
         self.open_records = f"{self.lib}/open"
         self.ledger = f"{self.lib}/ledger"

@@ -74,6 +74,7 @@ def test_a_cap_lowers_every_gpu_and_lifting_gives_each_its_own_limit_back(node, 
     line = next(x for x in node.cli("report", 7).stdout.splitlines() if "ceiling held" in x)
     assert f"n1:1 to 560 W from {since}" in line
     assert f"until {to}" in line
+    assert "ceiling 560 W for a time" in node.cli("report", 7).stdout
     assert line in html.unescape(cli("report", 7, "--root", node.folder, "--html", "-").out)
     assert timeline(node, 8) == [("job", 300)] * 3
     assert node.report(8)["gpus"][0]["ceiling_w"] is None
@@ -245,7 +246,8 @@ def test_a_cap_under_another_name_than_the_hooks_is_warned_of(node):
 def test_a_bad_order_changes_nothing(node):
     node.cli("cap", "90%")
     for arguments, why in {
-        "80": "below the lowest limit of NVIDIA H100 80GB HBM3, which is 200 W, or 29%",
+        "80": "write 80% or 80W",
+        "80W": "below the lowest limit of NVIDIA H100 80GB HBM3, which is 200 W, or 29%",
         "80% --gpus 0,4": "there is no GPU '4'; the indices are 0, 1, 2, 3",
     }.items():
         done = node.cli("cap", *arguments.split(), check=False)

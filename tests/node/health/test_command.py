@@ -67,7 +67,9 @@ def test_clear_takes_an_index_a_uuid_or_an_address_and_touches_no_other_gpu(ward
 @pytest.mark.parametrize("ill", ["lost", "missing"])
 def test_a_gpu_that_is_gone_cannot_be_cleared(ward, ill):
     ward.sim.sicken(1, ill)
-    assert ward.health("--clear", 1)["state"] == "sick"
+    found = ward.health("--clear", 1)
+    assert found["state"] == "sick"
+    assert "GPU 1 can't be cleared" in found["problems"][0]
 
 
 def test_only_what_a_reboot_does_not_cure_outlasts_it_and_so_does_its_clearing(ward):

@@ -113,7 +113,8 @@ def test_a_job_whose_two_nodes_are_both_sick_is_requeued_once(lab):
     job = lab.submit("-N2", "--gres=gpu:1", script=WHERE)
     lab.until(lambda: all(reason(lab, node) for node in NODES), "both to drain")
     for node in NODES:
-        lab.cli("health", "--clear", lab.index(0, node), node=node)
+        cleared = lab.cli("health", "--clear", lab.index(0, node), node=node)
+        assert "stays drained until `gpuhooks recover`" in cleared.stderr
         assert "resumed" in lab.cli("recover", node=node).stdout
     ended = lab.slurm.wait(job)
     assert (ended["JobState"], ended["Restarts"], ran_on(lab, job)) == ("COMPLETED", "1", ["n1"])
@@ -122,7 +123,7 @@ def test_a_job_whose_two_nodes_are_both_sick_is_requeued_once(lab):
 def test_a_heterogeneous_job_is_requeued_whole(lab):
     lab.sim("n2").sicken(lab.index(0, "n2"), "remap_failed")
     job = lab.submit("-wn1", "--gres=gpu:1", ":", "-wn2", "--gres=gpu:1", script=f"./hold\n{WHERE}")
-    lab.until(lambda: "job_requeued" in lab.logged("n2"), "the requeue")
+    lab.until(lambda: reason(lab, "n2") and lab.slurm.job(job)["Restarts"] == "1", "the requeue")
     lab.sim("n2").cure(lab.index(0, "n2"), "replace")
     lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the first attempt to end")
     lab.cli("recover", node="n2")

@@ -18,12 +18,12 @@ from gpuhooks.admin.enable.plan import Change, Plan, read
 from gpuhooks.admin.launchers import Written
 from gpuhooks.node.control.claims import Claims, split_id
 from gpuhooks.node.mps import daemons
-from gpuhooks.node.site import site_for
+from gpuhooks.node.site import is_disabled, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm import programs
 from gpuhooks.slurm.clients import Clients
-from gpuhooks.system import systemd
+from gpuhooks.system import files, systemd
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.layout import Layout
 
@@ -57,6 +57,9 @@ def plan_disable(place: Place, say: Callable[[str], None]) -> Plan:
             "`mode: off` so that no more start, and run this again when they have ended"
         )
     units.turn_off(plan, root)
+    if plan.changes or ours:
+        for layout in {each.node: each for each in (place.layout, *nodes)}.values():
+            _mark_disabled(plan, layout)
     if plan.changes or any(map(_has_work, nodes)):
         _put_back(plan, root, nodes, say)
     edit_conf(opened.draft, plan)
@@ -75,6 +78,16 @@ def plan_disable(place: Place, say: Callable[[str], None]) -> Plan:
         for path in containers.written_by_enable(root):
             plan.remove(path)
     return plan
+
+
+def _mark_disabled(plan: Plan, layout: Layout) -> None:
+    def do() -> None:
+        files.make_folder(layout.lib, 0o700)
+        files.write(layout.disabled, "")
+
+    if not is_disabled(layout):
+        what = f"keep `recover` from setting baselines on {layout.node}, and from draining it"
+        plan.changes.append(Change(what, do))
 
 
 def _staying(opened: Opened) -> list[str]:

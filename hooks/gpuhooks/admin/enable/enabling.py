@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 from dataclasses import dataclass
@@ -97,6 +98,8 @@ def plan_enable(place: Place, hooks_dir: str | None, archive_dir: str | None) ->
         plan.remove(path) if text is None else plan.write(path, text, why=", for containers")
     edit_conf(draft, plan)
     units.turn_on(plan, root, draft.path)
+    for path in glob.glob(Layout(glob.escape(root), "*").disabled):
+        plan.remove(path)
 
     loaded = loader.load(place.layout, draft.path, opened.config)
     in_use = loaded.config

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpuhooks.analysis.report.formatting import count, joules, known, mean
 from gpuhooks.analysis.report.gpus import totals_of
-from gpuhooks.analysis.report.heading import power_cap_line
+from gpuhooks.analysis.report.heading import ceiling_lines, power_cap_line
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
@@ -45,7 +45,7 @@ def brief(report: JobReport, other_nodes: int = 0, stopped_s: float = 0) -> list
     where += f" for {duration(report.duration_s)}"
     if stopped_s >= _NOTABLE_STOP_S:
         where += f", stopped for {duration(round(stopped_s))} of that"
-    lines = [f"{where}: {_figures(report)}"]
+    lines = [f"{where}: {_figures(report)}", *ceiling_lines(report)[:2]]
     if capped := power_cap_line(report.gpus):
         lines.append(capped)
     for finding in report.warnings[:_MAX_FINDINGS]:

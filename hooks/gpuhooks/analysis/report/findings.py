@@ -41,7 +41,10 @@ ADVICE = {
     "drift": "don't count this run as one at that setting",
     "gap": "read the figures as those of the part that was seen",
 }
-_NOT_ITS_FAULT = "this was not your job's fault: the GPU failed. Tell the admins, and run it again"
+_NOT_ITS_FAULT = (
+    "this was not your job's fault: the GPU failed. Tell the admins, and don't trust what this "
+    "attempt computed"
+)
 _NOTABLE_PART, _NOTABLE_S = 0.1, 600  # of a GPU's time
 _STRANGERS_WORK_PCT = 5
 

@@ -136,7 +136,7 @@ def ceiling_lines(report: JobReport) -> list[str]:
         f"The site's ceiling held {some_of(names)} to {text}" for text, names in places.items()
     ]
     if more := len(lines[_MAX_CEILINGS:]):
-        lines[_MAX_CEILINGS:] = [f"The ceiling has {more} more entries in the JSON's timelines"]
+        lines[_MAX_CEILINGS:] = [f"--json has the ceiling's other times ({more}), in `timeline`"]
     return lines
 
 
@@ -169,6 +169,8 @@ def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
     mean_pct = sum(capped) / len(capped)
     held = known(watts for gpu in gpus for watts in (gpu.power_held_w, gpu.ceiling_w))
     why = f"held down to {min(held):g} W" if held else "as is usual under full load"
+    if held and any(gpu.limit_varied for gpu in gpus):
+        why = f"and for part of the job that was {why}"
     return f"{which} at the power cap for {mean_pct:.0f} % of the time, {why}"
 
 

@@ -120,6 +120,10 @@ class GpuReport:
         return min(filter(None, held), default=None)
 
     @property
+    def limit_varied(self) -> bool:
+        return len(self.power_limits) > 1 or len({entry.power_w for entry in self.timeline}) > 1
+
+    @property
     def place(self) -> str:
         """The GPU as findings name it, such as n1:0."""
         return f"{self.node}:{'?' if self.unidentified else self.nvml_index}"

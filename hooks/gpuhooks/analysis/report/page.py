@@ -60,7 +60,7 @@ def setting_rows(report: JobReport) -> list[Sequence[object]]:
             if name == "power" and setting.applied and gpu.power_held_w:
                 applied += f", held to {gpu.power_held_w:g} W"
             elif name == "power" and setting.applied and gpu.ceiling_w:
-                applied += f", ceiling {gpu.ceiling_w:g} W"
+                applied += f", ceiling {gpu.ceiling_w:g} W{' for a time' * gpu.limit_varied}"
             groups.setdefault((name, asked, applied, setting.restore), []).append(gpu)
     rows: list[Sequence[object]] = [("Setting", "Asked", "Applied", "Observed", "Restored", "GPUs")]
     rows += [

@@ -9,7 +9,7 @@ import time
 from gpuhooks.node.health import register
 from gpuhooks.node.health.register import Ailment, Chart
 from gpuhooks.node.logs import Log, crashes
-from gpuhooks.node.site import Site, config_now
+from gpuhooks.node.site import Site, config_now, is_disabled
 from gpuhooks.policy.config import Config
 from gpuhooks.slurm import node_state
 from gpuhooks.slurm.clients import TIMEOUT_S, Clients, Silent
@@ -30,6 +30,8 @@ _GIVE_UP_S = 900.0  # by then the timer has run `recover`
 
 def causes(layout: Layout, config: Config) -> list[tuple[Chart, Ailment]]:
     """The ailments for which this node should take no job."""
+    if is_disabled(layout):
+        return []
     drains = config.health.drain and config.may_enforce_on(layout.node)
     chosen = config.drain_unrestored
     if_unrestored = drains if chosen is None else chosen and not config.all_off
@@ -53,17 +55,24 @@ def _reason(found: list[tuple[Chart, Ailment]]) -> str:
     return f"gpuhooks: {text}{''.join(f'{each}; ' for each in more if each)}{_ENDING}"
 
 
+def _marked(layout: Layout) -> str | None:
+    """The mark spares a well node its question to the controller."""
+    with contextlib.suppress(OSError):
+        return files.read(layout.drain, 100).decode(errors="replace")
+    return None
+
+
+def is_drained_by_us(layout: Layout) -> bool:
+    """As far as the node remembers."""
+    return _marked(layout) == _DRAINED
+
+
 class Drain:
     def __init__(self, layout: Layout, site: Site, log: Log) -> None:
         self._layout, self._site, self._log = layout, site, log
         self._slurm_conf = site.slurm_conf or DEFAULT_SLURM_CONF
         self._clients = Clients(self._slurm_conf)
-        self._mark = f"{layout.lib}/drain"  # spares a well node its question to the controller
         self.said: list[str] = []
-
-    @property
-    def was_imposed(self) -> bool:
-        return self._marked() == _DRAINED
 
     def settle(self, *, may_resume: bool) -> bool:
         """Return whether that is done. Raise Failure if the controller is silent or refuses.
@@ -84,7 +93,7 @@ class Drain:
         spawn.detached("drain", self._layout, *terms, "resume" if may_resume else "drain")
 
     def _may_be_drained(self, config: Config) -> bool:
-        if marked := self._marked():
+        if marked := _marked(self._layout):
             return marked == _DRAINED
         return config.health.drain and config.may_enforce_on(self._layout.node)
 
@@ -109,23 +118,18 @@ class Drain:
             node_state.resume(self._clients, self._layout.node)
             self._log.info("node_resumed", reason=state.reason)
             self.said.append("the GPUs are well again, so the node is resumed")
-        elif state.is_out_of_service and self.was_imposed:
+        elif state.is_out_of_service and is_drained_by_us(self._layout):
             why = printable(state.reason, 200)
             self.said.append(f"the GPUs are well, but the node's drain is no longer ours: {why}")
         self._set_mark(_IN_SERVICE)
         return True
 
-    def _marked(self) -> str | None:
-        with contextlib.suppress(OSError):
-            return files.read(self._mark, 100).decode(errors="replace")
-        return None
-
     def _set_mark(self, text: str) -> None:
-        if self._marked() != text:
+        if _marked(self._layout) != text:
             with contextlib.suppress(OSError):  # with no mark, the controller is asked
-                files.remove(self._mark)
+                files.remove(self._layout.drain)
                 files.make_folder(self._layout.lib, 0o700)
-                files.write(self._mark, text)
+                files.write(self._layout.drain, text)
 
 
 def keep_trying(layout: Layout, site: Site, *, may_resume: bool) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from gpuhooks.node.control.claims import Claims
-from gpuhooks.node.site import CONFIG_S, Site, site_for
+from gpuhooks.node.site import CONFIG_S, Site, is_disabled, site_for
 from gpuhooks.policy import loader
 from gpuhooks.policy.config import Config
 from gpuhooks.system import files
@@ -34,7 +34,9 @@ def load(
     path = next(filter(None, paths), None)
     loaded = loader.load(layout, slurm_conf, path, patience)
     if path and not (named or loaded.config.path or loaded.error):  # the file has been moved
-        return loader.load(layout, slurm_conf, None, patience)
+        loaded = loader.load(layout, slurm_conf, None, patience)
+    if is_disabled(layout):  # a site's cron, or its HealthCheckProgram, may still run `recover`
+        return replace(loaded, config=replace(loaded.config, mode="off"))
     return loaded
 
 

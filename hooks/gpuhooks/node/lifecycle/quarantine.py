@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
-from gpuhooks.node.health.drain import Drain, causes, may_pass
+from gpuhooks.node.health.drain import Drain, causes, is_drained_by_us, may_pass
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.site import config_now
 from gpuhooks.slurm import controller
@@ -30,9 +30,8 @@ class TurnedAway:
 def drain(worker: Worker, patience: Deadline, *, may_resume: bool = False) -> None:
     """Or resume. What is not done in time is left to a process of its own."""
     node = Drain(worker.layout, worker.site, worker.log)
-    is_owed = node.was_imposed or bool(
-        causes(worker.layout, config_now(worker.layout, worker.site))
-    )
+    config = config_now(worker.layout, worker.site)
+    is_owed = is_drained_by_us(worker.layout) or bool(causes(worker.layout, config))
     settling = Call(lambda: node.settle(may_resume=may_resume))
     try:
         done = settling.result(patience if is_owed else patience.within(_GUESS_S), "the controller")
@@ -63,7 +62,7 @@ def turn_away(worker: Worker, job: Job) -> TurnedAway | None:
     chart, ailment = found[0]
     why = f"{chart.name} of {job.node} is sick: {printable(ailment.cause, 300)}"
     patience = within_the_hook(worker)
-    requeuing = Call(lambda: _requeue(job, patience))
+    requeuing = Call(lambda: _requeue(job, why, patience))
     drain(worker, patience)
     try:
         requeuing.result(patience, "the controller")
@@ -76,9 +75,11 @@ def turn_away(worker: Worker, job: Job) -> TurnedAway | None:
     return TurnedAway(f"{why}. This is not the job's fault, and it is requeued", is_requeued=True)
 
 
-def _requeue(job: Job, patience: Deadline) -> None:
+def _requeue(job: Job, why: str, patience: Deadline) -> None:
     while True:
         try:
+            if job.het_leader:  # its script does not wait for the other components' Prologs
+                controller.notify(job, f"gpuhooks: {why}. This is not the job's fault")
             return controller.requeue(job)
         except Silent:
             if not patience.left():

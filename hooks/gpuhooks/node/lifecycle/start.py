@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from gpuhooks.policy.loader import Loaded
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records.summary import Note
 from gpuhooks.slurm.job import Job
-from gpuhooks.system import watchdog
+from gpuhooks.system import files, watchdog
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure
@@ -53,6 +54,9 @@ def start_job(hook: Hook, link: watchdog.Link, pending: Verdict) -> None:
             link.set_status(NO_DRIVER if isinstance(error, NoDriver) else error.exit_code)
             return
         last_steps.run(worker, after_return=not hook.job.runner_pid, refused=bool(out.refusals))
+        if not hook.job.runner_pid:
+            with contextlib.suppress(OSError):  # the hooks are back, and not by `enable`
+                files.remove(hook.layout.disabled)
         with worker.trying("take up the GPUs that are late"):
             follow_up()
         last_steps.linger(worker)
