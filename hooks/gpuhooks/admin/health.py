@@ -92,8 +92,9 @@ def _of_clearing(layout: Layout, named: Sequence[Chart]) -> list[str]:
     sick = register.load(layout).sick
     if not any(chart.ailments for chart in named):
         return ["there was nothing to clear"]
-    if gone := [chart.name for chart in sick if chart.is_gone]:
-        return [f"{name} can't be cleared, since the driver has lost it" for name in gone]
+    # A missing GPU loses its name in the clearing, and is then only one too few.
+    if any(chart.is_gone for chart in sick) and (gone := [c.name for c in named if c.is_gone]):
+        return [f"{name} can't be cleared, since the driver does not show it" for name in gone]
     if not sick and is_drained_by_us(layout):
         return ["the node stays drained until `gpuhooks recover` has run"]
     return []

@@ -174,7 +174,7 @@ def test_mistakes_get_one_line(cli, close, monkeypatch):
         assert said in message
     monkeypatch.setitem(sys.modules, "duckdb", None)
     for line in ("usage", "node n1"):
-        assert "needs duckdb: install the slurm-gpu-hooks-analysis RPM" in cli(line, 1)
+        assert "needs duckdb: install the package slurm-gpu-hooks-analysis" in cli(line, 1)
 
 
 def test_a_bad_gpu_stands_out_and_one_locked_low_does_not(close, cli):
