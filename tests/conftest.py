@@ -50,6 +50,7 @@ def turn(request, tmp_path_factory):
             fcntl.flock(queue, fcntl.LOCK_EX)
             fcntl.flock(running, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
+        fcntl.flock(running, fcntl.LOCK_UN)  # closing is not enough while a forked child lives
 
 
 @pytest.fixture(autouse=True)
