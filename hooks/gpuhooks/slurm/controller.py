@@ -51,8 +51,17 @@ def qos_of(job: Job, deadline: Deadline) -> str:
 
 def is_starting(job: Job, queued: Queued) -> bool:
     """Whether a Prolog is still to finish, also in a heterogeneous job's other components."""
-    parts = _parts(job.slurm_conf, job.het_leader).values() if job.het_leader else [queued]
+    parts = _components(job, queued)
     return any(part.state == "CONFIGURING" or part.reason == "Prolog" for part in parts)
+
+
+def is_completing(job: Job, queued: Queued) -> bool:
+    """Whether an Epilog is still to finish, also in a heterogeneous job's other components."""
+    return any(part.state == "COMPLETING" for part in _components(job, queued))
+
+
+def _components(job: Job, queued: Queued) -> list[Queued]:
+    return list(_parts(job.slurm_conf, job.het_leader).values()) if job.het_leader else [queued]
 
 
 def has_left(job: Job) -> bool:

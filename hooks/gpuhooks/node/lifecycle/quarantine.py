@@ -94,7 +94,7 @@ def _waive_the_wait(job: Job) -> None:
         time.sleep(pause_s := min(1.5 * pause_s, 30))
         with contextlib.suppress(Silent):
             queued = controller.look_up(job)
-            if queued and queued.state == "COMPLETING":
+            if queued and controller.is_completing(job, queued):
                 continue
             if queued and queued.state == "PENDING" and queued.reason in ("BeginTime", "None"):
                 time.sleep(1)  # its new credential must be younger than the revocation of the old
