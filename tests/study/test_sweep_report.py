@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from gpuhooks.records import sweep
+from gpuhooks.records.gpu_totals import ForeignProcess
 from gpuhooks.records.summary import Note
 from gpuhooks.records.sweep import Point, Sweep, Trial
-from gpuhooks.records.totals import ForeignProcess
 from gpuhooks.study.sweep.intervals import student_t
 from support.study import FIXTURES, START, cli, cli_json, write_marks, write_node
 

@@ -3,9 +3,10 @@
 import time
 import uuid
 
+from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, FORMAT, Energy, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Stat, Totals
+from gpuhooks.records.totals import Totals
 
 HOUR = 3600
 

@@ -9,8 +9,9 @@ from subprocess import CompletedProcess
 
 from gpuhooks.cli.main import main
 from gpuhooks.records import marks, rows
+from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
 from gpuhooks.records.summary import Applied, Energy, GpuRecord, Setting
-from gpuhooks.records.totals import GpuTotals, Series, Stat, Totals
+from gpuhooks.records.totals import Totals
 from gpuhooks.system import files
 from gpuhooks.system.layout import user_records
 from support.records import write_record

@@ -6,8 +6,9 @@ import math
 import os
 
 from gpuhooks.records import marks, rows
+from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
 from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
-from gpuhooks.records.totals import GpuTotals, ProcessTotals, Series, Stat, Totals
+from gpuhooks.records.totals import ProcessTotals, Totals
 from gpuhooks.system import files
 from support.records import write_record
 

@@ -42,6 +42,7 @@ class Site:
     health: Health = field(default_factory=Health)
     config_path: str | None = None  # of the node's own config, and never of a draft
     config_crc32: int | None = None
+    sacct: bool = False
 
     @property
     def exports(self) -> bool:
@@ -76,6 +77,7 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         health=config.health,
         config_path=config.path if for_hook else None,
         config_crc32=config.crc32,
+        sacct=config.sacct,
     )
 
 

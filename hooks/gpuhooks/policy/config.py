@@ -51,6 +51,7 @@ class Idle:
     warn_after_s: float | None = None
     cancel_after_s: float | None = None
     exempt: tuple[Match, ...] = ()
+    warn_unused_after_s: float | None = None  # for which most of a job's GPUs were quiet
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Config:
     kill_leftovers: bool = False
     summary: str = "always"
     admin_group: str | None = None
+    sacct: bool = False  # accounting.sacct
     paths: Paths = Paths()
     capture: Capture = Capture()
     retention: Retention = Retention()

@@ -52,7 +52,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
 
     sections = (
         "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
-        "usage", "health", "ceiling",
+        "usage", "health", "ceiling", "accounting",
     )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
@@ -84,6 +84,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
             parse_rule(node, number, filters, profiles)
             for number, node in enumerate(section["rules"].items(), 1)
         ),
+        **_section(section["accounting"], _ACCOUNTING),
         **general,
     )
 
@@ -226,7 +227,10 @@ _MPS: Keys = {
     "gres": ("gres", Node.boolean),
     "compute_mode": ("compute_mode", lambda node: node.choice(("exclusive", "leave"))),
 }
-_IDLE: Keys = {name: (f"{name}_s", _idle_time) for name in ("warn_after", "cancel_after")}
+_IDLE: Keys = {
+    name: (f"{name}_s", _idle_time) for name in ("warn_after", "cancel_after", "warn_unused_after")
+}
+_ACCOUNTING: Keys = {"sacct": ("sacct", Node.boolean)}
 _USAGE: Keys = {
     "price_per_kwh": ("price_per_kwh", _factor),
     "currency": ("currency", lambda node: "" if node.value is None else _text(node)),

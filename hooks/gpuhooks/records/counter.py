@@ -6,8 +6,8 @@ where a reading is of one instant: a load with the sampler's own period can hide
 
 from __future__ import annotations
 
+from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import GpuTotals, Stat
 
 MODULE = "module"
 WENT_BACKWARDS = "the energy counter went backwards, as it does when the driver reloads"

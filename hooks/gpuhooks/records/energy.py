@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gpuhooks.records import counter
+from gpuhooks.records.gpu_totals import GpuTotals, Share, gap_limit_s
 from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Share, Totals, gap_limit_s
+from gpuhooks.records.totals import Totals
 from gpuhooks.system.data import replace
 
 _FILLED_S = 30.0  # at most, before the first sample and after the last, with their mean

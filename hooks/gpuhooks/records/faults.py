@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpuhooks.hardware import xids
 from gpuhooks.records import energy
+from gpuhooks.records.gpu_totals import LOST, NEEDS_RESET, NEW_ECC_ERRORS, UNRESTORED, GpuTotals
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import LOST, NEEDS_RESET, NEW_ECC_ERRORS, UNRESTORED, GpuTotals
 
 
 def of_gpu(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[str]:

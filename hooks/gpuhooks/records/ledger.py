@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpuhooks.records import energy, faults, suspension
+from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals, Stat
 from gpuhooks.system.text import printable
 
 Entry = dict[str, Any]

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import copy
 
+from gpuhooks.records.gpu_totals import GpuTotals, Quiet
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import Summary
-from gpuhooks.records.totals import GpuTotals, Quiet
 from gpuhooks.system.data import replace
 
 _ROUNDING_S = 1  # Slurm counts whole seconds

@@ -13,8 +13,8 @@ import pytest
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import tally
 from gpuhooks.records import rows, store
+from gpuhooks.records.gpu_totals import GpuTotals
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import GpuTotals
 from gpuhooks.system import files, schema
 from gpuhooks.system.proc import read_stat
 from gpuhooks.system.spawn import python_command

@@ -6,7 +6,7 @@ import pytest
 
 from gpuhooks.hardware.device import Timing
 from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.records.totals import gap_limit_s
+from gpuhooks.records.gpu_totals import gap_limit_s
 from support import mounts
 from support.site import kinds, said, until
 

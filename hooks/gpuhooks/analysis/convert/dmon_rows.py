@@ -12,7 +12,7 @@ from typing import IO, Optional
 
 from gpuhooks.analysis.convert import dmon
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
-from gpuhooks.records.totals import Stat, gap_limit_s
+from gpuhooks.records.gpu_totals import Stat, gap_limit_s
 from gpuhooks.system.errors import InputError
 
 _OURS = {**FROM_DMON, "temp": "gpu_temp_c"}  # old drivers had one temperature

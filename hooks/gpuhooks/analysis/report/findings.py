@@ -14,15 +14,15 @@ from gpuhooks.analysis.report.model import Facts, Finding
 from gpuhooks.hardware import xids
 from gpuhooks.records import faults
 from gpuhooks.records.energy import counter_problem, weight
-from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import (
+from gpuhooks.records.gpu_totals import (
     HOLDING_MIB,
     POWER_CAP,
     ForeignProcess,
     GpuTotals,
-    Totals,
     gap_limit_s,
 )
+from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.totals import Totals
 from gpuhooks.system.text import duration
 
 # In the order in which they are listed.

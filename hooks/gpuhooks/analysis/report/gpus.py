@@ -15,8 +15,9 @@ from gpuhooks.analysis.report.model import (
 )
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.energy import weight
+from gpuhooks.records.gpu_totals import POWER_CAP, GpuTotals, Stat
 from gpuhooks.records.summary import HAND, GpuRecord, Setting, Summary
-from gpuhooks.records.totals import POWER_CAP, GpuTotals, ProcessTotals, Stat
+from gpuhooks.records.totals import ProcessTotals
 
 _UNKNOWN_PART = 0.1
 

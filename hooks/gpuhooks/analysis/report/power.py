@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.records import counter, rows
 from gpuhooks.records.energy import span
+from gpuhooks.records.gpu_totals import gap_limit_s
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import gap_limit_s
 
 Span = tuple[float, float]
 Clock = tuple[float, float, bool]  # time, MHz, and whether the GPU was under load

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from gpuhooks.analysis.report.evidence import Evidence, tenths
 from gpuhooks.analysis.report.model import Facts
+from gpuhooks.records.gpu_totals import HOLDING_MIB, GpuTotals, Spent, Stat
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
-from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Spent, Stat
 
 _MIN_SAMPLES = 3
 _STILL_STARTING_S = 60

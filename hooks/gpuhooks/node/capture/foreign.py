@@ -7,7 +7,7 @@ import os
 import re
 
 from gpuhooks.node.capture.owners import Owners
-from gpuhooks.records.totals import ForeignProcess, GpuTotals
+from gpuhooks.records.gpu_totals import ForeignProcess, GpuTotals
 from gpuhooks.slurm.membership import HOLD_NAME
 from gpuhooks.system.proc import read_stat, read_uid
 from gpuhooks.system.text import printable

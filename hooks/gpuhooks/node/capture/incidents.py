@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.reader import NoReading
-from gpuhooks.records.totals import GpuTotals
+from gpuhooks.records.gpu_totals import GpuTotals
 
 _MAX_XIDS, _MAX_ERRORS = 64, 5
 _FAILED_S = 60.0  # Until then, a GPU that gives no reading is only late.

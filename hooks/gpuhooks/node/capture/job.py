@@ -20,8 +20,9 @@ from gpuhooks.node.capture.stopped import are_stopped
 from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.records import rows, store
+from gpuhooks.records.gpu_totals import GpuTotals, gap_limit_s
 from gpuhooks.records.summary import FORMAT, GpuRecord, Summary
-from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
+from gpuhooks.records.totals import SAVE_EVERY_S, Totals
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure

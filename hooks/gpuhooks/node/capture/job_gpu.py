@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpuhooks.hardware.readings import Values
 from gpuhooks.node.capture.drift import Drift
 from gpuhooks.node.control.claims import Claim
+from gpuhooks.records.gpu_totals import GpuTotals
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import GpuTotals
 
 
 class JobGpu:

@@ -9,7 +9,7 @@ from gpuhooks.node.capture import foreign
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.control.claims import split_id
-from gpuhooks.records.totals import ForeignProcess
+from gpuhooks.records.gpu_totals import ForeignProcess
 
 
 class Occupants:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.records import counter
-from gpuhooks.records.totals import Share
+from gpuhooks.records.gpu_totals import Share
 
 
 class Use:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from gpuhooks.hardware.readings import Reading, Reason, Values
 from gpuhooks.records import counter
+from gpuhooks.records.gpu_totals import HOLDING_MIB, GpuTotals, Limit, Series, Stat, gap_limit_s
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.records.totals import HOLDING_MIB, GpuTotals, Limit, Series, Stat, gap_limit_s
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",

@@ -19,7 +19,7 @@ from gpuhooks.node.health.register import Chart, Register
 from gpuhooks.node.health.seen import Seen
 from gpuhooks.node.logs import Log
 from gpuhooks.policy.health import NO_LOG, SICK, Health
-from gpuhooks.records.totals import UNRESTORED
+from gpuhooks.records.gpu_totals import UNRESTORED
 from gpuhooks.system import schema
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline, boot_time

@@ -7,7 +7,7 @@ from gpuhooks.hardware.vitals import Vitals
 from gpuhooks.node.health.register import Ailment, Chart
 from gpuhooks.node.health.seen import Count, Seen
 from gpuhooks.policy.health import IGNORE, Health
-from gpuhooks.records import totals
+from gpuhooks.records import gpu_totals
 
 RESET, REBOOT, REPLACE = "reset the GPU", "reboot the node", "replace the GPU"
 WHEN_FREE, RESEAT = "reset the GPU when it is free", "reseat the GPU"
@@ -44,7 +44,7 @@ class Judge:
         if now.at_s < self._seen.at_s:  # another process has had a later reading
             return
         if now.lost:
-            cause = totals.LOST if now.lost == vitals.REBOOT else totals.NEEDS_RESET
+            cause = gpu_totals.LOST if now.lost == vitals.REBOOT else gpu_totals.NEEDS_RESET
             self.note("lost", True, cause, CURES[now.lost])
             self._seen.wants_reset = True
         elif now.answers:
@@ -104,7 +104,7 @@ class Judge:
                 if contained_s > min(seen.at_s, now.at_s - TOGETHER_S):
                     self.note("ecc_contained", True, "a contained ECC error", WHEN_FREE)
                 else:
-                    self.note("ecc", True, totals.NEW_ECC_ERRORS, RESET)
+                    self.note("ecc", True, gpu_totals.NEW_ECC_ERRORS, RESET)
         cause = f"over {_CORRECTED:,} corrected ECC errors"
         self.note("ecc_corrected", _reaches(now.ecc_corrected, _CORRECTED + 1), cause, "watch it")
 

@@ -14,8 +14,9 @@ from gpuhooks.node.filing import access
 from gpuhooks.node.logs import crashes, structured
 from gpuhooks.node.site import config_now
 from gpuhooks.records import store
+from gpuhooks.records.gpu_totals import gap_limit_s
 from gpuhooks.records.summary import RUNNING, Summary
-from gpuhooks.records.totals import SAVE_EVERY_S, gap_limit_s
+from gpuhooks.records.totals import SAVE_EVERY_S
 from gpuhooks.slurm import controller, hostlist
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time

@@ -12,9 +12,9 @@ from gpuhooks.analysis.report.model import GpuReport, JobReport, Metric
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import sweep as sweep_file
+from gpuhooks.records.gpu_totals import Stat
 from gpuhooks.records.summary import CONFIG
 from gpuhooks.records.sweep import DONE, FAILED, Trial
-from gpuhooks.records.totals import Stat
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.errors import InputError
 

@@ -8,9 +8,9 @@ from typing import Optional
 
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
+from gpuhooks.records.gpu_totals import gap_limit_s
 from gpuhooks.records.rows import number
 from gpuhooks.records.summary import Summary
-from gpuhooks.records.totals import gap_limit_s
 from gpuhooks.system.errors import Failure
 
 COLUMNS = ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib")

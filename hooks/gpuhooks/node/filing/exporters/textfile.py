@@ -14,8 +14,9 @@ from gpuhooks.node.health import register
 from gpuhooks.node.logs import crashes
 from gpuhooks.policy.health import DEGRADED, SICK
 from gpuhooks.records import energy, store
+from gpuhooks.records.gpu_totals import GpuTotals, gap_limit_s
 from gpuhooks.records.summary import Summary
-from gpuhooks.records.totals import SAVE_EVERY_S, GpuTotals, Totals, gap_limit_s
+from gpuhooks.records.totals import SAVE_EVERY_S, Totals
 from gpuhooks.system import files, schema
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import printable
