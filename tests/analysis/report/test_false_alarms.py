@@ -91,6 +91,8 @@ def test_a_job_is_not_cancelled_before_the_controller_has_taken_its_warning(
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(idle, "boot_time", lambda: replay.now)
+    (config := tmp_path / "gpuhooks.yaml").write_text("mode: enforce\n")
+    replay.site.config_path = str(config)
     replay.show()
     claim = replay.start(7, policing=Policing(idle_warn_s=0.2, idle_cancel_s=1))
     replay.run(3)

@@ -142,7 +142,7 @@ def test_a_contained_error_does_not_excuse_a_later_one(ward):
     "fault",
     [
         Fault("*RemappedRows", "wild", value=1, times=1),
-        Fault("*RemappedRows", "wild", value=1, every=2),
+        Fault("*RemappedRows", "wild", value=1, every=2, gpu=1),
         Fault("*TotalEccErrors", "wild", value=9, times=1),
         Fault("*FieldValues", "wild", value=1, times=1),
         Fault("*FieldValues", "wild", value=0, times=2),
