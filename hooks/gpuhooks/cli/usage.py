@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
+from gpuhooks.analysis.tariff import Tariff
 from gpuhooks.analysis.usage import sums, sums_page
 from gpuhooks.cli import common, ledger_options
 from gpuhooks.policy.purpose import Purpose
@@ -61,9 +62,8 @@ def run(args: argparse.Namespace) -> int:
         nodelist=args.nodes,
         limit=_TABLE_ROWS if args.n is None and not (args.csv or args.json) else args.n,
     )
-    site = config.usage
-    tariff = sums.Tariff(site.price_per_kwh, site.currency, site.co2_g_per_kwh)
-    report = sums.usage(ledger_options.find_ledgers(args, config), query, tariff, common.warn)
+    site = Tariff(**vars(config.usage))
+    report = sums.usage(ledger_options.find_ledgers(args, config), query, site, common.warn)
     if args.json:
         common.print_json(report.to_dict())
     elif args.csv:

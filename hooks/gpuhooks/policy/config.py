@@ -54,11 +54,15 @@ class Idle:
     warn_unused_after_s: float | None = None  # for which most of a job's GPUs were quiet
 
 
+# Each value after the day from which it holds, in order. An undated one has "" for its day.
+Factor = tuple[tuple[str, float], ...]
+
+
 @dataclass(frozen=True)
 class Usage:
-    price_per_kwh: float | None = None
+    price_per_kwh: Factor = ()
     currency: str = ""
-    co2_g_per_kwh: float | None = None
+    co2_g_per_kwh: Factor = ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,17 @@ from typing import Any
 from gpuhooks.hardware.device import TIMINGS, Timing
 from gpuhooks.hardware.vendors import count_simulated
 from gpuhooks.policy import migparted, values
-from gpuhooks.policy.config import Capture, Config, Idle, Mps, Paths, Retention, Simulate, Usage
+from gpuhooks.policy.config import (
+    Capture,
+    Config,
+    Factor,
+    Idle,
+    Mps,
+    Paths,
+    Retention,
+    Simulate,
+    Usage,
+)
 from gpuhooks.policy.document import Node, parse_documents, read_bounded, read_file
 from gpuhooks.policy.filters import Filter, named_filter, parse_filter, parse_size_with_unit
 from gpuhooks.policy.health import parse_health
@@ -197,10 +207,32 @@ def _idle_time(node: Node) -> float | None:
     return _duration(node, "1s")
 
 
-def _factor(node: Node) -> float | None:
-    if node.value is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", node.text()):
+def _factor(node: Node) -> Factor:
+    if isinstance(node.value, list):
+        raise node.error("expected a number, or dates and numbers as in {2026-01-01: 0.25}")
+    if isinstance(node.value, str):
+        return (("", _number(node)),)
+    return tuple(
+        sorted((_day(key, entry), _number(entry)) for key, entry in node.mapping().items())
+    )
+
+
+def _number(node: Node) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", node.text()):
         raise node.error(f"{values.quoted(node.text())} is not a number such as 0.25")
-    return None if node.value is None else float(node.text())
+    return float(node.text())
+
+
+def _day(text: str, node: Node) -> str:
+    import datetime
+
+    if not re.fullmatch(r"(19[7-9][0-9]|2[0-9]{3})-[0-9]{2}-[0-9]{2}", text):
+        raise node.error(f"{values.quoted(text)} is not a date from 1970 on, such as 2026-03-01")
+    try:
+        datetime.date.fromisoformat(text)
+    except ValueError:
+        raise node.error(f"the calendar has no {text}: write the year, month and day") from None
+    return text
 
 
 def _max_bytes(node: Node) -> int:

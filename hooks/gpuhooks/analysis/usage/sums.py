@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.tariff import Factor, Tariff, steps, value_at
 from gpuhooks.analysis.usage import jobs
 from gpuhooks.analysis.usage.ledgers import Ledgers, Records
 from gpuhooks.analysis.usage.period import Period
@@ -46,8 +48,8 @@ _FIGURES = """
     100 * sum(wasted_s) / nullif(sum(measured_s), 0) AS wasted_pct,
     sum(energy_j) / 3.6e6 AS energy_kwh,
     coalesce(sum(unmetered_s), 0) / 3600 AS unmetered_gpu_hours,
-    energy_kwh * $1::DOUBLE AS cost,
-    energy_kwh * $2::DOUBLE / 1000 AS co2_kg,
+    sum(energy_j * {price}) / 3.6e6 AS cost,
+    sum(energy_j * {co2}) / 3.6e9 AS co2_kg,
     count(*) FILTER (incomplete) AS incomplete_records,
     coalesce(bool_or(simulated), false) AS simulated,
     unmetered_gpu_hours > 0 AS energy_partial,
@@ -57,7 +59,7 @@ _FIGURES = """
 
 
 @dataclass(frozen=True)
-class Tariff:
+class Factors:
     price_per_kwh: float | None
     currency: str
     co2_g_per_kwh: float | None
@@ -116,7 +118,7 @@ class UsageRow:
 @dataclass(frozen=True)
 class UsageReport:
     query: UsageQuery
-    tariff: Tariff
+    tariff: Factors
     rows: list[UsageRow]
     total: Figures  # This includes the rows that the limit cut off.
     has_more_rows: bool
@@ -136,7 +138,7 @@ class UsageReport:
 
 
 def usage(
-    ledgers: Ledgers, query: UsageQuery, tariff: Tariff, warn: Callable[[str], None]
+    ledgers: Ledgers, query: UsageQuery, site: Tariff, warn: Callable[[str], None]
 ) -> UsageReport:
     # Those of other nodes too, since a job's first node alone knows how long it was suspended.
     records = Records("usage", [folder for _, folder in ledgers.node_folders], query.period)
@@ -148,13 +150,16 @@ def usage(
     for column, values in query.only.items():
         unwanted = f'NOT coalesce(list_contains(?, "{column}"), false)'
         records.query(f"DELETE FROM records WHERE {unwanted}", list(values))
-    factors, labels = (tariff.price_per_kwh, tariff.co2_g_per_kwh), query.labels
-    found = records.query(_rows_sql(query), *factors)
+    price, co2, labels = site.price_per_kwh, site.co2_g_per_kwh, query.labels
+    figures = _FIGURES.format(price=_factor_sql(price), co2=_factor_sql(co2))
+    end = query.period.until or time.time()
+    tariff = Factors(value_at(price, end - 1), site.currency, value_at(co2, end - 1))
+    found = records.query(_rows_sql(query, figures))
     rows = [
         UsageRow(dict(zip(labels, row)), Figures(*row[len(labels) :]))
         for row in found[: query.limit or None]
     ]
-    (total,) = records.query(f"SELECT {_JOBS}, {_FIGURES} FROM records", *factors)
+    (total,) = records.query(f"SELECT {_JOBS}, {figures} FROM records")
     return UsageReport(
         query=query,
         tariff=tariff,
@@ -172,7 +177,15 @@ def _columns(query: UsageQuery) -> dict[str, str]:
     return {**jobs.COLUMNS, **texts, **dict.fromkeys(_SUMMED, "DOUBLE"), "incomplete": "BOOLEAN"}
 
 
-def _rows_sql(query: UsageQuery) -> str:
+def _factor_sql(factor: Factor) -> str:
+    end = "started_at + coalesce(duration_s, 0)"
+    cases = (
+        f"WHEN {end} >= {max(0, at)} THEN {value}::DOUBLE" for at, value in steps(factor)[::-1]
+    )
+    return f"CASE {' '.join(cases)} END" if factor else "NULL"
+
+
+def _rows_sql(query: UsageQuery, figures: str) -> str:
     """It asks for one row more than the limit, to learn whether there are more."""
     keys = ", ".join(f'"{key}"' for key in query.keys)
     if "job" in query.by:
@@ -188,6 +201,6 @@ def _rows_sql(query: UsageQuery) -> str:
         order.append("length(job_id)")
     limit = f"LIMIT {query.limit + 1:d}" if query.limit else ""
     return (
-        f"SELECT {selected}, {_FIGURES} FROM records GROUP BY {keys} "
+        f"SELECT {selected}, {figures} FROM records GROUP BY {keys} "
         f"ORDER BY {', '.join([*order, keys])} {limit}"
     )
