@@ -31,6 +31,15 @@ class ProcessTotals:
 
 
 @dataclass
+class FoldedProcesses:
+    """Ended processes of one name, which had no GPU and for which the record has no more room."""
+
+    count: int = 0
+    cpu_s: float = 0.0
+    rss_peak_mib: int = 0  # of any one
+
+
+@dataclass
 class HostTotals:
     """The job's CPUs and host memory on this node. None means unknown."""
 
@@ -43,10 +52,17 @@ class HostTotals:
     memory_source: str | None = None  # cgroup | processes
     oom_kills: int = 0
     series: dict[str, Series] = field(default_factory=dict)  # cpus_busy, memory_mib
+    memory_readings: int = 0
+    unmeasured_s: float = 0.0  # whose CPU time is lost: a step ended while no sampler ran
     last_s: float = 0.0
     # At last_s.
     cpus_busy: float | None = None
     memory_mib: int | None = None
+    # What the counters showed then. The next reading goes on from these, also in another sampler.
+    cgroups: dict[str, str] = field(default_factory=dict)  # the folders, by what they count
+    cgroup_inodes: dict[str, int] = field(default_factory=dict)
+    cpu_counter_s: float = 0.0
+    oom_counter: int = 0
 
 
 @dataclass
@@ -57,8 +73,9 @@ class Totals:
     elapsed_s: float = 0.0
     gpus: dict[str, GpuTotals] = field(default_factory=dict)
     processes: dict[str, ProcessTotals] = field(default_factory=dict)  # by "PID.start time"
+    folded: dict[str, FoldedProcesses] = field(default_factory=dict)  # by name; "" has the rest
     attribution: str | None = None  # cgroup | descent
-    process_limit_reached: bool = False
+    process_limit_reached: bool = False  # some are neither in `processes` nor in `folded`
     thinned: bool = False
     rows_lost: int = 0
     sampler_restarts: int = 0
