@@ -6,6 +6,7 @@ from gpuhooks.system.data import dataclass, field
 
 SERIES_LENGTH = 64
 POWER_CAP = "power cap"  # a key of GpuTotals.throttled
+QUIET = "quiet_pct"  # a key of GpuTotals.series
 HOLDING_MIB = 256  # with less in use, a quiet GPU is idle
 # Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
 _START_UP_S, _PAUSE_S = 300, 60
@@ -178,6 +179,7 @@ class GpuTotals:
     wasted_s: float = 0.0  # the part of that in which it did not
     part: Stat = field(default_factory=Stat)  # 1 / the number of jobs on it, over time
     worked_s: float = 0.0  # in which it did, or may have
+    use_pct: Stat = field(default_factory=Stat)  # over the seconds of work; not before 0.4
     quiet: Quiet = field(default_factory=Quiet)  # since it last worked
     held_mib: Stat = field(default_factory=Stat)  # by the job's own processes, when quiet
     quiet_from_s: float = 0.0  # how much of that lies before a gap

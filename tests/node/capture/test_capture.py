@@ -139,6 +139,7 @@ def test_ticks_added_in_batches_give_the_same_totals():
     chance, singly, batched = random.Random(2), GpuTotals(), GpuTotals()
     choices = {"util_pct": [None, 0, 90], "sm_clock_mhz": [None, 345, 1980]}
     ticks = [(s, {name: chance.choice(its) for name, its in choices.items()}) for s in range(300)]
+    ticks = [(second, values, tally.is_busy(values)) for second, values in ticks]
     for tick in ticks:
         tally.add_values(singly, [tick], 1)
     for at in range(0, 300, 30):
@@ -153,7 +154,7 @@ def test_totals_do_not_grow_with_the_jobs_length():
     for second in range(65_536):
         values = {"power_w": 300 + noise.choice([-50, 50]), "util_pct": 100 * (second >= 32_768)}
         tally.add_reading(totals, gpu, Reading(values), second, 1, share=None)
-        ticks.append((second, values))
+        ticks.append((second, values, tally.is_busy(values)))
         if len(ticks) == 32:
             tally.add_values(totals, ticks, 1)
             ticks.clear()
@@ -161,6 +162,7 @@ def test_totals_do_not_grow_with_the_jobs_length():
             sizes.append(len(schema.dumps(totals)))
     assert sizes[1] < 1.5 * sizes[0]
     assert totals.series["util_pct"].means() == [0] * 32 + [100] * 32
+    assert totals.series["quiet_pct"].means() == [100] * 32 + [0] * 32
     assert totals.integrated_j == pytest.approx(300 * 65_535, rel=0.01)
 
 

@@ -60,6 +60,13 @@ def findings(nodes: Sequence[Summary]) -> list[Finding]:
     return sorted(map(_finding, groups.values()), key=lambda f: order.get(f.kind, len(order)))
 
 
+def earns_all_clear(nodes: Sequence[Summary], found: Sequence[Finding]) -> bool:
+    """To have no finding is not enough: a short job or a slow start is excused, and still idle."""
+    places = [(n, gpu, totals_of(n, gpu)) for n in nodes for gpu in n.gpus if not gpu.withheld]
+    is_alarmed = any(finding.severity == "warning" for finding in found)
+    return bool(places) and not is_alarmed and all(waste.is_well_used(*its) for its in places)
+
+
 def _sightings(nodes: Sequence[Summary]) -> Iterator[_Sighting]:
     usable: list[waste.Place] = []
     for node in nodes:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from gpuhooks.analysis.report.evidence import Evidence, tenths
 from gpuhooks.analysis.report.model import Facts
+from gpuhooks.records import quiet
+from gpuhooks.records.energy import weight
 from gpuhooks.records.gpu_totals import HOLDING_MIB, GpuTotals, Spent, Stat
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 
@@ -17,6 +19,7 @@ _CPU_BOUND_S, _OVERSIZED_S, _STRAGGLER_S = 10, 30, 10
 _SMALL_PART = 0.25
 _SLOWER_PART, _UTIL_APART_PCT, _WORK_APART_PCT = 0.1, 30, 20
 _KIND_OF_WORK = ("tensor_active_pct", "mem_util_pct")  # the first needs GPM
+_KNOWN_PART, _CLEAR_PART = 0.5, 0.25
 _NONE = Stat()
 
 Place = tuple[Summary, GpuRecord, GpuTotals]
@@ -32,6 +35,14 @@ def of_gpu(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[Evidence]:
         text = "under half busy, while a process of the job kept a CPU core full"
         found.append(_spent("cpu-bound", text, seen.cpu_bound))
     return found or list(_oversized(node, gpu, seen))
+
+
+def is_well_used(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
+    if seen.samples < _MIN_SAMPLES or seen.measured_s < _KNOWN_PART * seen.last_s:
+        return False
+    unused_s = quiet.unused_s(gpu, seen, part := weight(node, gpu))
+    is_fed = unused_s < part * seen.measured_s / 2
+    return is_fed and quiet.quiet_s(seen) < _CLEAR_PART * seen.measured_s
 
 
 def _is_shallow(node: Summary, seen: GpuTotals) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gpuhooks.hardware.readings import Values
 from gpuhooks.node.capture.drift import Drift
+from gpuhooks.node.capture.tally import Tick
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.gpu_totals import GpuTotals
 from gpuhooks.records.summary import GpuRecord, Summary
@@ -20,7 +20,7 @@ class JobGpu:
         self.worked: bool | None = None  # at the last sample
         self.pids: list[int] = []  # its processes on this GPU
         self.memory_mib: int | None = None  # theirs
-        self.ticks: list[tuple[float, Values]] = []  # that are not yet in its means and series
+        self.ticks: list[Tick] = []  # that are not yet in its means and series
         self.missing: set[int] = set()  # listed by the driver, and not in /proc
         self.inherited: set[int] = set()  # those of them that were so at its first sample
         self.instances: list[int] = []  # the GPU instances of its MIG devices

@@ -33,7 +33,7 @@ def catch_up(last: Iterable[Row], totals: Totals, job_gpus: Mapping[str, JobGpu]
         held_mib = min(values["memory_used_mib"] or 0, seen.held_mib.peak or 0)
         interval_s = job_gpu.summary.interval_s
         tally.add_reading(seen, gpu, reading, elapsed_s, interval_s, None, held_mib=held_mib)
-        job_gpu.ticks.append((elapsed_s, values))
+        job_gpu.ticks.append((elapsed_s, values, tally.is_busy(values)))
         totals.elapsed_s = max(totals.elapsed_s, elapsed_s)
 
 

@@ -194,7 +194,7 @@ class SampledGpu:
         elif not part and reading.traits.memory_is_shared:
             held = 0
         job_gpu.worked = part.worked if part else self._busy
-        job_gpu.ticks.append((elapsed_s, values))
+        job_gpu.ticks.append((elapsed_s, values, job_gpu.worked))
         if (used_mib := values.get("memory_used_mib") or 0) > job_gpu.memory_saved_mib:
             job_gpu.needs_save, job_gpu.memory_saved_mib = True, used_mib * _NEW_PEAK
         job_gpu.needs_save |= not seen.samples  # Its Prolog keeps the GPU open until it knows.
@@ -203,6 +203,7 @@ class SampledGpu:
         step_s = tally.add_reading(
             seen, job_gpu.gpu, reading, elapsed_s, job_gpu.summary.interval_s,
             share=part, busy=self._busy, cpu_pct=cpu_pct, held_mib=held,
+            unseen_pct=sum((self._utils or {}).values()) if self._hidden_work and not part else 0,
         )  # fmt: skip
         if self._limit_w and not (seen.limits and seen.limits[-1].power_w == self._limit_w):
             tally.add_limit(seen, self._limit_w)

@@ -6,20 +6,33 @@ from collections.abc import Sequence
 
 from gpuhooks.hardware.readings import Reading, Reason, Values
 from gpuhooks.records import counter
-from gpuhooks.records.gpu_totals import HOLDING_MIB, GpuTotals, Limit, Series, Stat, gap_limit_s
+from gpuhooks.records.gpu_totals import (
+    HOLDING_MIB,
+    QUIET,
+    GpuTotals,
+    Limit,
+    Series,
+    Stat,
+    gap_limit_s,
+)
 from gpuhooks.records.summary import GpuRecord
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
     "gpu_temp_c", "sm_active_pct", "tensor_active_pct", "dram_active_pct",
 )  # fmt: skip
-_DRAWN = ("power_w", "util_pct", "memory_used_mib", "sm_clock_mhz")
+_DRAWN = (
+    "power_w", "util_pct", "memory_used_mib", "sm_clock_mhz", "mem_util_pct", "sm_active_pct",
+    "tensor_active_pct", "dram_active_pct",
+)  # fmt: skip
 _WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
 VIDEO_ENGINES = ("enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
 _ENGINES = ("mem_util_pct", *VIDEO_ENGINES)
 _MAX_LIMITS = 32
 _LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
 _PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
+
+Tick = tuple[float, Values, "bool | None"]  # the time, the readings, and whether the job worked
 
 
 class Part:
@@ -47,10 +60,12 @@ def add_reading(
     busy: bool | None = None,
     cpu_pct: float = 0,
     held_mib: float | None = None,
+    unseen_pct: float = 0,
 ) -> float:
     """Add all but what `add_values` does. Return the seconds that it stands for.
 
     `cpu_pct` is that of the job's busiest process, and `held_mib` what all its processes hold.
+    `unseen_pct` is the utilisation of processes whose bursts all fell between the samples.
     """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
     if step_s > gap_limit_s(interval_s):
@@ -81,6 +96,8 @@ def add_reading(
         _add_quiet(totals, int(held_mib or 0), step_s, joules)
     else:
         _add_work(totals, values, step_s, joules)
+        if worked and (use_pct := _use_pct(values, share)) is not None:
+            totals.use_pct.add(use_pct or unseen_pct, step_s)
     totals.measured_s += 0 if worked is None else step_s
     if (
         not share
@@ -94,6 +111,13 @@ def add_reading(
     if reasons := reading.reasons:
         _count(totals.throttled, [why.value for why in reasons if why is not Reason.IDLE])
     return step_s
+
+
+def _use_pct(values: Values, share: Part | None) -> float | None:
+    """Utilisation leaves out the video engines, and a MIG slice has none."""
+    if (util := values.get("util_pct")) is None:
+        return values.get("sm_active_pct")
+    return util if share else max((util, *filter(None, map(values.get, VIDEO_ENGINES))))
 
 
 def _add_counter(totals: GpuTotals, gpu: GpuRecord, counter_mj: int, elapsed_s: float) -> None:
@@ -113,20 +137,25 @@ def add_limit(totals: GpuTotals, watts: float) -> None:
     limits.append(Limit(totals.last_s, watts))
 
 
-def add_values(totals: GpuTotals, ticks: Sequence[tuple[float, Values]], interval_s: float) -> None:
+def add_values(totals: GpuTotals, ticks: Sequence[Tick], interval_s: float) -> None:
     """The means, peaks and series. Many ticks at once cost a fraction of one at a time."""
     if not ticks:
         return
     totals.latest = {c: v for c in _SUMMED if (v := ticks[-1][1].get(c)) is not None}
-    every = [values for _, values in ticks]
+    every = [values for _, values, _ in ticks]
     loaded = [values for values in every if (values.get("util_pct") or 0) >= _LOADED_PCT]
     for prefix, columns, rows in (("", _SUMMED, every), ("loaded_", _WHEN_LOADED, loaded)):
         for column in columns:
             if known := [v for values in rows if (v := values.get(column)) is not None]:
                 name = prefix + column
                 (totals.stats.get(name) or totals.stats.setdefault(name, Stat())).add_all(known)
-    for column in _DRAWN:
-        if points := [(at, v) for at, values in ticks if (v := values.get(column)) is not None]:
+    drawn = {
+        column: [(at, v) for at, values, _ in ticks if (v := values.get(column)) is not None]
+        for column in _DRAWN
+    }
+    drawn[QUIET] = [(at, 0 if worked else 100) for at, _, worked in ticks if worked is not None]
+    for column, points in drawn.items():
+        if points:
             series = totals.series.get(column) or Series(interval_s)
             totals.series[column] = series
             series.add_all(points)
