@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from gpuhooks.analysis.report.model import JobReport
     from gpuhooks.analysis.report.search import Search
+    from gpuhooks.analysis.tariff import Tariff
     from gpuhooks.policy.config import Config
 
 _REQUESTS = {
@@ -104,6 +105,14 @@ def search(args: argparse.Namespace) -> Search:
 
         join_admins_if_squashed(paths.archive, admin_gid(site))
     return found
+
+
+def tariff(args: argparse.Namespace) -> Tariff:
+    """It is asked beside `search`, which has told of any trouble with the config."""
+    from gpuhooks.analysis.tariff import Tariff
+
+    where = (layout(args), slurm_conf(), named_config(args))
+    return Tariff(**vars(config_for(Purpose.CARRYING_ON, *where, lambda _: None).usage))
 
 
 def print_json(value: object) -> None:

@@ -6,6 +6,7 @@ import argparse
 import os
 
 from gpuhooks.analysis.report import listing
+from gpuhooks.analysis.report.cost import with_cost
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.cli import common, ledger_options
 from gpuhooks.system.errors import InputError
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     count = _USUAL_COUNT if args.n is None and not args.since else args.n
     uid = None if args.all_users else os.getuid()
     runs = common.search(args).recent(uid, count, since, args.name)
-    reports = [report_without_marks(run) for run in runs]
+    tariff = common.tariff(args)
+    reports = [with_cost(report_without_marks(run), tariff) for run in runs]
     if args.json:
         common.print_json([report.to_dict() for report in reports])
     elif reports:

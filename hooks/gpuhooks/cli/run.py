@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
+from gpuhooks.analysis.report.cost import with_cost
+from gpuhooks.analysis.tariff import Tariff
 from gpuhooks.cli import common
 from gpuhooks.policy.config import Config, permissive
 from gpuhooks.policy.purpose import Purpose
@@ -42,12 +44,14 @@ def run(args: argparse.Namespace) -> int:
     if malformed := parse_request("", options).malformed:
         raise InputError(malformed[0])
     launch = Launch(argv, options, args.gpus, args.simulate, keep_stdout=not args.json)
-    ended = run_as_job(launch, common.layout(args), _config(args), common.warn)
-    if ended.report and args.json:
-        common.print_json(ended.report.to_dict())
-    elif ended.report:
+    config = _config(args)
+    ended = run_as_job(launch, common.layout(args), config, common.warn)
+    report = ended.report and with_cost(ended.report, Tariff(**vars(config.usage)))
+    if report and args.json:
+        common.print_json(report.to_dict())
+    elif report:
         print(file=sys.stderr)
-        common.print_page(ended.report, sys.stderr)
+        common.print_page(report, sys.stderr)
     return ended.status
 
 

@@ -99,6 +99,7 @@ class GpuRecord:
     late_start_s: float = 0  # since the record's start, if it or its counter answered only then
     late_end_s: float = 0  # since the record's end, if its counter answered only then
     ailments: list[str] = field(default_factory=list)  # what made it sick, as its Epilog found
+    sm_clock_max_mhz: int | None = None  # not in a record before 0.4
 
 
 @dataclass

@@ -21,6 +21,8 @@ TAIL = [
     "energy_j", "energy_partial", "notices", "refusals", "gpus", "processes", "findings",
     "state", "steps_failed", "qos", "het_job_id", "het_job_offset",
     "submitted_at", "time_limit_s", "elapsed_s", "suspended_s", "cpus", "memory_mib", "gpu_hours",
+    "source", "age_s", "efficiency", "hosts", "next_time", "time_split", "speed", "process_groups",
+    "cost", "all_clear",
 ]  # fmt: skip
 
 

@@ -1,25 +1,26 @@
-"""A report's entries for the job's GPUs, and for its processes."""
+"""A report's entries for the job's GPUs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.report.formatting import known, percent, rounded
 from gpuhooks.analysis.report.model import (
     AppliedValue,
     GpuReport,
     LimitEntry,
-    ProcessReport,
     SettingReport,
     TimelineEntry,
 )
+from gpuhooks.analysis.report.use_model import TimeSplit
+from gpuhooks.records import quiet
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.energy import weight
-from gpuhooks.records.gpu_totals import POWER_CAP, GpuTotals, Stat
+from gpuhooks.records.gpu_totals import POWER_CAP, QUIET, GpuTotals, Series, Stat
 from gpuhooks.records.summary import HAND, GpuRecord, Setting, Summary
-from gpuhooks.records.totals import ProcessTotals
 
 _UNKNOWN_PART = 0.1
+_SLOWED_PART = 0.1  # of the samples
 
 
 def totals_of(node: Summary, gpu: GpuRecord) -> GpuTotals:
@@ -42,6 +43,11 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
     util_pct = stat("util_pct").mean
     if seen.share and not util_pct and seen.worked_s > _UNKNOWN_PART * seen.last_s:
         util_pct = None  # A sharer's own is known only at rest, as under MPS.
+    series = dict(seen.series)
+    if quiet_series := quiet.series(seen):
+        series[QUIET] = quiet_series
+    memory_total_mib = seen.memory_total_mib or gpu.memory_total_mib
+    slowed = (cause for cause, n in seen.throttled.items() if n >= _SLOWED_PART * seen.samples)
     return GpuReport(
         node=node.node,
         uuid=gpu.uuid,
@@ -71,21 +77,31 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         energy_integrated_j=energy.integrated_j if energy else None,
         energy_missing_s=energy.missing_s if energy else None,
         energy_covers=energy.covers if energy else None,
-        power_mean_w=_rounded(watts),
-        power_peak_w=_rounded(stat("power_w").peak),
+        power_mean_w=rounded(watts),
+        power_peak_w=rounded(stat("power_w").peak),
         power_default_w=gpu.power_default_w,
-        power_capped_pct=_rounded(capped / seen.samples * 100) if seen.samples else None,
-        util_mean_pct=_rounded(util_pct),
-        sm_active_mean_pct=_rounded(stat("sm_active_pct").mean),
-        tensor_active_mean_pct=_rounded(stat("tensor_active_pct").mean),
-        dram_active_mean_pct=_rounded(stat("dram_active_pct").mean),
+        power_capped_pct=rounded(capped / seen.samples * 100) if seen.samples else None,
+        util_mean_pct=rounded(util_pct),
+        sm_active_mean_pct=rounded(stat("sm_active_pct").mean),
+        tensor_active_mean_pct=rounded(stat("tensor_active_pct").mean),
+        dram_active_mean_pct=rounded(stat("dram_active_pct").mean),
         memory_peak_mib=stat("memory_used_mib").peak,
-        memory_total_mib=seen.memory_total_mib or gpu.memory_total_mib,
-        sm_clock_mean_mhz=_rounded(stat("sm_clock_mhz").mean),
-        mem_clock_mean_mhz=_rounded(stat("mem_clock_mhz").mean),
+        memory_total_mib=memory_total_mib,
+        sm_clock_mean_mhz=rounded(stat("sm_clock_mhz").mean),
+        mem_clock_mean_mhz=rounded(stat("mem_clock_mhz").mean),
         temperature_peak_c=stat("gpu_temp_c").peak,
         settings={name: _setting(setting) for name, setting in gpu.settings.items()},
-        series={name: [*map(_rounded, series.means())] for name, series in seen.series.items()},
+        series=means_of(series),
+        series_step_s=steps_of(series),
+        withheld=gpu.withheld,
+        memory_pct=percent(stat("memory_used_mib").peak, memory_total_mib),
+        quiet_pct=rounded(quiet.quiet_pct([(1, seen)])),
+        time_split=_time_split(seen),
+        sm_clock_loaded_mhz=rounded(stat("loaded_sm_clock_mhz").mean),
+        sm_clock_peak_mhz=stat("sm_clock_mhz").peak,
+        sm_clock_max_mhz=gpu.sm_clock_max_mhz,
+        power_limit_w=_limit_w(gpu, seen),
+        slowed_by=[cause for cause in slowed if cause != POWER_CAP],
     )
 
 
@@ -110,34 +126,27 @@ def _setting(setting: Setting) -> SettingReport:
     )
 
 
-def process_reports(nodes: Sequence[Summary]) -> list[ProcessReport]:
-    """Those that held the most GPU memory come first."""
-    found = [
-        _process(node, process)
-        for node in nodes
-        if node.totals
-        for process in node.totals.processes.values()
-    ]
-    return sorted(found, key=lambda p: (-(p.gpu_memory_peak_mib or 0), not p.gpus, -p.cpu_s))
+def means_of(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
+    return {name: [*map(rounded, its.means())] for name, its in series.items()}
 
 
-def _process(node: Summary, process: ProcessTotals) -> ProcessReport:
-    util_pct = process.gpu_util.mean
-    return ProcessReport(
-        node=node.node,
-        pid=process.pid,
-        user=process.user,
-        name=process.name,
-        gpus=process.gpus,
-        gpu_memory_peak_mib=process.gpu_memory_peak_mib,
-        gpu_util_mean_pct=None if process.gpu_util_missed and not util_pct else _rounded(util_pct),
-        cpu_s=process.cpu_s,
-        rss_peak_mib=process.rss_peak_mib,
-        first_seen_s=process.first_s,
-        last_seen_s=process.last_s,
-        command_line=process.command_line,
-    )
+def steps_of(series: Mapping[str, Series]) -> dict[str, float]:
+    return {name: its.width_s for name, its in series.items()}
 
 
-def _rounded(value: float | None) -> float | None:
-    return None if value is None else round(value, 1)
+def _time_split(seen: GpuTotals) -> TimeSplit | None:
+    if not seen.measured_s:
+        return None
+    if not seen.worked_s:
+        return TimeSplit(0, 0, 0, 0, unused_s=round(seen.measured_s, 3))
+    its = quiet.split(seen)
+    parts = (its.start_up_s, its.work_s, its.pauses_s, its.tail_s)
+    return TimeSplit(*(round(seconds, 3) for seconds in parts))
+
+
+def _limit_w(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+    """The driver's word counts. A job that was too short for a reading has only ours."""
+    applied = [setting.applied for setting in gpu.settings.values() if setting.applied]
+    enforced = [limit.power_w for limit in seen.limits] + known(a.enforced_watts for a in applied)
+    ours = known([*(entry.power_w for entry in gpu.timeline), *(a.watts for a in applied)])
+    return min(enforced or ours, default=None)

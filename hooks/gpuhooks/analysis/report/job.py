@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gpuhooks.analysis.report.findings import findings
+from gpuhooks.analysis.report import use
+from gpuhooks.analysis.report.findings import earns_all_clear, findings
 from gpuhooks.analysis.report.formatting import known
-from gpuhooks.analysis.report.gpus import gpu_report, process_reports
-from gpuhooks.analysis.report.model import Attempt, Finding, JobReport, MissingNodes, NodeWindow
+from gpuhooks.analysis.report.gpus import gpu_report
+from gpuhooks.analysis.report.model import ACCOUNTING, RECORDS, Attempt, Finding, JobReport, MissingNodes, NodeWindow
 from gpuhooks.analysis.report.nodes import fold, missing, natural, windows
+from gpuhooks.analysis.report.processes import process_groups, process_reports
 from gpuhooks.analysis.report.run import Run, attempts_of
+from gpuhooks.analysis.report.speed import speed
+from gpuhooks.analysis.report.use_model import NextTime, Speed
 from gpuhooks.records import suspension
 from gpuhooks.records.energy import weight
 from gpuhooks.records.slurm_facts import BY_ITSELF, OUT_OF_MEMORY_SIGNAL, SlurmFacts
@@ -44,6 +48,7 @@ def report_without_marks(run: Run) -> JobReport:
     node_windows = windows(nodes)
     exit_code, exit_signal, ended_by = _ending(run, nodes, node_windows)
     array_job_id, array_task_id = run.array_ids
+    processes, found = process_reports(nodes), findings(nodes) + _missing_nodes(run)
     return JobReport(
         cluster=run.any_node(lambda node: node.cluster),
         job_id=run.job_id,
@@ -77,8 +82,8 @@ def report_without_marks(run: Run) -> JobReport:
         notices=list(dict.fromkeys(text for node in nodes for text in node.notices)),
         refusals=list(dict.fromkeys(text for node in nodes for text in node.refusals)),
         gpus=gpus,
-        processes=process_reports(nodes),
-        findings=findings(nodes) + _missing_nodes(run),
+        processes=processes,
+        findings=found,
         state=facts.state,
         steps_failed=facts.steps_failed,
         qos=facts.qos,
@@ -91,7 +96,33 @@ def report_without_marks(run: Run) -> JobReport:
         cpus=facts.cpus,
         memory_mib=facts.memory_mib,
         gpu_hours=round(sum(_gpu_s(node, run.slurm) for node in nodes) / 3600, 9),
+        source=RECORDS,
+        age_s=use.age_s(nodes),
+        efficiency=use.efficiency(nodes, gpus, run.slurm, run.duration_s),
+        hosts=[use.host_report(node, run.slurm) for node in nodes],
+        next_time=NextTime(),
+        time_split=use.time_split(gpus),
+        speed=speed(gpus),
+        process_groups=process_groups(nodes, processes, gpus),
+        cost=None,
+        all_clear=earns_all_clear(nodes, found),
         marks_read=False,
+    )
+
+
+def from_accounting(report: JobReport) -> JobReport:
+    """For a report whose records were made up from the summary in Slurm's AdminComment.
+
+    That has only means and peaks, which are no ground for advice or for findings.
+    """
+    return replace(
+        report,
+        source=ACCOUNTING,
+        findings=[found for found in report.findings if isinstance(found, MissingNodes)],
+        next_time=NextTime(),
+        time_split=None,
+        speed=Speed(),
+        all_clear=False,
     )
 
 

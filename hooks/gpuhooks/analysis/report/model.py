@@ -9,9 +9,19 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.report.use_model import (
+    Cost,
+    Efficiency,
+    HostReport,
+    NextTime,
+    ProcessGroup,
+    Speed,
+    TimeSplit,
+)
 from gpuhooks.records.summary import CEILING
 
 FORMAT = 1
+RECORDS, ACCOUNTING = "records", "accounting"  # What a report was made from.
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,16 @@ class GpuReport:
     power_held_w: float | None  # The lowest of them, if that is below what gpuhooks expected.
     xids: list[int]  # All that came, also those that need no action.
     unidentified: str | None  # Why it is not known which GPU this was.
+    series_step_s: dict[str, float]  # Point i of a series begins i steps after the node's Prolog.
+    withheld: bool  # The site hid it from the job's tasks.
+    memory_pct: float | None  # Its peak against its capacity.
+    quiet_pct: float | None
+    time_split: TimeSplit | None
+    sm_clock_loaded_mhz: float | None  # The mean while it was at least 80 % busy.
+    sm_clock_peak_mhz: float | None
+    sm_clock_max_mhz: int | None  # The highest that it supports.
+    power_limit_w: float | None  # The lowest in force, whoever set it.
+    slowed_by: list[str]  # heat | hardware slowdown, if in a tenth of the samples or more
 
     def to_dict(self) -> JsonObject:
         unknown = {"uuid": None, "nvml_index": None} if self.unidentified else {}
@@ -118,6 +138,20 @@ class GpuReport:
         """The lowest limit to which a ceiling held it, at any time."""
         held = (entry.power_w for entry in self.timeline if entry.source == CEILING)
         return min(filter(None, held), default=None)
+
+    @property
+    def use_pct(self) -> float | None:
+        """The driver gives no utilisation for a MIG device, so its SM activity stands in."""
+        return self.sm_active_mean_pct if self.util_mean_pct is None else self.util_mean_pct
+
+    @property
+    def sm_clock_working_mhz(self) -> float | None:
+        """The mean over the whole job would have the clock of a GPU at rest in it."""
+        return self.sm_clock_loaded_mhz or self.sm_clock_peak_mhz
+
+    @property
+    def limit_lowered(self) -> bool:
+        return 0 < (self.power_limit_w or 0) < (self.power_default_w or 0) - 0.5
 
     @property
     def limit_varied(self) -> bool:
@@ -317,6 +351,16 @@ class JobReport:
     cpus: int | None
     memory_mib: int | None
     gpu_hours: float  # As the ledger has them.
+    source: str  # records | accounting: the summary in Slurm's AdminComment
+    age_s: float | None  # Of the oldest node's figures, while the job runs.
+    efficiency: Efficiency
+    hosts: list[HostReport]
+    next_time: NextTime
+    time_split: TimeSplit | None
+    speed: Speed
+    process_groups: list[ProcessGroup]
+    cost: Cost | None  # None if the site has set no factor.
+    all_clear: bool  # Its GPUs were well used. To have no finding is not enough for that.
     # A list of jobs leaves out the marks and the attempts, and its JSON has no keys for them.
     marks_read: bool
     attempts: list[Attempt] = field(default_factory=list)
@@ -355,6 +399,8 @@ class ArrayReport:
     energy_partial: bool
     unrecorded_elements: int
     elements: list[JobReport]  # A requeued element has one for each attempt.
+    next_time: NextTime = field(default_factory=NextTime)  # These lines fit every element.
+    cost: Cost | None = None
 
     def to_dict(self) -> JsonObject:
         """What `gpuhooks report --json` prints for a whole array."""
