@@ -9,7 +9,15 @@ from gpuhooks.analysis.report import use
 from gpuhooks.analysis.report.findings import earns_all_clear, findings
 from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.gpus import gpu_report
-from gpuhooks.analysis.report.model import ACCOUNTING, RECORDS, Attempt, Finding, JobReport, MissingNodes, NodeWindow
+from gpuhooks.analysis.report.model import (
+    ACCOUNTING,
+    RECORDS,
+    Attempt,
+    Finding,
+    JobReport,
+    MissingNodes,
+    NodeWindow,
+)
 from gpuhooks.analysis.report.nodes import fold, missing, natural, windows
 from gpuhooks.analysis.report.processes import process_groups, process_reports
 from gpuhooks.analysis.report.run import Run, attempts_of

@@ -50,7 +50,9 @@ def _limit_part(gpu: GpuReport) -> float:
 def _at_work(gpus: Sequence[GpuReport], field: str) -> float | None:
     """A mean over the whole job is spread over the time of work, as it is 0 in the rest."""
     timed = [(getattr(gpu, field), gpu.time_split) for gpu in gpus]
-    pairs = [(pct * split.total_s, split.work_s) for pct, split in timed if split and pct is not None]
+    pairs = [
+        (pct * split.total_s, split.work_s) for pct, split in timed if split and pct is not None
+    ]
     if not pairs:
         return None
     return rounded(min(100, sum(area for area, _ in pairs) / sum(work_s for _, work_s in pairs)))
