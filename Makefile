@@ -17,7 +17,7 @@ LINTED_DEBS = dist/*.deb
 SRPM_PYTHON = $(shell $(PYTHON) -c 'import zoneinfo' 2>/dev/null && echo $(PYTHON) || echo python3.12)
 ON_DEBIAN = ! command -v dpkg-query >/dev/null ||
 
-.PHONY: demo test test-fast lint soak test-matrix bench system-packages
+.PHONY: demo test test-fast test-long lint soak test-matrix bench system-packages
 .PHONY: srpm rpm lint-rpm test-rpm rpm-packages deb lint-deb test-deb deb-packages pins
 
 demo: $(VENV)/.installed
@@ -28,6 +28,9 @@ demo: $(VENV)/.installed
 # Most of the time goes in waiting for Slurm, so there are more workers than a small machine's cores.
 test: $(VENV)/.test system-packages
 	$(BIN)/pytest -n 4 --dist loadgroup $(PYTEST_ARGS)
+
+test-long:
+	GPUHOOKS_TEST_LONG=1 $(MAKE) --no-print-directory test
 
 test-fast: $(VENV)/.test
 	$(BIN)/pytest -n 3 --dist loadgroup -m 'not slurm and not slow' $(PYTEST_ARGS)

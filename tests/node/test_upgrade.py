@@ -9,6 +9,7 @@ import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
 from support import cluster
+from support.depth import IS_LONG
 from support.node import SimulatedNode
 from support.releases import RELEASES, Release
 from support.site import kinds, until
@@ -17,9 +18,10 @@ from support.slurm_site import open_lab
 pytestmark = [pytest.mark.slow, pytest.mark.installed]
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
+FIRST, *_, LATEST = RELEASES
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture(params=RELEASES if IS_LONG else [FIRST, LATEST])
 def release(request):
     with cluster.public_folder() as folder:
         yield Release(folder, request.param)

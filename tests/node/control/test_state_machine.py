@@ -21,6 +21,7 @@ from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
+from support.depth import IS_LONG
 from support.forkserver import ForkServer
 from support.node import SimulatedNode
 from support.site import until
@@ -220,7 +221,7 @@ def test_any_sequence_keeps_the_invariants(node, installation):
         return Hooks(folder, installation)
 
     limits = settings(
-        max_examples=int(os.environ.get("GPUHOOKS_TEST_EXAMPLES", 10)),
+        max_examples=int(os.environ.get("GPUHOOKS_TEST_EXAMPLES", 20 if IS_LONG else 5)),
         stateful_step_count=25,
         deadline=None,
         database=None,

@@ -1,6 +1,5 @@
 """The filing step: each sink has its own queue, its own retries and its own failures."""
 
-import itertools
 import json
 import os
 import time
@@ -12,6 +11,7 @@ from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.request import Request
 from gpuhooks.node.site import Site
 from support import mounts
+from support.depth import kill_steps
 from support.forkserver import ForkServer
 from support.site import until
 
@@ -118,14 +118,15 @@ def test_a_filing_killed_at_any_step_loses_and_doubles_nothing(node, archive):
     site = Site(str(node.spool), node.layout().default_log, str(archive))
     site.slurm_conf = node.env["SLURM_CONF"]
     with ForkServer(node) as server:
-        for step in itertools.count(1):
+        wanted = []
+        for step in kill_steps(1, 3):
             run_job(node, step)
             kill = {"victim": "any", "step": step, "arguments": [Request(site).argument()]}
             killed_at = server.run("filing", {}, **kill)
             settle(node)
             server.run("filing", {}, arguments=kill["arguments"])
             node.assert_at_rest()
-            wanted = [str(job) for job in range(1, step + 1)]
+            wanted.append(str(step))
             assert jobs_in(node.layout().ledger) == jobs_in(archive / "ledger/n1") == wanted
             (copy,) = archive.glob(f"*/{step}/*")
             assert {"samples.csv.gz", "summary.json"} <= set(os.listdir(copy)), killed_at

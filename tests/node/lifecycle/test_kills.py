@@ -1,13 +1,12 @@
 """kill -9 before every step of the Prolog, the Epilog, their workers and the sampler."""
 
-import itertools
-
 import pytest
 
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.node.control import wake
 from gpuhooks.records import store
+from support.depth import kill_steps
 from support.forkserver import AFTER_RETURN, ForkServer
 from support.site import said, until
 
@@ -41,11 +40,8 @@ def is_past_the_end(killed_at, victim):
 
 
 def jobs(victim=None):
-    """Yield a step to kill at, with ids for that job and the next.
-
-    A worker that is killed alone meets every step, so with its hook every other one will do.
-    """
-    steps = itertools.count(1, 2 if victim == "both" else 1)
+    """Yield a step to kill at, with ids for that job and the next."""
+    steps = kill_steps(*{"hook": (1, 1), "worker": (1, 4), "both": (3, 6), None: (1, 2)}[victim])
     return ((step, 1000 + step, 2000 + step) for step in steps)
 
 

@@ -1,10 +1,10 @@
 """MPS when hooks are killed at any of its steps, and when many run at once."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.depth import kill_steps
 from support.forkserver import ForkServer
 from support.mps import EXCLUSIVE, PIPES, TEN, assert_no_mps, control, daemons, pipes_of
 from support.site import until
@@ -24,7 +24,7 @@ def node(node):
 def test_a_hook_killed_at_each_step_leaves_the_next_job_no_daemon(node, role):
     bystander = daemons(node)
     with ForkServer(node) as hooks:
-        for step in itertools.count(1):
+        for step in kill_steps(1, 2):
             env, following = node.variables(100 + step, **TEN), node.variables(200 + step)
             if role == "epilog":
                 hooks.run("prolog", env)
