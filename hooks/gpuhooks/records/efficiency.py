@@ -39,7 +39,7 @@ def host_use(summary: Summary, facts: SlurmFacts | None = None) -> HostUse:
     """Only a job's first node has Slurm's facts, so pass them for its other nodes."""
     facts = facts or summary.slurm
     host = (summary.totals and summary.totals.host) or HostTotals()
-    cpus = host.cpus or (facts.cpus if facts and summary.node_count == 1 else None)
+    cpus = host.cpus or (facts.cpus if facts and _has_one_node(summary, facts) else None)
     seconds = _measured_s(summary, host, facts)
     return HostUse(
         cpus=cpus,
@@ -77,11 +77,16 @@ def _memory_given_mib(summary: Summary, cpus: int | None, facts: SlurmFacts | No
     """The cgroup's limit comes second: AllowedRAMSpace scales it, and a site may set none."""
     if facts is None:
         return None
-    if summary.node_count == 1:
+    if _has_one_node(summary, facts):
         return facts.memory_mib
     if facts.memory_per_cpu_mib and cpus:
         return facts.memory_per_cpu_mib * cpus
     return facts.memory_per_node_mib
+
+
+def _has_one_node(summary: Summary, facts: SlurmFacts) -> bool:
+    """A Prolog may know only of a step's nodes, and Slurm only of those that a job has kept."""
+    return summary.node_count == 1 and facts.node_count in (None, 1)
 
 
 def _pct(part: float | None, whole: float | None) -> float | None:

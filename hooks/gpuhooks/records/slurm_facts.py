@@ -33,12 +33,13 @@ class SlurmFacts:
     suspended_s: int | None = None
     cpus: int | None = None
     memory_mib: int | None = None
-    # As the job asked. Only the controller knows these, and at most one of the three is set.
+    node_count: int | None = None
+    # As the job asked. Only the controller knows these.
     tasks: int | None = None
     cpus_per_task: int | None = None
-    memory_per_node_mib: int | None = None
+    memory_per_node_mib: int | None = None  # at most one of these two is set
     memory_per_cpu_mib: int | None = None
-    memory_per_gpu_mib: int | None = None
+    requested: dict[str, str] = field(default_factory=dict)  # by squeue's field, as tres-per-node
     # These two are of the record's own node, and are asked only where GPUs are offered as shards.
     shards: int | None = None
     gpu_shares: dict[str, float] = field(default_factory=dict)  # by UUID; 1 for a whole GPU

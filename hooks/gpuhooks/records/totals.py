@@ -44,14 +44,17 @@ class HostTotals:
     """The job's CPUs and host memory on this node. None means unknown."""
 
     cpus: int | None = None  # that it was given here, counted as Slurm does
+    node_cpus: int | None = None
     cpu_s: float | None = None  # with that of its ended processes
     cpu_source: str | None = None  # cgroup | processes
     memory_limit_mib: int | None = None
     memory_peak_mib: int | None = None  # sampled, and without page cache, so a lower bound
     memory_upper_mib: int | None = None  # the kernel's own peak, which has the page cache
+    memory_with_cache_peak_mib: int | None = None  # sampled. If the kernel's is higher, that spiked
     memory_source: str | None = None  # cgroup | processes
     oom_kills: int = 0
     series: dict[str, Series] = field(default_factory=dict)  # cpus_busy, memory_mib
+    busy_s: dict[int, float] = field(default_factory=dict)  # by the CPUs in use, rounded up
     memory_readings: int = 0
     unmeasured_s: float = 0.0  # whose CPU time is lost: a step ended while no sampler ran
     last_s: float = 0.0
@@ -59,10 +62,10 @@ class HostTotals:
     cpus_busy: float | None = None
     memory_mib: int | None = None
     # What the counters showed then. The next reading goes on from these, also in another sampler.
-    cgroups: dict[str, str] = field(default_factory=dict)  # the folders, by what they count
-    cgroup_inodes: dict[str, int] = field(default_factory=dict)
+    cgroups: dict[str, str] = field(default_factory=dict)  # a file of each, by what it counts
+    cpu_inode: int | None = None
     cpu_counter_s: float = 0.0
-    oom_counter: int = 0
+    oom_counters: dict[int, int] = field(default_factory=dict)  # by inode
 
 
 @dataclass

@@ -115,11 +115,8 @@ class Slurm:
         facts = _known(record)
         _name(facts, row)
         facts.submitted_at, facts.started_at = row.submitted_at, row.started_at
-        facts.time_limit_s, facts.cpus, facts.memory_mib = (
-            row.time_limit_s,
-            row.cpus,
-            row.memory_mib,
-        )
+        facts.time_limit_s = row.time_limit_s
+        _add_resources(facts, row)
         if row.state in ENDED or row.state == "REQUEUED":
             facts.state, facts.steps_failed = row.state, row.steps_failed
             facts.exit_code, facts.exit_signal = row.exit_code, row.exit_signal
@@ -143,6 +140,22 @@ def _name(facts: SlurmFacts, row: JobRow) -> None:
     facts.name, facts.qos = row.name, row.qos
     facts.array_job_id, facts.array_task_id = row.array_job_id, row.array_task_id
     facts.het_job_id, facts.het_job_offset = row.het_job_id, row.het_job_offset
+
+
+def _add_resources(facts: SlurmFacts, row: JobRow) -> None:
+    # While a job completes, the controller counts only the nodes and CPUs that it still has.
+    if row.state == "COMPLETING" and facts.cpus:
+        return
+    facts.cpus, facts.memory_mib, facts.node_count = row.cpus, row.memory_mib, row.node_count
+    if row.requested is None:  # the accounting knows no more
+        return
+    facts.tasks, facts.cpus_per_task = row.tasks, row.cpus_per_task
+    requested = {**row.requested, **(row.per_gpu or {})}
+    facts.requested = {name: text for name, text in requested.items() if text not in ("", "N/A")}
+    if row.has_min_memory_for_each(row.node_count):
+        facts.memory_per_node_mib = row.min_memory_mib
+    elif row.has_min_memory_for_each(row.cpus) and not facts.memory_per_node_mib:
+        facts.memory_per_cpu_mib = row.min_memory_mib
 
 
 def _suspended_so_far_s(row: JobRow) -> int:

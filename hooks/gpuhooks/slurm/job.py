@@ -27,6 +27,7 @@ class Job:
     qos: str | None = None  # Slurm passes it to hooks from 26.05
     reservation: str | None = None
     nodelist: str | None = None
+    cpus_per_node: str | None = None
     het_leader: str | None = None
     sluid: str | None = None
     slurm_conf: str = DEFAULT_SLURM_CONF
@@ -59,6 +60,7 @@ class Job:
             qos=env.get("SLURM_JOB_QOS"),
             reservation=env.get("SLURM_JOB_RESERVATION"),
             nodelist=env.get("SLURM_JOB_NODELIST", env.get("SLURM_NODELIST")),
+            cpus_per_node=env.get("SLURM_JOB_CPUS_PER_NODE"),
             het_leader=leader and str(_number(env, "SLURM_HET_JOB_ID")),
             sluid=env.get("SLURM_JOB_SLUID"),
             slurm_conf=env.get("SLURM_CONF", DEFAULT_SLURM_CONF),

@@ -23,10 +23,12 @@ WAITING = frozenset((
 ))  # fmt: skip
 
 _REQUESTS = ("tres-per-node", "tres-per-job", "tres-per-socket", "tres-per-task")
+_PER_GPU = ("cpus-per-tres", "mem-per-tres")
 _OF_SQUEUE = (
     "JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset", "Cluster", "UserID", "State",
     "QOS", "SubmitTime", "StartTime", "EndTime", "TimeLimit", "TimeUsed", "RestartCnt", "exit_code",
-    "DerivedEC", "NumCPUs", "NumNodes", "tres-alloc", *_REQUESTS, "Name",
+    "DerivedEC", "NumCPUs", "NumNodes", "NumTasks", "cpus-per-task", "MinMemory", "tres-alloc",
+    *_REQUESTS, *_PER_GPU, "Name",
 )  # fmt: skip
 _OF_SACCT = (
     "JobIDRaw", "JobID", "Cluster", "UID", "State", "QOS", "Submit", "Start", "End", "Timelimit",
@@ -60,13 +62,21 @@ class JobRow:
     het_job_id: str | None = None
     het_job_offset: int | None = None
     suspended_s: int | None = None  # once it has ended
-    restarts: int | None = None  # only squeue gives this and the next
+    restarts: int | None = None  # only squeue gives this and the rest
     requested: dict[str, str] | None = None  # GRES, by the field of squeue
+    per_gpu: dict[str, str] | None = None  # CPUs and memory, likewise
+    tasks: int | None = None
+    cpus_per_task: int | None = None
+    min_memory_mib: int | None = None  # for each node or for each CPU: squeue does not say which
 
     @property
     def memory_mib(self) -> int | None:
-        found = re.search(r"(?:^|,)mem=([0-9.]+)([KMGTP])", self.allocated)
-        return round(float(found[1]) * 1024.0 ** ("KMGTP".index(found[2]) - 1)) if found else None
+        return _mib(f",{self.allocated}".partition(",mem=")[2])
+
+    def has_min_memory_for_each(self, count: int | None) -> bool:
+        """Whether so many of it make up the job's memory. Both figures may be rounded."""
+        each, whole = self.min_memory_mib, self.memory_mib
+        return bool(each and whole and count and abs(each * count - whole) <= 0.005 * whole)
 
 
 def queued(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:
@@ -112,6 +122,11 @@ def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def _mib(text: str) -> int | None:
+    found = re.match(r"([0-9]+(?:\.[0-9]+)?)([KMGTP])", text)
+    return round(float(found[1]) * 1024.0 ** ("KMGTP".index(found[2]) - 1)) if found else None
+
+
 def _status(text: str) -> tuple[int | None, int | None]:
     """The exit code or the signal, from CODE:SIGNAL, or from an older squeue's wait status."""
     code, is_pair, signal = text.partition(":")
@@ -140,6 +155,10 @@ def _of_squeue(fields: dict[str, str]) -> JobRow:
         steps_failed=any(_status(fields["DerivedEC"])),
         restarts=_number(fields["RestartCnt"]),
         requested={name: fields[name] for name in _REQUESTS},
+        per_gpu={name: fields[name] for name in _PER_GPU},
+        tasks=_number(fields["NumTasks"]),
+        cpus_per_task=_number(fields["cpus-per-task"]),
+        min_memory_mib=_mib(fields["MinMemory"]),
     )
     # The controller also gives the status 1, which reads as SIGHUP, to a job whose launch failed.
     if (status := _status(fields["exit_code"])) != (None, 1):

@@ -106,7 +106,8 @@ class Snapshot:
             for ancestor in self.ancestors(pid):
                 if ancestor in self._runners:
                     by_descent = Owner(self._runners[ancestor], None, None, "descent")
-                    return None if stat.name == RUN_EPILOG_NAME else by_descent
+                    is_epilog = stat.name == RUN_EPILOG_NAME == self.stat(ancestor).name
+                    return None if is_epilog else by_descent
                 if ancestor in self._stepds or _is_stepd(ancestor, self.stat(ancestor)):
                     owner = by_cgroup or self._stepd(ancestor)
                     is_placeholder = owner and owner.step == "extern" and ancestor == stat.parent

@@ -7,10 +7,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuhooks.node.capture.reader import Every
+from gpuhooks.node.capture.task_ends import TaskEnds
 from gpuhooks.node.control.claims import Claim
-from gpuhooks.slurm.membership import Owner, Snapshot
+from gpuhooks.slurm.membership import Owner, Snapshot, owner_in_cgroups
 from gpuhooks.system.deadline import boot_time
-from gpuhooks.system.proc import GONE, all_pids, read_stat
+from gpuhooks.system.proc import GONE, all_pids, read_stat, read_text
 
 _SETTLES_S = 5.0  # a new process may yet be moved into a job, as by pam_slurm_adopt
 _FEW = 32  # new numbers, which it is cheaper to try than to list /proc
@@ -25,7 +26,9 @@ class Owners:
         self._by_job: dict[str, dict[int, Owner]] = {}
         self._by_claim: dict[str, dict[int, Owner]] = {}
         self._unsettled: dict[int, float] = {}  # when to look again
-        self._stepds: set[int] = set()
+        self._stepds: dict[int, Owner | None] = {}  # with the job in whose cgroup each is
+        self._tasks: dict[int, int] = {}  # each with its parent: a slurmstepd, or `gpuhooks run`
+        self.task_ends = TaskEnds()
         self._runners: Mapping[int, str] = {}
         self._on_gpus: set[int] = set()  # that have been looked into for being there
         self._listing = Every(30)
@@ -112,9 +115,14 @@ class Owners:
         if owner:
             self._by_job.setdefault(owner.job, {})[pid] = owner
             self._changed()
+            with contextlib.suppress(OSError):
+                if stat.parent in self._runners or snapshot.stat(stat.parent).name == _STEPD:
+                    self._tasks[pid] = stat.parent
             return
         if stat.name == _STEPD:
-            self._stepds.add(pid)
+            self._stepds[pid] = None
+            with contextlib.suppress(OSError):
+                self._stepds[pid] = owner_in_cgroups(read_text(pid, "cgroup"))
         if (left_s := stat.start_ticks / CLOCK_TICKS + _SETTLES_S - boot_time()) > 0:
             # A task has slurmstepd's name until it calls exec.
             self._unsettled[pid] = now + (0 if stat.name == _STEPD else left_s)
@@ -125,7 +133,8 @@ class Owners:
 
     def forget(self, pid: int) -> None:
         self._unsettled.pop(pid, None)
-        self._stepds.discard(pid)
+        self._stepds.pop(pid, None)
+        self._tasks.pop(pid, None)
         if owner := self._known.pop(pid, None):
             del self._by_job[owner.job][pid]
             if not self._by_job[owner.job]:
@@ -142,6 +151,13 @@ class Owners:
             named = {**self._by_job.get(job.id, {}), **self._by_job.get(job.sluid or "", {})}
             found = self._by_claim[claim.id] = {p: o for p, o in named.items() if o.is_job(job)}
         return found
+
+    def tasks_of(self, claim: Claim) -> dict[int, int]:
+        return {pid: self._tasks[pid] for pid in self.of(claim) if pid in self._tasks}
+
+    def stepds_of(self, claim: Claim) -> dict[int, Owner]:
+        """Those in its cgroup. An allocation may have no other process."""
+        return {pid: its for pid, its in self._stepds.items() if its and its.is_job(claim.job)}
 
     def owner(self, pid: int) -> Owner | None:
         return self._known.get(pid)

@@ -7,21 +7,23 @@ import os
 from collections.abc import Collection, Mapping
 
 from gpuhooks.hardware.readings import Reading
+from gpuhooks.node.capture import ours
 from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.rows import cell
-from gpuhooks.records.totals import ProcessTotals, Totals
+from gpuhooks.records.totals import FoldedProcesses, ProcessTotals, Totals
 from gpuhooks.system.proc import GONE, read_argv, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_COMMAND_LINE = 1000
+_MAX_FOLDED_NAMES = 100
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # A process that sleeps and has no GPU, as a shell or srun, is read ever less often, up to this.
 _MAX_REST_TICKS, _MAX_REST_S = 15, 15.0
 
 
 class _Followed:
-    __slots__ = ("head", "name", "next_tick", "path", "rest", "start", "totals")
+    __slots__ = ("head", "is_ours", "name", "next_tick", "path", "rest", "start", "totals")
 
     def __init__(self, pid: int) -> None:
         self.path = f"/proc/{pid}/stat"
@@ -29,6 +31,7 @@ class _Followed:
         self.start = self.name = b""
         self.head = ""  # of its rows
         self.next_tick = self.rest = 0
+        self.is_ours = False  # it is then in no row, and not in the job's totals
 
 
 class JobProcesses:
@@ -69,6 +72,12 @@ class JobProcesses:
             cpu_pct = process.cpu_pct
             followed.rest = min(self._max_rest, 2 * followed.rest + 1) if cpu_pct == 0 else 0
             followed.next_tick = tick + followed.rest
+            if followed.is_ours:
+                age_s = elapsed_s - process.first_s
+                if pid not in on_gpu and ours.is_slight(process.cpu_s, age_s, process.rss_mib):
+                    continue
+                followed.is_ours = False
+                self._totals.processes[f"{pid}.{int(followed.start)}"] = process
             self.busiest_cpu_pct = max(self.busiest_cpu_pct, cpu_pct or 0)
             row = f"{followed.head},{'' if cpu_pct is None else cpu_pct},{process.rss_mib}"
             if pid in on_gpu or process.gpu_memory_mib:
@@ -104,14 +113,14 @@ class JobProcesses:
             process = self._totals.processes.get(key) or ProcessTotals(
                 pid, "", "", elapsed_s, elapsed_s
             )
-            self._name(process, followed, name)
-            followed.totals = self._totals.processes[key] = process
             followed.start = fields[19]
+            self._name(process, followed, name, int(fields[1]))
+            followed.totals = process
         elif followed.start != fields[19]:  # its number is another's by now
             followed.totals = None
             raise ProcessLookupError(pid)
         elif followed.name != name:  # it has called exec
-            self._name(process, followed, name)
+            self._name(process, followed, name, int(fields[1]))
         cpu_s = (int(fields[11]) + int(fields[12])) / CLOCK_TICKS
         if elapsed_s > process.last_s:
             process.cpu_pct = round(100 * (cpu_s - process.cpu_s) / (elapsed_s - process.last_s), 1)
@@ -121,7 +130,7 @@ class JobProcesses:
             process.rss_peak_mib = rss_mib
         return process
 
-    def _name(self, process: ProcessTotals, followed: _Followed, name: bytes) -> None:
+    def _name(self, process: ProcessTotals, followed: _Followed, name: bytes, parent: int) -> None:
         job, uid = self._claim.job, read_uid(process.pid)
         process.name = printable(os.fsdecode(name.partition(b"(")[2]))
         process.user = job.user if uid == job.uid else "root" if uid == 0 else str(uid)
@@ -131,10 +140,19 @@ class JobProcesses:
                 process.command_line = printable(words, _MAX_COMMAND_LINE)
         followed.name = name
         followed.head = f"{process.pid},{cell(process.user)},{cell(process.name)}"
+        key, its_parent = f"{process.pid}.{int(followed.start)}", self._followed.get(parent)
+        followed.is_ours = not process.gpus and (
+            bool(its_parent and its_parent.is_ours)
+            or ours.is_ours(process.pid, process.name, job.slurm_conf)
+        )
+        if followed.is_ours:
+            self._totals.processes.pop(key, None)
+        else:
+            self._totals.processes[key] = process
 
     def _trim(self) -> None:
-        """Over the limit, forget the ended processes that did least."""
-        processes, self._totals.process_limit_reached = self._totals.processes, True
+        """Over the limit, keep only the sums of the ended processes that did least."""
+        totals, processes = self._totals, self._totals.processes
 
         def worth(key: str) -> tuple[bool, bool, float]:
             process = processes[key]
@@ -142,9 +160,16 @@ class JobProcesses:
             return bool(process.gpus), bool(followed and followed.totals is process), process.cpu_s
 
         for key in sorted(processes, key=worth)[: len(processes) - self._claim.site.max_processes]:
+            had_gpu, is_alive, _ = worth(key)
             process = processes.pop(key)
-            if (followed := self._followed.get(process.pid)) and followed.totals is process:
-                followed.totals = None
+            totals.process_limit_reached |= had_gpu or is_alive
+            if is_alive:
+                self._followed[process.pid].totals = None
+                continue
+            has_room = process.name in totals.folded or len(totals.folded) < _MAX_FOLDED_NAMES
+            folded = totals.folded.setdefault(process.name if has_room else "", FoldedProcesses())
+            folded.count, folded.cpu_s = folded.count + 1, round(folded.cpu_s + process.cpu_s, 2)
+            folded.rss_peak_mib = max(folded.rss_peak_mib, process.rss_peak_mib)
 
 
 def _on_gpus(
