@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 
+import psutil
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
@@ -172,13 +173,15 @@ def test_an_orphan_is_still_the_jobs(node):
     assert "foreign" not in kinds(report)
 
 
-def test_the_forks_that_end_a_run_are_not_its_processes():
-    script = "printf $0 >/proc/$$/comm; echo; read end"
+def test_the_forks_that_end_a_run_are_not_its_processes_and_its_command_cannot_pass_for_one():
+    script = "printf $0 >/proc/$$/comm; (printf $1 >/proc/self/comm; echo; read end); :"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    for name, is_its in (("python3", True), (RUN_EPILOG_NAME, False)):
-        with subprocess.Popen(["sh", "-c", script, name], **pipes) as child:
-            child.stdout.readline()
-            assert bool(Snapshot({os.getpid(): "7"}).owner(child.pid)) == is_its
+    for runners_name, is_its in (("gpuhooks", True), (RUN_EPILOG_NAME, False)):
+        argv = ["sh", "-c", script, runners_name, RUN_EPILOG_NAME]
+        with subprocess.Popen(argv, **pipes) as runner:
+            runner.stdout.readline()
+            (child,) = psutil.Process(runner.pid).children()
+            assert bool(Snapshot({runner.pid: "7"}).owner(child.pid)) == is_its
 
 
 def test_a_helpers_crash_is_printed_before_the_runs_log_is_removed(node):

@@ -105,7 +105,7 @@ class Slurm:
 
     def _from_accounting(self, record: Summary, rows: Sequence[JobRow], so_far: Answer) -> Answer:
         own = [row for row in rows if (row.job_id, row.uid) == (record.job_id, record.uid)]
-        if not (row := _attempt_among(own, record)):
+        if not (row := attempt_among(own, record)):
             return Answer(so_far.facts, is_all=so_far.facts is None)
         if not row.ended_at:  # the controller's news is still on its way
             return Answer(so_far.facts, is_all=record.state == RUNNING)
@@ -174,7 +174,7 @@ def _is_a_later_job(row: JobRow, record: Summary) -> bool:
     return (row.submitted_at or 0) > record.started_at + _SKEW_S
 
 
-def _attempt_among(rows: Sequence[JobRow], record: Summary) -> JobRow | None:
+def attempt_among(rows: Sequence[JobRow], record: Summary) -> JobRow | None:
     """sacct does not number the attempts, so the one that ran when the record began is taken."""
     attempts: list[JobRow] = []
     for row in rows:

@@ -90,11 +90,18 @@ def queued(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:
 
 def accounted(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:
     """Every attempt of every job that has had one of these ids, the oldest first."""
-    mark = _new_mark()
-    options = ("-DXnp", f"--delimiter={mark}", "-o", ",".join(_OF_SACCT), "-j", ",".join(job_ids))
+    return [row for row, _ in accounted_with(clients, ("-j", ",".join(job_ids)))]
+
+
+def accounted_with(
+    clients: Clients, selection: Sequence[str], more: Sequence[str] = ()
+) -> list[tuple[JobRow, dict[str, str]]]:
+    """Each row that these options of sacct select, with its columns by name."""
+    mark, names = _new_mark(), (*_OF_SACCT, *more)
+    options = ("-DXnp", f"--delimiter={mark}", "-o", ",".join(names), *selection)
     text = clients.run("sacct", *options, variables=_UNIX_TIMES)
-    rows = [_of_sacct(fields) for fields in _split(text, mark, _OF_SACCT)]
-    return sorted(rows, key=lambda row: row.submitted_at or 0)
+    rows = [(_of_sacct(fields), fields) for fields in _split(text, mark, names)]
+    return sorted(rows, key=lambda pair: pair[0].submitted_at or 0)
 
 
 def seconds(text: str) -> int | None:
