@@ -35,6 +35,11 @@ class Policing:
     idle_cancel_s: float | None = None
     # Patterns that the job's QOS is still to be held against, since Slurm did not pass it.
     idle_exempt_qos: list[str] = field(default_factory=list)
+    idle_unused_s: float | None = None
+
+    @property
+    def watches_idle(self) -> bool:
+        return bool(self.idle_warn_s or self.idle_unused_s)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,9 @@ class _Planner:
                     return Policing(kill)
                 if missed == ["qos"] and self.job.qos is None:
                     exempt_qos += match.job["qos"]
-        return Policing(kill, idle.warn_after_s, idle.cancel_after_s, exempt_qos)
+        return Policing(
+            kill, idle.warn_after_s, idle.cancel_after_s, exempt_qos, idle.warn_unused_after_s
+        )
 
     def _target(self, gpu: Gpu) -> _Target:
         rule = next((rule for rule in self.rules if rule.match.fits_gpu(gpu)), None)

@@ -8,10 +8,10 @@ SERIES_LENGTH = 64
 POWER_CAP = "power cap"  # a key of GpuTotals.throttled
 QUIET = "quiet_pct"  # a key of GpuTotals.series
 HOLDING_MIB = 256  # with less in use, a quiet GPU is idle
-# Quiet for less than these is a job's start-up, or a pause as for a checkpoint.
-_START_UP_S, _PAUSE_S = 300, 60
+START_UP_S, PAUSE_S = 300, 60  # a quiet stretch is long from these, at the start and later
+UNDERFED_PCT = 50
+FED_PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
 _BLIP_S = 10  # of work, as in making a context or loading a model, does not end the start-up
-_SHORTEST_S = 5  # a short job's last stretch counts once it is twice as long as its work
 
 
 def gap_limit_s(interval_s: float) -> float:
@@ -40,6 +40,10 @@ class Stat:
         self.sum += sum(values)
         self.weight += len(values)
         self.peak = max(values) if self.peak is None else max(self.peak, *values)
+
+    def plus(self, other: Stat) -> Stat:
+        peak = max((p for p in (self.peak, other.peak) if p is not None), default=None)
+        return Stat(self.sum + other.sum, self.weight + other.weight, peak)
 
     @property
     def mean(self) -> float | None:
@@ -95,6 +99,7 @@ class Quiet:
     idle: Spent = field(default_factory=Spent)
     holding: Spent = field(default_factory=Spent)
     memory_peak_mib: int = 0
+    cpus_busy: Stat = field(default_factory=Stat)  # the job's, meanwhile; not before 0.4
 
     @property
     def seconds(self) -> float:
@@ -108,6 +113,7 @@ class Quiet:
                 self.holding.joules + other.holding.joules,
             ),
             max(self.memory_peak_mib, other.memory_peak_mib),
+            self.cpus_busy.plus(other.cpus_busy),
         )
 
 
@@ -183,11 +189,15 @@ class GpuTotals:
     quiet: Quiet = field(default_factory=Quiet)  # since it last worked
     held_mib: Stat = field(default_factory=Stat)  # by the job's own processes, when quiet
     quiet_from_s: float = 0.0  # how much of that lies before a gap
-    long_quiet: Quiet = field(default_factory=Quiet)  # earlier stretches that count as waste
+    long_quiet: Quiet = field(default_factory=Quiet)  # earlier stretches that were long
+    short_quiet: Quiet = field(default_factory=Quiet)  # the other earlier ones; not before 0.4
     longest_quiet_s: float = 0.0
     start_up_s: float = 0.0  # before it first worked
     shallow: Spent = field(default_factory=Spent)
-    cpu_bound: Spent = field(default_factory=Spent)
+    cpu_bound: Spent = field(default_factory=Spent)  # underfed, while one process filled a core
+    # While it was being fed, but under half busy. These two are not in a record before 0.4.
+    underfed: Spent = field(default_factory=Spent)
+    underfed_cpus_busy: Stat = field(default_factory=Stat)
 
     last_power_w: float | None = None
     least_power_w: float | None = None
@@ -223,15 +233,12 @@ class GpuTotals:
     def mean_power_w(self) -> float | None:
         return self.integrated_j / self.integrated_s if self.integrated_s else self.last_power_w
 
-    def quiet_counts(self, running: bool) -> bool:
-        """Whether the last stretch, after some work, is too long for a pause."""
-        limit_s = _PAUSE_S if running else min(_PAUSE_S, max(_SHORTEST_S, 2 * self.worked_s))
-        return self.quiet.seconds >= limit_s
-
     def end_quiet(self) -> None:
         is_starting = self.worked_s < _BLIP_S
-        if self.quiet.seconds >= (_START_UP_S if is_starting else _PAUSE_S):
+        if self.quiet.seconds >= (START_UP_S if is_starting else PAUSE_S):
             self.long_quiet = self.long_quiet.plus(self.quiet)
             self.longest_quiet_s = max(self.longest_quiet_s, self.quiet.seconds)
+        else:
+            self.short_quiet = self.short_quiet.plus(self.quiet)
         self.start_up_s += self.quiet.seconds if is_starting else 0
         self.quiet, self.quiet_from_s = Quiet(), 0

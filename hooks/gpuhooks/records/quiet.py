@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuhooks.records.gpu_totals import QUIET, GpuTotals, Series, Stat
-from gpuhooks.records.summary import GpuRecord
+from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.totals import Totals
 from gpuhooks.system.data import dataclass
 
 _NONE = Stat()
@@ -83,3 +84,10 @@ def series(seen: GpuTotals) -> Series | None:
         return seen.series.get(QUIET)
     sums = [0.0 if total else 100.0 * count for total, count in zip(util.sums, util.counts)]
     return Series(util.width_s, sums, list(util.counts))
+
+
+def most_unused(summary: Summary, totals: Totals, for_s: float) -> list[GpuRecord]:
+    """The GPUs that have been quiet for so long, if they are over half of those the job can use."""
+    usable = [gpu for gpu in summary.gpus if not gpu.withheld]
+    unused = [gpu for gpu in usable if totals.quiet_s([gpu.uuid]) >= for_s]
+    return unused if 2 * len(unused) > len(usable) else []

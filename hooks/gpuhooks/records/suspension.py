@@ -61,7 +61,7 @@ def _take_out(seen: GpuTotals, paused_s: float, last_s: float, interval_s: float
         # A suspended job keeps its GPUs, so they were quiet. Slurm does not say when that was, so
         # the job gets the benefit of the doubt.
         quiet_s += paused_s
-        _shorten(seen.quiet, _shorten(seen.long_quiet, paused_s))
+        _shorten(seen.short_quiet, _shorten(seen.quiet, _shorten(seen.long_quiet, paused_s)))
         if seen.long_quiet.seconds < 2 * (interval_s + _ROUNDING_S):
             seen.long_quiet = Quiet()
         seen.longest_quiet_s = min(seen.longest_quiet_s, seen.long_quiet.seconds)

@@ -173,7 +173,6 @@ def test_oversized_needs_little_of_both_memory_and_compute(replay, util, memory_
     ("odd_one", "words"),
     [
         ({"sm_mhz": 1400}, "n1:2: under load, its clock was about 30 % below its peers' 1,980 MHz"),
-        ({"util": 40}, "n1:2: was about 40 % busy, where its peers were 100 % busy"),
         ({"sm_mhz": 1900}, None),
         ({"sm_mhz": 1400, "tensor_active": 90}, None),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gpuhooks.analysis.report.model import Facts
+from gpuhooks.records.gpu_totals import Spent
 
 
 @dataclass
@@ -19,6 +20,11 @@ class Evidence:
     advice: str | None = None  # This replaces the usual advice for its kind.
     facts: Facts | None = None
     harmless: bool = False
+    percent: tuple[float, str] | None = None  # a figure, and the words after it
+
+
+def wasted(kind: str, text: str, spent: Spent, advice: str | None = None) -> Evidence:
+    return Evidence(kind, text, spent.seconds, spent.joules or None, wasted=True, advice=advice)
 
 
 def mib(value: float) -> str:

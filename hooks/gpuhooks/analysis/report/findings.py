@@ -33,7 +33,9 @@ ADVICE = {
     "holding": "look for a hang or a forgotten session, and end the job when its work is done",
     "shallow": "give each kernel more to do, as with a larger batch, and profile it",
     "cpu-bound": "feed it faster: more data-loader workers and CPUs, or less work on the host",
+    "low-use": "give it more at once, as with larger batches, and profile what it waits for",
     "oversized": "ask for a smaller GPU, a MIG slice or a shard, or run several tasks on it",
+    "uneven": "if it has a lighter role, let that share a GPU; if not, split the work evenly",
     "straggler": "",  # each cause has its own
     "foreign": "ask its owner or the admins to end it; timings from this run may be off",
     "leftover": "make the job script wait for, or end, all that it starts",
@@ -62,27 +64,24 @@ def findings(nodes: Sequence[Summary]) -> list[Finding]:
 
 def earns_all_clear(nodes: Sequence[Summary], found: Sequence[Finding]) -> bool:
     """To have no finding is not enough: a short job or a slow start is excused, and still idle."""
-    places = [(n, gpu, totals_of(n, gpu)) for n in nodes for gpu in n.gpus if not gpu.withheld]
-    is_alarmed = any(finding.severity == "warning" for finding in found)
-    return bool(places) and not is_alarmed and all(waste.is_well_used(*its) for its in places)
+    if any(finding.severity == "warning" or finding.kind in waste.KINDS for finding in found):
+        return False
+    places = waste.places_of(nodes)
+    return bool(places) and all(map(waste.is_well_used, places))
 
 
 def _sightings(nodes: Sequence[Summary]) -> Iterator[_Sighting]:
-    usable: list[waste.Place] = []
     for node in nodes:
         for found in _of_node(node, node.totals or Totals(node.format)):
             yield found, node, None
+    for place, found in waste.of_job(waste.places_of(nodes)):
+        yield found, place.node, place.gpu
+    for node in nodes:
         for gpu in node.gpus:
-            place, evidence = (node, gpu, totals_of(node, gpu)), []
-            # The job could not use one that the site hides, such as a card that drives a display.
-            if not gpu.withheld:
-                usable.append(place)
-                evidence += [*waste.of_gpu(*place), *_of_others(*place)]
-            evidence += [*_of_settings(*place), *_of_xids(place[2])]
-            evidence += [*_of_faults(*place), *_of_gaps(*place)]
+            its = node, gpu, totals_of(node, gpu)
+            evidence = [] if gpu.withheld else [*_of_others(*its)]
+            evidence += [*_of_settings(*its), *_of_xids(its[2]), *_of_faults(*its), *_of_gaps(*its)]
             yield from ((found, node, gpu) for found in evidence)
-    for (node, gpu, _), found in waste.stragglers(usable):
-        yield found, node, gpu
 
 
 def _finding(group: list[_Sighting]) -> Finding:
@@ -96,6 +95,9 @@ def _finding(group: list[_Sighting]) -> Finding:
     energy_j = sum(found.joules or 0 for found in evidence) or None
     facts = first.facts.copy() if first.facts else Facts()
     figures = []
+    if percents := [found.percent for found in evidence if found.percent]:
+        percent = sum(percent for percent, _ in percents) / len(percents)
+        figures.append(f"{f'{percent:.0f}' if percent >= 1 else 'under 1'} % {percents[0][1]}")
     if "memory_mib" in facts:
         held = (found.facts.get("memory_mib") for found in evidence if found.facts)
         facts["memory_mib"] = most = max((n for n in held if n is not None), default=None)

@@ -3,158 +3,161 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from gpuhooks.analysis.report.evidence import Evidence, tenths
-from gpuhooks.analysis.report.model import Facts
-from gpuhooks.records import quiet
+from gpuhooks.analysis.report import peers, quiet_time
+from gpuhooks.analysis.report.evidence import Evidence, wasted
+from gpuhooks.analysis.report.formatting import count
+from gpuhooks.analysis.report.gpus import totals_of
+from gpuhooks.analysis.report.place import Place
+from gpuhooks.records import quiet, suspension
+from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.energy import weight
-from gpuhooks.records.gpu_totals import HOLDING_MIB, GpuTotals, Spent, Stat
-from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
+from gpuhooks.records.gpu_totals import FED_PAUSE_S, START_UP_S, UNDERFED_PCT, Spent, Stat
+from gpuhooks.records.summary import RUNNING, Summary
 
+KINDS = ("idle", "holding", "shallow", "cpu-bound", "low-use", "oversized", "uneven", "straggler")
 _MIN_SAMPLES = 3
-_STILL_STARTING_S = 60
-_NOTABLE_PART, _NOTABLE_S = 0.1, 1800  # of the job's time, or at one stretch
-_NEXT_TO_ALL = 0.98
-_CPU_BOUND_S, _OVERSIZED_S, _STRAGGLER_S = 10, 30, 10
-_SMALL_PART = 0.25
-_SLOWER_PART, _UTIL_APART_PCT, _WORK_APART_PCT = 0.1, 30, 20
-_KIND_OF_WORK = ("tensor_active_pct", "mem_util_pct")  # the first needs GPM
-_KNOWN_PART, _CLEAR_PART = 0.5, 0.25
-_NONE = Stat()
-
-Place = tuple[Summary, GpuRecord, GpuTotals]
+_CPU_BOUND_S, _SMALL_S = 10, 30
+_SMALL_PCT, _TINY_PCT = 25, 10
+_KNOWN_PART, _CLEAR_QUIET_PART, _CLEAR_USED_PART = 0.75, 0.15, 0.5
 
 
-def of_gpu(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> list[Evidence]:
-    if seen.samples < _MIN_SAMPLES:
-        return []
-    found = [*_quiet(node, seen)]
-    if _is_shallow(node, seen):
-        found.append(_spent("shallow", "looks busy, but its SMs were nearly empty", seen.shallow))
-    elif seen.cpu_bound.seconds >= max(_CPU_BOUND_S, seen.measured_s / 2):
-        text = "under half busy, while a process of the job kept a CPU core full"
-        found.append(_spent("cpu-bound", text, seen.cpu_bound))
-    return found or list(_oversized(node, gpu, seen))
+def places_of(nodes: Sequence[Summary]) -> list[Place]:
+    """The job could not use a GPU that the site hides, such as a card that drives a display."""
+    facts = next((node.slurm for node in nodes if node.slurm and node.slurm.state), None)
+    if facts:
+        ended_well = facts.state == "COMPLETED"
+    else:
+        ended_well = all(
+            node.state != RUNNING
+            and node.exit_code == 0
+            and not (node.exit_signal or node.ended_by)
+            for node in nodes
+        )
+    return [
+        Place(node, gpu, totals_of(node, gpu), cpus, ended_well)
+        for node in nodes
+        for cpus in [host_use(node, facts).cpus]
+        for gpu in node.gpus
+        if not gpu.withheld
+    ]
 
 
-def is_well_used(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
-    if seen.samples < _MIN_SAMPLES or seen.measured_s < _KNOWN_PART * seen.last_s:
+def of_job(places: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
+    sampled = [place for place in places if place.seen.samples >= _MIN_SAMPLES]
+    left_out = peers.left_out(sampled) if len(sampled) == len(places) else {}
+    models = peers.by_model([place for place in sampled if place not in left_out])
+    lighter = dict(pair for model in models for pair in peers.lighter(model))
+    for place in sampled:
+        if place in left_out:
+            found = left_out[place]
+        elif place in lighter:
+            found = [*quiet_time.findings(place, pauses_s=0), lighter[place]]
+        else:
+            found = _of_gpu(place)
+        # What a job does in its first minutes says little of the rest.
+        is_starting = place.is_running and place.seen.measured_s < START_UP_S
+        yield from ((place, replace(e, harmless=True) if is_starting else e) for e in found)
+    for model in models:
+        yield from peers.stragglers(model)
+
+
+def is_well_used(place: Place) -> bool:
+    node, seen = place.node, place.seen
+    lasted_s = (node.duration_s or seen.last_s) - node.prolog_s - suspension.stopped_s(node)
+    if seen.samples < _MIN_SAMPLES or seen.measured_s < _KNOWN_PART * lasted_s:
         return False
-    unused_s = quiet.unused_s(gpu, seen, part := weight(node, gpu))
-    is_fed = unused_s < part * seen.measured_s / 2
-    return is_fed and quiet.quiet_s(seen) < _CLEAR_PART * seen.measured_s
+    part = weight(node, place.gpu)
+    return (
+        quiet.quiet_s(seen) < _CLEAR_QUIET_PART * seen.measured_s
+        and quiet.use_at_work_pct(seen) is not None
+        and quiet.unused_s(place.gpu, seen, part) <= (1 - _CLEAR_USED_PART) * part * seen.measured_s
+    )
 
 
-def _is_shallow(node: Summary, seen: GpuTotals) -> bool:
+def _of_gpu(place: Place) -> list[Evidence]:
+    if _is_shallow(place):
+        text = "looks busy, but its SMs were nearly empty"
+        return [*quiet_time.findings(place), wasted("shallow", text, place.seen.shallow)]
+    if cpu_bound := _cpu_bound(place):
+        # Its short pauses are that same wait.
+        long_s = min(place.split.pauses_s, place.seen.long_quiet.seconds)
+        return [*quiet_time.findings(place, pauses_s=long_s), cpu_bound]
+    found = quiet_time.findings(place)
+    small = (None if found else _oversized(place)) or _low_use(place)
+    return [*found, small] if small else found
+
+
+def _is_shallow(place: Place) -> bool:
+    node, seen = place.node, place.seen
     if seen.shallow.seconds <= max(seen.worked_s / 2, (_MIN_SAMPLES - 1) * node.interval_s):
         return False
     if not node.mps_pct:
         return True
     # gres/mps keeps a job to its percentage of the SMs, and GPM counts them all.
-    of_its_own = (_mean(seen, "sm_active_pct") or 0) * 100 / node.mps_pct
-    return of_its_own < (_mean(seen, "util_pct") or 0) / 10
+    of_its_own = (place.mean("sm_active_pct") or 0) * 100 / node.mps_pct
+    return of_its_own < (place.mean("util_pct") or 0) / 10
 
 
-def _spent(kind: str, text: str, spent: Spent, facts: Facts | None = None) -> Evidence:
-    return Evidence(kind, text, spent.seconds, spent.joules or None, wasted=True, facts=facts)
+def _cpu_bound(place: Place) -> Evidence | None:
+    seen, cpus = place.seen, place.cpus or 0
+    # The first seconds of the tail looked like a wait for input.
+    least_s = max(_CPU_BOUND_S, seen.measured_s / 2) + min(place.split.tail_s, FED_PAUSE_S)
+    underfed, cpus_busy = _underfed(place)
+    if underfed.seconds >= least_s and place.fills_its_cpus(cpus_busy):
+        full = "its one CPU" if cpus == 1 else f"all its {cpus} CPUs"
+        advice = "ask for more CPUs, with --cpus-per-task, and run a data-loader worker on each"
+        return wasted(
+            "cpu-bound", f"under half busy, while the job kept {full} full", underfed, advice
+        )
+    if seen.cpu_bound.seconds < least_s:
+        return None
+    text = "under half busy, while a process of the job kept a CPU core full"
+    found = wasted("cpu-bound", text, seen.cpu_bound)
+    if (known := seen.underfed_cpus_busy.mean) is not None and cpus - known >= 1:
+        found.advice = (
+            f"it kept only about {max(1, round(known))} of its {count(cpus, 'CPU')} busy, so more "
+            "would not help: start more data-loader workers, or take work off that process"
+        )
+    return found
 
 
-def _quiet(node: Summary, seen: GpuTotals) -> Iterator[Evidence]:
-    hardly_worked = seen.wasted_s >= _NEXT_TO_ALL * seen.measured_s > 0
-    if node.state == RUNNING and seen.measured_s < _STILL_STARTING_S and not seen.worked_s:
-        return
-    if not seen.worked_s:
-        quiet = seen.long_quiet.plus(seen.quiet)
-        texts = "allocated, but no work was seen", "memory was held, but no work was done"
-    else:
-        went_quiet = seen.quiet_counts(node.state == RUNNING)
-        quiet = seen.long_quiet.plus(seen.quiet) if went_quiet else seen.long_quiet
-        longest_s = max(seen.longest_quiet_s, seen.quiet.seconds)
-        texts = "unused for part of the job", "memory was held with no work for part of the job"
-        if quiet.seconds < _NOTABLE_PART * seen.measured_s and longest_s < _NOTABLE_S:
-            if hardly_worked and seen.measured_s >= _STILL_STARTING_S:
-                yield _token_work(seen)
-            return
-        if went_quiet and not seen.long_quiet.seconds:
-            texts = "went quiet, and did no more work", "went quiet, and went on holding memory"
-    # A job that holds memory has had a moment without, at its start and its end.
-    moment_s = max(_STILL_STARTING_S, quiet.seconds / 10) if quiet.holding.seconds else 0
-    if quiet.idle.seconds > moment_s:
-        yield _spent("idle", texts[0], quiet.idle)
-    if quiet.holding.seconds:
-        yield _spent("holding", texts[1], quiet.holding, {"memory_mib": quiet.memory_peak_mib})
+def _underfed(place: Place) -> tuple[Spent, float | None]:
+    """The time under half busy, and how many CPUs the job kept busy in it."""
+    seen, totals = place.seen, place.node.totals
+    if seen.underfed_cpus_busy.weight or not (totals and seen.last_s and place.is_own):
+        return seen.underfed, seen.underfed_cpus_busy.mean
+    # A record before 0.4 has only the whole job's means, and the CPU time of its processes.
+    is_low = (quiet.use_at_work_pct(seen) or UNDERFED_PCT) < UNDERFED_PCT
+    cpu_s = sum(process.cpu_s for process in totals.processes.values())
+    return Spent(place.fed_s if is_low else 0), cpu_s / seen.last_s
 
 
-def _token_work(seen: GpuTotals) -> Evidence:
-    """A kernel now and then, as from a keep-alive loop, leaves no long stretch."""
-    # Records of 0.1 and 0.2 have only the memory of the whole GPU.
-    held = seen.held_mib if seen.held_mib.weight else seen.stats.get("memory_used_mib", _NONE)
-    memory_mib = held.mean or 0
-    joules = seen.integrated_j * seen.wasted_s / seen.measured_s if seen.share is None else 0
-    spent = Spent(seen.wasted_s, joules)
-    if memory_mib < HOLDING_MIB:
-        return _spent("idle", "allocated, but next to no work was seen", spent)
-    facts: Facts = {"memory_mib": round(memory_mib)}
-    return _spent("holding", "memory was held, but next to no work was done", spent, facts)
+def _oversized(place: Place) -> Evidence | None:
+    seen, total_mib = place.seen, place.gpu.memory_total_mib
+    memory_mib = seen.stats.get("memory_used_mib", Stat()).peak
+    util_pct, sm_pct = place.mean("util_pct"), place.mean("sm_active_pct")
+    activity = util_pct if sm_pct is None else sm_pct
+    if not place.is_own or not total_mib or place.fed_s < _SMALL_S:
+        return None
+    if memory_mib is None or activity is None:
+        return None
+    when_fed = seen.measured_s / place.fed_s
+    video_pct = (place.use_pct or 0) - (util_pct or 0) * when_fed
+    if max(100 * memory_mib / total_mib, activity * when_fed, video_pct) >= _SMALL_PCT:
+        return None
+    text = "used under a quarter of both its memory and its compute"
+    return wasted("oversized", text, Spent(seen.measured_s, seen.integrated_j))
 
 
-def _is_own(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
-    """A job that asked for a part of a GPU may happen to have no neighbour."""
-    return not (gpu.mig_uuids or node.mps_pct or node.shards) and seen.share is None
-
-
-def _oversized(node: Summary, gpu: GpuRecord, seen: GpuTotals) -> Iterator[Evidence]:
-    memory_mib = seen.stats.get("memory_used_mib", _NONE).peak
-    activity = seen.stats.get("sm_active_pct") or seen.stats.get("util_pct", _NONE)
-    if not _is_own(node, gpu, seen) or not gpu.memory_total_mib or not seen.worked_s:
-        return
-    if memory_mib is None or activity.mean is None or seen.measured_s < _OVERSIZED_S:
-        return
-    # Its start-up is left out of the mean.
-    fed_s = max(seen.worked_s, seen.measured_s - seen.start_up_s - seen.quiet.seconds)
-    active_pct = activity.mean * seen.measured_s / fed_s
-    is_small = max(memory_mib / gpu.memory_total_mib, active_pct / 100) < _SMALL_PART
-    if is_small and fed_s >= _OVERSIZED_S:
-        text = "used under a quarter of both its memory and its compute"
-        yield _spent("oversized", text, Spent(seen.measured_s, seen.integrated_j))
-
-
-def stragglers(places: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
-    """Among the job's working GPUs of one model, each is compared with their median."""
-    models: dict[str, list[Place]] = {}
-    for node, gpu, seen in places:
-        if _is_own(node, gpu, seen) and seen.worked_s >= _STRAGGLER_S and _mean(seen, "util_pct"):
-            models.setdefault(gpu.name, []).append((node, gpu, seen))
-    for peers in models.values():
-        usual = {
-            column: _median([_mean(seen, column) for _, _, seen in peers])
-            for column in ("loaded_sm_clock_mhz", "util_pct", *_KIND_OF_WORK)
-        }
-        clock, util = usual["loaded_sm_clock_mhz"], usual["util_pct"]
-        for place in peers:
-            seen = place[2]
-            its_clock, its_util = _mean(seen, "loaded_sm_clock_mhz"), _mean(seen, "util_pct") or 0
-            # Other work draws other power, and so runs at another clock.
-            apart = (abs((_mean(seen, c) or 0) - (usual[c] or 0)) for c in _KIND_OF_WORK)
-            alike = max(apart) < _WORK_APART_PCT
-            if clock and its_clock and alike and its_clock < (1 - _SLOWER_PART) * clock:
-                lower = tenths(1 - its_clock / clock)
-                text = f"under load, its clock was {lower} below its peers' {clock:,.0f} MHz"
-                advice = "the other ranks may wait for it: tell the admins, or --exclude its node"
-            elif len(peers) > 2 and util and abs(its_util - util) >= _UTIL_APART_PCT:
-                text = f"was {tenths(its_util / 100)} busy, where its peers were {util:.0f} % busy"
-                advice = "look for work that is split unevenly, or a rank that waits for its input"
-            else:
-                continue
-            energy_j = seen.integrated_j or None
-            yield place, Evidence("straggler", text, seen.measured_s, energy_j, advice=advice)
-
-
-def _mean(seen: GpuTotals, column: str) -> float | None:
-    return seen.stats.get(column, _NONE).mean
-
-
-def _median(values: Sequence[float | None]) -> float | None:
-    """Of two, the higher."""
-    known = sorted(value for value in values if value is not None)
-    return known[len(known) // 2] if known else None
+def _low_use(place: Place) -> Evidence | None:
+    """A shard or a slice is the cure for low use, so a job that has one is left alone."""
+    use_pct, work_s = quiet.use_at_work_pct(place.seen), place.split.work_s
+    if not place.is_own or use_pct is None or work_s < _SMALL_S:
+        return None
+    if use_pct >= (_SMALL_PCT if work_s >= START_UP_S else _TINY_PCT):
+        return None
+    found = wasted("low-use", "did little work", Spent(work_s))
+    found.percent = use_pct, "busy"
+    return found

@@ -13,6 +13,7 @@ from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.reader import Needs
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records import rows
+from gpuhooks.records.totals import HostTotals
 from gpuhooks.system.data import replace
 from gpuhooks.system.proc import exists
 
@@ -174,7 +175,9 @@ class SampledGpu:
             if pid not in self._others.servers
         }
 
-    def sample(self, job_gpu: JobGpu, elapsed_s: float, cpu_pct: float) -> str:
+    def sample(
+        self, job_gpu: JobGpu, elapsed_s: float, cpu_pct: float, host: HostTotals | None = None
+    ) -> str:
         """Add the last reading to a job's totals. Return its row, less the time."""
         reading, row, part, seen = self._reading, self.row, None, job_gpu.seen
         memory = self._listed
@@ -204,6 +207,7 @@ class SampledGpu:
             seen, job_gpu.gpu, reading, elapsed_s, job_gpu.summary.interval_s,
             share=part, busy=self._busy, cpu_pct=cpu_pct, held_mib=held,
             unseen_pct=sum((self._utils or {}).values()) if self._hidden_work and not part else 0,
+            cpus_busy=host.cpus_busy if host else None,
         )  # fmt: skip
         if self._limit_w and not (seen.limits and seen.limits[-1].power_w == self._limit_w):
             tally.add_limit(seen, self._limit_w)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from gpuhooks.hardware.readings import Reading, Reason, Values
 from gpuhooks.records import counter
 from gpuhooks.records.gpu_totals import (
+    FED_PAUSE_S,
     HOLDING_MIB,
     QUIET,
+    UNDERFED_PCT,
     GpuTotals,
     Limit,
     Series,
@@ -28,9 +30,9 @@ _DRAWN = (
 _WHEN_LOADED = ("sm_clock_mhz", "gpu_temp_c")
 VIDEO_ENGINES = ("enc_pct", "dec_pct", "jpg_pct", "ofa_pct")
 _ENGINES = ("mem_util_pct", *VIDEO_ENGINES)
+_OTHER_USE = ("sm_active_pct", *VIDEO_ENGINES)
 _MAX_LIMITS = 32
-_LOADED_PCT, _UNDERFED_PCT, _FULL_CORE_PCT = 80, 50, 90
-_PAUSE_S = 10  # a GPU that waits for longer than this is no longer being fed at all
+_LOADED_PCT, _FULL_CORE_PCT = 80, 90
 
 Tick = tuple[float, Values, "bool | None"]  # the time, the readings, and whether the job worked
 
@@ -61,10 +63,11 @@ def add_reading(
     cpu_pct: float = 0,
     held_mib: float | None = None,
     unseen_pct: float = 0,
+    cpus_busy: float | None = None,
 ) -> float:
     """Add all but what `add_values` does. Return the seconds that it stands for.
 
-    `cpu_pct` is that of the job's busiest process, and `held_mib` what all its processes hold.
+    `cpu_pct` is that of the job's busiest process. `cpus_busy` and `held_mib` are of all of them.
     `unseen_pct` is the utilisation of processes whose bursts all fell between the samples.
     """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
@@ -94,23 +97,29 @@ def add_reading(
     if worked is False:
         held_mib = values.get("memory_used_mib") if held_mib is None else held_mib
         _add_quiet(totals, int(held_mib or 0), step_s, joules)
+        if cpus_busy is not None:
+            totals.quiet.cpus_busy.add(cpus_busy, step_s)
     else:
         _add_work(totals, values, step_s, joules)
         if worked and (use_pct := _use_pct(values, share)) is not None:
             totals.use_pct.add(use_pct or unseen_pct, step_s)
     totals.measured_s += 0 if worked is None else step_s
-    if (
-        not share
-        and cpu_pct >= _FULL_CORE_PCT
-        and totals.worked_s
-        and totals.quiet.seconds < _PAUSE_S
-    ):
-        util = values.get("util_pct")
-        if util is not None and max(util, values.get("sm_active_pct") or 0) < _UNDERFED_PCT:
+    if not share and totals.worked_s and _is_underfed(totals, values):
+        totals.underfed.add(step_s, joules)
+        if cpus_busy is not None:
+            totals.underfed_cpus_busy.add(cpus_busy, step_s)
+        if cpu_pct >= _FULL_CORE_PCT:
             totals.cpu_bound.add(step_s, joules)
     if reasons := reading.reasons:
         _count(totals.throttled, [why.value for why in reasons if why is not Reason.IDLE])
     return step_s
+
+
+def _is_underfed(totals: GpuTotals, values: Values) -> bool:
+    util = values.get("util_pct")
+    if util is None or util >= UNDERFED_PCT or totals.quiet.seconds >= FED_PAUSE_S:
+        return False
+    return all((values.get(name) or 0) < UNDERFED_PCT for name in _OTHER_USE)
 
 
 def _use_pct(values: Values, share: Part | None) -> float | None:
@@ -174,7 +183,7 @@ def _add_work(totals: GpuTotals, values: Values, step_s: float, joules: float) -
         totals.end_quiet()
     totals.worked_s += step_s  # unknown is given the benefit of the doubt
     util, sm_active = values.get("util_pct") or 0, values.get("sm_active_pct")
-    if util >= _UNDERFED_PCT and sm_active is not None and sm_active < util / 10:
+    if util >= UNDERFED_PCT and sm_active is not None and sm_active < util / 10:
         totals.shallow.add(step_s, joules)
 
 
