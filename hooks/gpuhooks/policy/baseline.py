@@ -7,6 +7,7 @@ from typing import Any
 from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit
+from gpuhooks.policy.rules import Wishes
 
 
 def baseline_for(config: Config, gpu: Gpu, node: str) -> Settings | None:
@@ -18,12 +19,22 @@ def baseline_for(config: Config, gpu: Gpu, node: str) -> Settings | None:
 
 def fit_baseline(config: Config, gpu: Gpu, node: str) -> tuple[Settings, list[str]]:
     """The settings, and a notice for each that the GPU can't take."""
-    entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
     fitted: dict[str, Any] = {}
     notices = []
-    for setting, wish in next((entry.settings for entry in entries), {}).items():
+    for setting, wish in _wishes(config, gpu, node).items():
         try:
             fitted[setting] = fit(setting, wish.value, gpu)
         except Unmet as reason:
             notices.append(f"the site's baseline {setting} {wish.text} is not applied: {reason}")
     return Settings(**fitted), notices
+
+
+def baseline_profiles(config: Config, gpu: Gpu, node: str) -> dict[str, str]:
+    """As in a record's `profiles`."""
+    wishes = _wishes(config, gpu, node).items()
+    return {f"baseline {setting}": wish.profile for setting, wish in wishes if wish.profile}
+
+
+def _wishes(config: Config, gpu: Gpu, node: str) -> Wishes:
+    entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
+    return next((entry.settings for entry in entries), {})

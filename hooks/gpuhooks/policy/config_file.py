@@ -30,6 +30,7 @@ from gpuhooks.policy.health import parse_health
 from gpuhooks.policy.request import SETTINGS
 from gpuhooks.policy.rules import (
     Match,
+    Wishes,
     parse_baseline,
     parse_ceiling,
     parse_match,
@@ -67,10 +68,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
     filters = _parse_filters(section["filters"], os.path.dirname(path) or ".", read)
-    profiles = {
-        name: parse_settings(node.fields(*SETTINGS), "profile", {})
-        for name, node in _by_name(section["profiles"]).items()
-    }
+    profiles = {name: _profile(name, node) for name, node in _by_name(section["profiles"]).items()}
     capture: Keys = {**_CAPTURE, "devices": ("devices", lambda node: named_filter(node, filters))}
     general: dict[str, Any] = {"mode": "enforce", **_attributes(fields, _GENERAL)}
     return Config(
@@ -115,6 +113,11 @@ def _by_name(node: Node) -> dict[str, Node]:
             raise child.error(f"duplicate name, first on line {found[name].line}")
         found[name] = child
     return found
+
+
+def _profile(name: str, node: Node) -> Wishes:
+    wishes = parse_settings(node.fields(*SETTINGS), "profile", {})
+    return {setting: replace(wish, profile=name) for setting, wish in wishes.items()}
 
 
 def _parse_filters(node: Node, folder: str, read: Callable[[str], bytes]) -> dict[str, Filter]:

@@ -40,6 +40,7 @@ class Wish(Generic[T]):
     text: str  # as typed; it passed the grammar, so it is short and printable
     value: T
     source: str  # option | comment | profile | default | baseline
+    profile: str | None = None  # the name of the one that it comes from
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuhooks.records import energy, faults, suspension
+from gpuhooks.records import energy, faults, ledger_use, suspension
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
-from gpuhooks.records.summary import COMPLETE, Energy, GpuRecord, Summary
+from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
+from gpuhooks.system.data import replace
 from gpuhooks.system.text import printable
 
 Entry = dict[str, Any]
@@ -28,8 +29,15 @@ def file_name(ended_at: float) -> str:
     return time.strftime("%Y-%m-%d.jsonl", time.gmtime(ended_at))
 
 
+def is_billed(summary: Summary) -> bool:
+    """`gpuhooks run` may watch GPUs that a job is billed for."""
+    return not summary.job_id.startswith("run-")
+
+
 def entry_for(summary: Summary) -> Entry:
     facts = summary.slurm or SlurmFacts()
+    if summary.state == RUNNING and not facts.state:  # Slurm's times are those of its start
+        summary = replace(summary, slurm=(facts := replace(facts, elapsed_s=None)))
     suspended_s = suspension.suspended_s(summary, facts)
     billed_s = suspension.billed_s(summary, facts)
     summary = suspension.as_billed(summary, facts)
@@ -55,11 +63,15 @@ def entry_for(summary: Summary) -> Entry:
         "node_count": summary.node_count if summary.node_count > 1 else None,
         "state": facts.state,
         "qos": facts.qos,
+        "sacct_id": _sacct_id(facts),
         "submitted_at": facts.submitted_at,
+        "slurm_start": facts.started_at,
+        "slurm_end": _slurm_end(facts),
         "elapsed_s": facts.elapsed_s if facts.state else None,
         "suspended_s": suspended_s or None,
         "unconfirmed": facts.state is None or None,
-        "incomplete": summary.state != COMPLETE or None,
+        "incomplete": summary.state not in (COMPLETE, RUNNING) or None,
+        "running": summary.state == RUNNING or None,
         "simulated": summary.simulated or None,
         "gpu_s": gpu_seconds(summary.gpus),
         "measured_s": sum(weight * seen.measured_s for weight, seen in weights),
@@ -68,10 +80,26 @@ def entry_for(summary: Summary) -> Entry:
         "unmetered_s": unmetered_s or None,
         "estimated_j": sum(_joules(used) for used in metered if used.method != "counter") or None,
         "estimated_s": gpu_seconds(g for g in summary.gpus if share_is_unknown(summary, g)) or None,
+        **ledger_use.figures(summary),
+        **ledger_use.labels(summary),
         "written_at": 0,
         # Last, so that readers can cut it off.
         "gpus": [_gpu_entry(summary, gpu, seen) for gpu, seen in identified],
     })  # fmt: skip
+
+
+def _sacct_id(facts: SlurmFacts) -> str | None:
+    if facts.array_job_id and facts.array_task_id:
+        return f"{facts.array_job_id}_{facts.array_task_id}"
+    if facts.het_job_id and facts.het_job_offset is not None:
+        return f"{facts.het_job_id}+{facts.het_job_offset}"
+    return None
+
+
+def _slurm_end(facts: SlurmFacts) -> int | None:
+    if not facts.state or facts.started_at is None or facts.elapsed_s is None:
+        return None
+    return facts.started_at + facts.elapsed_s + (facts.suspended_s or 0)
 
 
 def share_is_unknown(summary: Summary, gpu: GpuRecord) -> bool:

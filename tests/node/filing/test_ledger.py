@@ -183,7 +183,7 @@ def test_jobs_reach_the_admins_alone_once_each_and_outlive_prune(node, capsys):
     for user, status in (("nobody", 1), ("daemon", 1), ("bin", 0)):
         reading = subprocess.run(["cat", path], capture_output=True, **as_user(user))
         assert reading.returncode == status
-    assert "is for root" in node.cli("usage", user="daemon", check=False).stderr
+    assert "is for root" in node.cli("node", "n1", user="daemon", check=False).stderr
 
     report = node.report(7)
     node.cli("prune", "--max-age", "0")

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import itertools
+import json
 import os
 import re
 import stat
@@ -35,6 +36,7 @@ _COLUMNS = {
     "format": "INTEGER", "job_id": "VARCHAR", "attempt": "INTEGER", "node": "VARCHAR",
     "started_at": "DOUBLE", "duration_s": "DOUBLE", "written_at": "DOUBLE", "simulated": "BOOLEAN",
 }  # fmt: skip
+END = "started_at + coalesce(duration_s, 0)"
 _KEY = ", ".join(ledger.KEY)
 _DAMAGED = " OR ".join(f"{name} IS NULL" for name in ("format", *ledger.KEY, "written_at"))
 _SUPERSEDED = f"""
@@ -44,17 +46,21 @@ _SUPERSEDED = f"""
 """
 
 
+CLUSTER, HOST, OWN = "cluster", "host", "own"
+_ONLY_THIS_HOST = "Only this host's jobs: for the cluster's, set paths.archive or paths.ledger."
+
+
+class Closed(Failure):
+    """The caller may not read the ledger."""
+
+
 @dataclass(frozen=True)
 class Ledgers:
     node_folders: list[tuple[str, str]]  # Each is a node's name and a folder of its lines.
-    is_shared: bool
-
-    @property
-    def scope_note(self) -> str | None:
-        """A line for the reader, if the figures are not the whole cluster's."""
-        if self.is_shared:
-            return None
-        return "Only this host's jobs: for the cluster's, set paths.archive or paths.ledger."
+    scope: str  # cluster | host | own
+    scope_note: str | None  # A line for the reader, if the figures are not the whole cluster's.
+    entries: Sequence[ledger.Entry] = ()  # Lines that are in no file.
+    has_running: bool = False  # Running jobs were asked for.
 
 
 def find(root: str | None, shared: str | None, warn: Callable[[str], None]) -> Ledgers:
@@ -73,9 +79,11 @@ def find(root: str | None, shared: str | None, warn: Callable[[str], None]) -> L
         with _as_admin():
             for node in files.names_in(os.path.dirname(Layout(root, "any").lib)):
                 folder = Layout(root, node).ledger
+                if not shared:
+                    files.names_in(folder)  # so that a user learns at once that it is closed
                 if not shared or os.access(folder, os.R_OK):
                     found.append((node, folder))
-    return Ledgers(found, is_shared=bool(shared))
+    return Ledgers(found, CLUSTER, None) if shared else Ledgers(found, HOST, _ONLY_THIS_HOST)
 
 
 def _shared_nodes(shared: str) -> ledger_folders.Folders:
@@ -86,7 +94,7 @@ def _shared_nodes(shared: str) -> ledger_folders.Folders:
     if not (ledgers.trusted or ledgers.left_out):
         raise Failure(
             f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
-            "was configured"
+            "was configured; `gpuhooks usage --mine` needs none"
         )
     nodes = ledger_folders.Folders(left_out=ledgers.left_out)
     with _as_admin():
@@ -108,16 +116,16 @@ def _as_admin() -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
-        raise Failure(
+        raise Closed(
             f"can't read {error.filename}: the ledger is for root and, once it is shared, the "
-            "config's admin_group; `gpuhooks jobs` lists your own jobs"
+            "config's admin_group; `gpuhooks usage --mine` sums your own jobs"
         ) from None
 
 
 class Records:
     """The table `records`, with the usual columns and those asked for."""
 
-    def __init__(self, command: str, folders: Sequence[str], period: Period) -> None:
+    def __init__(self, command: str, ledgers: Ledgers, period: Period) -> None:
         with needed_for(f"`gpuhooks {command}`"):
             import duckdb
 
@@ -130,20 +138,30 @@ class Records:
             }
         )
         self._error = duckdb.Error
-        self._folders, self._period = folders, period
+        self.ledgers, self._period = ledgers, period
         self._abandoned, self._turn = False, threading.Lock()
         self.damaged_lines = 0
 
-    def load(self, columns: Mapping[str, str], warn: Callable[[str], None]) -> None:
+    def load(
+        self,
+        columns: Mapping[str, str],
+        warn: Callable[[str], None],
+        gpus_of_old_lines: bool = False,
+    ) -> None:
+        """A line from before 0.4 names its model and its clock only among its `gpus`."""
         columns = {**_COLUMNS, **columns}
+        folders = [folder for _, folder in self.ledgers.node_folders]
+        trim: Callable[[bytes], bytes] = bytes if "gpus" in columns else _without_gpus
+        trim = _without_gpus_if_new if gpus_of_old_lines else trim
         listed = ", ".join(f'"{name}" {kind}' for name, kind in columns.items())
         self.query(f"CREATE TABLE records ({listed})")
         readers = min(len(os.sched_getaffinity(0)), _MAX_READERS)
         self.query("SET threads = 1")  # on batches this small, its own only add a third
-        calls = [
-            Call(functools.partial(self._insert, self._folders[at::readers], columns))
-            for at in range(readers)
-        ]
+        texts = [self._days(folders[at::readers]) for at in range(readers)]
+        texts.append(
+            json.dumps(entry, separators=(",", ":")).encode() for entry in self.ledgers.entries
+        )
+        calls = [Call(functools.partial(self._insert, map(trim, text), columns)) for text in texts]
         try:
             for call in calls:
                 call.join()
@@ -160,8 +178,8 @@ class Records:
         if self.damaged_lines:
             warn(f"damaged lines in the ledger, which are left out: {self.damaged_lines}")
         self.query(f"DELETE FROM records WHERE rowid IN ({_SUPERSEDED})")
-        end, period = "started_at + coalesce(duration_s, 0)", self._period
-        self.query(f"DELETE FROM records WHERE {end} < ? OR {end} >= ?", period.since, period.until)
+        period = self._period
+        self.query(f"DELETE FROM records WHERE {END} < ? OR {END} >= ?", period.since, period.until)
 
     def query(self, sql: str, *values: object) -> list[tuple[Any, ...]]:
         with self._cursor() as cursor:
@@ -181,33 +199,30 @@ class Records:
                 raise error.__cause__ from None
             raise
 
-    def _insert(self, folders: Sequence[str], columns: Mapping[str, str]) -> None:
+    def _insert(self, texts: Iterator[bytes], columns: Mapping[str, str]) -> None:
         """In batches: DuckDB takes 0.4 ms to open a JSON file, and a year can have 100,000."""
         types = ", ".join(f"'{name}': '{kind}'" for name, kind in columns.items())
-        paths = itertools.takewhile(lambda _: not self._abandoned, self._day_files(folders))
+        texts = itertools.takewhile(lambda _: not self._abandoned, texts)
         with (
             _as_admin(),
             open(os.memfd_create("ledger"), "wb", buffering=2**20) as batch,
             self._cursor() as cursor,
         ):
             cursor.begin()  # committing a small batch copies it
-            while self._fill(batch, paths, "gpus" in columns):
+            while self._fill(batch, texts):
                 cursor.execute(
                     f"INSERT INTO records FROM read_json('/proc/self/fd/{batch.fileno()}', "
                     f"columns = {{{types}}}, format = newline_delimited, ignore_errors = true)"
                 )
             cursor.commit()
 
-    def _fill(self, batch: BinaryIO, paths: Iterator[str], with_gpus: bool) -> int:
+    def _fill(self, batch: BinaryIO, texts: Iterator[bytes]) -> int:
         """Return the batch's size. Readers take turns, one here while another is in DuckDB, or
         they would pass Python's lock to and fro at every file. On a slow mount they overlap."""
         has_turn = self._turn.acquire(timeout=_TURN_S)
         try:
             size = batch.seek(0)
-            for path in paths:
-                # JSON has no \xNN, so a line with bytes that are not text still counts as damaged.
-                data = decoding.decode(_read(path), "backslashreplace").encode()
-                data = data if with_gpus else _without_gpus(data)
+            for data in texts:
                 size += batch.write(data if data.endswith(b"\n") else data + b"\n")
                 if size >= _BATCH_BYTES:
                     break
@@ -216,7 +231,7 @@ class Records:
             if has_turn:
                 self._turn.release()
 
-    def _day_files(self, folders: Sequence[str]) -> Iterator[str]:
+    def _days(self, folders: Sequence[str]) -> Iterator[bytes]:
         since, until = self._period.since, self._period.until
         # A record's later line may give it a later end, and must be seen to replace the first.
         first = ledger.file_name(max(0, since - 1))
@@ -224,7 +239,8 @@ class Records:
         for folder in folders:
             for name in files.names_in(folder):
                 if first <= name <= last and _DAY_FILE.fullmatch(name):
-                    yield f"{folder}/{name}"
+                    # JSON has no \xNN, so a line with bytes that are not text counts as damaged.
+                    yield decoding.decode(_read(f"{folder}/{name}"), "backslashreplace").encode()
 
 
 def _read(path: str) -> bytes:
@@ -252,5 +268,10 @@ def _without_gpus(lines: bytes) -> bytes:
         head = line.partition(b"[")[0]  # one byte is found several times as fast as the key
         # A job's name may have that byte, and a rewritten line may have other keys after them.
         are_last = head.endswith(b',"gpus":') and line.endswith(b"]}\n")
-        kept.append(head + b"0}\n" if are_last else line)
+        kept.append(head + b"null}\n" if are_last else line)
     return b"".join(kept)
+
+
+def _without_gpus_if_new(lines: bytes) -> bytes:
+    """If a day's first line names its model before its GPUs, a release since 0.4 wrote the day."""
+    return _without_gpus(lines) if b',"model":' in lines.partition(b"[")[0] else lines

@@ -130,7 +130,7 @@ class NodeReport:
 def node_report(
     ledgers: Ledgers, node: str, period: Period, warn: Callable[[str], None]
 ) -> NodeReport:
-    records = Records("node", [folder for _, folder in ledgers.node_folders], period)
+    records = Records("node", ledgers, period)
     if node not in (name for name, _ in ledgers.node_folders):
         hint = ledgers.scope_note or "`gpuhooks usage --by node` lists those that it has."
         raise Failure(f"the ledger has no node {printable(node, 80)}. {hint}")

@@ -4,32 +4,64 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import TextIO
 
-from gpuhooks.analysis.usage.sums import Figures, UsageReport
+from gpuhooks.analysis.usage.figures import Figures
+from gpuhooks.analysis.usage.job_details import JobDetails
+from gpuhooks.analysis.usage.ledgers import OWN
+from gpuhooks.analysis.usage.sums import UsageReport
 from gpuhooks.records.rows import safe_cell
 from gpuhooks.system.text import table
 
 _NOTABLE_PART = 0.01
 _MAX_DECIMALS = 6
+_TITLES = {"job_id": "Job", "qos": "QOS", "clock": "Clock MHz"}
+_OF_A_JOB = ("state", "start", "end", "elapsed")
+_COMPARED = {"model", "profile", "clock"}  # Groups that are set against each other for energy.
+
+
+@dataclass(frozen=True)
+class _Cell:
+    title: str
+    value: float | None
+    least_decimals: int = 0
+    is_partial: bool = False
 
 
 def page(report: UsageReport) -> Iterator[str]:
     query = report.query
     if report.rows:
-        yield f"Jobs that ended {query.period}{' (simulated)' if report.total.simulated else ''}"
-        yield from _table(report)
-        yield from _notes(report)
+        yield heading(report)
+        rows, first_figure = cells(report)
+        yield from table(rows, right=range(first_figure, len(rows[0])))
+        if report.has_more_rows:
+            shown = len(report.rows)
+            yield f"These are the first {shown} rows; the total has all, and -n 0 shows them."
+        yield from notes(report.total)
+        if {"profile", "clock"} & {*query.by} and not {"name", "job"} & {*query.by}:
+            yield "A slower job draws less for longer: add `name` to --by, and compare its kWh/job."
     else:
         which = "such job" if query.only or query.nodelist else "job"
-        yield f"The ledger has no {which} that ended {query.period}"
-    if report.scope_note:
-        yield report.scope_note
+        source = "You have" if report.ledgers.scope == OWN else "The ledger has"
+        yield f"{source} no {which} that {_ended(report)} {query.period}"
+    if report.ledgers.scope_note:
+        yield report.ledgers.scope_note
+
+
+def heading(report: UsageReport) -> str:
+    simulated = " (simulated)" if report.total.simulated else ""
+    return f"Jobs that {_ended(report)} {report.query.period}{simulated}"
+
+
+def _ended(report: UsageReport) -> str:
+    return "still run, or ended" if report.ledgers.has_running and report.rows else "ended"
 
 
 def write_csv(report: UsageReport, file: TextIO) -> None:
+    of_a_job = [field.name for field in fields(JobDetails)] if "job" in report.query.by else []
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([*report.query.labels, *report.total.to_dict()])
+    writer.writerow([*report.query.labels, *report.total.to_dict(), *of_a_job])
     writer.writerows(map(_csv_cell, row.to_dict().values()) for row in report.rows)
 
 
@@ -37,39 +69,49 @@ def _csv_cell(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else safe_cell(value)
 
 
-def _table(report: UsageReport) -> list[str]:
-    labels, totals = report.query.labels, _columns(report, report.total)
-    decimals = [_decimals(least, total) for _, total, least in totals]
+def cells(report: UsageReport) -> tuple[list[Sequence[str | None]], int]:
+    """The table, from its titles to its total, and its first column of figures."""
+    totals = _columns(report, report.total)
+    decimals = [_decimals(total.least_decimals, total.value) for total in totals]
 
-    def cells(figures: Figures) -> Iterator[str | None]:
-        for (title, value, _), places in zip(_columns(report, figures), decimals):
-            lacks = "+" if title == "kWh" and figures.energy_partial else ""
-            yield None if value is None else f"{value:,.{places}f}{lacks}"
+    def shown(figures: Figures) -> Iterator[str | None]:
+        for cell, places in zip(_columns(report, figures), decimals):
+            yield None if cell.value is None else f"{cell.value:,.{places}f}{'+' * cell.is_partial}"
 
-    names = [label.removesuffix("_id").title() for label in labels]
-    rows: list[Sequence[object]] = [
-        [*names, *(title for title, _, _ in totals)],
-        *([*row.labels.values(), *cells(row.figures)] for row in report.rows),
-        ["Total", *("" for _ in labels[1:]), *cells(report.total)],
-    ]
-    return table(rows, right=range(len(labels), len(labels) + len(totals)))
+    of_a_job = _OF_A_JOB if "job" in report.query.by else ()
+    names = [_TITLES.get(name) or name.title() for name in (*report.query.labels, *of_a_job)]
+    rows: list[Sequence[str | None]] = [[*names, *(total.title for total in totals)]]
+    for row in report.rows:
+        details = (getattr(row.job, name) for name in of_a_job)
+        rows.append([*row.labels.values(), *details, *shown(row.figures)])
+    rows.append(["Total", *("" for _ in names[1:]), *shown(report.total)])
+    return rows, len(names)
 
 
-def _columns(report: UsageReport, figures: Figures) -> list[tuple[str, float | None, int]]:
-    """The title, the value and the least number of decimals of each figure that is shown."""
-    columns: list[tuple[str, float | None, int]] = []
-    if "job" not in report.query.by:
-        columns.append(("Jobs", figures.jobs, 0))
+def _columns(report: UsageReport, figures: Figures) -> list[_Cell]:
+    by, tariff = set(report.query.by), report.tariff
+    columns = [] if "job" in by else [_Cell("Jobs", figures.jobs)]
     columns += [
-        ("GPU-hours", figures.gpu_hours, 1),
-        ("Wasted", figures.wasted_gpu_hours, 1),
-        ("Wasted %", figures.wasted_pct, 0),
-        ("kWh", figures.energy_kwh, 1),
+        _Cell("GPU-hours", figures.gpu_hours, 1),
+        _Cell("Unused", figures.unused_gpu_hours, 1, figures.use_unknown_gpu_hours > 0),
+        _Cell("Wasted", figures.wasted_gpu_hours, 1),
+        _Cell("Wasted %", figures.wasted_pct),
+        _Cell("GPU %", figures.gpu_util_pct),
+        _Cell("GPU mem %", figures.gpu_memory_pct),
+        _Cell("CPU %", figures.cpu_pct),
+        _Cell("Mem %", figures.memory_pct),
+        _Cell("kWh", figures.energy_kwh, 1, figures.energy_partial),
     ]
-    if report.tariff.price_per_kwh is not None:
-        columns.append((f"Cost {report.tariff.currency}".strip(), figures.cost, 2))
-    if report.tariff.co2_g_per_kwh is not None:
-        columns.append(("CO2 kg", figures.co2_kg, 1))
+    if by & _COMPARED:
+        columns.append(_Cell("W/GPU", figures.mean_power_w))
+    if by & _COMPARED and "job" not in by:
+        columns.append(_Cell("GPU-h/job", figures.gpu_hours_per_job, 1))
+        columns.append(_Cell("kWh/job", figures.kwh_per_job, 1))
+    if tariff.price_per_kwh:
+        title = f"Cost {tariff.currency}".strip()
+        columns.append(_Cell(title, figures.cost, 2, figures.cost_partial))
+    if tariff.co2_g_per_kwh:
+        columns.append(_Cell("CO2 kg", figures.co2_kg, 1, figures.co2_partial))
     return columns
 
 
@@ -85,11 +127,17 @@ def _percent(part: float) -> str:
     return f"{100 * part:.0f} %" if part >= _NOTABLE_PART else "under 1 %"
 
 
-def _notes(report: UsageReport) -> Iterator[str]:
-    if report.has_more_rows:
-        shown = len(report.rows)
-        yield f"These are the first {shown} rows; the total has all, and -n 0 shows them."
-    total, hours = report.total, report.total.gpu_hours
+def notes(total: Figures) -> Iterator[str]:
+    """What the figures lack."""
+    hours = total.gpu_hours
+    if hours and total.running_gpu_hours:
+        part_text = _percent(total.running_gpu_hours / hours)
+        yield f"Jobs that still run have {part_text} of the GPU-hours."
+    if hours and total.use_unknown_gpu_hours:
+        part_text = _percent(total.use_unknown_gpu_hours / hours)
+        yield f"The use of {part_text} of the GPU-hours is unknown: they are from before 0.4 (+)."
+    if (total.cost_partial or total.co2_partial) and not total.energy_partial:
+        yield "The cost or the CO2 leaves out jobs that ended before its factor's first date (+)."
     if hours and (part := 1 - total.measured_gpu_hours / hours) >= _NOTABLE_PART:
         yield f"{100 * part:.0f} % of the GPU-hours were not measured, and don't count as wasted."
     if hours and total.energy_partial:

@@ -10,7 +10,7 @@ import time
 from gpuhooks.node.filing.sink import LEDGER, RecordSink
 from gpuhooks.node.site import Site
 from gpuhooks.records import store
-from gpuhooks.records.ledger import KEY, Entry, entry_for, file_name, parse
+from gpuhooks.records.ledger import KEY, Entry, entry_for, file_name, is_billed, parse
 from gpuhooks.records.ledger_folders import shared_folder
 from gpuhooks.records.summary import Summary
 from gpuhooks.system import files
@@ -24,7 +24,7 @@ class LedgerSink(RecordSink):
     suffix, purpose, failure_event = LEDGER, "enter records in the ledger", "ledger_failed"
 
     def wants(self, folder: str, summary: Summary, site: Site) -> bool:
-        return not summary.job_id.startswith("run-")  # it may watch GPUs that a job is billed for
+        return is_billed(summary)
 
     def take(self, folder: str) -> None:
         add(self.layout, store.load_summary(folder))
