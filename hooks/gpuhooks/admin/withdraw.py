@@ -23,7 +23,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.layout import Layout
 
 _PRIVATE = os.path.dirname(os.path.dirname(gpuhooks.__path__[0]))  # holds each release's folder
-_LASTING = ("sampler", "expiry", "hold")
+_LASTING = ("sampler", "snapshots", "expiry", "hold")
 
 
 def nodes_under(root: str) -> list[Layout]:

@@ -30,6 +30,13 @@ def filing(root: str, node: str, request: str) -> int:
     return 0
 
 
+def snapshots(root: str, node: str, sampler_pid: str) -> int:
+    from gpuhooks.node.filing.snapshots import Snapshots
+
+    Snapshots(Layout(root, node)).run(int(sampler_pid))
+    return 0
+
+
 def cancel(
     root: str, node: str, claim_id: str, het_leader: str, slurm_conf: str, reason: str, state: str
 ) -> int:

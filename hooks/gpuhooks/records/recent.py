@@ -5,13 +5,14 @@ from __future__ import annotations
 from gpuhooks.records.gpu_totals import Stat
 from gpuhooks.system.data import dataclass, field
 
-NOW_S, FADES_S = 10.0, 300.0
+ROUND_S = 20.0  # at most, between a job's saves, and between its node's writes to the archive
 
 
 @dataclass
 class Recent:
-    # Means over the last NOW_S. A single reading is a glance, which may fall between two bursts.
-    use_pct: float | None = None
-    power_w: float | None = None
-    # A reading loses weight with its age, down to 1/e after FADES_S.
-    fading_use_pct: Stat = field(default_factory=Stat)
+    # These are of the last 10 to 30 s. A single reading may fall between two bursts.
+    util_pct: float | None = None  # under MIG, which has none, the slices' SM activity
+    power_w: float | None = None  # of the whole GPU
+    stopped: bool = False  # the job's processes were, for most of that time
+    # The part of a GPU that it left unused. A second's weight fades within some minutes.
+    unused: Stat = field(default_factory=Stat)

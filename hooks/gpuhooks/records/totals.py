@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
+from gpuhooks.records.recent import Recent
 from gpuhooks.system.data import dataclass, field
 
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
@@ -84,6 +85,7 @@ class Totals:
     sampler_restarts: int = 0
     stopped_s: float = 0.0  # in which all its processes here were stopped or frozen
     host: HostTotals | None = None  # not in a record before 0.4
+    recent: dict[str, Recent] = field(default_factory=dict)  # by UUID; not before 0.4
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

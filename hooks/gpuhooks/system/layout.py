@@ -38,6 +38,8 @@ class Layout:
         self.hooks_config = f"{self.private}/config-path"
         self.sampler_pid = f"{self.private}/sampler.pid"  # a running sampler holds its lock
         self.sampler_fifo = f"{self.private}/sampler.fifo"
+        self.snapshot_lock = f"{self.private}/snapshots.lock"
+        self.copy_running = f"{self.private}/copy-running"  # asks for a snapshot now
 
         # Kept over a reboot.
         self.lib = f"{top}/var/lib/gpuhooks/{node}"

@@ -10,13 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.node.control.index import Index
-from gpuhooks.node.filing.request import Request
-from gpuhooks.node.site import Site
 from gpuhooks.records import store
-from gpuhooks.system import files
-from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.spawn import python_command
 from support import mounts
 from support.records import write_record
 from support.site import as_user, until
@@ -159,24 +153,6 @@ def test_an_upgrade_does_not_send_again_what_was_removed_from_the_archive(node):
     subprocess.run(["mkdir", archive / str(UID)], check=True, **as_user(OWNER))
     run_job(node, 3)
     assert jobs_in(archive) == [2, 3]
-
-
-def test_running_jobs_are_copied_only_when_asked_even_if_the_lane_was_taken(node):
-    archive, layout = new_archive(node), node.layout()
-    layout.create()
-    Index(layout.open_records).add("1.1", str(write_record(node.spool, 1, state="running")))
-    Index(layout.open_records).add("2.1", str(write_record(node.spool, 2)))
-
-    def file(**asked):
-        request = Request(Site(str(node.spool), layout.default_log, str(archive)), **asked)
-        subprocess.run([*python_command(), "filing", node.folder, "n1", request.argument()])
-        settle(node)
-        return jobs_in(archive)
-
-    assert file() == [2]
-    with files.locked(layout.lock("lane-archive"), Deadline(0)):
-        assert file(copy_running=True) == [2]
-    assert file() == [1, 2]
 
 
 # Late word from Slurm comes while the files are copied, or between the mark and the queue's update.

@@ -21,7 +21,7 @@ def test_every_record_is_filed_however_filings_and_epilogs_meet(node):
     node.waits_for_workers = False
     site = Site(str(node.spool), node.layout().default_log, str(archive))
     site.slurm_conf = node.env["SLURM_CONF"]
-    request = Request(site, copy_running=True).argument()
+    request = Request(site).argument()
     filing = [*python_command(), "filing", str(node.folder), "n1", request]
     dice = random.Random(1)
 

@@ -14,6 +14,7 @@ from gpuhooks.node.capture.drift import Drift
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
+from gpuhooks.node.capture.recent_use import RecentUse
 from gpuhooks.node.capture.sampled_gpu import SampledGpu
 from gpuhooks.node.capture.spool import Spool
 from gpuhooks.node.capture.stopped import are_stopped
@@ -21,13 +22,13 @@ from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.records import rows, store
 from gpuhooks.records.gpu_totals import GpuTotals, gap_limit_s
+from gpuhooks.records.recent import ROUND_S
 from gpuhooks.records.summary import FORMAT, GpuRecord, Summary
 from gpuhooks.records.totals import SAVE_EVERY_S, Totals
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure
 
-_SELDOM_S = 30.0  # between saves, once that is a small part of the job
 _LOOK_EVERY_S = 0.9
 _LIMIT_AGE_S = 6.0  # the limit in force is read more often than this
 _NEW_S = 90.0  # After a job's Prolog, the driver's first answer can take this long.
@@ -60,6 +61,7 @@ class JobCapture:
         self.totals = totals = saved or Totals(FORMAT)
         totals.sampler_restarts += follows_a_crash
         self.job_gpus: dict[str, JobGpu] = {}
+        self._recent: list[RecentUse] = []
         self._add_new_gpus()
         resume.catch_up(last_rows, totals, self.job_gpus)
         self.interval_s = summary.interval_s
@@ -81,6 +83,7 @@ class JobCapture:
                 seen = self.totals.gpus.setdefault(gpu.uuid, GpuTotals())
                 drift = Drift(functools.partial(self._is_ceiling, gpu))
                 self.job_gpus[gpu.uuid] = JobGpu(self.claim, self.summary, gpu, seen, drift)
+                self._recent.append(RecentUse(self.job_gpus[gpu.uuid], self.totals))
                 self.due = 0
 
     @property
@@ -162,12 +165,17 @@ class JobCapture:
         claim, elapsed_s = self.claim, self.totals.elapsed_s
         pause_s = min(SAVE_EVERY_S, 10 * self.interval_s, elapsed_s / 3)
         if not claim.site.textfile and not claim.policing.idle_warn_s:
-            pause_s = max(pause_s, min(_SELDOM_S, 30 * self.interval_s, elapsed_s / 20))
-        self._save_at_s = elapsed_s + pause_s - self.interval_s / 2
+            pause_s = max(pause_s, min(ROUND_S, 30 * self.interval_s, elapsed_s / 20))
+        # All jobs save at the last tick before each of the node's snapshots.
+        now = self.summary.started_boot_s + elapsed_s
+        to_round_s = ROUND_S - (now + self.interval_s / 2) % ROUND_S
+        self._save_at_s = elapsed_s + min(pause_s, to_round_s + 0.1) - self.interval_s / 2
         for job_gpu in self.job_gpus.values():
             tally.add_values(job_gpu.seen, job_gpu.ticks, self.interval_s)
             job_gpu.ticks.clear()
             job_gpu.needs_save = False
+        for recent in self._recent:
+            recent.update()
         self._once(self._write_totals)
 
     def _write_totals(self) -> None:

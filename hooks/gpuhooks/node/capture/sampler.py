@@ -24,7 +24,7 @@ from gpuhooks.node.capture.spool import Spool
 from gpuhooks.node.capture.threads import ReaderThreads
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claim, Claims, split_id
-from gpuhooks.node.filing.request import ROLE, Request
+from gpuhooks.node.filing.request import ROLE, SNAPSHOT_AFTER_S, Request
 from gpuhooks.node.logs import Log, crashes
 from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import Site
@@ -44,7 +44,7 @@ _WAIT_FOR_NEWS_S = 0.5  # an Epilog is waiting too
 _WAIT_FOR_LOG_S = 1.0
 # An ended job's GPU is let go once the Epilogs, which need the driver more, are done.
 _LET_GO_SOONEST_S, _LET_GO_LATEST_S, _LET_GO_AGAIN_S = 1.0, 5.0, 60.0
-_FIRST_ARCHIVE_S, _ARCHIVE_EVERY_S = 10.0, 300.0
+_FILING_EVERY_S = 300.0  # for whatever the archive has refused so far
 
 
 class Sampler:
@@ -65,7 +65,7 @@ class Sampler:
         self._refresher: Refresher | None = None
         self._last_sign_of_life: dict[str, float] = {}
         self._mps_check, self._zombie_check = Every(3), Every(10)
-        self._chores_at = self._archive_at = self._archive_often_until = 0.0
+        self._chores_at = self._filing_at = self._snapshots_at = 0.0
 
     def run(self) -> None:
         try:
@@ -183,7 +183,8 @@ class Sampler:
                 self._complain(claim, "take it up", error)
             return False
         self._last_sign_of_life[claim.id] = now
-        self._archive_at = min(self._archive_at or math.inf, now + _FIRST_ARCHIVE_S)
+        self._filing_at = self._filing_at or now + _FILING_EVERY_S
+        self._snapshots_at = self._snapshots_at or draft.started_boot_s + SNAPSHOT_AFTER_S
         return True
 
     def _regroup(self, threads: ReaderThreads, live: Sequence[Claim], now: float) -> None:
@@ -283,19 +284,28 @@ class Sampler:
                 self._spool.flush()
                 if stage:
                     self._start_helper("idle", name)
-                if job.summary.node_count > 1:
-                    # Its other nodes learn of this from the archive. Its lane may be busy.
-                    self._archive_at, self._archive_often_until = now, now + 3 * _FIRST_ARCHIVE_S
-            if site.archive and now >= self._archive_at:
-                often = now < self._archive_often_until
-                self._archive_at = now + (_FIRST_ARCHIVE_S if often else _ARCHIVE_EVERY_S)
-                self._start_helper(ROLE, Request(site, copy_running=True).argument())
+                if job.summary.node_count > 1:  # its other nodes learn of this from the archive
+                    with contextlib.suppress(OSError):  # else they do with the next round
+                        files.write(self._layout.copy_running, "")
+            if site.archive:
+                self._serve_archive(site, now)
         self._spool.flush()
         if self._threads:
             self._threads.keep_only(self._sampled)  # one that was stuck may have come back
         if repair or (self._mps_check.due(now) and daemons.has_died(self._layout)):
             self._start_helper("recover")
         self._publish([job.claim.site for job in self._jobs.values()], soon=False)
+
+    def _serve_archive(self, site: Site, now: float) -> None:
+        if now >= self._filing_at:
+            self._filing_at = now + _FILING_EVERY_S
+            self._start_helper(ROLE, Request(site).argument())
+        if now >= self._snapshots_at:
+            self._snapshots_at = now + SNAPSHOT_AFTER_S
+            # An earlier sampler's may still have the lock, as it hangs in the archive.
+            with contextlib.suppress(TimedOut, OSError):
+                os.close(files.lock(self._layout.snapshot_lock, Deadline(0)))
+                self._start_helper("snapshots", str(os.getpid()))
 
     def _publish(self, sites: list[Site], soon: bool) -> None:
         if any(site.exports for site in sites):

@@ -7,14 +7,8 @@ import contextlib
 import functools
 import os
 
-from gpuhooks.node.control.index import Index
 from gpuhooks.node.filing import destination
-from gpuhooks.node.filing.archive_copy import (
-    Refused,
-    copy_closed,
-    copy_running,
-    open_earlier_folders,
-)
+from gpuhooks.node.filing.archive_copy import Refused, copy_closed, open_earlier_folders, turn
 from gpuhooks.node.filing.backlog import Backlog, owner_of
 from gpuhooks.node.filing.request import Request
 from gpuhooks.node.filing.sink import (
@@ -30,10 +24,10 @@ from gpuhooks.records import rows, store
 from gpuhooks.records.summary import Summary
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import NO_ROOM, Failure
+from gpuhooks.system.errors import NO_ROOM
 from gpuhooks.system.layout import Layout
 
-_TURN_S = 2.0  # of work on backlogs, after which new records and running jobs come first again
+_TURN_S = 2.0  # of work on backlogs, after which new records come first again
 
 
 class ArchiveSink(RecordSink):
@@ -47,14 +41,6 @@ class ArchiveSink(RecordSink):
         self._refused = set[str]()  # the owners for whom this process tries no more
         self._old = collections.deque[str]()  # the entries of backlogs that it has yet to try
         self._has_caught_up = False
-        # A file, since the process that has the lane may be an earlier one.
-        self._copy_running = f"{layout.private}/copy-running"
-        self._copy_running_anyway = False
-        if request.copy_running:
-            try:
-                os.close(os.open(self._copy_running, os.O_WRONLY | os.O_CREAT, 0o600))
-            except OSError:  # /run is full
-                self._copy_running_anyway = True
 
     @functools.cached_property
     def _archive(self) -> str | None:
@@ -68,20 +54,15 @@ class ArchiveSink(RecordSink):
         """With no archive, its entries wait: the config that names it may be away for a moment."""
         if not self._has_caught_up and destination.has_changed(self.layout, self._archive):
             return True
-        return bool(self._archive) and bool(
-            self._old
-            or self._copy_running_anyway
-            or (os.path.exists(self._copy_running) and self._copy_running not in self._tried)
-            or self._new()
-            or self._due(BACKLOG)
-        )
+        return bool(self._archive) and bool(self._old or self._new() or self._due(BACKLOG))
 
     def _new(self) -> list[str]:
         return [entry for entry in in_outbox(self.layout, ARCHIVE) if entry not in self._tried]
 
     def take(self, folder: str) -> None:
         rows.compress(folder, self.site.readers(store.load_summary(folder).uid))
-        copy_closed(folder, self._archive or "", self.site)
+        with turn(self.layout, archive := self._archive or ""):
+            copy_closed(folder, archive, self.site)
 
     def deliver(self) -> None:
         errors: list[Exception] = []
@@ -93,7 +74,6 @@ class ArchiveSink(RecordSink):
                 errors.append(error)
         if self._archive:
             self._send_new(errors)
-            self._send_running(self._archive)
             self._send_old(errors)
         if errors:
             raise Undelivered(errors)
@@ -113,21 +93,6 @@ class ArchiveSink(RecordSink):
                 with contextlib.suppress(OSError):  # with no room for that, it stays in the outbox
                     self._backlog.move_in(entry)
                     self._tried.discard(entry)
-
-    def _send_running(self, archive: str) -> None:
-        is_asked, self._copy_running_anyway = self._copy_running_anyway, False
-        try:
-            os.unlink(self._copy_running)
-        except OSError:  # usually nobody has asked
-            if os.path.exists(self._copy_running):
-                self._tried.add(self._copy_running)
-            if not is_asked:
-                return
-        for folder in Index(self.layout.open_records).entries().values():
-            if owner_of(folder) not in self._refused:
-                # This is only a preview. The closed record meets the same error, and logs it.
-                with contextlib.suppress(Failure, OSError):
-                    copy_running(folder, archive, self.site)
 
     def _send_old(self, errors: list[Exception]) -> None:
         for marker in self._due(BACKLOG):

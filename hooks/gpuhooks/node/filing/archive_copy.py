@@ -7,19 +7,25 @@ import errno
 import hashlib
 import os
 import pwd
+import time
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from gpuhooks.node.filing import access
 from gpuhooks.node.site import Site
-from gpuhooks.records import arrays, marks, places, slurm_facts, store
+from gpuhooks.records import arrays, marks, places, running, slurm_facts, store
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system import files
-from gpuhooks.system.data import replace
+from gpuhooks.system.data import dataclass, replace
+from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.layout import Layout
 
 # Something that a user has made is in the way, and another folder would do.
 _IN_THE_WAY = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EMLINK, *places.SHUT)
 _MAX_USERS_BYTES = 2**30
+_WHILE_RUNNING = (store.TOTALS, marks.FILE, slurm_facts.FILE, store.SUMMARY)
+_TURN_S = 3600.0  # whoever has it for long hangs in the archive, as we would
 
 
 class Refused(OSError):
@@ -49,10 +55,40 @@ def _versions(folder: str) -> dict[str, tuple[int, int]]:
     return found
 
 
-def copy_running(folder: str, archive: str, site: Site) -> None:
-    """Copy a running job's totals. A record that its Epilog is closing comes by the outbox."""
-    if (summary := store.load_summary(folder)).state == RUNNING:
-        _copy(folder, [store.TOTALS, marks.FILE, slurm_facts.FILE], summary, archive, site)
+@dataclass
+class RunningCopy:
+    place: str
+    ids: tuple[int, int]  # of the user who wrote it
+    versions: dict[str, tuple[int, int, int]]
+
+
+def turn(layout: Layout, archive: str) -> contextlib.AbstractContextManager[None]:
+    """Held for each copy, so that a running record's never lands on the closed one's.
+
+    Each archive has its own lock: a process that hangs in one must not hold up the next.
+    """
+    name = f"copy-{zlib.crc32(os.fsencode(archive)):08x}"
+    return files.locked(layout.lock(name), Deadline(_TURN_S))
+
+
+def copy_running(
+    folder: str, archive: str, site: Site, earlier: RunningCopy | None = None
+) -> RunningCopy | None:
+    """Copy what has changed, but not the rows. A record that is closing comes by the outbox."""
+    found = {name: places.status_of(f"{folder}/{name}") for name in _WHILE_RUNNING}
+    versions = {name: (s.st_ino, s.st_mtime_ns, s.st_size) for name, s in found.items() if s}
+    if (summary := store.load_summary(folder)).state != RUNNING:
+        return None
+    if earlier and versions.get(slurm_facts.FILE) == earlier.versions.get(slurm_facts.FILE):
+        changed = [name for name in versions if versions[name] != earlier.versions.get(name)]
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # else begin anew
+            sources = _opened(stack, folder, changed)
+            stack.enter_context(access.acting_as(*earlier.ids))
+            stack.callback(os.close, target := os.open(earlier.place, os.O_PATH | os.O_DIRECTORY))
+            _need_own(os.fstat(target), earlier.place)
+            _write(target, sources, summary)
+            return replace(earlier, versions=versions)
+    return RunningCopy(*_copy(folder, list(_WHILE_RUNNING[:-1]), summary, archive, site), versions)
 
 
 def open_earlier_folders(archive: str, admin_gid: int) -> None:
@@ -66,7 +102,18 @@ def open_earlier_folders(archive: str, admin_gid: int) -> None:
                         access.open_path_to_admins(folder, admin_gid)
 
 
-def _copy(folder: str, names: list[str], summary: Summary, archive: str, site: Site) -> None:
+def _opened(stack: contextlib.ExitStack, folder: str, names: list[str]) -> dict[str, BinaryIO]:
+    return {
+        name: stack.enter_context(open(files.original(path), "rb"))
+        for name in names
+        if os.path.exists(path := os.path.join(folder, name))
+    }
+
+
+def _copy(
+    folder: str, names: list[str], summary: Summary, archive: str, site: Site
+) -> tuple[str, tuple[int, int]]:
+    """Return where it went, and as whom."""
     owner = os.stat(files.original(os.path.join(folder, store.SUMMARY))).st_uid
     if owner != os.geteuid():
         # There is only the user's own file, and they may have changed the ids in it.
@@ -76,18 +123,15 @@ def _copy(folder: str, names: list[str], summary: Summary, archive: str, site: S
             raise OSError(f"there is no account with uid {owner}") from None
     with contextlib.ExitStack() as stack:
         # The summary goes last, so that one which says "complete" has its samples beside it.
-        sources = {
-            name: stack.enter_context(open(files.original(path), "rb"))
-            for name in [*names, store.SUMMARY]
-            if os.path.exists(path := os.path.join(folder, name))
-        }
+        sources = _opened(stack, folder, [*names, store.SUMMARY])
         stack.enter_context(access.acting_as(summary.uid, summary.gid))
         parts = folder.split("/")[-3:]
         try:
-            _write_anywhere(archive, parts, sources, summary, site.readers(os.geteuid()))
+            place = _write_anywhere(archive, parts, sources, summary, site.readers(os.geteuid()))
         except OSError as error:
             place, why = os.path.join(archive, *parts), error.strerror or error
             raise Refused(f"uid {summary.uid} can't write {place}: {why}") from None
+    return place, (summary.uid, summary.gid)
 
 
 def _write_anywhere(
@@ -96,7 +140,7 @@ def _write_anywhere(
     sources: Mapping[str, BinaryIO],
     summary: Summary,
     readers: files.Readers,
-) -> None:
+) -> str:
     """Into the first of the user's folders in which nothing is in the way."""
     os.statvfs(archive)  # hang here, and not in a mkdir, which would keep the archive locked
     errors = []
@@ -110,8 +154,20 @@ def _write_anywhere(
             errors.append(error)
         else:
             arrays.add(os.path.join(archive, top), summary)
-            return
+            _index(os.path.join(archive, top), running.index_name(*parts[1:]), summary)
+            return os.path.join(archive, top, *parts[1:])
     raise errors[0]
+
+
+def _index(owner_folder: str, name: str, summary: Summary) -> None:
+    """Only `top` needs the entry, and goes by the record in the end, so this fails no copy."""
+    index = f"{owner_folder}/{running.INDEX}"
+    with contextlib.suppress(OSError):
+        if summary.state == RUNNING:
+            os.makedirs(index, 0o755, exist_ok=True)
+            os.close(os.open(f"{index}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
+        else:
+            os.unlink(f"{index}/{name}")
 
 
 def _tops(archive: str, owner: str) -> Iterator[str]:
@@ -154,7 +210,7 @@ def _write(target: int, sources: Mapping[str, BinaryIO], summary: Summary) -> No
     """No file gets its name until all are there, so a full disk leaves nothing behind."""
     try:
         for name, source in sources.items():
-            _copy_file(source, target, name)
+            _copy_file(source, target, name, is_final=summary.state != RUNNING)
         for name in sources:
             os.rename(f".{name}", name, src_dir_fd=target, dst_dir_fd=target)
     except OSError:
@@ -167,7 +223,7 @@ def _write(target: int, sources: Mapping[str, BinaryIO], summary: Summary) -> No
             os.unlink(store.TOTALS, dir_fd=target)
 
 
-def _copy_file(source: BinaryIO, folder_fd: int, name: str) -> None:
+def _copy_file(source: BinaryIO, folder_fd: int, name: str, is_final: bool) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f".{name}", dir_fd=folder_fd)
     fd = os.open(f".{name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder_fd)
@@ -177,6 +233,12 @@ def _copy_file(source: BinaryIO, folder_fd: int, name: str) -> None:
         size = min(status.st_size, _MAX_USERS_BYTES) if status.st_uid else status.st_size
         original = _digest(source, size, out)
         out.flush()
+        if not is_final:
+            # Its date, on the server's clock, tells readers how old its figures are.
+            dated = os.fstat(fd).st_mtime - max(0, time.time() - status.st_mtime)
+            with contextlib.suppress(PermissionError):  # root, where it is squashed
+                os.utime(fd, (dated, dated))
+            return
         os.fsync(fd)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # verify the server's copy, not ours
         if _digest(out, size + 1) != original:

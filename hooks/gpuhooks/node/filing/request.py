@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import subprocess
 
 ROLE = "filing"
+SNAPSHOT_AFTER_S = 5.0  # A shorter job reaches the archive only once, as it ends.
 
 
 @dataclass
@@ -23,7 +24,6 @@ class Request:
     hook: str | None = None  # to be counted in the metrics, with the next two
     hook_s: float = 0.0
     refused: bool = False
-    copy_running: bool = False  # send running jobs' totals to the archive
     retry_all: bool = False  # an admin asks, so no entry waits for its back-off
 
     def argument(self) -> str:
