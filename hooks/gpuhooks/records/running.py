@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from gpuhooks.records import ledger, ledger_folders, places, snapshot, store
-from gpuhooks.records.recent import ROUND_S
 from gpuhooks.records.snapshot import JobOnNode, Snapshot
 from gpuhooks.records.summary import RUNNING
+from gpuhooks.records.totals import ROUND_S
 from gpuhooks.system import schema
 from gpuhooks.system.data import replace
 from gpuhooks.system.errors import Failure

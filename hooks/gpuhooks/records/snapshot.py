@@ -6,9 +6,8 @@ import json
 
 from gpuhooks.records import energy, ledger, quiet
 from gpuhooks.records.gpu_totals import GpuTotals, Stat, gap_limit_s
-from gpuhooks.records.recent import Recent
 from gpuhooks.records.summary import GpuRecord, Summary
-from gpuhooks.records.totals import HostTotals
+from gpuhooks.records.totals import HostTotals, Recent
 from gpuhooks.system.data import dataclass, field, replace
 
 FOLDER, FORMAT, MAX_BYTES = "snapshots", 1, 2**23

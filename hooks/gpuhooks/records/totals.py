@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
-from gpuhooks.records.recent import Recent
 from gpuhooks.system.data import dataclass, field
 
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
+ROUND_S = 20.0  # at most, between any job's saves, and between its node's writes to the archive
 
 
 @dataclass
@@ -67,6 +67,18 @@ class HostTotals:
     cpu_inode: int | None = None
     cpu_counter_s: float = 0.0
     oom_counters: dict[int, int] = field(default_factory=dict)  # by inode
+
+
+@dataclass
+class Recent:
+    """How the job has been using one GPU of late."""
+
+    # These are of the last 10 to 30 s. A single reading may fall between two bursts.
+    util_pct: float | None = None  # under MIG, which has none, the slices' SM activity
+    power_w: float | None = None  # of the whole GPU
+    stopped: bool = False  # the job's processes were, for most of that time
+    # The part of a GPU that it left unused. A second's weight fades within some minutes.
+    unused: Stat = field(default_factory=Stat)
 
 
 @dataclass

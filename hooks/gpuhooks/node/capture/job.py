@@ -22,9 +22,8 @@ from gpuhooks.node.control import drop
 from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.records import rows, store
 from gpuhooks.records.gpu_totals import GpuTotals, gap_limit_s
-from gpuhooks.records.recent import ROUND_S
 from gpuhooks.records.summary import FORMAT, GpuRecord, Summary
-from gpuhooks.records.totals import SAVE_EVERY_S, Totals
+from gpuhooks.records.totals import ROUND_S, SAVE_EVERY_S, Totals
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, boot_time
 from gpuhooks.system.errors import Failure

@@ -8,8 +8,7 @@ import math
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.records import energy, quiet
 from gpuhooks.records.gpu_totals import Stat
-from gpuhooks.records.recent import Recent
-from gpuhooks.records.totals import Totals
+from gpuhooks.records.totals import Recent, Totals
 from gpuhooks.system.data import replace
 
 _NOW_S, _FADES_S = 10.0, 300.0

@@ -15,9 +15,9 @@ from gpuhooks.node.filing.request import SNAPSHOT_AFTER_S
 from gpuhooks.node.filing.snapshot_file import SnapshotFile
 from gpuhooks.node.site import Site
 from gpuhooks.records import snapshot, store
-from gpuhooks.records.recent import ROUND_S
 from gpuhooks.records.snapshot import JobOnNode, Snapshot
 from gpuhooks.records.summary import RUNNING
+from gpuhooks.records.totals import ROUND_S
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time
 from gpuhooks.system.errors import EXPECTED, report_crash
