@@ -44,12 +44,6 @@ class JobHost:
         self._busy_from = host.last_s, host.cpu_s or 0.0
         self._began: float | None = None  # the job's start on the monotonic clock
 
-    @property
-    def cpu_share(self) -> float | None:
-        """What the job has lately used of all its CPUs here. 1 is all of them."""
-        host = self._host
-        return host.cpus_busy / host.cpus if host.cpus and host.cpus_busy is not None else None
-
     def sample(self, owners: Owners, elapsed_s: float) -> None:
         is_due = elapsed_s >= self._due_s
         if not is_due and self._version == owners.version:

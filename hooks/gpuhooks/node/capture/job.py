@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import resume, tally
 from gpuhooks.node.capture.drift import Drift
+from gpuhooks.node.capture.host import JobHost
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
@@ -69,6 +70,7 @@ class JobCapture:
         self._idle_stage = 0
         self._stopped, self._look_at_s, self._gap_s = False, 0.0, gap_limit_s(self.interval_s)
         self._processes = JobProcesses(claim, totals, self.interval_s)
+        self._host = JobHost(claim, totals, self.interval_s)
         half = claim.site.max_bytes // 2
         self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
 
@@ -109,8 +111,9 @@ class JobCapture:
         unnamed = [uuid for uuid in ours if sampled[uuid].has_unnamed_work]
         processes = self._processes.sample(owners, ours, unnamed, elapsed_s)
         self._append(rows.PROCESSES, stamp, processes)
-        cpu_pct = self._processes.busiest_cpu_pct
-        samples = [sampled[uuid].sample(self.job_gpus[uuid], elapsed_s, cpu_pct) for uuid in ours]
+        self._host.sample(owners, elapsed_s)
+        cpu_pct, host = self._processes.busiest_cpu_pct, totals.host
+        samples = [sampled[u].sample(self.job_gpus[u], elapsed_s, cpu_pct, host) for u in ours]
         self._append(rows.SAMPLES, stamp, samples)
         if pids := owners.of(self.claim):
             totals.attribution = next(iter(pids.values())).by
@@ -269,6 +272,7 @@ class JobCapture:
             finally:
                 os.close(self._lock)
 
+        self._host.finish()
         self.save()
         self._spool.add(finish)
         self._spool.flush()
