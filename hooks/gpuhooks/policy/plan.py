@@ -24,6 +24,7 @@ class GpuPlan:
     shown: bool = True
     captured: bool = True
     withheld: bool = False  # not shown by the site's choice, rather than by the job's filter
+    profiles: dict[str, str] = field(default_factory=dict)  # as in GpuRecord
 
 
 @dataclass(frozen=True)

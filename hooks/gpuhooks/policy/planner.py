@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from gpuhooks.hardware.device import Gpu, Settings
-from gpuhooks.policy.baseline import fit_baseline
+from gpuhooks.policy.baseline import baseline_profiles, fit_baseline
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
 from gpuhooks.policy.plan import Asked, GpuPlan, Plan, Policing
@@ -17,7 +17,7 @@ from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
 from gpuhooks.policy.rules import Limit, Rule
 from gpuhooks.policy.values import Value, suggestion
 from gpuhooks.slurm.job import Job
-from gpuhooks.system.data import dataclass, replace
+from gpuhooks.system.data import dataclass, field, replace
 
 GRES_MPS = "MPS for --gres=mps"
 _SHARED = "the job shares its GPU, and this would affect the others on it"
@@ -47,6 +47,7 @@ class _Target:
     rule: Rule | None
     mode: str
     shown: bool
+    profiles: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -230,6 +231,7 @@ class _Planner:
             shown=target.shown,
             withheld=enforced and bool(target.rule and target.rule.hide),
             captured=target.mode != "off" and self.config.capture.devices.matches(target.gpu),
+            profiles=target.profiles | baseline_profiles(self.config, target.gpu, self.job.node),
         )
 
     def _first_that_fits(
@@ -248,6 +250,8 @@ class _Planner:
             if wish.source != "default" and was_snapped(wish.value, fitted):
                 nearest = f"the nearest that {target.gpu.name} supports and the site allows"
                 self.notices.append(f"{what} becomes {fitted}, {nearest}")
+            if wish.profile:
+                target.profiles[f"job {setting}"] = wish.profile
             return fitted
         return None
 

@@ -19,7 +19,8 @@ _KIND_OF_WORK = ("tensor_active_pct", "mem_util_pct")  # the first needs GPM
 def left_out(places: Sequence[Place]) -> dict[Place, list[Evidence]]:
     """The GPUs that got no work, in a job that gave work to others."""
     most_s = max((place.split.work_s for place in places), default=0)
-    unused = [p for p in places if p.seen.measured_s and p.seen.worked_s <= _BLIP_PART * most_s]
+    blip_s = max(_BLIP_PART * most_s, min(_WORKING_S, most_s / 10))
+    unused = [place for place in places if place.seen.measured_s and place.seen.worked_s <= blip_s]
     if not most_s or any(p.is_running and p.seen.measured_s < PAUSE_S for p in unused):
         return {}
     text = (

@@ -176,7 +176,7 @@ class SampledGpu:
         }
 
     def sample(
-        self, job_gpu: JobGpu, elapsed_s: float, cpu_pct: float, host: HostTotals | None = None
+        self, job_gpu: JobGpu, elapsed_s: float, cpu_pct: float, host: HostTotals | None
     ) -> str:
         """Add the last reading to a job's totals. Return its row, less the time."""
         reading, row, part, seen = self._reading, self.row, None, job_gpu.seen

@@ -31,7 +31,7 @@ from gpuhooks.system.text import duration
 
 _PAUSE_S = 5.0
 _ASK_EVERY_S = 60.0  # at most, while the controller or another node says no
-_ARCHIVE_LAG_S = 360.0  # a sampler sends its totals every five minutes, and when its job wakes
+_ARCHIVE_LAG_S = 360.0  # a sampler sends its totals when its job wakes, and before 0.4 seldom
 _UNUSED = "warned that most of its GPUs had been unused for"
 
 
