@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,6 +11,7 @@ from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import resume, tally
 from gpuhooks.node.capture.drift import Drift
 from gpuhooks.node.capture.host import JobHost
+from gpuhooks.node.capture.idle_stage import idle_stage
 from gpuhooks.node.capture.job_gpu import JobGpu
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.processes import JobProcesses
@@ -166,7 +166,7 @@ class JobCapture:
     def save(self) -> None:
         claim, elapsed_s = self.claim, self.totals.elapsed_s
         pause_s = min(SAVE_EVERY_S, 10 * self.interval_s, elapsed_s / 3)
-        if not claim.site.textfile and not claim.policing.idle_warn_s:
+        if not claim.site.textfile and not claim.policing.watches_idle:
             pause_s = max(pause_s, min(ROUND_S, 30 * self.interval_s, elapsed_s / 20))
         # All jobs save at the last tick before each of the node's snapshots.
         now = self.summary.started_boot_s + elapsed_s
@@ -237,14 +237,8 @@ class JobCapture:
         return found
 
     def new_idle_stage(self) -> int | None:
-        """If it has changed: 0 as the job works again, 1 when due a warning, 2 a cancel."""
-        policing = self.claim.policing
-        if not policing.idle_warn_s:
-            return None
-        quiet_s = self.totals.quiet_s([gpu.uuid for gpu in self.summary.gpus])
-        stage = (quiet_s >= policing.idle_warn_s) + (
-            quiet_s >= (policing.idle_cancel_s or math.inf)
-        )
+        """If it has changed: what is due, or 0 as the job works again."""
+        stage = idle_stage(self.claim.policing, self.summary, self.totals)
         if stage == self._idle_stage:
             return None
         self._idle_stage = stage
