@@ -21,7 +21,7 @@ def ends_despite_a_hung_spool(node):
     node.configure(deadline="2s", summary="always")
     node.prolog(7, "0", REQUEST)
     node.wait_for_rows(7, 2)
-    assert "gpuhooks report" in node.task_epilog(7)
+    assert "gpuhooks: 1 simulated GPU" in node.task_epilog(7)
     node.waits_for_workers = False
     with stuck(node.spool):
         assert node.task_epilog(7) == ""
@@ -80,7 +80,7 @@ def test_an_installation_on_a_mount_that_hangs(node):
         assert node.changed() == {0: SET}
         assert "print gpuhooks: stopping" in node.task_prolog(8, "1", status=1)
         node.wait_for_rows(7, 2)
-        assert "gpuhooks report" in node.task_epilog(7)
+        assert "gpuhooks: 1 simulated GPU" in node.task_epilog(7)
 
         with stuck(apps):
             hooks = [("prolog", 9), ("task-prolog", 8), ("task-epilog", 7), ("epilog", 7)]

@@ -6,9 +6,9 @@ import math
 import os
 
 from gpuhooks.records import marks, rows
-from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
+from gpuhooks.records.gpu_totals import GpuTotals, Limit, Series, Stat
 from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
-from gpuhooks.records.totals import ProcessTotals, Totals
+from gpuhooks.records.totals import HostTotals, ProcessTotals, Totals
 from gpuhooks.system import files
 from support.records import write_record
 
@@ -35,12 +35,14 @@ def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
     slow, with_rows = more.pop("slow", None), more.pop("rows", True)
     names = more.pop("processes", ["python3"] * gpus)
     uuids = [f"GPU-{node}-{index:032x}" for index in range(gpus)]
-    totals, records = Totals(1, seconds, attribution="cgroup"), []
+    host = more.pop("host", host_totals(seconds))
+    totals, records = Totals(1, seconds, attribution="cgroup", host=host), []
     for index, uuid in enumerate(uuids):
         totals.gpus[uuid] = seen = _totals(seconds, index == slow)
         joules = seen.stats["power_w"].mean * seconds
         gpu = GpuRecord(uuid, "NVIDIA H100 80GB HBM3", index, index, memory_total_mib=81559)
         gpu.energy, gpu.power_default_w = Energy(joules, "counter", "device"), 700
+        gpu.sm_clock_max_mhz = 1980
         gpu.driver_version, gpu.vbios_version, gpu.mode, gpu.rule = "580.1", "96.00", "enforce", 1
         records.append(gpu)
     for pid, name in enumerate(names, 1000):
@@ -53,6 +55,26 @@ def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
     if with_rows:
         _write_rows(folder, uuids, seconds, start, slow, more.get("state") == RUNNING)
     return folder
+
+
+def host_totals(seconds, busy=lambda part: 1.5, memory=lambda part: 30_000, **fields):
+    """Of 16 CPUs and 250 GiB. Each function gives the use `part` of the way through the job."""
+    host, count = (
+        HostTotals(cpus=16, node_cpus=192, cpu_s=0, last_s=seconds),
+        min(seconds, _TALLIED),
+    )
+    host.cpu_source = host.memory_source = "cgroup"
+    host.memory_limit_mib, host.memory_readings = 256_000, seconds
+    for at in range(count):
+        cpus, step_s = busy(at / count), seconds / count
+        host.cpu_s += cpus * step_s
+        host.busy_s[math.ceil(cpus)] = host.busy_s.get(math.ceil(cpus), 0) + step_s
+        host.memory_peak_mib = max(host.memory_peak_mib or 0, round(memory(at / count)))
+        for name, value in (("cpus_busy", cpus), ("memory_mib", memory(at / count))):
+            host.series.setdefault(name, Series(1.0)).add(at * step_s, value)
+    host.memory_upper_mib = host.memory_with_cache_peak_mib = host.memory_peak_mib
+    vars(host).update(fields)
+    return host
 
 
 def write_phases(folder, seconds, names=("load", "solve", "write")):
@@ -75,6 +97,7 @@ def _totals(seconds, slow):
             if column in ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib"):
                 seen.series.setdefault(column, Series(1.0)).add(at * seconds / count, value)
     seen.measured_s = seen.worked_s = seconds
+    seen.limits = [Limit(0, 700)]
     seen.part = Stat(seconds, seconds, 1)
     loaded_mhz = reading(0.5, slow)["sm_clock_mhz"]
     seen.stats["loaded_sm_clock_mhz"] = Stat(loaded_mhz * 0.8 * seconds, 0.8 * seconds, loaded_mhz)

@@ -24,18 +24,20 @@ def task_epilog(root: str, node: str) -> int:
         if verdict["summary"] == "never" or verdict["refusals"] or not verdict["record"]:
             continue
         deadline = Deadline(min(_PATIENCE_S, verdict.get("deadline_s", _PATIENCE_S)), began)
-        read = functools.partial(_summary, verdict["record"], verdict["summary"] == "always")
+        always = verdict["summary"] == "always"
+        read = functools.partial(_summary, verdict["record"], always, verdict.get("report_from"))
         with contextlib.suppress(Failure):  # the report has it all
             if text := Child(read).result(deadline):
                 Child(functools.partial(os.write, _JOBS_STDERR, text)).result(deadline)
     return 0
 
 
-def _summary(record: str, always: bool) -> bytes:
+def _summary(record: str, always: bool, report_from: str | None) -> bytes:
     os.close(_JOBS_STDERR)  # whoever reads it waits for all its writers
     from gpuhooks.analysis.report.brief import end_of_job_lines
 
     try:
-        return os.fsencode("".join(f"{line}\n" for line in end_of_job_lines(record, always)))
+        lines = end_of_job_lines(record, always, report_from)
     except Unreadable:  # the spool had no room for the record
         return b""
+    return os.fsencode("".join(f"{line}\n" for line in lines))

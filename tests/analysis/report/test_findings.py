@@ -5,7 +5,7 @@ import pwd
 
 import pytest
 
-from gpuhooks.analysis.report.brief import brief
+from gpuhooks.analysis.report.brief import Extra, brief
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.run import Run
@@ -198,7 +198,7 @@ def test_heat_is_a_finding_and_the_power_cap_a_line(replay):
     assert [(f.kind, f.gpus, f.facts["cause"]) for f in report.findings] == [
         ("throttled", ["n1:1"], "heat")
     ]
-    assert brief(report) == [
+    assert brief(report, Extra(report_from="archive")) == [
         "gpuhooks: 2 GPUs on n1 for 5.0 s: 100 % utilisation, peak memory 40,000 MiB, "
         "about 7,000 J",
         "gpuhooks: 1 of 2 GPUs ran at the power cap for 100 % of the time, "
@@ -320,11 +320,10 @@ def test_the_summary_comes_unasked_with_advice(node):
     node.prolog(7)
     node.wait_for_rows(7, 6)
     until(lambda: node.report(7)["gpus"][0]["samples"] >= 3, "the totals")
-    figures, finding, advice, more = node.task_epilog(7).splitlines()
+    figures, *_, finding, advice = node.task_epilog(7).splitlines()
     assert figures.startswith("gpuhooks: 1 simulated GPU on n1 for ")
-    assert ": 0 % utilisation, peak memory 0 MiB, about " in figures
+    assert ": 0 % utilisation, peak memory 0 MiB" in figures
     assert finding.startswith(
         f"gpuhooks: idle: n1:{node.index(0)}: allocated, but no work was seen"
     )
     assert "ask only for the GPUs" in advice
-    assert more.endswith("gpuhooks report 7")

@@ -160,7 +160,7 @@ def test_the_summary_ends_a_batch_jobs_output_once(lab):
     last, figures, *rest = lab.slurm.output(job).splitlines()
     assert last == "last"
     assert figures.startswith("gpuhooks: 2 simulated GPUs on n1 for ")
-    assert rest[-1] == f"gpuhooks: for the whole job: gpuhooks report {job}"
+    assert not any("gpuhooks report" in line for line in rest)  # There is no archive.
     assert sum("simulated GPUs" in line for line in rest) == 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from gpuhooks.analysis.report import next_time
 from gpuhooks.analysis.report.job import report_without_marks, total_energy
 from gpuhooks.analysis.report.model import ArrayReport
 from gpuhooks.analysis.report.run import Run, attempts_of
@@ -22,11 +23,8 @@ def unrecorded(elements: Elements) -> int:
 
 
 def array_report(array: str, elements: Elements) -> ArrayReport:
-    reports = [
-        report_without_marks(run)
-        for runs in elements.values()
-        for run in attempts_of(runs, runs[-1])
-    ]
+    every = [run for runs in elements.values() for run in attempts_of(runs, runs[-1])]
+    reports = [report_without_marks(run) for run in every]
     return ArrayReport(
         array_job_id=array,
         cluster=reports[0].cluster,
@@ -39,4 +37,5 @@ def array_report(array: str, elements: Elements) -> ArrayReport:
         energy_partial=any(report.energy_partial or report.energy_j is None for report in reports),
         unrecorded_elements=unrecorded(elements),
         elements=reports,
+        next_time=next_time.for_array(list(zip(every, reports)), unrecorded(elements)),
     )

@@ -2,58 +2,117 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from gpuhooks.analysis.report.evidence import mib
 from gpuhooks.analysis.report.formatting import count, joules, known, mean
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.heading import ceiling_lines, power_cap_line
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
+from gpuhooks.analysis.report.speed import lock_sentences
 from gpuhooks.records import counter, store, suspension
-from gpuhooks.records.summary import COMPLETE
+from gpuhooks.records.efficiency import HostUse, host_use
+from gpuhooks.records.gpu_totals import Stat
+from gpuhooks.records.summary import COMPLETE, GpuRecord, Summary
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import duration, printable
 
 _MAX_FINDINGS = 3
 _NOTABLE_STOP_S = 2
+_DOUBT_PART = 0.1  # An energy that could be further than this from the report's is left out.
+_LAG_S = 1.5  # A reading of power lags, and the record goes on until the Epilog.
+_FEWEST_SAMPLES, _SEEN_PART = 3, 0.6
 
 
-def end_of_job_lines(record: str, always: bool) -> list[str]:
+@dataclass(frozen=True)
+class Extra:
+    """What the lines need, and a report of one node does not have."""
+
+    other_nodes: int = 0
+    stopped_s: float = 0
+    report_from: str | None = None  # archive | sacct: where a login node finds the job
+    is_seen: bool = True  # The totals cover enough of the job to speak for it.
+    host: HostUse | None = None
+
+
+def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list[str]:
     """For a job whose script has just ended. Unless `always`, only a warning is worth any lines."""
     summary = store.load(record)
     other_nodes = summary.node_count - 1  # Their records can't be read from here.
+    # While it is still a node of many, since Slurm's figures are those of the whole job.
+    host = host_use(summary)
     summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
-    # The totals are some seconds old, and the last power reading stands in for those seconds.
     lasted_s = boot_time() - summary.started_boot_s
-    for gpu in summary.gpus:
-        seen = totals_of(summary, gpu)
-        if gpu.energy and gpu.energy.scope == "device" and not seen.failing:
-            watts = (seen.last_power_w or 0) + counter.beside_the_board_w(gpu, seen)
-            gpu.energy.joules += watts * max(0, lasted_s - seen.last_s)
+    doubt_j = sum(_bring_up_to(lasted_s, summary, gpu) for gpu in summary.gpus)
     report = replace(report_without_marks(Run([summary])), duration_s=lasted_s)
-    if report.warnings or (always and any(gpu.samples for gpu in report.gpus)):
-        return brief(report, other_nodes, suspension.stopped_s(summary))
-    return []
+    if not report.warnings and not (always and any(gpu.samples for gpu in report.gpus)):
+        return []
+    if doubt_j > _DOUBT_PART * (report.energy_j or 0):
+        report = replace(report, energy_j=None)
+    seen_s = summary.totals.elapsed_s if summary.totals else 0
+    samples = max(gpu.samples for gpu in report.gpus) if report.gpus else 0
+    is_seen = samples >= _FEWEST_SAMPLES and seen_s >= _SEEN_PART * lasted_s
+    extra = Extra(other_nodes, suspension.stopped_s(summary), report_from, is_seen, host)
+    return brief(report, extra)
 
 
-def brief(report: JobReport, other_nodes: int = 0, stopped_s: float = 0) -> list[str]:
+def _bring_up_to(lasted_s: float, summary: Summary, gpu: GpuRecord) -> float:
+    """The totals are some seconds old, and the last power reading stands in for those seconds.
+
+    Return by how many joules that could be wrong.
+    """
+    seen = totals_of(summary, gpu)
+    if not gpu.energy or seen.failing:
+        return 0
+    unseen_s, watts = max(0, lasted_s - seen.last_s), seen.last_power_w or 0
+    if gpu.energy.scope == "device":
+        gpu.energy.joules += (watts + counter.beside_the_board_w(gpu, seen)) * unseen_s
+    most_w = max(gpu.power_default_w or 0, seen.stats.get("power_w", Stat()).peak or 0)
+    return max(watts, most_w - watts) * (unseen_s + _LAG_S)
+
+
+def brief(report: JobReport, extra: Extra) -> list[str]:
     where = count(len(report.gpus), "simulated GPU" if report.simulated else "GPU")
     where += f" on {report.nodes[0]}"
-    if other_nodes:
-        where += f" (1 of {other_nodes + 1} nodes)"
+    if extra.other_nodes:
+        where += f" (1 of {extra.other_nodes + 1} nodes)"
     where += f" for {duration(report.duration_s)}"
-    if stopped_s >= _NOTABLE_STOP_S:
-        where += f", stopped for {duration(round(stopped_s))} of that"
-    lines = [f"{where}: {_figures(report)}", *ceiling_lines(report)[:2]]
+    if extra.stopped_s >= _NOTABLE_STOP_S:
+        where += f", stopped for {duration(round(extra.stopped_s))} of that"
+    lines = [f"{where}: {_figures(report) if extra.is_seen else 'too few samples for figures'}"]
+    if extra.is_seen and extra.host and (host := _host_figures(extra.host)):
+        lines.append(host)
+    lines += ceiling_lines(report)[:2]
+    lines += lock_sentences(report.gpus)[:1]
     if capped := power_cap_line(report.gpus):
         lines.append(capped)
     for finding in report.warnings[:_MAX_FINDINGS]:
         lines += [f"{finding.kind}: {finding.message}", f"  {finding.advice}"]
-    left_out = report.warnings[_MAX_FINDINGS:]
-    more = f"{count(len(left_out), 'more finding')}, and " if left_out else ""
-    lines.append(f"for {more}the whole job: gpuhooks report {report.label}")
+    lines += _where_next(report, extra.report_from)
     return [f"gpuhooks: {printable(line)}" for line in lines]
+
+
+def _where_next(report: JobReport, report_from: str | None) -> list[str]:
+    """The output is read on a login node, where the command needs an archive or the accounting."""
+    left_out = report.warnings[_MAX_FINDINGS:]
+    more, command = count(len(left_out), "more finding"), f"gpuhooks report {report.label}"
+    if report_from == "archive":
+        return [f"for {f'{more}, and ' * bool(left_out)}the whole job: {command}"]
+    kinds = ", ".join(dict.fromkeys(finding.kind for finding in left_out))
+    lines = [f"and {more}: {kinds}"] if left_out else []
+    return lines + [f"for the whole job: {command}"] * (report_from == "sacct")
+
+
+def _host_figures(host: HostUse) -> str:
+    figures = []
+    if host.cpu_pct is not None and host.cpus:
+        figures.append(f"{host.cpu_pct:.0f} % of {count(host.cpus, 'CPU')}")
+    if host.memory_peak_mib is not None:
+        limit = f" of {mib(host.memory_limit_mib)}" if host.memory_limit_mib else ""
+        figures.append(f"peak host memory {mib(host.memory_peak_mib)}{limit}")
+    return ", ".join(figures)
 
 
 def _figures(report: JobReport) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import signal
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 
 from gpuhooks.analysis.report.model import GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import natural
-from gpuhooks.system.text import printable
+from gpuhooks.system.text import printable, terminal_width
 
 
 def joules(value: float | None) -> str:
@@ -81,6 +82,17 @@ def about(estimated: bool) -> str:
 def by_number(gpus: Sequence[GpuReport]) -> list[GpuReport]:
     """A report has each node's GPUs in Slurm's order, which need not be NVML's."""
     return sorted(gpus, key=lambda gpu: (natural(gpu.node), gpu.nvml_index))
+
+
+def wrapped(
+    texts: Iterable[str], indent: str = "", hanging: str = "  ", width: int | None = None
+) -> list[str]:
+    """With no `width`, only a terminal's lines are broken, so that grep finds a whole sentence."""
+    width = width or terminal_width() or 10**6
+    wrapper = textwrap.TextWrapper(
+        width, indent, hanging, break_long_words=False, break_on_hyphens=False
+    )
+    return [line for text in texts for line in wrapper.wrap(printable(text))]
 
 
 def paragraphs(blocks: Iterable[Sequence[str]]) -> list[str]:

@@ -11,17 +11,21 @@ from gpuhooks.analysis.report.formatting import (
     joules,
     known,
     local_time,
+    mean,
     outcome,
     watt_hours,
 )
-from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
+from gpuhooks.analysis.report.model import ACCOUNTING, ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import fold
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.summary import CEILING
 from gpuhooks.system.text import duration, printable
 
 _SIMULATED = "  [SIMULATED GPUs]"
+_FROM_ACCOUNTING = "From the summary in Slurm's accounting: the full record is not within reach"
 _MAX_CEILINGS = 6
+_STALE_S = 900
+_FULL_LOAD_QUIET_PCT = 25  # at most
 _SPLITS = {
     "use": "measured use",
     "grant": "the share granted",
@@ -53,8 +57,17 @@ def heading(report: JobReport) -> list[str]:
     when = f"{duration(report.duration_s)} from {local_time(report.started_at)}"
     if report.suspended_s:
         when += f", suspended for {duration(report.suspended_s)} of that"
-    lines = (title, f"{where}, {when}", _energy_line(report, report.gpus))
-    return [printable(line) for line in lines]
+    lines = (title, f"{where}, {when}", _source_line(report), _energy_line(report, report.gpus))
+    return [printable(line) for line in lines if line]
+
+
+def _source_line(report: JobReport) -> str | None:
+    if report.source == ACCOUNTING:
+        return _FROM_ACCOUNTING
+    if report.age_s is None:
+        return None
+    line = f"These figures are {duration(round(report.age_s)).replace('.0', '')} old"
+    return line + ": a node has stopped sending them" * (report.age_s > _STALE_S)
 
 
 def array_heading(report: ArrayReport) -> list[str]:
@@ -71,7 +84,10 @@ def array_heading(report: ArrayReport) -> list[str]:
     if report.unrecorded_elements:
         recorded += f"; {report.unrecorded_elements:,} more with no record"
     gpus = [gpu for element in report.elements for gpu in element.gpus]
-    return [printable(line) for line in (title, recorded, _energy_line(report, gpus))]
+    lines = [title, recorded, _energy_line(report, gpus)]
+    if any(element.source == ACCOUNTING for element in report.elements):
+        lines.insert(2, _FROM_ACCOUNTING)
+    return [printable(line) for line in lines]
 
 
 def _energy_line(report: JobReport | ArrayReport, gpus: Sequence[GpuReport]) -> str:
@@ -168,6 +184,9 @@ def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
     which = f"{len(capped)} of {len(gpus)} GPUs ran" if len(gpus) > 1 else "The GPU ran"
     mean_pct = sum(capped) / len(capped)
     held = known(watts for gpu in gpus for watts in (gpu.power_held_w, gpu.ceiling_w))
+    held += known(gpu.power_limit_w for gpu in gpus if gpu.limit_lowered)
+    if not held and (mean(gpu.quiet_pct for gpu in gpus) or 0) > _FULL_LOAD_QUIET_PCT:
+        return None
     why = f"held down to {min(held):g} W" if held else "as is usual under full load"
     if held and any(gpu.limit_varied for gpu in gpus):
         why = f"and for part of the job that was {why}"

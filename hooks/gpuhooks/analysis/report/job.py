@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gpuhooks.analysis.report import use
+from gpuhooks.analysis.report import next_time, use
 from gpuhooks.analysis.report.findings import earns_all_clear, findings
 from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.gpus import gpu_report
@@ -57,7 +57,7 @@ def report_without_marks(run: Run) -> JobReport:
     exit_code, exit_signal, ended_by = _ending(run, nodes, node_windows)
     array_job_id, array_task_id = run.array_ids
     processes, found = process_reports(nodes), findings(nodes) + _missing_nodes(run)
-    return JobReport(
+    report = JobReport(
         cluster=run.any_node(lambda node: node.cluster),
         job_id=run.job_id,
         attempt=run.attempt,
@@ -116,6 +116,7 @@ def report_without_marks(run: Run) -> JobReport:
         all_clear=earns_all_clear(nodes, found),
         marks_read=False,
     )
+    return replace(report, next_time=next_time.for_job(run, report))
 
 
 def from_accounting(report: JobReport) -> JobReport:

@@ -4,26 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuhooks.analysis.report.formatting import about, joules, local_time, mean, outcome, whole
+from gpuhooks.analysis.report.formatting import (
+    about,
+    joules,
+    local_time,
+    outcome,
+    paragraphs,
+    whole,
+    wrapped,
+)
 from gpuhooks.analysis.report.heading import array_heading
 from gpuhooks.analysis.report.job import total_energy
 from gpuhooks.analysis.report.model import ArrayReport, JobReport
+from gpuhooks.analysis.report.use_page import next_time_lines
+from gpuhooks.analysis.report.use_text import cost_line
 from gpuhooks.system.text import duration, paint, table
 
 SAME_IN_ONE_JOB = ("Name", "User")
-_NUMBERS = ("Time", "GPUs", "Energy", "Util %")
+_NUMBERS = ("Time", "GPUs", "Energy", "Util %", "GPU mem %", "CPU %", "Mem %", "Limit %")
+_OLD_S = 60
+_OPTIONAL = _NUMBERS[4:]
 _HEADING = ("Job", "Name", "User", "Started", *_NUMBERS, "End", "Findings")
 
 
 def rows(reports: Sequence[JobReport], without: Sequence[str] = ()) -> list[Sequence[object]]:
-    return [
-        [cell for cell, name in zip(row, _HEADING) if name not in without]
-        for row in (_HEADING, *map(_row, reports))
+    """A column that no run has a figure for is left out."""
+    cells = [_row(report) for report in reports]
+    shown = [
+        at
+        for at, name in enumerate(_HEADING)
+        if name not in without and (name not in _OPTIONAL or any(row[at] for row in cells))
     ]
+    return [[row[at] for at in shown] for row in (_HEADING, *cells)]
 
 
 def _row(report: JobReport) -> Sequence[object]:
     attempt = f" (attempt {report.attempt})" if report.attempt else ""
+    used = report.efficiency
+    age_s = report.age_s or 0
+    age = f" ({duration(age_s)} ago)" if age_s >= _OLD_S else ""
     return (
         report.label + attempt,
         report.name,
@@ -32,8 +51,9 @@ def _row(report: JobReport) -> Sequence[object]:
         duration(report.duration_s),
         len(report.gpus),
         about(any(gpu.energy_estimated for gpu in report.gpus)) + joules(report.energy_j),
-        whole(mean(gpu.util_mean_pct for gpu in report.gpus)),
-        outcome(report) + (", simulated" if report.simulated else ""),
+        *map(whole, (used.gpu_util_pct, used.gpu_memory_pct, used.cpu_pct, used.memory_pct)),
+        whole(used.time_pct),
+        outcome(report) + age + (", simulated" if report.simulated else ""),
         ",".join(dict.fromkeys(finding.kind for finding in report.findings)),
     )
 
@@ -56,4 +76,5 @@ def array_page(report: ArrayReport) -> list[str]:
     title, *rest = array_heading(report)
     listed = lines(report.elements, without=SAME_IN_ONE_JOB)
     more = f"For one element: gpuhooks report {report.elements[0].label}"
-    return [paint(title, "bold"), *rest, "", *listed, "", more]
+    head = [paint(title, "bold"), *wrapped([*rest, *filter(None, [cost_line(report)])])]
+    return paragraphs([head, listed, next_time_lines(report.next_time), [more]])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from gpuhooks.analysis.report import listing, phase_page
+from gpuhooks.analysis.report import listing, phase_page, use_page
 from gpuhooks.analysis.report.formatting import (
     about,
     by_number,
@@ -14,41 +13,40 @@ from gpuhooks.analysis.report.formatting import (
     mean,
     paragraphs,
     whole,
+    wrapped,
 )
 from gpuhooks.analysis.report.heading import heading, remarks, setup
-from gpuhooks.analysis.report.model import GpuReport, JobReport, SettingReport
+from gpuhooks.analysis.report.model import ACCOUNTING, GpuReport, JobReport, SettingReport
 from gpuhooks.analysis.report.nodes import natural
-from gpuhooks.system.text import paint, printable, table, terminal_width
+from gpuhooks.analysis.report.use_text import cost_line
+from gpuhooks.system.text import paint, table
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-:=+*#"
 _SPARK_WIDTH = 14
-_TOP_PROCESSES = 8
+_TOP_GROUPS = 8
 _MAX_GPU_ROWS = 32
 
 
 def page(report: JobReport, *, unicode: bool = True, everything: bool = False) -> list[str]:
-    title, *rest = heading(report)
+    title, *rest, energy = heading(report)
     settings = setting_rows(report)
+    totals = [energy, *filter(None, [cost_line(report)]), *remarks(report)]
     blocks = [
-        [paint(title, "bold"), *rest, *_wrapped(remarks(report) + setup(report))],
-        [paint(line, "red") for line in _wrapped(f"Refused: {t}" for t in report.refusals)],
+        [*(paint(line, "bold") for line in wrapped([title])), *wrapped(rest)],
+        [paint(line, "red") for line in wrapped(f"Refused: {t}" for t in report.refusals)],
+        [] if report.refusals else use_page.bar_lines(report, unicode),
+        [] if report.refusals else use_page.next_time_lines(report.next_time),
+        use_page.time_lines(report) + use_page.speed_lines(report),
+        wrapped(totals + setup(report)),
         table(settings, right=[5]) if settings[1:] else [],
         _gpus(report, _BARS if unicode else _PLAIN_BARS, None if everything else _MAX_GPU_ROWS),
         phase_page.lines(report),
-        _processes(report, None if everything else _TOP_PROCESSES),
-        _wrapped(f"Notice: {text}" for text in report.notices) + _finding_lines(report),
+        _processes(report, everything),
+        wrapped(f"Notice: {text}" for text in report.notices) + _finding_lines(report),
         listing.attempt_lines(report),
     ]
     return paragraphs(blocks)
-
-
-def _wrapped(texts: Iterable[str], indent: str = "") -> list[str]:
-    width = terminal_width() or 10**6
-    wrapper = textwrap.TextWrapper(
-        width, indent, "  ", break_long_words=False, break_on_hyphens=False
-    )
-    return [line for text in texts for line in wrapper.wrap(printable(text))]
 
 
 def setting_rows(report: JobReport) -> list[Sequence[object]]:
@@ -123,6 +121,9 @@ def _gpus(report: JobReport, bars: str, limit: int | None) -> list[str]:
         for gpu in gpus
         if id(gpu) in shown
     ]
+    if report.source == ACCOUNTING:
+        rows = [(row[0], row[4], row[6]) for row in rows]
+        return table(rows, right=[1, 2]) + _more(gpus, limit) if gpus else []
     return table(rows, right=[1, 2, 4, 6]) + _more(gpus, limit) if gpus else []
 
 
@@ -139,14 +140,37 @@ def _sparkline(values: Sequence[float | None], top: float, bars: str) -> str:
     return line
 
 
-def _processes(report: JobReport, limit: int | None) -> list[str]:
-    processes, rows = report.processes, process_rows(report, limit)
-    return table(rows, right=[2, 4, 5, 6, 7]) + _more(processes, limit) if processes else []
+def _processes(report: JobReport, everything: bool) -> list[str]:
+    if not (groups := report.process_groups):
+        return []
+    lines = table(process_rows(report, None if everything else _TOP_GROUPS), right=range(1, 7))
+    if everything:
+        return [*lines, "", *table(_each_process(report), right=[2, 4, 5, 6, 7])]
+    return lines + _more(groups, _TOP_GROUPS)
 
 
 def process_rows(report: JobReport, limit: int | None) -> list[Sequence[object]]:
+    """By name. The two figures for memory are those of the largest process."""
+    rows: list[Sequence[object]] = [
+        ("Process", "Count", "GPUs", "Max GPU MiB", "~GPU %", "CPU s", "Max RSS MiB")
+    ]
+    rows += [
+        (
+            group.name,
+            whole(group.count),
+            len(group.gpus) or None,
+            whole(group.gpu_memory_peak_mib),
+            whole(group.gpu_util_mean_pct),
+            f"{group.cpu_s:,.1f}",
+            whole(group.rss_peak_mib),
+        )
+        for group in report.process_groups[:limit]
+    ]
+    return rows
+
+
+def _each_process(report: JobReport) -> list[Sequence[object]]:
     index = {gpu.uuid: str(gpu.nvml_index) for gpu in report.gpus}
-    processes = report.processes
     rows: list[Sequence[object]] = [
         ("Process", "Node", "PID", "GPUs", "GPU MiB", "~GPU %", "CPU s", "RSS MiB")
     ]
@@ -161,7 +185,7 @@ def process_rows(report: JobReport, limit: int | None) -> list[Sequence[object]]
             f"{process.cpu_s:,.1f}",
             whole(process.rss_peak_mib),
         )
-        for process in processes[:limit]
+        for process in report.processes
     ]
     return rows
 
@@ -173,7 +197,7 @@ def _more(rows: Sequence[object], limit: int | None) -> list[str]:
 def _finding_lines(report: JobReport) -> list[str]:
     lines = []
     for found in report.findings:
-        said = _wrapped([f"{found.kind}: {found.message}"])
+        said = wrapped([f"{found.kind}: {found.message}"])
         lines += [line if found.severity == "note" else paint(line, "yellow") for line in said]
-        lines += _wrapped([found.advice], "  ")
+        lines += wrapped([found.advice], "  ")
     return lines

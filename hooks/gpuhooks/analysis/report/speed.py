@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuhooks.analysis.report.evidence import some_of
 from gpuhooks.analysis.report.formatting import mean, rounded
@@ -24,11 +24,7 @@ _UNEXPLAINED_PART = 0.75
 
 
 def speed(gpus: Sequence[GpuReport]) -> Speed:
-    working = [gpu for gpu in gpus if gpu.time_split and gpu.time_split.work_s and not gpu.withheld]
-    places: dict[str, list[GpuReport]] = {}
-    for gpu in working:
-        for reason in _reasons(gpu):
-            places.setdefault(reason, []).append(gpu)
+    working = _working(gpus)
     lowest = min(working, key=_limit_part, default=None)
     return Speed(
         sm_active_pct=_at_work(working, "sm_active_mean_pct"),
@@ -39,8 +35,16 @@ def speed(gpus: Sequence[GpuReport]) -> Speed:
         power_limit_w=lowest.power_limit_w if lowest else None,
         power_default_w=lowest.power_default_w if lowest else None,
         power_capped_pct=_at_work(working, "power_capped_pct"),
-        reasons=[_sentence(text, its, len(working)) for text, its in places.items()],
+        reasons=lock_sentences(working) + _sentences(working, _other_reasons),
     )
+
+
+def lock_sentences(gpus: Sequence[GpuReport]) -> list[str]:
+    return _sentences(_working(gpus), _lock_reasons)
+
+
+def _working(gpus: Sequence[GpuReport]) -> list[GpuReport]:
+    return [gpu for gpu in gpus if gpu.time_split and gpu.time_split.work_s and not gpu.withheld]
 
 
 def _limit_part(gpu: GpuReport) -> float:
@@ -58,30 +62,43 @@ def _at_work(gpus: Sequence[GpuReport], field: str) -> float | None:
     return rounded(min(100, sum(area for area, _ in pairs) / sum(work_s for _, work_s in pairs)))
 
 
-def _sentence(text: str, gpus: Sequence[GpuReport], working: int) -> str:
-    where = f"On {some_of([gpu.place for gpu in gpus])}, the" if len(gpus) < working else "The"
-    return f"{where} {text}"
+def _sentences(
+    gpus: Sequence[GpuReport], reasons_of: Callable[[GpuReport], Iterator[str]]
+) -> list[str]:
+    """A reason has no measured figure, so that GPUs with one cause share a sentence."""
+    places: dict[str, list[str]] = {}
+    for gpu in gpus:
+        for reason in reasons_of(gpu):
+            places.setdefault(reason, []).append(gpu.place)
+    return [
+        f"On {some_of(names)}, the {reason}" if len(names) < len(gpus) else f"The {reason}"
+        for reason, names in places.items()
+    ]
 
 
-def _reasons(gpu: GpuReport) -> Iterator[str]:
-    """These have no measured figure, so that GPUs with one cause share a sentence."""
-    top_mhz, clock_mhz = gpu.sm_clock_max_mhz, gpu.sm_clock_working_mhz
-    lock_mhz, whose = _lock(gpu)
+def _lock_reasons(gpu: GpuReport) -> Iterator[str]:
+    (lock_mhz, source), top_mhz = _lock(gpu), gpu.sm_clock_max_mhz
+    varied = len({entry.clock_mhz for entry in gpu.timeline}) > 1
+    # A lock at the top slowed nothing. One that did not hold is a finding.
+    if not lock_mhz or (top_mhz and lock_mhz >= _LOCKED_PART * top_mhz):
+        return
+    if varied or (gpu.sm_clock_mean_mhz or 0) <= lock_mhz / _LOCKED_PART:
+        part = f" ({100 * lock_mhz / top_mhz:.0f} % of its top)" if top_mhz else ""
+        how = f"{'for a time ' * varied}{_whose(gpu, 'clock', source)}"
+        yield f"clock was held to {lock_mhz:,.0f} MHz{part} {how}"
+
+
+def _other_reasons(gpu: GpuReport) -> Iterator[str]:
     is_capped = (_at_work([gpu], "power_capped_pct") or 0) >= _NOTABLE_PCT
-    is_locked = bool(lock_mhz and (not top_mhz or lock_mhz < _LOCKED_PART * top_mhz))
-    # A lock that did not hold slowed nothing, and is a finding.
-    if lock_mhz and is_locked and (clock_mhz or 0) <= lock_mhz / _LOCKED_PART:
-        part = f", which is {100 * lock_mhz / top_mhz:.0f} % of its top" if top_mhz else ""
-        yield f"clock was held to {lock_mhz:,.0f} MHz{whose}{part}"
     if is_capped and gpu.limit_lowered:
         lowered = f"lowered to {gpu.power_limit_w:g} W{' for a time' * gpu.limit_varied}"
         yield f"power limit was {lowered} {_whose_limit(gpu)}, and held the clock down"
     if gpu.slowed_by:
         yield f"clock was lowered by {' and '.join(gpu.slowed_by)}"
-    is_low = top_mhz and clock_mhz and clock_mhz < _UNEXPLAINED_PART * top_mhz
-    # A GPU with light work lowers its own clock.
-    if is_low and gpu.sm_clock_loaded_mhz and not (is_locked or is_capped or gpu.slowed_by):
-        yield "clock was low under load, and gpuhooks had not set it: ask the admins why"
+    # Only the clock under load counts, since a GPU with light work lowers its own.
+    is_low = 0 < (gpu.sm_clock_loaded_mhz or 0) < _UNEXPLAINED_PART * (gpu.sm_clock_max_mhz or 0)
+    if is_low and not (is_capped or gpu.slowed_by or any(_lock_reasons(gpu))):
+        yield "clock was low under load, and gpuhooks had not set it so: ask the admins why"
 
 
 def _lock(gpu: GpuReport) -> tuple[float | None, str]:
@@ -89,11 +106,7 @@ def _lock(gpu: GpuReport) -> tuple[float | None, str]:
     setting = gpu.settings.get("clock")
     if not gpu.timeline and setting and setting.applied and setting.applied.max_mhz:
         locks = [(setting.applied.max_mhz, JOB)]
-    if not locks:
-        return None, ""
-    mhz, source = min(locks)
-    for_a_time = " for a time" * (len({entry.clock_mhz for entry in gpu.timeline}) > 1)
-    return mhz, f"{for_a_time} {_whose(gpu, 'clock', source)}"
+    return min(locks, default=(None, JOB))
 
 
 def _whose_limit(gpu: GpuReport) -> str:

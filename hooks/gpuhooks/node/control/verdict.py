@@ -53,6 +53,7 @@ class Verdict:
     summary: str = "never"
     quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
     deadline_s: float = 10.0  # for the TaskEpilog
+    report_from: str | None = None  # archive | sacct: where a login node will find the job
 
 
 def _job_ids(job: Job) -> list[str]:

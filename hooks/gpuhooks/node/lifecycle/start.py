@@ -73,6 +73,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
             "admin_group_unknown", group=config.admin_group, using=worker.site.admin_gid
         )
     out.summary = config.summary
+    out.report_from = "archive" if config.paths.archive else "sacct" if config.sacct else None
     if hook.job.gres_mps and config.mps.gres:  # its daemon is a request like any other
         out.required |= not parse_request(hook.job.comment, hook.job.options).optional
     out.required = out.required and config.may_enforce_for(hook.job)
