@@ -21,7 +21,14 @@ from support.ledgers import gpu_of, summary_of
 
 NODES, DAYS, DAY = 500, 90, 86400
 TARGET_S = 5
-WATTS = 400
+MODELS = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB")
+COMMANDS = (
+    "usage --by user --sort unused",
+    "usage --by job -n 20",
+    "usage --by month,model,profile",
+    "node n17",
+    "node",
+)
 
 
 def write(folder, count):
@@ -30,7 +37,7 @@ def write(folder, count):
     first_day = (time.time() // DAY - DAYS) * DAY
     for number in range(NODES):
         (folder / (node := f"n{number}")).mkdir()
-        gpus = [gpu_of(node, index, wasted=0.2, watts=WATTS) for index in range(4)]
+        gpus = [gpu_of(node, at, wasted=0.2, name=MODELS[number % 2]) for at in range(4)]
         entry = ledger.entry_for(summary_of(0, gpus, node=node))
         rest = json.dumps(entry.pop("gpus"), separators=(",", ":"))
         for day in range(DAYS):
@@ -40,15 +47,41 @@ def write(folder, count):
                 end = round(first_day + (day + chance.uniform(0.01, 0.99)) * DAY, 3)
                 seconds, user = round(chance.uniform(60, 7000), 3), chance.randrange(800)
                 entry |= {"job_id": str(job), "user": f"user{user}", "account": f"lab{user // 9}"}
-                entry |= {"started_at": round(end - seconds, 3), "duration_s": seconds}
-                entry |= {"gpu_s": 4 * seconds, "measured_s": 4 * seconds, "wasted_s": seconds}
-                entry |= {"energy_j": round(4 * WATTS * seconds, 3)}
+                entry |= _figures(chance, end, seconds, user)
                 hours += 4 * seconds / 3600
                 for later in range(1 if job % 1000 else 2):
                     head = json.dumps(entry | {"written_at": end + later}, separators=(",", ":"))
                     lines.append(f'{head[:-1]},"gpus":{rest}}}\n')
             (folder / node / ledger.file_name(first_day + day * DAY)).write_text("".join(lines))
     return hours
+
+
+def _figures(chance, end, seconds, user):
+    is_eco, start, used = (
+        chance.random() < 0.2,
+        end - seconds,
+        chance.random() * (user % 10 + 1) / 10,
+    )
+    figures = {"started_at": start, "duration_s": seconds, "elapsed_s": int(seconds)}
+    figures |= {"submitted_at": int(start) - 60, "slurm_start": int(start), "slurm_end": int(end)}
+    figures |= {
+        "gpu_s": 4 * seconds,
+        "measured_s": 4 * seconds,
+        "unused_s": 4 * seconds * (1 - used),
+    }
+    figures |= {
+        "wasted_s": seconds * (1 - used),
+        "energy_j": 4 * seconds * (300 if is_eco else 400),
+    }
+    figures |= {"util_pct": round(100 * used, 1), "gpu_memory_pct": round(20 + 70 * used, 1)}
+    figures |= {"cpu_s": 16 * seconds * used, "given_cpu_s": 32 * seconds}
+    figures |= {"peak_mib": chance.randrange(200_000), "given_mib": 256_000}
+    return {
+        **{name: round(value, 3) for name, value in figures.items()},
+        "qos": "long" if seconds > 5000 else "normal",
+        "profile": "eco" if is_eco else "(none)",
+        "clock": "1320" if is_eco else "unlocked",
+    }
 
 
 def timed(folder, *argv):
@@ -72,7 +105,7 @@ def main():
         size = sum(path.stat().st_size for path in Path(name).glob("*/*"))
         print(f"{args.records:,} records, {NODES * DAYS:,} files, {size / 2**20:.0f} MiB, cached")
         slowest = 0
-        for argv in ("usage --by user --sort wasted", "usage --by job -n 20", "node n17"):
+        for argv in COMMANDS:
             runs = [timed(name, *argv.split()) for _ in range(args.rounds)]
             seconds, cpu_s = (statistics.median(run[at] for run in runs) for at in (0, 1))
             peak_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
