@@ -8,7 +8,7 @@ import pwd
 import sys
 
 from gpuhooks.analysis.tariff import Tariff
-from gpuhooks.analysis.usage import ledgers, own, sums, sums_page
+from gpuhooks.analysis.usage import ledgers, own, running, sums, sums_page
 from gpuhooks.analysis.usage.query import GROUPS, SORTS, UsageQuery
 from gpuhooks.cli import common, ledger_options
 from gpuhooks.policy.config import Config
@@ -58,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     query, config = _query(args), common.config(args, Purpose.READING)
     found, tariff = _ledgers(args, config, query), Tariff(**vars(config.usage))
+    if args.running:
+        found = running.added_to(found, config.paths.archive, common.warn)
     if args.html is not None:
         from gpuhooks.analysis.usage.html import usage_html
         from gpuhooks.analysis.usage.overview import overview
@@ -90,6 +92,8 @@ def _query(args: argparse.Namespace) -> UsageQuery:
         raise InputError("-n can't be negative; 0 gives all rows")
     if args.mine and args.ledger:
         raise InputError("--mine reads your records and no ledger: with --ledger, use --user")
+    if args.running and args.ledger:
+        raise InputError("--ledger reads that ledger alone, which has no running jobs")
     named = {name: getattr(args, name) for name in _FILTERS}
     return UsageQuery(
         period=ledger_options.period(args),

@@ -36,9 +36,11 @@ def figures(summary: Summary) -> dict[str, float | None]:
 
 
 def _util_pct(seen: GpuTotals) -> float | None:
+    """As in a report. The driver gives none for a MIG device, so its SM activity stands in."""
     pct = seen.stats.get("util_pct", Stat()).mean
-    is_known_only_at_rest = seen.share and not pct and seen.worked_s > _UNKNOWN_PART * seen.last_s
-    return None if is_known_only_at_rest else pct
+    if seen.share and not pct and seen.worked_s > _UNKNOWN_PART * seen.last_s:
+        pct = None  # A sharer's own is known only at rest, as under MPS.
+    return seen.stats.get("sm_active_pct", Stat()).mean if pct is None else pct
 
 
 def _memory_pct(gpu: GpuRecord, seen: GpuTotals) -> float | None:
@@ -73,10 +75,10 @@ def _longest(timeline: Sequence[InForce], duration_s: float) -> InForce | None:
 
 
 def _profiles(gpu: GpuRecord, in_force: InForce | None) -> Sequence[str | None]:
-    if (profiles := vars(gpu).get("profiles")) is None:
+    if gpu.profiles is None:
         return [None]
     sources = in_force.sources if in_force else {}
-    names = (profiles.get(f"{source} {setting}") for setting, source in sources.items())
+    names = (gpu.profiles.get(f"{source} {setting}") for setting, source in sources.items())
     return list(filter(None, names)) or [NO_PROFILE]
 
 

@@ -100,6 +100,8 @@ class GpuRecord:
     late_end_s: float = 0  # since the record's end, if its counter answered only then
     ailments: list[str] = field(default_factory=list)  # what made it sick, as its Epilog found
     sm_clock_max_mhz: int | None = None  # not in a record before 0.4
+    # The profile behind each value, by its source and setting, as in `job clock`. None before 0.4.
+    profiles: dict[str, str] | None = None
 
 
 @dataclass
