@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 COMMANDS = (
-    "report", "jobs", "ps", "run", "hold", "mark", "provenance", "sweep", "export", "import",
+    "report", "jobs", "top", "ps", "run", "hold", "mark", "provenance", "sweep", "export", "import",
     "usage", "node", "devices", "explain",
     "enable", "disable", "setup", "doctor", "status", "health", "cap", "recover", "prune",
     "simulate",

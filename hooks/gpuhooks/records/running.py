@@ -24,7 +24,7 @@ from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
 
 INDEX = ".running"
-_SILENT_S = 3 * ROUND_S + 10
+_SILENT_S = 2 * ROUND_S + 10  # so one write may fail
 _FORGOTTEN_S = 3600.0  # A node that is gone for good leaves its files behind.
 
 
@@ -63,7 +63,10 @@ class Reader:
         """Each job on each node, silent ones too. Ask for `everyone` only for an admin."""
         known, self._known = self._known, {}
         folders = snapshot_folders(self._archive) if everyone else []
-        if folders and all(os.access(folder, os.R_OK | os.X_OK) for folder in folders):
+        for shut in [folder for folder in folders if not os.access(folder, os.R_OK | os.X_OK)]:
+            self._warn(f"you can't read {shut}, so other users' jobs may be missing")
+            folders.remove(shut)
+        if folders:
             paths, load = _snapshots(folders), self._from_snapshot
         else:
             paths, load = self._indexed(None if everyone else os.getuid()), self._from_record

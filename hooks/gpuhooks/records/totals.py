@@ -98,6 +98,7 @@ class Totals:
     stopped_s: float = 0.0  # in which all its processes here were stopped or frozen
     host: HostTotals | None = None  # not in a record before 0.4
     recent: dict[str, Recent] = field(default_factory=dict)  # by UUID; not before 0.4
+    pids: list[int] | None = None  # of the processes alive at elapsed_s; the same
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

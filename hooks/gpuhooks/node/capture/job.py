@@ -68,6 +68,7 @@ class JobCapture:
         self.due = 0.0
         self._save_at_s = 0.0
         self._idle_stage = 0
+        self._pids: Iterable[int] = ()
         self._stopped, self._look_at_s, self._gap_s = False, 0.0, gap_limit_s(self.interval_s)
         self._processes = JobProcesses(claim, totals, self.interval_s)
         self._host = JobHost(claim, totals, self.interval_s)
@@ -115,7 +116,8 @@ class JobCapture:
         cpu_pct, host = self._processes.busiest_cpu_pct, totals.host
         samples = [sampled[u].sample(self.job_gpus[u], elapsed_s, cpu_pct, host) for u in ours]
         self._append(rows.SAMPLES, stamp, samples)
-        if pids := owners.of(self.claim):
+        self._pids = pids = owners.of(self.claim)
+        if pids:
             totals.attribution = next(iter(pids.values())).by
             if self._is_stopped(pids, elapsed_s) and elapsed_s - before_s <= self._gap_s:
                 totals.stopped_s += elapsed_s - before_s
@@ -178,6 +180,8 @@ class JobCapture:
             job_gpu.needs_save = False
         for recent in self._recent:
             recent.update()
+        recorded = {process.pid for process in self.totals.processes.values()}
+        self.totals.pids = sorted(recorded.intersection(self._pids))
         self._once(self._write_totals)
 
     def _write_totals(self) -> None:

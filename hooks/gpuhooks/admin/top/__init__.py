@@ -1,0 +1,1 @@
+"""Where `gpuhooks top` gets its figures, and its live screen."""

@@ -1,0 +1,165 @@
+"""Puts the nodes' figures together into jobs, the most wasteful first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from gpuhooks.analysis.report.formatting import known, mean
+from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.analysis.top.model import Gpu, Job, Process, SilentNode, View
+from gpuhooks.records.gpu_totals import gap_limit_s
+from gpuhooks.records.running import is_live
+from gpuhooks.records.snapshot import JobOnNode
+from gpuhooks.records.summary import Summary
+from gpuhooks.slurm import hostlist
+from gpuhooks.system.errors import InputError
+
+_Key = tuple["str | None", int, str]
+
+
+def _key(part: JobOnNode) -> _Key:
+    return part.cluster, part.uid, part.job_id
+
+
+def named(parts: Sequence[JobOnNode], job: str) -> list[JobOnNode]:
+    """An array's id names all its elements. Only a job's first node knows that it is one."""
+    keys = {
+        _key(part)
+        for part in parts
+        if job in (part.job_id, part.array_job_id, f"{part.array_job_id}_{part.array_task_id}")
+    }
+    return [part for part in parts if _key(part) in keys]
+
+
+def view_of(parts: Sequence[JobOnNode], in_detail: bool = False) -> View:
+    by_job: dict[_Key, dict[str, JobOnNode]] = {}
+    silent: dict[str, SilentNode] = {}
+    attempts = {_key(part): part.attempt for part in sorted(parts, key=lambda part: part.attempt)}
+    # Where a node has two records of one id, the fresher comes last and stays.
+    for part in sorted(parts, key=lambda part: -part.age_s):
+        if part.attempt < attempts[_key(part)]:
+            continue  # it has been requeued
+        if is_live(part):
+            by_job.setdefault(_key(part), {})[part.node] = part
+        else:
+            node = silent.setdefault(part.node, SilentNode(part.node, 0, []))
+            node.age_s, node.job_ids = part.age_s, sorted({*node.job_ids, part.job_id}, key=natural)
+    jobs = [
+        _job([nodes[name] for name in sorted(nodes, key=natural)], in_detail and len(by_job) == 1)
+        for nodes in by_job.values()
+    ]
+    jobs.sort(key=lambda job: natural(job.job_id))
+    jobs.sort(key=lambda job: (job.unused_gpus is None, -(job.unused_gpus or 0)))
+    return View(jobs, [silent[name] for name in sorted(silent, key=natural)])
+
+
+def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
+    first = next((part for part in parts if part.name), parts[0])
+    gpus = [gpu for part in parts for gpu in part.gpus]
+    held = [(g.memory_mib, g.memory_total_mib) for g in gpus if g.memory_mib is not None]
+    cpus, busy = _all(p.cpus for p in parts), _all(p.cpus_busy for p in parts)
+    memory_mib, unused_s = _all(p.memory_mib for p in parts), _sum(g.unused_s for g in gpus)
+    quiet = [gpu.quiet_for_s for gpu in gpus]
+    missing = _listed(parts) - {part.node for part in parts}
+    job = Job(
+        job_id=first.job_id,
+        attempt=first.attempt,
+        array_job_id=first.array_job_id,
+        array_task_id=first.array_task_id,
+        name=first.name,
+        user=first.user,
+        account=first.account,
+        partition=first.partition,
+        qos=first.qos,
+        nodes=[part.node for part in parts],
+        nodes_missing=sorted(missing, key=natural),
+        age_s=max(part.age_s for part in parts),
+        elapsed_s=round(max(part.elapsed_s + part.age_s for part in parts), 1),
+        time_limit_s=first.time_limit_s,
+        simulated=any(part.simulated for part in parts),
+        stopped=all(part.stopped for part in parts),
+        gpu_count=round(sum(gpu.share for gpu in gpus), 3),
+        gpus_unread=sum(gpu.util_pct is None or gpu.power_w is None for gpu in gpus),
+        gpu_util_pct=_rounded(mean(gpu.util_pct for gpu in gpus)),
+        gpu_memory_pct=_rounded(mean(100 * used / total for used, total in held if total)),
+        power_w=_rounded(_sum(gpu.power_w for gpu in gpus)),
+        power_is_estimated=any(gpu.share < 1 for gpu in gpus),
+        unused_gpus=_rounded(_sum(gpu.unused for gpu in gpus), 2),
+        quiet_for_s=None if missing or None in quiet else min(known(quiet), default=None),
+        cpus=None if cpus is None else int(cpus),
+        cpu_pct=round(100 * busy / cpus, 1) if cpus and busy is not None else None,
+        memory_mib=None if memory_mib is None else int(memory_mib),
+        mean_gpu_util_pct=_rounded(mean(gpu.mean_util_pct for gpu in gpus)),
+        unused_gpu_hours=None if unused_s is None else round(unused_s / 3600, 4),
+    )
+    if in_detail:
+        job.gpus = [
+            Gpu(part.node, part.age_s, gpu)
+            for part in parts
+            for gpu in sorted(part.gpus, key=lambda gpu: gpu.index)
+        ]
+    return job
+
+
+def _listed(parts: Sequence[JobOnNode]) -> set[str]:
+    names: set[str] = set()
+    for text in {part.nodelist for part in parts if part.nodelist and part.node_count > 1}:
+        with contextlib.suppress(InputError):  # a user can edit a record in the archive
+            names.update(hostlist.expand(text))
+    return names
+
+
+def processes_of(record: Summary) -> list[Process]:
+    """Those that were alive at its last sample."""
+    if not (totals := record.totals):
+        return []
+    indices = {gpu.uuid: gpu.nvml_index for gpu in record.gpus}
+    latest = {its.pid: its for its in sorted(totals.processes.values(), key=lambda p: p.last_s)}
+    if totals.pids is None:  # a sampler of 0.3 does not say, and reads sleepers every 15 s
+        since_s = totals.elapsed_s - 15 - gap_limit_s(record.interval_s)
+        alive = [its for its in latest.values() if its.last_s >= since_s]
+    else:
+        alive = [latest[pid] for pid in totals.pids if pid in latest]
+    found = []
+    for its in alive:
+        gpus = sorted(indices[uuid] for uuid in its.gpu_memory_mib if uuid in indices)
+        memory_mib = _all(its.gpu_memory_mib.values()) if gpus else None
+        found.append(
+            Process(
+                node=record.node,
+                pid=its.pid,
+                user=its.user,
+                name=its.name,
+                command_line=its.command_line,
+                cpu_pct=its.cpu_pct,
+                rss_mib=its.rss_mib,
+                gpus=gpus,
+                gpu_memory_mib=None if memory_mib is None else int(memory_mib),
+                gpu_util_pct=_rounded(its.gpu_util_pct) if gpus else None,
+            )
+        )
+    return found
+
+
+def in_order(processes: Iterable[Process]) -> list[Process]:
+    """Those on GPUs first, by node and GPU. Then the busiest."""
+    return sorted(
+        processes,
+        key=lambda p: (not p.gpus, -(0 if p.gpus else p.cpu_pct or 0), natural(p.node), p.gpus),
+    )
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    found = known(values)
+    return sum(found) if found else None
+
+
+def _all(values: Iterable[float | None]) -> float | None:
+    """The sum, if each is known."""
+    listed = list(values)
+    return None if None in listed else _sum(listed)
+
+
+def _rounded(value: float | None, digits: int = 1) -> float | None:
+    return None if value is None else round(value, digits)
