@@ -101,3 +101,28 @@ def test_off_spares_a_job_that_has_been_warned_and_enforce_warns_it_anew(lab):
     lab.configure(idle=idle, rules=rules)
     lab.until(lambda: lab.slurm.output(job).count("will be cancelled") == 2, "a new warning")
     assert lab.finish(job) == "COMPLETED"
+
+
+def test_a_job_that_uses_one_gpu_of_four_is_warned_only_in_enforce_mode(lab):
+    rules, idle = [{"match": {}, "mode": "enforce"}], {"warn_unused_after": f"{2 * SLOWNESS:g}s"}
+
+    def keep_busy(count):
+        for index in range(4):
+            with lab.sim("n1").changing(index) as state:
+                state.pinned = {"gpu_util": "100"} if index < count else None
+
+    lab.configure(idle=idle, rules=rules)
+    keep_busy(4)
+    job = lab.start("-wn1", "--gres=gpu:4")
+    lab.wait_for_samples(job)
+    lab.configure(idle=idle, rules=rules, mode="off")
+    keep_busy(1)
+    due_s = float(lab.rows(job)[-1]["elapsed_s"]) + 3 * SLOWNESS
+    lab.until(lambda: float(lab.rows(job)[-1]["elapsed_s"]) > due_s, "its time to be up")
+    assert "has left" not in lab.slurm.output(job)
+
+    lab.configure(idle=idle, rules=rules)
+    lab.until(lambda: "has left 3 of its 4 GPUs on n1" in lab.slurm.output(job), "its warning")
+    assert lab.finish(job) == "COMPLETED"
+    assert "warned that most of its GPUs had been unused" in said(lab.report(job), "idle")
+    keep_busy(0)

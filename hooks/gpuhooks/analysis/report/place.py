@@ -18,6 +18,7 @@ class Place:
     gpu: GpuRecord
     seen: GpuTotals
     cpus: int | None  # that the job was given on this node
+    ran_s: float  # on this node, without its Prolog and any suspension
     ended_well: bool  # The job is known to have ended by itself, with exit code 0.
 
     @property

@@ -14,6 +14,7 @@ from gpuhooks.records import quiet, suspension
 from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.energy import weight
 from gpuhooks.records.gpu_totals import FED_PAUSE_S, START_UP_S, UNDERFED_PCT, Spent, Stat
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 
 KINDS = ("idle", "holding", "shallow", "cpu-bound", "low-use", "oversized", "uneven", "straggler")
@@ -36,12 +37,18 @@ def places_of(nodes: Sequence[Summary]) -> list[Place]:
             for node in nodes
         )
     return [
-        Place(node, gpu, totals_of(node, gpu), cpus, ended_well)
+        Place(node, gpu, totals_of(node, gpu), cpus, _ran_s(node, facts), ended_well)
         for node in nodes
         for cpus in [host_use(node, facts).cpus]
         for gpu in node.gpus
         if not gpu.withheld
     ]
+
+
+def _ran_s(node: Summary, facts: SlurmFacts | None) -> float:
+    lasted_s = node.duration_s or (node.totals.elapsed_s if node.totals else 0)
+    paused_s = suspension.suspended_s(node, facts)
+    return lasted_s - node.prolog_s - (suspension.stopped_s(node) if paused_s is None else paused_s)
 
 
 def of_job(places: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
@@ -65,8 +72,7 @@ def of_job(places: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
 
 def is_well_used(place: Place) -> bool:
     node, seen = place.node, place.seen
-    lasted_s = (node.duration_s or seen.last_s) - node.prolog_s - suspension.stopped_s(node)
-    if seen.samples < _MIN_SAMPLES or seen.measured_s < _KNOWN_PART * lasted_s:
+    if seen.samples < _MIN_SAMPLES or seen.measured_s < _KNOWN_PART * place.ran_s:
         return False
     part = weight(node, place.gpu)
     return (

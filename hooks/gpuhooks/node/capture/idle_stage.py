@@ -9,16 +9,15 @@ from gpuhooks.records import quiet
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import Totals
 
-_WARN, _CANCEL, _WARN_UNUSED = 1, 2, 4
+_WARN, _CANCEL, _WARN_UNUSED = 1, 2, 3
 
 
 def idle_stage(policing: Policing, summary: Summary, totals: Totals) -> int:
-    """A bit for each thing that is due, so 0 while the job works."""
+    """0 while nothing is due."""
     if not policing.watches_idle:
         return 0
     quiet_s = totals.quiet_s([gpu.uuid for gpu in summary.gpus])
-    stage = _WARN * (quiet_s >= (policing.idle_warn_s or math.inf))
-    stage |= _CANCEL * (quiet_s >= (policing.idle_cancel_s or math.inf))
-    if policing.idle_unused_s and quiet.most_unused(summary, totals, policing.idle_unused_s):
-        stage |= _WARN_UNUSED
-    return stage
+    if quiet_s >= (policing.idle_warn_s or math.inf):
+        return _CANCEL if quiet_s >= (policing.idle_cancel_s or math.inf) else _WARN
+    unused_s = policing.idle_unused_s
+    return _WARN_UNUSED if unused_s and quiet.most_unused(summary, totals, unused_s) else 0
