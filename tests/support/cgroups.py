@@ -10,32 +10,50 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from gpuhooks.slurm.membership import cgroup_folder, cgroups_of
+
 ROOT = Path("/sys/fs/cgroup")
-V1_CONTROLLERS = ("freezer", "devices")
+V1_CONTROLLERS, V1_METERS = ("freezer", "devices"), ("cpuacct", "memory")
 
 
 def reserve(
-    folder: Path, nodes: Sequence[str], job_ids: range, timeout: float
+    folder: Path, nodes: Sequence[str], job_ids: range, timeout: float, meters: bool = False
 ) -> contextlib.AbstractContextManager[str]:
-    """Gives the text of cgroup.conf, or raises OSError where cgroups can't be had."""
+    """Gives the text of cgroup.conf, or raises OSError where cgroups can't be had.
+
+    With `meters`, Slurm can count a job's CPU time under v1 too, and it limits its memory.
+    """
+    more = "\nConstrainRAMSpace=yes" if meters else ""
     if (ROOT / "cgroup.controllers").exists():
-        return _v2(nodes, job_ids, timeout)
-    return _v1(folder / "cgroup", timeout)
+        return _v2(nodes, job_ids, timeout, more)
+    return _v1(folder / "cgroup", V1_CONTROLLERS + V1_METERS * meters, timeout, more)
+
+
+def _parent(controller: str) -> Path:
+    """Jobs must stay within whatever limits the tests' own memory."""
+    if controller not in V1_METERS:
+        return ROOT / controller
+    ours = cgroups_of(os.getpid()).get(controller)
+    mounts = Path("/proc/self/mountinfo").read_text()
+    if not (folder := ours and cgroup_folder(controller, ours, mounts)):
+        raise FileNotFoundError(f"there is no {controller} cgroup")
+    return Path(folder)
 
 
 @contextlib.contextmanager
-def _v1(mountpoint: Path, timeout: float) -> Iterator[str]:
+def _v1(mountpoint: Path, controllers: Sequence[str], timeout: float, more: str) -> Iterator[str]:
     name = f"gpuhooks-test-{os.urandom(4).hex()}"
     branches: list[Path] = []
     mountpoint.mkdir(exist_ok=True)
     try:
-        for controller in V1_CONTROLLERS:
-            (ROOT / controller / "tasks").stat()
-            (ROOT / controller / name).mkdir()
-            branches.append(ROOT / controller / name)
+        for controller in controllers:
+            parent = _parent(controller)
+            (parent / "tasks").stat()
+            (parent / name).mkdir()
+            branches.append(parent / name)
             # Slurm takes a link for a mount, and no clean-up of the folder descends into a link.
             (mountpoint / controller).symlink_to(branches[-1])
-        yield f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={mountpoint}\nConstrainDevices=yes"
+        yield f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={mountpoint}\nConstrainDevices=yes{more}"
     finally:
         for link in mountpoint.iterdir():
             link.unlink()
@@ -43,7 +61,7 @@ def _v1(mountpoint: Path, timeout: float) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _v2(nodes: Sequence[str], job_ids: range, timeout: float) -> Iterator[str]:
+def _v2(nodes: Sequence[str], job_ids: range, timeout: float, more: str) -> Iterator[str]:
     """Slurm insists on its own paths here, so clusters share them and own only their jobs'."""
     parent = ROOT / "system.slice"
     scopes = [parent / f"{node}_slurmstepd.scope" for node in nodes]
@@ -58,7 +76,7 @@ def _v2(nodes: Sequence[str], job_ids: range, timeout: float) -> Iterator[str]:
     users = os.open(parent, os.O_RDONLY)
     try:
         fcntl.flock(users, fcntl.LOCK_SH)
-        yield "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes"
+        yield f"CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes{more}"
     finally:
         _destroy(our_jobs, timeout)
         with contextlib.suppress(OSError):  # still in use
