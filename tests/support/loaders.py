@@ -12,6 +12,15 @@ import sys
 import time
 
 
+def cpu_s_in(output):
+    """The sum of all that a shell's `times` has printed."""
+    return sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", output))
+
+
+def needs_mib_in(output):
+    return float(re.search(r"needs (\S+)", output)[1])
+
+
 def pss_mib(pid):
     with open(f"/proc/{pid}/smaps_rollup") as file:
         return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", file.read()))) / 1024

@@ -23,7 +23,7 @@ class HostUse:
     memory_source: str | None  # cgroup | processes
     memory_readings: int
     oom_kills: int
-    unmeasured_s: float  # of the job's time, which these figures leave out
+    unmeasured_s: float  # of the job's time, in which a peak may have been missed
 
     @property
     def cpu_pct(self) -> float | None:
@@ -60,7 +60,7 @@ def _measured_s(summary: Summary, host: HostTotals, facts: SlurmFacts | None) ->
     seconds = host.last_s - (suspension.suspended_s(summary, facts) or 0)
     if (billed_s := suspension.billed_s(summary, facts)) is not None:
         seconds = min(seconds, billed_s)
-    return max(0, seconds - host.unmeasured_s)
+    return max(0, seconds - host.cpu_lost_s)
 
 
 def _unwatched_end_s(summary: Summary, host: HostTotals) -> float:

@@ -57,7 +57,8 @@ class HostTotals:
     series: dict[str, Series] = field(default_factory=dict)  # cpus_busy, memory_mib
     busy_s: dict[int, float] = field(default_factory=dict)  # by the CPUs in use, rounded up
     memory_readings: int = 0
-    unmeasured_s: float = 0.0  # whose CPU time is lost: a step ended while no sampler ran
+    unmeasured_s: float = 0.0  # in gaps between readings, as when no sampler ran
+    cpu_lost_s: float = 0.0  # those gaps in which a step ended, and took its CPU time with it
     last_s: float = 0.0
     # At last_s.
     cpus_busy: float | None = None

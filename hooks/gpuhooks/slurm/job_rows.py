@@ -90,7 +90,7 @@ def queued(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:
 
 def accounted(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:
     """Every attempt of every job that has had one of these ids, the oldest first."""
-    return [row for row, _ in accounted_with(clients, ("-j", ",".join(job_ids)))]
+    return [row for row, _ in accounted_with(clients, ("-D", "-j", ",".join(job_ids)))]
 
 
 def accounted_with(
@@ -98,7 +98,7 @@ def accounted_with(
 ) -> list[tuple[JobRow, dict[str, str]]]:
     """Each row that these options of sacct select, with its columns by name."""
     mark, names = _new_mark(), (*_OF_SACCT, *more)
-    options = ("-DXnp", f"--delimiter={mark}", "-o", ",".join(names), *selection)
+    options = ("-Xnp", f"--delimiter={mark}", "-o", ",".join(names), *selection)
     text = clients.run("sacct", *options, variables=_UNIX_TIMES)
     rows = [(_of_sacct(fields), fields) for fields in _split(text, mark, names)]
     return sorted(rows, key=lambda pair: pair[0].submitted_at or 0)

@@ -1,7 +1,6 @@
 """A job's CPU time and host memory under a real Slurm, against what the job itself finds."""
 
 import functools
-import re
 import shutil
 import tempfile
 
@@ -30,11 +29,6 @@ def shared_lab(installation):
             yield lab
 
 
-def cpu_s_in(output):
-    """The sum of all that the shell's `times` has printed."""
-    return sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", output))
-
-
 def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggested_memory(lab):
     # It must be on a disk. Its holes fill the page cache like any data.
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
@@ -50,9 +44,9 @@ def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggeste
 
         job, output = run("--mem=2G", 0.15 * SLOWNESS**1.5, 10 * SLOWNESS**0.5)
         report = lab.report(job)
-        found, needs_mib = report["efficiency"], float(re.search(r"needs (\S+)", output)[1])
+        found, needs_mib = report["efficiency"], loaders.needs_mib_in(output)
         print(output, found, report["next_time"])
-        assert found["cpu_s"] == pytest.approx(cpu_s_in(output), rel=0.02)
+        assert found["cpu_s"] == pytest.approx(loaders.cpu_s_in(output), rel=0.02)
         assert found["memory_peak_mib"] == pytest.approx(needs_mib, rel=0.1)
         assert (found["cpus"], found["memory_limit_mib"]) == (4, 2048)
         use = host_use(store.load(str(lab.records(job)[0])))
@@ -73,7 +67,7 @@ def test_uneven_nodes_whose_cgroups_end_with_each_step_and_outlive_a_sampler(lab
     lab.write_command("step", f'{burn}; echo >"$1.began"; until [ -e "$1.go" ]; do sleep 0.1; done')
     lab.write_command("timed", '. ./step; times >"$1.times"')
     lab.write_command("greedy", f"{python} -c 'b\"x\" * 2**30'")
-    script = f"""
+    script = """
         srun -N2 -n3 true
         srun -N1 -n1 -wn1 ./timed first
         srun -N1 -n1 -wn1 ./timed second
@@ -99,7 +93,7 @@ def test_uneven_nodes_whose_cgroups_end_with_each_step_and_outlive_a_sampler(lab
     print(said, n1, n2, first.slurm)
 
     assert first.totals.sampler_restarts == 1
-    truth_s = cpu_s_in(lab.noted("first.times") + lab.noted("second.times"))
+    truth_s = loaders.cpu_s_in(lab.noted("first.times") + lab.noted("second.times"))
     assert n1.cpu_s == pytest.approx(truth_s, rel=0.2)
     assert (n1.cpus, n1.memory_limit_mib, n1.oom_kills) == (2, 400, 0)
     assert (n2.cpus, n2.memory_limit_mib, n2.oom_kills) == (1, 200, 1)

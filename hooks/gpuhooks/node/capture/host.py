@@ -13,6 +13,7 @@ from gpuhooks.node.capture.process_tree import ProcessTree, SharedMemory, own_ki
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.efficiency import host_gap_limit_s
 from gpuhooks.records.gpu_totals import SERIES_LENGTH, Series
+from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import HostTotals, Totals
 from gpuhooks.slurm import cgroup
 from gpuhooks.slurm.cgroup import CPU, CPUSET, MEMORY
@@ -28,8 +29,9 @@ _MAX_STEPS = 8  # in which the cgroups are looked for
 
 
 class JobHost:
-    def __init__(self, claim: Claim, totals: Totals, interval_s: float) -> None:
-        self._claim, self._totals, self._interval_s = claim, totals, interval_s
+    def __init__(self, claim: Claim, summary: Summary, totals: Totals) -> None:
+        self._claim, self._totals = claim, totals
+        self._interval_s, self._prolog_s = summary.interval_s, summary.prolog_s
         self._host = host = totals.host = totals.host or HostTotals()
         host.node_cpus, host.cpus = os.cpu_count(), host.cpus or cpus_on_node(claim.job)
         self._lock = threading.Lock()  # a task's end is read in another thread
@@ -97,6 +99,7 @@ class JobHost:
     def _read(self, elapsed_s: float, *, closely: bool) -> None:
         host = self._host
         elapsed_s = max(elapsed_s, host.last_s)
+        host.unmeasured_s += self._gap_s(elapsed_s)
         cpu, memory = host.cgroups.get(CPU), host.cgroups.get(MEMORY)
         pause_s = min(_EVERY_S, elapsed_s / SERIES_LENGTH / 2)
         gained_s = 0.0
@@ -133,8 +136,8 @@ class JobHost:
         if not self._tree_is_new:
             self._add_cpu(gained_s)
         elif host.cpu_source:  # an earlier sampler has counted some of it
-            # A step that has ended since has taken its time with it, so this can only tell more.
-            if gained_s > host.cpu_counter_s or not self._has_lost_time(elapsed_s):
+            # If they show less than before, a step has ended and has taken its time with it.
+            if gained_s >= host.cpu_counter_s or not self._has_lost_time(elapsed_s):
                 self._add_cpu(max(0, gained_s - host.cpu_counter_s))
         elif self._pids:
             # What `gpuhooks run` has waited for so far is its Prolog.
@@ -152,14 +155,16 @@ class JobHost:
     def _add_cpu(self, seconds: float) -> None:
         self._host.cpu_s = round((self._host.cpu_s or 0) + seconds, 6)
 
+    def _gap_s(self, elapsed_s: float) -> float:
+        seconds = elapsed_s - max(self._host.last_s, self._prolog_s)
+        return seconds if seconds > host_gap_limit_s(self._interval_s) else 0
+
     def _has_lost_time(self, elapsed_s: float) -> bool:
         """For a counter that has ended. After a gap, nobody knows how far it got."""
-        host = self._host
-        if (gap_s := elapsed_s - host.last_s) <= host_gap_limit_s(self._interval_s):
-            return False
-        host.unmeasured_s += gap_s
-        self._busy_from = elapsed_s, host.cpu_s or 0
-        return True
+        if gap_s := self._gap_s(elapsed_s):
+            self._host.cpu_lost_s += gap_s
+            self._busy_from = elapsed_s, self._host.cpu_s or 0
+        return bool(gap_s)
 
     def _add_cgroups_memory(self, path: str) -> bool:
         """Return whether the cgroup is there."""
@@ -192,7 +197,8 @@ class JobHost:
             host.memory_readings += 1
             self._add_memory(kib >> 10, _PROCESSES)
         if not resident:
-            host.memory_mib = 0 if host.memory_source else None
+            if host.cpu_source == _PROCESSES or host.memory_source:
+                self._add_memory(0, _PROCESSES)
             return
         self._shared.ask(resident, elapsed_s)
         # Between PSS's readings, the largest process alone shows a rise, and all together a fall.

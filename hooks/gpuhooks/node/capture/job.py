@@ -71,7 +71,7 @@ class JobCapture:
         self._pids: Iterable[int] = ()
         self._stopped, self._look_at_s, self._gap_s = False, 0.0, gap_limit_s(self.interval_s)
         self._processes = JobProcesses(claim, totals, self.interval_s)
-        self._host = JobHost(claim, totals, self.interval_s)
+        self._host = JobHost(claim, summary, totals)
         half = claim.site.max_bytes // 2
         self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
 

@@ -17,6 +17,7 @@ _PAGE_KIB = os.sysconf("SC_PAGE_SIZE") >> 10
 _CHANGING_PART, _STEADY_PART = 0.02, 0.0005
 _STEADY_S, _CHANGE = 60.0, 0.03
 _MAX_PAUSE_S = 600.0
+_SMALL_KIB = 32 * 1024
 
 
 class _Counts:
@@ -120,7 +121,7 @@ class SharedMemory:
 
 
 def _pss_kib(resident_kib: Mapping[int, int]) -> int | None:
-    """None if a large process ended meanwhile: the others' parts grew, and the sum is too high."""
+    """None if a large process has ended or called exec meanwhile: the others' parts then grew."""
     parts: dict[int, int] = {}
     for pid in resident_kib:
         found = _sizes(pid, "smaps_rollup")
@@ -129,8 +130,9 @@ def _pss_kib(resident_kib: Mapping[int, int]) -> int | None:
         elif "Pss" in found:  # before Linux 5.3, mapped files can't be told apart
             parts[pid] = min(found["Pss"], own_kib(pid))
     total = sum(parts.values())
-    large = (pid for pid, kib in resident_kib.items() if kib > total / 4)
-    return total if parts and all(pid in parts and own_kib(pid) for pid in large) else None
+    large = (pid for pid, kib in resident_kib.items() if kib > max(total / 20, _SMALL_KIB))
+    is_steady = all(own_kib(pid) > parts.get(pid, 0) / 2 for pid in large)
+    return total if parts and is_steady else None
 
 
 def own_kib(pid: int) -> int:

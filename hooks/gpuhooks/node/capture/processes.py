@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Mapping
 
@@ -12,7 +13,7 @@ from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.rows import cell
 from gpuhooks.records.totals import FoldedProcesses, ProcessTotals, Totals
-from gpuhooks.system.proc import GONE, read_argv, read_uid
+from gpuhooks.system.proc import GONE, exists, read_argv, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_COMMAND_LINE = 1000
@@ -90,8 +91,11 @@ class JobProcesses:
         return rows
 
     def _choose(self, owners: Owners, on_gpu: set[int]) -> None:
-        self._version, limit = owners.version, self._claim.site.max_processes
-        pids = sorted(owners.of(self._claim))
+        limit = self._claim.site.max_processes
+        if len(known := list(owners.of(self._claim))) > limit:
+            for pid in itertools.filterfalse(exists, known):  # one that rests may have ended
+                owners.forget(pid)
+        self._version, pids = owners.version, sorted(owners.of(self._claim))
         if len(pids) > limit:
             self._totals.process_limit_reached = True
             pids = sorted(pids, key=lambda pid: pid not in on_gpu)[:limit]

@@ -1,0 +1,48 @@
+"""Our own processes inside a job are not among the job's, and a user's can't pass for one."""
+
+import os
+import shutil
+
+import psutil
+import pytest
+
+from support.processes import Processes, own_job_ids
+from support.site import until
+
+pytestmark = pytest.mark.root
+
+
+def test_our_task_hooks_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(node):
+    (job,) = own_job_ids(1)
+    node.add_to_module("entry/task_epilog.py", "import time; time.sleep(600)")
+    (home := node.folder / "home").mkdir()
+    (home / "task-epilog").write_text("#!/bin/sh\nsleep 601; :\n")
+    (home / "task-epilog").chmod(0o755)
+    shutil.copy("/bin/sleep", home / "gpuhooks-top")
+    hook = node.hooks / "task-epilog"
+    python = f"{node.installation.python} -IS -c 'import time; time.sleep(600)' task_epilog"
+    commands = [hook, hook, home / "task-epilog", f"{home}/gpuhooks-top 600", python]
+    env = {**node.variables(job), "PATH": os.environ["PATH"]}
+
+    node.prolog(job)
+    with node.step(job, " & ".join(map(str, [*commands, "wait"])), **env) as stepd:
+        try:
+            family = psutil.Process(stepd.pid)
+
+            def with_word(word):
+                return [p for p in family.children(recursive=True) if word in p.cmdline()]
+
+            until(lambda: len(with_word("task_epilog")) == 3 and with_word("601"), "them to start")
+            busy = next(p for p in with_word("task_epilog") if p.parent().pid != stepd.pid)
+            node.wait_for_rows(job, 3)
+            Processes(node).put_on(busy, node.index(0))
+            until(lambda: any(row["gpu"] for row in node.rows(job, "processes.csv")), "its row")
+            ours = {p.pid for top in with_word(str(hook)) for p in (top, *top.children(True))}
+            everyone = {p.pid for p in family.children(recursive=True)}
+            node.epilog(job)
+        finally:
+            for process in family.children(recursive=True):
+                process.kill()
+
+    assert len(ours) == 4
+    assert {p["pid"] for p in node.report(job)["processes"]} == everyone - ours | {busy.pid}
