@@ -57,7 +57,7 @@ def main(loaders, shared_mib, cpu_s, seconds, path=None):
     print("needs", sum(map(pss_mib, pids)), flush=True)
     time.sleep(max(0, until - time.monotonic()))
     os.close(say_go)
-    sys.exit(any([os.wait()[1] for _ in range(loaders)]))
+    sys.exit(max(os.wait()[1] for _ in range(loaders)) > 0)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,20 @@
 """Our own processes inside a job are not among the job's, and a user's can't pass for one."""
 
 import os
+import shlex
 import shutil
 
 import psutil
 import pytest
 
+from gpuhooks.slurm import stream
 from support.processes import Processes, own_job_ids
 from support.site import until
 
 pytestmark = pytest.mark.root
 
 
-def test_our_task_hooks_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(node):
+def test_our_processes_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(node):
     (job,) = own_job_ids(1)
     node.add_to_module("entry/task_epilog.py", "import time; time.sleep(600)")
     (home := node.folder / "home").mkdir()
@@ -21,7 +23,8 @@ def test_our_task_hooks_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(
     shutil.copy("/bin/sleep", home / "gpuhooks-top")
     hook = node.hooks / "task-epilog"
     python = f"{node.installation.python} -IS -c 'import time; time.sleep(600)' task_epilog"
-    commands = [hook, hook, home / "task-epilog", f"{home}/gpuhooks-top 600", python]
+    top = "sleep 602 | " + shlex.join(["/bin/sh", "-c", stream.SCRIPT, stream.NAME, "/"])
+    commands = [top, hook, hook, home / "task-epilog", f"{home}/gpuhooks-top 600", python]
     env = {**node.variables(job), "PATH": os.environ["PATH"]}
 
     node.prolog(job)
@@ -38,11 +41,12 @@ def test_our_task_hooks_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(
             Processes(node).put_on(busy, node.index(0))
             until(lambda: any(row["gpu"] for row in node.rows(job, "processes.csv")), "its row")
             ours = {p.pid for top in with_word(str(hook)) for p in (top, *top.children(True))}
+            ours |= {p.pid for p in with_word(stream.SCRIPT)}
             everyone = {p.pid for p in family.children(recursive=True)}
             node.epilog(job)
         finally:
             for process in family.children(recursive=True):
                 process.kill()
 
-    assert len(ours) == 4
+    assert len(ours) == 5
     assert {p["pid"] for p in node.report(job)["processes"]} == everyone - ours | {busy.pid}

@@ -10,10 +10,11 @@ import functools
 import os
 import sys
 
+from gpuhooks.slurm import stream
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.proc import read_argv
 
-_ROLES = ("task_prolog", "task_epilog", "stream")
+_ROLES = ("task_prolog", "task_epilog")
 _LAUNCHERS = ("task-prolog", "task-epilog")
 _PYTHON = os.path.basename(sys.executable)[:6]
 _MAX_MIB, _MAX_CPU_S, _MAX_CPU_PART = 150, 5.0, 0.05
@@ -22,12 +23,14 @@ _WAIT_FOR_CONF_S = 0.2
 
 def is_ours(pid: int, name: str, slurm_conf: str) -> bool:
     """It must be our very command line, run by our very program. The name only spares a look."""
-    if name not in _LAUNCHERS and not name.startswith(_PYTHON):
+    if name not in (*_LAUNCHERS, stream.NAME) and not name.startswith(_PYTHON):
         return False
     try:
         argv, program = read_argv(pid), os.readlink(f"/proc/{pid}/exe")
     except OSError:
         return False
+    if name == stream.NAME:
+        return program == _real("/bin/sh") and argv[1:3] == ["-c", stream.SCRIPT]
     if name in _LAUNCHERS:
         return len(argv) == 2 and program == _real("/bin/sh") and argv[1] in _hooks(slurm_conf)
     if len(argv) < 5 or argv[4] not in _ROLES or program != _real(sys.executable):
