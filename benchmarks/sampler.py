@@ -38,7 +38,8 @@ def price_s(function):
         return OTHER_PRICES_US[function] / 1e6
     name = function.removeprefix("nvmlDeviceGet").removesuffix("_v3")
     recorded = json.loads((H100 / "calls.json").read_text())["matmul"]
-    return recorded[RECORDED_AS.get(name, name)]["cpu_us"] / 1e6
+    # The recording lacks most of the health calls. They are priced like one that it has.
+    return recorded.get(RECORDED_AS.get(name, name), recorded["RemappedRows"])["cpu_us"] / 1e6
 
 
 @contextlib.contextmanager

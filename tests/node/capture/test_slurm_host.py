@@ -88,7 +88,9 @@ def test_uneven_nodes_whose_cgroups_end_with_each_step_and_outlive_a_sampler(lab
             (lab.work / f"{step}.go").touch()
         said = salloc.communicate(timeout=60 * SLOWNESS)
     lab.slurm.wait(job)
-    first, second = (store.load(str(path)) for path in lab.records(job))
+    first, second = (
+        store.load(str(path)) for path in sorted(lab.records(job), key=lambda p: p.suffix)
+    )
     n1, n2 = host_use(first), host_use(second, first.slurm)
     print(said, n1, n2, first.slurm)
 
