@@ -1,5 +1,8 @@
 """Closed records with round figures, for the ledger."""
 
+import contextlib
+import os
+import pwd
 import time
 import uuid
 
@@ -8,7 +11,7 @@ from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, FORMAT, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import HostTotals, Totals
 
-HOUR = 3600
+HOUR, DAY = 3600, 86400
 
 
 def gpu_of(
@@ -69,3 +72,22 @@ def summary_of(job, gpus, ended_at=None, host=None, **fields):
     summary.totals = Totals(FORMAT, HOUR, {record.uuid: totals for record, totals in gpus})
     summary.totals.host = host
     return summary
+
+
+def picked(result, *names):
+    return [tuple(row[name] for name in names) for row in result["rows"]]
+
+
+@contextlib.contextmanager
+def being(user):
+    """For a command in this process, which has DuckDB. The user may be unable to import more."""
+    account, groups = pwd.getpwnam(user), os.getgroups()
+    os.setgroups([])
+    os.setresgid(account.pw_gid, account.pw_gid, 0)
+    os.setresuid(account.pw_uid, account.pw_uid, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+        os.setgroups(groups)

@@ -1,4 +1,4 @@
-"""gpuhooks usage and gpuhooks node"""
+"""gpuhooks usage: hours, waste and energy"""
 
 import csv
 import io
@@ -9,43 +9,15 @@ import time
 
 import pytest
 
-from gpuhooks.cli.main import main
-from gpuhooks.node.filing import ledger, shared_ledger
+from gpuhooks.node.filing import ledger
 from gpuhooks.records.slurm_facts import SlurmFacts
-from gpuhooks.records.summary import INCOMPLETE, Applied, Setting
+from gpuhooks.records.summary import INCOMPLETE
 from gpuhooks.system.layout import Layout
-from support.ledgers import gpu_of, summary_of
+from support.ledgers import DAY, gpu_of, picked
 from support.paths import CHECKOUT, DATA
 
 FORMAT_1 = DATA / "ledger-1"
 NAME = '=SUM(1)\udcff"\x1b[2J'
-DAY = 86400
-
-
-@pytest.fixture
-def close(tmp_path):
-    def close(job, gpus, days_ago=0.1, node="n1", **fields):
-        summary = summary_of(job, gpus, time.time() - days_ago * DAY, node=node, **fields)
-        ledger.add(layout := Layout(str(tmp_path / "root"), node), summary)
-        shared_ledger.send(layout, str(tmp_path / "ledger"), None)
-        return summary
-
-    return close
-
-
-@pytest.fixture
-def cli(tmp_path, capsys):
-    (config := tmp_path / "gpuhooks.yaml").write_text(
-        f"version: 1\npaths: {{ledger: {tmp_path}/ledger}}\n"
-        "usage: {price_per_kwh: 0.25, currency: EUR, co2_g_per_kwh: 200}\n"
-    )
-
-    def cli(line, status=0, configured=True):
-        assert main([*line.split(), *["--config", str(config)] * configured]) == status
-        out, err = capsys.readouterr()
-        return json.loads(out) if "--json" in line and out else out + err
-
-    return cli
 
 
 @pytest.fixture
@@ -56,10 +28,6 @@ def month(close):
     close(3, [gpu_of("n1", 2, wasted=0.5, watts=50, mig_share=0.25)], 5, user="u2")
     close(4, [gpu_of("n2", 0, measured=0, watts=None)], 9, "n2", user="u3", state=INCOMPLETE)
     close(5, [gpu_of("n1", 0)], 31)
-
-
-def picked(result, *names):
-    return [tuple(row[name] for name in names) for row in result["rows"]]
 
 
 def test_shares_are_weighted_and_unmeasured_is_not_wasted(month, cli):
@@ -170,6 +138,15 @@ def test_mistakes_get_one_line(cli, close, monkeypatch):
         ("usage --by users", 2, "choose from user, account"),
         ("usage --node n[1-", 2, "n[1-"),
         ("usage -n -1", 2, "can't be negative"),
+        ("usage --running", 1, "needs paths.archive"),
+        ("usage --running --ledger x", 2, "has no running jobs"),
+        ("usage --mine --ledger x", 2, "use --user"),
+        ("usage --mine --user u1", 1, "other users' jobs"),
+        ("usage --html /no/such/folder/x.html", 2, "can't write /no/such"),
+        ("node n[1-", 2, "bad host list"),
+        ("node n[1-9999999]", 2, "more than 1,000,000"),
+        ("node ,", 2, "it is empty"),
+        ("node", 1, "no GPU job ended on any node"),
         ("node n9", 1, "has no node n9"),
         ("node n1", 1, "try an earlier --since"),
     ):
@@ -178,32 +155,6 @@ def test_mistakes_get_one_line(cli, close, monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
     for line in ("usage", "node n1"):
         assert "needs duckdb: install the package slurm-gpu-hooks-analysis" in cli(line, 1)
-
-
-def test_a_bad_gpu_stands_out_and_one_locked_low_does_not(close, cli):
-    locked = {"clock": Setting("705", "option", Applied(705, 705))}
-    for node, mhz in (("n1", 1980), ("n2", 1965), ("n3", 1950)):
-        close(1, [gpu_of(node, 0, mhz=mhz), gpu_of(node, 1, mhz=1410, name="A100")], node=node)
-    close(2, [gpu_of("n1", 0, mhz=705, settings=locked)])
-    close(3, [gpu_of("n4", 0, mhz=300)], node="n4", simulated=True)
-    trouble = {"throttled": {"heat": 1800, "power cap": 360}, "errors": ["GPU is lost"]}
-    bad = gpu_of("n17", 0, mhz=1572, celsius=85, seen=trouble)
-    close(4, [bad, gpu_of("n17", 1, mhz=705, settings=locked)], node="n17")
-
-    first, second = cli("node n17 --json", 1)["gpus"]
-    assert (first["loaded_clock_mhz"], first["peers"]["loaded_clock_mhz"]) == (1572, 1965)
-    assert (first["throttled_pct"], first["power_capped_pct"], first["peers"]["gpus"]) == (
-        50,
-        10,
-        3,
-    )
-    assert [found["kind"] for found in first["findings"]] == ["slow", "hot", "throttled", "fault"]
-    assert (second["peers"]["loaded_clock_mhz"], second["findings"]) == (705, [])
-    page = cli("node n17", 1)
-    assert "GPU 0: its clock under load is 20 % below its peers'" in page
-    assert "last in job 4: GPU is lost" in page
-    assert cli("node --node n2").splitlines()[-1] == "No findings"
-    assert cli("node n4 --json")["gpus"][0]["peers"]["loaded_clock_mhz"] is None
 
 
 def test_format_1_opens(cli):

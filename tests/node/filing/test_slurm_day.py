@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support.cluster import NODES
+from support.ledgers import being
 from support.slurm_site import OTHER_USER, USER, open_lab
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
@@ -17,7 +18,9 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 SHARDS_A_GPU = 16
 FIELDS = ("JobIDRaw", "JobID", "JobName", "User", "State", "ExitCode", "DerivedExitCode", "QOS",
-          "ElapsedRaw", "AllocTRES", "Start")  # fmt: skip
+          "ElapsedRaw", "AllocTRES", "Submit", "Start", "End", "Elapsed")  # fmt: skip
+AS_SACCT = {"JobID": "job_id", "State": "state", "Submit": "submit", "Start": "start",
+            "End": "end", "Elapsed": "elapsed"}  # fmt: skip
 GPU = "--gres=gpu:1"
 NO_SLURM = {"PATH": "/nowhere"}  # so that a report shows what the nodes have stored
 
@@ -189,9 +192,19 @@ def test_every_job_of_a_mixed_day_is_as_sacct_has_it(lab, cli):
 
     options = ("--root", lab.folder, "--config", lab.config_path, "--by", "job", "--json")
     usage = json.loads(cli("usage", *options).out)
-    billed = {row["job_id"]: row["gpu_hours"] * 3600 for row in usage["rows"]}
+    billed = {row["job_id_raw"]: row["gpu_hours"] * 3600 for row in usage["rows"]}
     assert billed == pytest.approx(seconds, abs=0.02)
     assert (usage["total"]["jobs"], usage["total"]["estimated_gpu_hours"]) == (len(seconds), 0)
+    for row in usage["rows"]:
+        last = [each for each in rows if each["JobIDRaw"] == row["job_id_raw"]][-1]
+        theirs = [last[name].split()[0] for name in AS_SACCT]
+        assert [row[key] for key in AS_SACCT.values()] == theirs
+    by_qos = json.loads(cli("usage", *options, "--by", "qos").out)["rows"]
+    assert [row["qos"] for row in by_qos] == ["normal"]
+    cli("usage", *options, "--mine")  # for its imports
+    with being(USER):
+        own = json.loads(cli("usage", *options).out)["rows"]
+    assert own == [pytest.approx(row) for row in usage["rows"] if row["user"] == USER]
 
     paused = reports[suspended, 0]
     assert paused["suspended_s"] >= 5
