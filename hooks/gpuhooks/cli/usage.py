@@ -11,6 +11,7 @@ from gpuhooks.analysis.tariff import Tariff
 from gpuhooks.analysis.usage import ledgers, own, running, sums, sums_page
 from gpuhooks.analysis.usage.query import GROUPS, SORTS, UsageQuery
 from gpuhooks.cli import common, ledger_options
+from gpuhooks.node.site import admin_gid
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.purpose import Purpose
 from gpuhooks.system.errors import Failure, InputError
@@ -58,8 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     query, config = _query(args), common.config(args, Purpose.READING)
     found, tariff = _ledgers(args, config, query), Tariff(**vars(config.usage))
-    if args.running:
-        found = running.added_to(found, config.paths.archive, common.warn)
     if args.html is not None:
         from gpuhooks.analysis.usage.html import usage_html
         from gpuhooks.analysis.usage.overview import overview
@@ -106,23 +105,34 @@ def _query(args: argparse.Namespace) -> UsageQuery:
 
 
 def _ledgers(args: argparse.Namespace, config: Config, query: UsageQuery) -> ledgers.Ledgers:
-    if not args.mine:
-        is_a_user = os.getuid() != 0 and not args.ledger
-        try:
-            found = ledger_options.find_ledgers(args, config)
-            if found.node_folders or not is_a_user:
+    def with_running(found: ledgers.Ledgers) -> ledgers.Ledgers:
+        return running.added_to(found, config.paths.archive, common.warn) if args.running else found
+
+    # An admin's bill must fail, and not shrink to that admin's own jobs.
+    is_admin = (
+        args.ledger or os.getuid() == 0 or admin_gid(config) in (os.getgid(), *os.getgroups())
+    )
+    try:
+        found = None if args.mine else ledger_options.find_ledgers(args, config)
+    except (ledgers.Closed, ledgers.Missing) as error:
+        if is_admin:
+            is_yet_to_come = isinstance(error, ledgers.Missing) and not config.paths.ledger
+            found = ledgers.Ledgers([], ledgers.CLUSTER, None)
+            if is_yet_to_come and (found := with_running(found)).entries:  # so it is mounted
                 return found
-        except ledgers.Closed:
-            if not is_a_user:
-                raise
-    if set(query.only.get("user", ())) - _my_names():
+            raise
+        found = None
+    if found and (is_admin or found.node_folders):
+        return with_running(found)
+    if set(query.only.get("user", ())) - {_my_name()}:
         raise Failure("other users' jobs are in the ledger, for root and the config's admin_group")
     search = common.search(args)
-    return own.find(search.roots, search.archive in search.roots, query.period, common.warn)
+    has_archive = search.archive in search.roots
+    return with_running(own.find(search.roots, has_archive, query.period, common.warn))
 
 
-def _my_names() -> set[str]:
+def _my_name() -> str:
     try:
-        return {pwd.getpwuid(os.getuid()).pw_name}
+        return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
-        return {str(os.getuid())}
+        return str(os.getuid())

@@ -1,4 +1,5 @@
 import json
+import os
 import time
 
 import pytest
@@ -23,7 +24,7 @@ def close(tmp_path):
 @pytest.fixture
 def cli(tmp_path, capsys):
     (config := tmp_path / "gpuhooks.yaml").write_text(
-        f"version: 1\npaths: {{ledger: {tmp_path}/ledger}}\n"
+        f"version: 1\npaths: {{ledger: {tmp_path}/ledger}}\nadmin_group: {os.getgid()}\n"
         "usage: {price_per_kwh: 0.25, currency: EUR, co2_g_per_kwh: 200}\n"
     )
 

@@ -23,13 +23,8 @@ def test_profiles_running_jobs_and_a_users_own_view(node, capsys):
     )
 
     def usage(line="", status=0):
-        where = ["--root", str(node.folder), "--config", str(node.config_path)]
-        assert (
-            main(
-                ["usage", "--by=job,profile,clock", "--sort=name", "--json", *line.split(), *where]
-            )
-            == status
-        )
+        options = f"--root {node.folder} --config {node.config_path} --json --sort name {line}"
+        assert main(["usage", "--by", "job,profile,clock", *options.split()]) == status
         out, err = capsys.readouterr()
         return json.loads(out) if out else err
 
@@ -40,9 +35,9 @@ def test_profiles_running_jobs_and_a_users_own_view(node, capsys):
     }
     for gpu, (job, (user, request)) in enumerate(jobs.items()):
         node.prolog(job, str(gpu), request, user=user)
-    until(lambda: len(usage("--running")["rows"]) == 3, "the snapshot", 60)
-    assert usage()["rows"] == []
-    (snapshot,) = archive.glob("snapshots/*")
+    (snapshot,) = until(lambda: list(archive.glob("snapshots/*.json")), "the snapshot", 60)
+    until(lambda: len(usage("--running")["rows"]) == 3, "all the jobs", 60)
+    assert "no job has ended" in usage(status=1)
     stale = snapshot.read_bytes()
     usage("--mine --running")  # for its imports
     with being("daemon"):

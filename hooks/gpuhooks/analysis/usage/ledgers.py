@@ -54,6 +54,10 @@ class Closed(Failure):
     """The caller may not read the ledger."""
 
 
+class Missing(Failure):
+    """The shared ledger is not there."""
+
+
 @dataclass(frozen=True)
 class Ledgers:
     node_folders: list[tuple[str, str]]  # Each is a node's name and a folder of its lines.
@@ -92,9 +96,9 @@ def _shared_nodes(shared: str) -> ledger_folders.Folders:
         ledger_folders.wait_for_mount(shared)
         ledgers = ledger_folders.ledgers_at(shared)
     if not (ledgers.trusted or ledgers.left_out):
-        raise Failure(
+        raise Missing(
             f"there is no ledger at {shared}: it is not mounted, or no job has ended since it "
-            "was configured; `gpuhooks usage --mine` needs none"
+            "was configured"
         )
     nodes = ledger_folders.Folders(left_out=ledgers.left_out)
     with _as_admin():

@@ -18,13 +18,11 @@ _QUARTER_S = 900  # every time zone's day begins on a quarter of an hour
 _LAST_S = 2**33  # a later time can only be damage
 # A line from before 0.4 has these only for each GPU. Its `limits` end with the job's own.
 _GPUS = "STRUCT(model VARCHAR, limits VARCHAR)[]"
-_RANGE = "regexp_extract(coalesce(gpu.limits, ''), '^(?:.*, )?clock ([0-9-]+)', 1)"
-_ENDS = f"array_to_string(list_distinct(string_split({_RANGE}, '-')), '')"
-_OF_A_GPU = {
-    "model": "gpu.model",
-    "clock": f"CASE {_ENDS} WHEN '' THEN '{UNLOCKED}' "
-    f"WHEN split_part({_RANGE}, '-', 1) THEN {_ENDS} ELSE {_RANGE} END",
-}
+_LIMITS = "list_distinct([coalesce(gpu.limits, '') FOR gpu IN gpus])"
+_RANGES = f"[regexp_extract(its, '^(?:.*, )?clock ([0-9-]+)', 1) FOR its IN {_LIMITS}]"
+_LOW = "split_part(mhz, '-', 1)"
+_CLOCK = f"CASE mhz WHEN '' THEN '{UNLOCKED}' WHEN {_LOW} || '-' || {_LOW} THEN {_LOW} ELSE mhz END"
+_OF_GPUS = {"model": "[gpu.model FOR gpu IN gpus]", "clock": f"[{_CLOCK} FOR mhz IN {_RANGES}]"}
 
 
 def load(
@@ -40,15 +38,14 @@ def load(
     columns |= dict.fromkeys(sorted(wanted - {"job", *_CALENDAR}), "VARCHAR")
     if "job" in wanted:
         columns |= {"account": "VARCHAR", **jobs.TOLD}
-    if of_gpus := sorted(wanted & _OF_A_GPU.keys()):
+    if of_gpus := sorted(wanted & _OF_GPUS.keys()):
         columns["gpus"] = _GPUS
     # Those of other nodes too, since a job's first node alone knows what Slurm said of it.
     records = Records("usage", ledgers, query.period)
     records.load(columns, warn, gpus_of_old_lines=bool(of_gpus))
     jobs.join(records, columns)
     for name in of_gpus:
-        each = f"[{_OF_A_GPU[name]} FOR gpu IN gpus]"
-        label = f"array_to_string(list_sort(list_distinct({each})), '{JOINT}')"
+        label = f"array_to_string(list_sort(list_distinct({_OF_GPUS[name]})), '{JOINT}')"
         records.query(f"UPDATE records SET {name} = {label} WHERE {name} IS NULL AND len(gpus) > 0")
     _keep_wanted(records, query)
     more = {
