@@ -48,7 +48,7 @@ mode: observe
 #  exempt: []               # matches as in rules, such as [{partition: interactive}]
 
 #usage:                     # for the cost and the CO2 of the energy
-#  price_per_kwh: null
+#  price_per_kwh: null      # such as 0.25, or {2025-01-01: 0.25, 2026-04-01: 0.31}
 #  currency: null
 #  co2_g_per_kwh: null
 

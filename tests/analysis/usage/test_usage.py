@@ -165,12 +165,13 @@ def test_format_1_opens(cli):
     assert (gpu["loaded_clock_mhz"], gpu["faults"], gpu["failed_restores"]) == (1320, 1, 1)
 
 
-def test_the_manuals_commands_run(close, cli):
+def test_the_manuals_commands_run(close, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     close(1, [gpu_of("n17", 0)], node="n17")
     text = (CHECKOUT / "docs/admins/usage.md").read_text()
     commands = re.findall(r"(?m)^gpuhooks ([^#\n]*)", text)
-    assert len(commands) == 4
-    assert all(map(cli, commands))
+    assert len(commands) == 11
+    assert all(cli(command.replace("'", "")) for command in commands)
 
 
 def test_jobs_that_had_one_id_count_apart_and_a_jobs_nodes_and_attempts_together(cli, close):
