@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
             with contextlib.suppress(KeyboardInterrupt):
                 if watch(source, sight, until_it_ends=job is not None):
-                    print(f"Job {job} is no longer running.")
+                    print(f"Job {job} has ended, or sends no more figures.")
             return 0
     view = sight.view()
     if args.json:

@@ -6,8 +6,10 @@ BEGIN, END = "<gpuhooks", "gpuhooks>"
 # For each line on its input, it sends the running records in the job's folder $1, if they have
 # changed. It is in shell, because its memory counts against the job's limit. Any other status
 # than 0 would mark the job as having a failed step. srun mixes long lines, so base64 folds them.
+# The signals of `sbatch --signal` and `scancel --signal` reach every step, and are not for us.
 SCRIPT = f"""\
-trap 'exit 0' HUP INT QUIT PIPE TERM USR1 USR2
+trap 'exit 0' PIPE TERM
+trap '' HUP INT QUIT ABRT USR1 USR2 ALRM XCPU
 exec 2>/dev/null
 printf {NAME} >/proc/self/comm
 sent=nothing

@@ -12,6 +12,7 @@ from gpuhooks.system import text
 
 _MAX_REMARKS = 5  # of each kind
 _WASTEFUL, _HALF_USED = 0.8, 0.5  # of a job's GPUs, that it leaves unused
+_START_UP_S = 300  # A younger job gets no colour.
 _OF_JOBS = (
     "Job", "User", "GPUs", "Unused", "GPU %", "Mem %", "CPU %", "Watts", "Time", "Age", "Name",
     "Nodes",
@@ -50,7 +51,7 @@ def tables(view: View) -> list[Table]:
 
 
 def _job_row(job: Job) -> Row:
-    unused = (job.unused_gpus or 0) / (job.gpu_count or 1)
+    unused = (job.unused_gpus or 0) / (job.gpu_count or 1) * (job.elapsed_s >= _START_UP_S)
     cells = [
         job.label + ("*" if job.nodes_missing or job.gpus_unread else ""),
         job.user,
@@ -77,7 +78,7 @@ def _gpu_row(gpu: Gpu) -> Row:
         None if now.quiet_for_s is None else _span(now.quiet_for_s),
         now.model if now.share >= 1 else f"{now.share:.0%} of {now.model}",
     ]
-    return Row(cells, "red" if (now.unused or 0) >= _WASTEFUL * (now.share or 1) else "")
+    return Row(cells, "red" if (now.quiet_for_s or 0) >= _START_UP_S else "")
 
 
 def _process_row(process: Process) -> Row:
