@@ -53,7 +53,7 @@ import sys
 
 sys.path += sys.argv[1:]
 import duckdb, elftools.elf.elffile, jinja2, matplotlib.ft2font, psutil, pynvml, structlog, tqdm
-import yaml
+import rich.live, rich.table, yaml
 """
 _RPM_MARKS = {
     Kind.FILE: "",

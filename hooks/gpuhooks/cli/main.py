@@ -26,6 +26,9 @@ def main(argv: list[str] | None = None) -> int:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # we were started with it closed
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if argv is None and sys.argv[1:2] != ["top"]:
+        # structlog imports rich where it finds it, which takes as long as all the rest.
+        sys.modules["rich"] = None  # type: ignore[assignment]
     try:
         code = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

@@ -160,14 +160,14 @@ def _write_anywhere(
 
 
 def _index(owner_folder: str, name: str, summary: Summary) -> None:
-    """Only `top` needs the entry, and goes by the record in the end, so this fails no copy."""
-    index = f"{owner_folder}/{running.INDEX}"
-    with contextlib.suppress(OSError):
-        if summary.state == RUNNING:
-            os.makedirs(index, 0o755, exist_ok=True)
-            os.close(os.open(f"{index}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
-        else:
-            os.unlink(f"{index}/{name}")
+    entry = f"{owner_folder}/{running.INDEX}/{name}"
+    if summary.state == RUNNING:
+        os.makedirs(os.path.dirname(entry), 0o755, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(entry, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
+    else:
+        with contextlib.suppress(OSError):  # `top` goes by the record in the end
+            os.unlink(entry)
 
 
 def _tops(archive: str, owner: str) -> Iterator[str]:
