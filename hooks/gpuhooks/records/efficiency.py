@@ -46,7 +46,7 @@ def host_use(summary: Summary, facts: SlurmFacts | None = None) -> HostUse:
         cpu_s=host.cpu_s,
         given_cpu_s=cpus * seconds if cpus and host.cpu_s is not None else None,
         cpu_source=host.cpu_source,
-        memory_limit_mib=_memory_given_mib(summary, cpus, facts) or host.memory_limit_mib,
+        memory_limit_mib=_memory_given_mib(summary, host, facts) or host.memory_limit_mib,
         memory_peak_mib=host.memory_peak_mib,
         memory_upper_mib=host.memory_upper_mib,
         memory_source=host.memory_source,
@@ -73,14 +73,16 @@ def host_gap_limit_s(interval_s: float) -> float:
     return max(2.5 * interval_s, 15)
 
 
-def _memory_given_mib(summary: Summary, cpus: int | None, facts: SlurmFacts | None) -> int | None:
+def _memory_given_mib(summary: Summary, host: HostTotals, facts: SlurmFacts | None) -> int | None:
     """The cgroup's limit comes second: AllowedRAMSpace scales it, and a site may set none."""
     if facts is None:
         return None
     if _has_one_node(summary, facts):
         return facts.memory_mib
-    if facts.memory_per_cpu_mib and cpus:
-        return facts.memory_per_cpu_mib * cpus
+    if facts.memory_per_cpu_mib and host.cpus:
+        # A cpuset also counts the hardware threads that a job leaves unused, and has no memory for.
+        mib = facts.memory_per_cpu_mib * host.cpus
+        return min(mib, host.memory_limit_mib or mib)
     return facts.memory_per_node_mib
 
 

@@ -63,6 +63,7 @@ class HostTotals:
     # At last_s.
     cpus_busy: float | None = None
     memory_mib: int | None = None
+    runnable: int = 0  # processes that ran or waited for a CPU, at the last tick
     # What the counters showed then. The next reading goes on from these, also in another sampler.
     cgroups: dict[str, str] = field(default_factory=dict)  # a file of each, by what it counts
     cpu_inode: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -143,19 +144,20 @@ def _name(facts: SlurmFacts, row: JobRow) -> None:
 
 
 def _add_resources(facts: SlurmFacts, row: JobRow) -> None:
-    # While a job completes, the controller counts only the nodes and CPUs that it still has.
-    if row.state == "COMPLETING" and facts.cpus:
-        return
-    facts.cpus, facts.memory_mib, facts.node_count = row.cpus, row.memory_mib, row.node_count
+    facts.cpus, facts.memory_mib = row.allocated_count("cpu") or row.cpus, row.memory_mib
+    facts.node_count = nodes = row.allocated_count("node") or row.node_count
     if row.requested is None:  # the accounting knows no more
         return
     facts.tasks, facts.cpus_per_task = row.tasks, row.cpus_per_task
     requested = {**row.requested, **(row.per_gpu or {})}
     facts.requested = {name: text for name, text in requested.items() if text not in ("", "N/A")}
-    if row.has_min_memory_for_each(row.node_count):
-        facts.memory_per_node_mib = row.min_memory_mib
-    elif row.has_min_memory_for_each(row.cpus) and not facts.memory_per_node_mib:
-        facts.memory_per_cpu_mib = row.min_memory_mib
+    each_mib, whole_mib = row.min_memory_mib, row.memory_mib
+    is_known = facts.memory_per_node_mib or facts.memory_per_cpu_mib  # and it may have shrunk since
+    if each_mib and whole_mib and nodes and not is_known and "mem-per-tres" not in facts.requested:
+        if math.isclose(each_mib * nodes, whole_mib, rel_tol=0.005):  # both may be rounded
+            facts.memory_per_node_mib = each_mib
+        else:
+            facts.memory_per_cpu_mib = each_mib
 
 
 def _suspended_so_far_s(row: JobRow) -> int:

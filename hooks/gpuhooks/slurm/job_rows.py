@@ -73,10 +73,9 @@ class JobRow:
     def memory_mib(self) -> int | None:
         return _mib(f",{self.allocated}".partition(",mem=")[2])
 
-    def has_min_memory_for_each(self, count: int | None) -> bool:
-        """Whether so many of it make up the job's memory. Both figures may be rounded."""
-        each, whole = self.min_memory_mib, self.memory_mib
-        return bool(each and whole and count and abs(each * count - whole) <= 0.005 * whole)
+    def allocated_count(self, name: str) -> int | None:
+        """Of `cpu` or `node`. squeue's own columns fall as a completing job's nodes are freed."""
+        return _number(f",{self.allocated}".partition(f",{name}=")[2].partition(",")[0])
 
 
 def queued(clients: Clients, job_ids: Collection[str]) -> list[JobRow]:

@@ -21,7 +21,7 @@ from gpuhooks.slurm.cpus import cpus_on_node
 from gpuhooks.slurm.membership import Owner
 
 _CGROUP, _PROCESSES = "cgroup", "processes"
-_EVERY_S = 2.0  # A young job is read at each tick.
+_EVERY_S, _PROCESSES_EVERY_S = 2.0, 4.0  # A young job is read at each tick.
 _SELDOM_S = 10.0  # for the limit, and for what the kernel remembers
 _S_A_PROCESS = 0.02  # between readings that go through all the processes
 _MAX_TASKS = 16  # whose end is waited for at one time
@@ -41,7 +41,8 @@ class JobHost:
         self._starters: set[int] = set()
         self._watched: set[int] = set()
         self._version = -1
-        self._pss_kib: int | None = None
+        self._pss_kib = self._largest_kib = 0
+        self._largest = 0, 0  # its PID, and its resident KiB
         self._due_s = self._seldom_s = 0.0
         self._busy_from = host.last_s, host.cpu_s or 0.0
         self._began: float | None = None  # the job's start on the monotonic clock
@@ -101,7 +102,7 @@ class JobHost:
         elapsed_s = max(elapsed_s, host.last_s)
         host.unmeasured_s += self._gap_s(elapsed_s)
         cpu, memory = host.cgroups.get(CPU), host.cgroups.get(MEMORY)
-        pause_s = min(_EVERY_S, elapsed_s / SERIES_LENGTH / 2)
+        pause_s = min(_EVERY_S if cpu else _PROCESSES_EVERY_S, elapsed_s / SERIES_LENGTH / 2)
         gained_s = 0.0
         if not (cpu and memory):
             gained_s = self._tree.read(self._pids, self._starters)
@@ -203,10 +204,10 @@ class JobHost:
         self._shared.ask(resident, elapsed_s)
         # Between PSS's readings, the largest process alone shows a rise, and all together a fall.
         largest = max(resident, key=resident.__getitem__)
-        kib = min(self._pss_kib or 0, sum(resident.values()))
-        if resident[largest] > kib:
-            kib = max(kib, own_kib(largest))
-        self._add_memory(kib >> 10, _PROCESSES)
+        kib = min(self._pss_kib, sum(resident.values()))
+        if self._largest != (largest, resident[largest]):
+            self._largest, self._largest_kib = (largest, resident[largest]), own_kib(largest)
+        self._add_memory(max(kib, self._largest_kib) >> 10, _PROCESSES)
 
     def _add_memory(self, mib: int, source: str) -> None:
         host = self._host

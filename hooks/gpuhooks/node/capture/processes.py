@@ -41,7 +41,7 @@ class JobProcesses:
         self._followed: dict[int, _Followed] = {}
         self._version, self._tick = -1, 0
         self._max_rest = min(_MAX_REST_TICKS, int(_MAX_REST_S / interval_s))
-        self.busiest_cpu_pct = 0.0
+        self.busiest_cpu_pct, self._runnable = 0.0, 0
 
     def sample(
         self,
@@ -59,7 +59,7 @@ class JobProcesses:
             self._choose(owners, on_gpu)
         rows: list[str] = []
         tick = self._tick = self._tick + 1
-        self.busiest_cpu_pct = 0.0
+        self.busiest_cpu_pct, self._runnable = 0.0, 0
         for pid, followed in self._followed.items():
             if followed.next_tick > tick and pid not in on_gpu:
                 continue
@@ -88,6 +88,8 @@ class JobProcesses:
                 rows.append(f"{row},,,")
         if len(self._totals.processes) > self._claim.site.max_processes:
             self._trim()
+        if self._totals.host:
+            self._totals.host.runnable = self._runnable
         return rows
 
     def _choose(self, owners: Owners, on_gpu: set[int]) -> None:
@@ -111,6 +113,7 @@ class JobProcesses:
         fields = tail.split(None, 22)
         if fields[0] in b"ZX" and fields[17] in (b"0", b"1"):
             return None
+        self._runnable += fields[0] == b"R"
         process = followed.totals
         if process is None:
             key = f"{pid}.{int(fields[19])}"
