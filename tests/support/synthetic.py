@@ -7,6 +7,7 @@ import os
 
 from gpuhooks.records import marks, rows
 from gpuhooks.records.gpu_totals import GpuTotals, Limit, Series, Stat
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Energy, GpuRecord
 from gpuhooks.records.totals import HostTotals, ProcessTotals, Totals
 from gpuhooks.system import files
@@ -31,14 +32,20 @@ def reading(part, slow=False):
 
 
 def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
-    """`slow` is a GPU's index; with `rows=False` there are only totals. Return the folder."""
+    """Return the folder.
+
+    `slow` is a GPU's index, and `unused` has several. With `rows=False` there are only totals.
+    """
     slow, with_rows = more.pop("slow", None), more.pop("rows", True)
+    unused = more.pop("unused", ())
     names = more.pop("processes", ["python3"] * gpus)
     uuids = [f"GPU-{node}-{index:032x}" for index in range(gpus)]
     host = more.pop("host", host_totals(seconds))
     totals, records = Totals(1, seconds, attribution="cgroup", host=host), []
     for index, uuid in enumerate(uuids):
         totals.gpus[uuid] = seen = _totals(seconds, index == slow)
+        if index in unused:
+            _leave_unused(seen)
         joules = seen.stats["power_w"].mean * seconds
         gpu = GpuRecord(uuid, "NVIDIA H100 80GB HBM3", index, index, memory_total_mib=81559)
         gpu.energy, gpu.power_default_w = Energy(joules, "counter", "device"), 700
@@ -55,6 +62,17 @@ def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
     if with_rows:
         _write_rows(folder, uuids, seconds, start, slow, more.get("state") == RUNNING)
     return folder
+
+
+def asked(seconds, nodes=1, **changes):
+    """Slurm's word on a job that had `host_totals` and four GPUs on each node, and ended well."""
+    facts = {
+        "state": "COMPLETED", "exit_code": 0, "steps_failed": False, "name": "train",
+        "time_limit_s": 86400, "elapsed_s": seconds, "suspended_s": 0, "node_count": nodes,
+        "cpus": 16 * nodes, "tasks": nodes, "cpus_per_task": 16, "memory_mib": 256_000 * nodes,
+        "memory_per_node_mib": 256_000, "requested": {"tres-per-node": "gres:gpu:4"},
+    }  # fmt: skip
+    return SlurmFacts(**{**facts, **changes})
 
 
 def host_totals(seconds, busy=lambda part: 1.5, memory=lambda part: 30_000, **fields):
@@ -102,6 +120,14 @@ def _totals(seconds, slow):
     loaded_mhz = reading(0.5, slow)["sm_clock_mhz"]
     seen.stats["loaded_sm_clock_mhz"] = Stat(loaded_mhz * 0.8 * seconds, 0.8 * seconds, loaded_mhz)
     return seen
+
+
+def _leave_unused(seen):
+    seen.worked_s, seen.wasted_s = 0, seen.measured_s
+    seen.quiet.idle.add(seen.measured_s, 0)
+    for column in ("util_pct", "mem_util_pct", "memory_used_mib"):
+        seen.stats[column] = Stat(0, seen.measured_s, 0)
+        seen.series.pop(column, None)
 
 
 def _write_rows(folder, uuids, seconds, start, slow, plain):

@@ -105,7 +105,7 @@ def report_without_marks(run: Run) -> JobReport:
         memory_mib=facts.memory_mib,
         gpu_hours=round(sum(_gpu_s(node, run.slurm) for node in nodes) / 3600, 9),
         source=RECORDS,
-        age_s=use.age_s(nodes),
+        age_s=use.age_s(run),
         efficiency=use.efficiency(nodes, gpus, run.slurm, run.duration_s),
         hosts=[use.host_report(node, run.slurm) for node in nodes],
         next_time=NextTime(),

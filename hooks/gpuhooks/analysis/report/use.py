@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Iterable, Sequence
 
@@ -10,8 +12,9 @@ from gpuhooks.analysis.report.formatting import known, percent, rounded
 from gpuhooks.analysis.report.gpus import means_of, steps_of, totals_of
 from gpuhooks.analysis.report.model import GpuReport
 from gpuhooks.analysis.report.nodes import ended_at
+from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.use_model import Efficiency, HostReport, TimeSplit
-from gpuhooks.records import quiet, suspension
+from gpuhooks.records import quiet, store, suspension
 from gpuhooks.records.efficiency import HostUse, host_use
 from gpuhooks.records.energy import weight
 from gpuhooks.records.slurm_facts import SlurmFacts
@@ -98,7 +101,11 @@ def time_split(gpus: Sequence[GpuReport]) -> TimeSplit | None:
     return TimeSplit(*(round(sum(s) / len(s), 1) for s in zip(*splits))) if splits else None
 
 
-def age_s(nodes: Sequence[Summary]) -> float | None:
-    """A node's clock may be a little ahead of ours."""
-    ends = [ended_at(node) for node in nodes if node.state == RUNNING]
+def age_s(run: Run) -> float | None:
+    """A node's clock may be ahead of ours, so the date of its totals has a say too."""
+    running = [node for node in run.nodes if node.state == RUNNING]
+    ends = [ended_at(node) for node in running]
+    for folder in filter(None, (run.folders.get(node.node) for node in running)):
+        with contextlib.suppress(OSError):  # It has no totals yet.
+            ends.append(os.stat(f"{folder}/{store.TOTALS}").st_mtime)
     return round(max(0, time.time() - min(ends)), 1) if ends else None
