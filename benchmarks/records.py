@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.synthetic import write_node, write_phases
+from support.synthetic import asked, write_node, write_phases
 
 NODES, GPUS, SECONDS, PROCESSES = 128, 4, 48 * 3600, 40
 REPORT_S, HTML_BYTES, STREAM_MIB, GROWTH = 2, 5_000_000, 200, 12
@@ -40,8 +40,9 @@ def said(line, met):
 
 
 def write_large_job(spool, job=1):
-    fields = {"nodelist": f"n[001-{NODES}]", "node_count": NODES, "name": "large"}
+    fields = {"nodelist": f"n[001-{NODES}]", "node_count": NODES, "activity": True}
     fields["processes"] = ["python3"] * PROCESSES
+    fields["slurm"] = asked(SECONDS, NODES, name="large", time_limit_s=4 * SECONDS)
     for number in range(1, NODES + 1):
         slow = 2 if number == 77 else None
         folder = write_node(

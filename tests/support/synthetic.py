@@ -37,13 +37,15 @@ def write_node(root, job, node, seconds=20, gpus=2, start=START, **more):
     `slow` is a GPU's index, and `unused` has several. With `rows=False` there are only totals.
     """
     slow, with_rows = more.pop("slow", None), more.pop("rows", True)
-    unused = more.pop("unused", ())
+    unused, activity = more.pop("unused", ()), more.pop("activity", False)
     names = more.pop("processes", ["python3"] * gpus)
     uuids = [f"GPU-{node}-{index:032x}" for index in range(gpus)]
     host = more.pop("host", host_totals(seconds))
     totals, records = Totals(1, seconds, attribution="cgroup", host=host), []
     for index, uuid in enumerate(uuids):
         totals.gpus[uuid] = seen = _totals(seconds, index == slow)
+        if activity:
+            _add_activity(seen)
         if index in unused:
             _leave_unused(seen)
         joules = seen.stats["power_w"].mean * seconds
@@ -120,6 +122,17 @@ def _totals(seconds, slow):
     loaded_mhz = reading(0.5, slow)["sm_clock_mhz"]
     seen.stats["loaded_sm_clock_mhz"] = Stat(loaded_mhz * 0.8 * seconds, 0.8 * seconds, loaded_mhz)
     return seen
+
+
+def _add_activity(seen):
+    """The series that a GPU with GPM has beside the others."""
+    util, series = seen.stats["util_pct"], seen.series["util_pct"]
+    for name, part in (("sm_active", 0.9), ("tensor_active", 0.5), ("dram_active", 0.4)):
+        seen.stats[f"{name}_pct"] = Stat(util.sum * part, util.weight, util.peak * part)
+        sums = [total * part for total in series.sums]
+        seen.series[f"{name}_pct"] = Series(series.width_s, sums, series.counts)
+    for name, pct in (("mem_util_pct", 30.0), ("quiet_pct", 0.0)):
+        seen.series[name] = Series(series.width_s, [pct * n for n in series.counts], series.counts)
 
 
 def _leave_unused(seen):

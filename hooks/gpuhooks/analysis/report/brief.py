@@ -23,6 +23,7 @@ _MAX_FINDINGS = 3
 _NOTABLE_STOP_S = 2
 _DOUBT_PART = 0.1  # An energy that could be further than this from the report's is left out.
 _LAG_S = 1.5  # A reading of power lags, and the record goes on until the Epilog.
+_UNRATED_W = 1000
 _FEWEST_SAMPLES, _SEEN_PART = 3, 0.6
 
 
@@ -69,7 +70,7 @@ def _bring_up_to(lasted_s: float, summary: Summary, gpu: GpuRecord) -> float:
     unseen_s, watts = max(0, lasted_s - seen.last_s), seen.last_power_w or 0
     if gpu.energy.scope == "device":
         gpu.energy.joules += (watts + counter.beside_the_board_w(gpu, seen)) * unseen_s
-    most_w = max(gpu.power_default_w or 0, seen.stats.get("power_w", Stat()).peak or 0)
+    most_w = max(gpu.power_default_w or _UNRATED_W, seen.stats.get("power_w", Stat()).peak or 0)
     return max(watts, most_w - watts) * (unseen_s + _LAG_S)
 
 

@@ -82,7 +82,8 @@ def _lock_reasons(gpu: GpuReport) -> Iterator[str]:
     # A lock at the top slowed nothing. One that did not hold is a finding.
     if not lock_mhz or (top_mhz and lock_mhz >= _LOCKED_PART * top_mhz):
         return
-    if varied or (gpu.sm_clock_mean_mhz or 0) <= lock_mhz / _LOCKED_PART:
+    seen_mhz = gpu.sm_clock_loaded_mhz or gpu.sm_clock_mean_mhz or 0
+    if varied or seen_mhz <= lock_mhz / _LOCKED_PART:
         part = f" ({100 * lock_mhz / top_mhz:.0f} % of its top)" if top_mhz else ""
         how = f"{'for a time ' * varied}{_whose(gpu, 'clock', source)}"
         yield f"clock was held to {lock_mhz:,.0f} MHz{part} {how}"

@@ -18,7 +18,7 @@ def _width() -> int:
 
 def _hanging(head: str, text: str) -> list[str]:
     """On a narrow terminal the text goes below its head."""
-    if _width() - len(head) < 24:
+    if _width() - len(head) < 32:
         return [head.rstrip(), *wrapped([text], "    ", "    ", _width())]
     return wrapped([text], head, " " * len(head), _width()) or [head.rstrip()]
 
