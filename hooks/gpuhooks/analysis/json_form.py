@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 JsonObject = dict[str, Any]
+_SCALARS = (float, int, str, type(None))
 
 
 def fields_of(instance: Any) -> JsonObject:
@@ -15,10 +16,10 @@ def fields_of(instance: Any) -> JsonObject:
 
 
 def _plain(value: object) -> object:
-    if value is None or isinstance(value, (str, int, float)):
+    if isinstance(value, _SCALARS):
         return value
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [item if isinstance(item, _SCALARS) else _plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return value.to_dict() if hasattr(value, "to_dict") else fields_of(value)

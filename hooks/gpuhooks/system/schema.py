@@ -86,11 +86,15 @@ def _decoder(module: str, annotation: str) -> _Decoder:
     key, _, inside = inside.partition(", ") if outer == "dict" else ("str", "", inside)
     container, key_type = {"list": list, "dict": dict}[outer], _SCALARS[key]
     item = _decoder(module, inside)
+    numbers = {_SCALARS[inside]} if inside in ("int", "float") else None
 
     def decode_items(data: Any, where: str) -> Any:
         if type(data) is not container:
             raise _wrong(where)
         if container is list:
+            # A wide job has half a million numbers in its series, so they are checked all at once.
+            if numbers and set(map(type, data)) == numbers and sum(map(abs, data)) < 2**64:
+                return data
             return [item(each, where) for each in data]
         return {key_type(name): item(each, where) for name, each in data.items()}
 

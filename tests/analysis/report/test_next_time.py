@@ -113,7 +113,7 @@ def test_a_run_that_proves_nothing_gets_no_line(job, advice, cli, how, why):
         ({"host": {"unmeasured_s": 300}}, "memory", "gap"),
         ({"host": {"memory": lambda _: 250_000}}, "memory", "safer with more"),
         ({"host": {"unmeasured_s": 300}}, "cpus", "gap"),
-        ({"host": {"cpu_source": "processes"}}, "cpus", "no cgroup"),
+        ({"host": {"busy_s": {}}}, "cpus", "not measured"),
         ({"facts": {"tasks": None}}, "cpus", "how the job had asked"),
         ({"facts": {"cpus_per_task": 1}}, "cpus", "--exclusive"),
         ({"facts": {"time_limit_s": 4000}}, "cpus", "near its time limit"),

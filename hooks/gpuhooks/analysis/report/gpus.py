@@ -127,7 +127,9 @@ def _setting(setting: Setting) -> SettingReport:
 
 
 def means_of(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
-    return {name: [*map(rounded, its.means())] for name, its in series.items()}
+    return {
+        name: [mean and round(mean, 1) for mean in its.means()] for name, its in series.items()
+    }
 
 
 def steps_of(series: Mapping[str, Series]) -> dict[str, float]:

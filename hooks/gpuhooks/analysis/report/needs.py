@@ -116,8 +116,8 @@ def cpus(node: Summary, facts: SlurmFacts, tasks: int) -> int:
     """Enough for its bursts too, which a mean would hide."""
     _check_the_length(facts)
     host = _host(node, facts)
-    if host.cpu_source != "cgroup" or not host.busy_s:
-        raise Doubt("with no cgroup, the CPU time of short processes may be missing")
+    if not host.busy_s:
+        raise Doubt("its use was not measured")
 
     def lost_s(count: int) -> float:
         return sum(s * (busy / count - 1) for busy, s in host.busy_s.items() if busy > count)
@@ -134,7 +134,7 @@ def cpus(node: Summary, facts: SlurmFacts, tasks: int) -> int:
 
 def gpus(node: Summary, facts: SlurmFacts) -> int:
     """Those that it never touched can go, if the rest keep their numbers."""
-    usable = sorted((gpu for gpu in node.gpus if not gpu.withheld), key=lambda g: g.nvml_index)
+    usable = [gpu for gpu in node.gpus if not gpu.withheld]
     seen = [totals_of(node, gpu) for gpu in usable]
     peaks = [
         its.stats["memory_used_mib"].peak if "memory_used_mib" in its.stats else None
@@ -155,7 +155,9 @@ def gpus(node: Summary, facts: SlurmFacts) -> int:
         raise Doubt("the samples have a gap")
     if len(usable) < len(node.gpus) or node.shards or any(gpu.mig_uuids for gpu in usable):
         raise Doubt("they were not all whole GPUs of its own")
-    if touched[-1] >= len(touched):
+    # A task numbers them in Slurm's order or in the driver's, by how the site confines it.
+    by_driver = sorted(range(len(usable)), key=lambda at: usable[at].nvml_index)
+    if touched[-1] >= len(touched) and touched != sorted(by_driver[: len(touched)]):
         raise Doubt("it left some unused, but picks the others by number")
     return len(touched)
 

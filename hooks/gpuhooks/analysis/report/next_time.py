@@ -234,6 +234,8 @@ class _Adviser:
         if any(need.has_cache for need in found):
             self._check_the_time_left("less room to cache its files")
             reason += ", without cached files"
+        # For a job of one CPU a node, squeue shows --mem and --mem-per-cpu alike.
+        reason += "; drop any --mem-per-cpu" * (option == "--mem" and self._hosts[0].cpus == 1)
         size = f"{new_mib // 1024}G" if new_mib % 1024 == 0 else f"{new_mib}M"
         return f"{option}={size}", reason
 

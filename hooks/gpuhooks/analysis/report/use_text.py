@@ -94,7 +94,10 @@ def _host_memory(report: JobReport) -> str:
 def _time(report: JobReport) -> str:
     elapsed_s, limit_s = report.efficiency.elapsed_s, report.efficiency.time_limit_s
     words = [duration(elapsed_s)] if elapsed_s is not None else []
-    return " ".join(words + ([f"of {duration(limit_s)}"] if limit_s else []))
+    if limit_s:
+        days, rest_s = divmod(limit_s, 86400)
+        words.append(f"of {days} days" if days > 2 and not rest_s else f"of {duration(limit_s)}")
+    return " ".join(words)
 
 
 def next_time_notes(advice: NextTime) -> list[str]:
