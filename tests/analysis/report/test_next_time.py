@@ -125,8 +125,16 @@ def test_a_run_that_proves_nothing_gets_no_line(job, advice, cli, how, why):
         ({"unused": range(4)}, "gpus", "none did any work"),
         ({"unused": (0, 1, 2)}, "gpus", "by number"),
         ({"unused": (1, 2, 3), "facts": {"tasks": 4, "cpus_per_task": 4}}, "gpus", "its tasks"),
-        ({"unused": (3,), "facts": {"requested": {"tres-per-node": "gpu:4,nvme:1"}}}, "gpus", "one"),
-        ({"unused": (3,), "facts": {"requested": {"tres-per-node": "gpu:\x1b[2J:4"}}}, "gpus", "one"),
+        (
+            {"unused": (3,), "facts": {"requested": {"tres-per-node": "gpu:4,nvme:1"}}},
+            "gpus",
+            "one",
+        ),
+        (
+            {"unused": (3,), "facts": {"requested": {"tres-per-node": "gpu:\x1b[2J:4"}}},
+            "gpus",
+            "one",
+        ),
     ],
 )
 def test_weak_evidence_for_one_resource_takes_its_line_away(job, advice, how, resource, why):
@@ -228,7 +236,9 @@ def test_slurm_takes_the_lines_beside_the_jobs_own_and_gives_what_it_needs(job, 
         assert [options for options, _ in reruns] == [f"{its} --time" for its in FORMS.values()]
         for _, job_id in reruns:
             told = slurm.wait(job_id)
-            size, unit = re.search(r"mem=([0-9.]+)([MG])", told.get("AllocTRES") or told["TRES"]).groups()
+            size, unit = re.search(
+                r"mem=([0-9.]+)([MG])", told.get("AllocTRES") or told["TRES"]
+            ).groups()
             assert 30_000 * 1.25 <= float(size) * (1024 if unit == "G" else 1) <= 64_000
             assert (told["JobState"], told["TimeLimit"]) == ("COMPLETED", "01:30:00")
             assert int(told["NumCPUs"]) >= 3

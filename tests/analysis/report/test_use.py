@@ -78,7 +78,9 @@ def test_what_was_not_measured_is_unknown_and_a_part_says_that_it_is_one(spool, 
     assert [report(7)["efficiency"][key] for key in ("cpu_pct", "memory_peak_mib")] == [None] * 2
     assert "CPU use                       unknown  of 16 CPUs" in cli("report", 7).out
     assert "  9 %  1.5 of 16 CPUs, on 1 of 2 nodes" in cli("report", 8).out
-    assert "12 % peak 29.3 GiB of 250.0 GiB, on 1 of 2 nodes" in " ".join(cli("report", 8).out.split())
+    assert "12 % peak 29.3 GiB of 250.0 GiB, on 1 of 2 nodes" in " ".join(
+        cli("report", 8).out.split()
+    )
 
 
 def test_a_full_node_and_a_kill_for_memory_are_not_hidden_by_a_low_bar(spool, cli):
@@ -107,7 +109,9 @@ def test_the_time_is_split_and_activity_is_that_of_the_work(replay):
         "GPU time start-up 15.0 s (8 %), work 50.0 s (25 %), pauses 10.0 s (5 %), "
         "tail 25.0 s (12 %), on unused GPUs 0:01:40 (50 %)"
     )
-    assert (report.efficiency.quiet_pct, report.speed.sm_active_pct) == pytest.approx((75, 60), abs=4)
+    assert (report.efficiency.quiet_pct, report.speed.sm_active_pct) == pytest.approx(
+        (75, 60), abs=4
+    )
 
 
 def slow_job(replay, mhz, reasons="0x0", limit_w=700, **in_force):
@@ -162,7 +166,9 @@ def test_processes_are_grouped_by_name_and_all_lists_each(spool, cli, report):
     totals = store.load_summary(str(folder)).totals
     totals.folded["pt_data_worker"] = FoldedProcesses(1024, 100, 950)
     store.save_totals(str(folder), totals, store.files.Readers(0))
-    assert [line.split() for line in cli("report", 7).out.split("Process ")[1].splitlines()[1:4]] == [
+    assert [
+        line.split() for line in cli("report", 7).out.split("Process ")[1].splitlines()[1:4]
+    ] == [
         ["python3", "2", "2", "60,000", "-", "20.0", "900"],
         ["pt_data_worker", "1,088", "-", "-", "-", "740.0", "950"],
         ["python3", "1", "-", "-", "-", "10.0", "900"],

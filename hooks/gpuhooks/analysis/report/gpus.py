@@ -127,9 +127,7 @@ def _setting(setting: Setting) -> SettingReport:
 
 
 def means_of(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
-    return {
-        name: [mean and round(mean, 1) for mean in its.means()] for name, its in series.items()
-    }
+    return {name: [mean and round(mean, 1) for mean in its.means()] for name, its in series.items()}
 
 
 def steps_of(series: Mapping[str, Series]) -> dict[str, float]:
