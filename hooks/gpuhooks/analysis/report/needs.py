@@ -24,6 +24,7 @@ _OVER_KERNELS_PEAK, _OVER_SAMPLED_PEAK = 1.1, 1.25  # where the two peaks are cl
 _BESIDE_MIB = 128  # The limit also covers the kernel's own memory.
 _RISE, _RISE_MIB = 1.05, 32
 _SLOWDOWN_PART = 0.02  # of the job's time, that its bursts may lose on fewer CPUs
+_MOST_CPUS = 4096  # on a node
 _LEAST_SPARE_S = 600
 
 
@@ -123,8 +124,8 @@ def cpus(node: Summary, facts: SlurmFacts, tasks: int) -> int:
         return sum(s * (busy / count - 1) for busy, s in host.busy_s.items() if busy > count)
 
     allowed_s = _SLOWDOWN_PART * (facts.elapsed_s or 0)
-    counts = range(1, min(host.cpus or 1, 4096) + 1)
-    enough = next((count for count in counts if lost_s(count) <= allowed_s), counts[-1])
+    most = min(host.cpus or 1, _MOST_CPUS)
+    enough = next((count for count in range(1, most) if lost_s(count) <= allowed_s), most)
     # Slurm may bind each task to its own CPUs, so all must have as many as the busiest needs.
     processes = node.totals.processes.values() if node.totals else ()
     lasting = (p for p in processes if p.last_s - p.first_s >= max(1, allowed_s))

@@ -119,11 +119,11 @@ class _Adviser:
         parts = []
         for node, facts in self._nodes:
             need, use = needs.memory(node, facts), host_use(node, facts)
-            if not use.memory_limit_mib:
-                raise Doubt("it is not known how much it was given")
             # With AllowedRAMSpace under 100, a job may use less than it asks for.
             allowed = node.totals and node.totals.host and node.totals.host.memory_limit_mib
-            parts.append(need.mib / min(use.memory_limit_mib, allowed or math.inf))
+            if (limit_mib := min(use.memory_limit_mib or 0, allowed or math.inf)) <= 0:
+                raise Doubt("it is not known how much it was given")
+            parts.append(need.mib / limit_mib)
         return max(parts)
 
     def _least_part_for_memory(self, granted_for: str) -> float:
