@@ -31,16 +31,16 @@ def _bar(pct: float | None, unicode: bool) -> str:
     return full * filled + empty * (_BAR - filled)
 
 
-def _row(label: str, pct: float | None, detail: str, unicode: bool) -> list[str]:
-    figure = "unknown" if pct is None else f"{pct:,.0f} %"
-    return _hanging(f"{label:{_LABEL}}  {_bar(pct, unicode)} {figure:>{_FIGURE}}  ", detail)
+def _row(bar: use_text.Bar, unicode: bool) -> list[str]:
+    head = f"{bar.label:{_LABEL}}  {_bar(bar.pct, unicode)} {bar.figure:>{_FIGURE}}  "
+    return _hanging(head, bar.detail)
 
 
 def bar_lines(report: JobReport, unicode: bool) -> list[str]:
     bars = use_text.bars(report)
     if report.efficiency.time_limit_s is None:  # The heading has its time.
         bars.pop()
-    return [line for bar in bars for line in _row(bar.label, bar.pct, bar.detail, unicode)]
+    return [line for bar in bars for line in _row(bar, unicode)]
 
 
 def next_time_lines(advice: NextTime) -> list[str]:

@@ -20,6 +20,13 @@ class Bar:
     label: str
     pct: float | None  # It can pass 100, where a site does not enforce a limit.
     detail: str
+    lacks_limit: bool = False  # The use is known, but not what to set it against.
+
+    @property
+    def figure(self) -> str:
+        if self.pct is None:
+            return "-" if self.lacks_limit else "unknown"
+        return f"{self.pct:,.0f} %"
 
 
 def bars(report: JobReport) -> list[Bar]:
@@ -28,8 +35,8 @@ def bars(report: JobReport) -> list[Bar]:
     return [
         Bar("GPU use", its.gpu_util_pct, _gpu_use(report)),
         Bar("GPU memory", its.gpu_memory_pct, _gpu_memory(report)),
-        Bar("CPU use", its.cpu_pct, _cpu_use(report)),
-        Bar("Host memory", its.memory_pct, _host_memory(report)),
+        Bar("CPU use", its.cpu_pct, _cpu_use(report), its.cpu_s is not None),
+        Bar("Host memory", its.memory_pct, _host_memory(report), its.memory_peak_mib is not None),
         Bar("Time", its.time_pct, _time(report)),
     ]
 
@@ -85,6 +92,8 @@ def _host_memory(report: JobReport) -> str:
     peak_mib, limit_mib = report.efficiency.memory_peak_mib, report.efficiency.memory_limit_mib
     words = [f"peak {mib(peak_mib)}"] if peak_mib is not None else []
     words += [f"of {mib(limit_mib)}"] if limit_mib else []
+    if peak_mib is not None and not limit_mib:
+        words = [f"{words[0]}, with no known limit"]
     if report.ended_by == "OUT_OF_MEMORY" or any(host.oom_kills for host in report.hosts):
         # The peak that killed it seldom lasts until a reading.
         return f"{' '.join(words).replace('peak', 'seen')}; it ran out".removeprefix("; ")
