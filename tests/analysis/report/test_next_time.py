@@ -19,6 +19,7 @@ from support.synthetic import START, asked, host_totals, write_node
 HOUR = 3600
 USUAL = {"cpus": "--cpus-per-task=4", "memory": "--mem=37G", "time": "--time=01:30:00"}
 BY_CPU = {"memory_per_node_mib": None, "memory_per_cpu_mib": 16_000}
+UNCLEAR = {"memory_per_node_mib": None, "requested": {"mem-per-tres": "gpu:1000"}}
 
 
 @pytest.fixture
@@ -112,6 +113,8 @@ def test_a_run_that_proves_nothing_gets_no_line(job, advice, cli, how, why):
         ({"host": {"memory_readings": 4}}, "memory", "too few"),
         ({"host": {"unmeasured_s": 300}}, "memory", "gap"),
         ({"host": {"memory": lambda _: 250_000}}, "memory", "safer with more"),
+        ({"facts": UNCLEAR}, "memory", "not clear"),
+        ({"facts": UNCLEAR}, "cpus", "not clear"),
         ({"host": {"unmeasured_s": 300}}, "cpus", "gap"),
         ({"host": {"busy_s": {}}}, "cpus", "not measured"),
         ({"facts": {"tasks": None}}, "cpus", "how the job had asked"),

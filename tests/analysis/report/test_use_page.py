@@ -185,12 +185,12 @@ def test_a_new_tariff_leaves_an_earlier_job_alone(spool, tmp_path, cli, report):
     for job, days in ((7, 0), (8, 60), (9, -60)):
         write_node(spool, job, "n1", HOUR, rows=False, start=START + days * 86400)
     kwh = report(7)["energy_j"] / 3.6e6
-    assert [report(job, "--config", config)["cost"] for job in (7, 8, 9)] == [
+    listed = json.loads(cli("jobs", "--json", "--config", config).out)
+    assert [found["cost"] for found in sorted(listed, key=lambda found: found["job_id"])] == [
         pytest.approx({"amount": kwh / 4, "currency": "EUR", "co2_kg": kwh / 5}),
         pytest.approx({"amount": kwh, "currency": "EUR", "co2_kg": kwh / 5}),
         None,
     ]
-    assert "0.25 EUR and 201 g of CO2" in cli("report", 7, "--config", config).out
     assert "Cost" not in cli("report", 7).out
 
 

@@ -106,9 +106,18 @@ class _Adviser:
     def _memory_per_gpu_mib(self) -> int:
         """It is 0 if the job's memory does not come with its GPUs."""
         facts, gpus = self._facts, len(self._runs[0][1].gpus)
-        if facts.memory_per_node_mib or facts.memory_per_cpu_mib or not gpus:
+        told = facts.requested.get("mem-per-tres")
+        if facts.memory_per_node_mib or facts.memory_per_cpu_mib or not told:
             return 0
-        return (facts.memory_mib or 0) // gpus if "mem-per-tres" in facts.requested else 0
+        # The partition's default shows also where the job's own --mem has won.
+        each_mib = int(match[1]) if (match := re.search(r"[:=]([0-9]{1,12})$", told)) else 0
+        if not math.isclose(each_mib * gpus, facts.memory_mib or 0, rel_tol=0.005):
+            raise Doubt("it is not clear how the job asked for its memory")
+        return each_mib
+
+    @property
+    def _has_memory_by_cpu(self) -> bool:
+        return not self._memory_per_gpu_mib and bool(self._facts.memory_per_cpu_mib)
 
     def _cpus_needed(self) -> int:
         tasks = self._tasks_a_node()
@@ -149,7 +158,7 @@ class _Adviser:
             cpus = self._hosts[0].cpus or 0
             if self._is_starved or self._cpus_needed() > cpus * used / had:
                 raise Doubt("some were unused, but it needs the CPUs that come with them")
-            if self._facts.memory_per_cpu_mib and self._least_part_for_memory("CPU") > used / had:
+            if self._has_memory_by_cpu and self._least_part_for_memory("CPU") > used / had:
                 raise Doubt("some were unused, but it needs the memory that comes with them")
             self._check_the_time_left("losing their CPUs")
             self._cpus_part = used / had
@@ -182,7 +191,7 @@ class _Adviser:
             return self._more_cpus(option, each, given)
         new = math.ceil(self._cpus_needed() / units)
         new += new % 2 if new > 1 else 0
-        if new <= _WORTH_IT * each and self._facts.memory_per_cpu_mib:
+        if new <= _WORTH_IT * each and self._has_memory_by_cpu:
             least = self._least_part_for_memory("CPU") / self._cpus_part
             new = max(new, math.ceil(least * given * self._cpus_part / units))
         if new > _WORTH_IT * each:
@@ -199,7 +208,7 @@ class _Adviser:
         # Slurm may count a node's cores and not their threads, and may keep some back.
         if any(not host or 4 * given >= (host.node_cpus or 0) for host in hosts):
             raise Doubt("it needs more, if the nodes have them")
-        if self._facts.memory_per_cpu_mib:
+        if self._has_memory_by_cpu:
             self._cpus_part = 2
         return f"{option}={2 * each}", "its GPUs waited for its CPUs"
 
