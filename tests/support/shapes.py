@@ -35,6 +35,7 @@ class Shape:
     state: object = "COMPLETED"  # None while it runs
     suspended_s: int = 0
     model: str = "h100"
+    queued: int = 0  # more processes, which /proc shows as waiting for a CPU
     slice_work: str = ""  # the simulator's load on a MIG slice, in place of `util`
     job: dict = field(default_factory=dict)  # fields of its summary
 
@@ -44,9 +45,9 @@ def play(shape, folder):
     with Replay(folder, f"{shape.gpus}x{shape.model}") as replay:
         replay.now += -replay.now % shape.step_s  # Samples are taken on a grid.
         job = {"migs": [1], **shape.job} if shape.slice_work else shape.job
-        claim = replay.start(7, range(shape.gpus), interval_s=shape.step_s, **job)
-        (pid,) = replay.pids[7]
-        cpus = _Cpus(replay, claim, pid, shape.cpus, Path(folder))
+        claim = replay.start(7, range(shape.gpus), 1 + shape.queued, interval_s=shape.step_s, **job)
+        pid = replay.pids[7][0]
+        cpus = _Cpus(replay, claim, shape.cpus, Path(folder))
         if shape.slice_work:
             replay.sim.save_load(0, Load(pid, shape.slice_work, 8000, time.monotonic(), mig=1))
         for stage in shape.stages:
@@ -73,22 +74,23 @@ def play(shape, folder):
 class _Cpus:
     """The replay's clock outruns the kernel's counters, so the sampler is given files of ours."""
 
-    def __init__(self, replay, claim, pid, cpus, folder):
-        self._job, self._pid = replay.sampler._jobs[claim.id], pid
-        self._cgroup, self._stat = folder / "cpu.stat", folder / "stat"
-        self._fields = Path(f"/proc/{pid}/stat").read_text().split()
+    def __init__(self, replay, claim, cpus, folder):
+        self._job, self._folder = replay.sampler._jobs[claim.id], folder
+        self._stats = {pid: Path(f"/proc/{pid}/stat").read_text().split() for pid in replay.pids[7]}
         self._all_s = self._busiest_s = 0
         host = self._job.totals.host
-        host.cpus, host.node_cpus, host.cgroups = cpus, 128, {cgroup.CPU: str(self._cgroup)}
+        host.cpus, host.node_cpus, host.cgroups = cpus, 128, {cgroup.CPU: f"{folder}/cpu.stat"}
 
     def use(self, stage, seconds):
         self._all_s += stage.cpus * seconds
-        self._cgroup.write_text(f"usage_usec {round(self._all_s * 1e6)}\n")
-        if followed := self._job._processes._followed.get(self._pid):
-            self._busiest_s += stage.busiest * seconds
-            self._fields[13] = str(round(self._busiest_s * CLOCK_TICKS))
-            self._stat.write_text(" ".join(self._fields))
-            followed.path = str(self._stat)
+        (self._folder / "cpu.stat").write_text(f"usage_usec {round(self._all_s * 1e6)}\n")
+        all_followed = self._job._processes._followed
+        self._busiest_s += stage.busiest * seconds if all_followed else 0
+        for at, (pid, fields) in enumerate(self._stats.items()):
+            if followed := all_followed.get(pid):
+                fields[2], fields[13] = "R" if at else "S", round(self._busiest_s * CLOCK_TICKS)
+                followed.path = f"{self._folder}/{pid}.stat"
+                Path(followed.path).write_text(" ".join(map(str, fields)))
 
 
 def as_of_0_1(summary):
@@ -99,6 +101,6 @@ def as_of_0_1(summary):
     for seen in old.totals.gpus.values():
         seen.use_pct, seen.held_mib, seen.underfed_cpus_busy = Stat(), Stat(), Stat()
         seen.quiet.cpus_busy, seen.long_quiet.cpus_busy = Stat(), Stat()
-        seen.short_quiet, seen.underfed = Quiet(), Spent()
+        seen.short_quiet, seen.underfed, seen.underfed_runnable = Quiet(), Spent(), Stat()
         seen.series = {name: its for name, its in seen.series.items() if name in _OLD_SERIES}
     return old

@@ -195,9 +195,10 @@ class GpuTotals:
     start_up_s: float = 0.0  # before it first worked
     shallow: Spent = field(default_factory=Spent)
     cpu_bound: Spent = field(default_factory=Spent)  # underfed, while one process filled a core
-    # While it was being fed, but under half busy. These two are not in a record before 0.4.
+    # While it was being fed, but under half busy. These three are not in a record before 0.4.
     underfed: Spent = field(default_factory=Spent)
     underfed_cpus_busy: Stat = field(default_factory=Stat)
+    underfed_runnable: Stat = field(default_factory=Stat)  # processes that ran, or wanted to
 
     last_power_w: float | None = None
     least_power_w: float | None = None

@@ -65,6 +65,10 @@ WASTEFUL = {
         Shape([train(10), wait(50)] * 4),
         {"holding": "paused again and again, holding memory (83 % of the time|find what it waits"},
     ),
+    "8 s of work in every 40": (
+        Shape([train(8), wait(32)] * 3 + [wait(8)], 8),
+        {"holding": "paused again and again|find what it waits for"},
+    ),
     "pauses in which all the CPUs work": (
         Shape([train(20), on_cpu(40, cpus=2)] * 4, 20, cpus=2),
         {"holding": "paused again|ask for more CPUs"},
@@ -82,6 +86,14 @@ WASTEFUL = {
     "six loaders on one core": (
         Shape([Stage(300, 20, cpus=1, busiest=0.17, mib=2000)], 30, cpus=1),
         {"cpu-bound": "its one CPU full|ask for more CPUs"},
+    ),
+    "six loaders on a core that another job has too": (
+        Shape([Stage(300, 20, cpus=0.5, busiest=0.08)], 30, cpus=1, queued=6),
+        {"cpu-bound": "queued for a CPU|ask for more CPUs"},
+    ),
+    "six loaders bound to one core of sixteen": (
+        Shape([Stage(300, 20, cpus=1, busiest=0.17)], 30, cpus=16, queued=6),
+        {"cpu-bound": "queued for a CPU|check the binding"},
     ),
     "one loader, and CPUs to spare": (
         Shape([Stage(300, 20, cpus=1.2, busiest=1)], 30, cpus=16),
@@ -141,6 +153,8 @@ WASTEFUL = {
 SHAPES = {**HEALTHY, **WASTEFUL}
 # A record before 0.4 has neither the video engines' use nor the CPUs' use over time.
 OLD = {
+    "six loaders on a core that another job has too": {"low-use"},
+    "six loaders bound to one core of sixteen": {"low-use"},
     "video transcoding": {"oversized"},
     "65 s of CPU work at the end": {"holding"},
     "starved for seconds at a time": set(),

@@ -69,13 +69,15 @@ def _of_tail(place: Place) -> list[Evidence]:
 
 
 def _of_parts(place: Place) -> list[Evidence]:
-    """The largest part decides the advice."""
+    """Of the parts that count, the largest decides the advice."""
     split, seen = place.split, place.seen
-    texts, largest_s = _PART, max(split.start_up_s, split.pauses_s, split.tail_s)
+    start_up_s = split.start_up_s if split.start_up_s >= START_UP_S else 0
+    tail_s = split.tail_s if split.tail_s >= _least_tail_s(place) else 0
+    texts, largest_s = _PART, max(start_up_s, split.pauses_s, tail_s)
     if split.pauses_s == largest_s:
         advice: str | None = _pause_advice(place)
         texts = _PAUSES if seen.longest_quiet_s < split.pauses_s / 2 else _PART
-    elif split.start_up_s == largest_s:
+    elif start_up_s == largest_s:
         advice = "prepare data and software in a job without a GPU, and start this one after it"
         texts = _START_UP if split.start_up_s >= 0.9 * quiet.quiet_s(seen) else _PART
     else:

@@ -111,12 +111,8 @@ def _cpu_bound(place: Place) -> Evidence | None:
     # The first seconds of the tail looked like a wait for input.
     least_s = max(_CPU_BOUND_S, seen.measured_s / 2) + min(place.split.tail_s, FED_PAUSE_S)
     underfed, cpus_busy = _underfed(place)
-    if underfed.seconds >= least_s and place.fills_its_cpus(cpus_busy):
-        full = "its one CPU" if cpus == 1 else f"all its {cpus} CPUs"
-        advice = "ask for more CPUs, with --cpus-per-task, and run a data-loader worker on each"
-        return wasted(
-            "cpu-bound", f"under half busy, while the job kept {full} full", underfed, advice
-        )
+    if underfed.seconds >= least_s and (cause := _want_of_cpus(place, cpus_busy or 0)):
+        return wasted("cpu-bound", f"under half busy, while {cause[0]}", underfed, cause[1])
     if seen.cpu_bound.seconds < least_s:
         return None
     text = "under half busy, while a process of the job kept a CPU core full"
@@ -127,6 +123,23 @@ def _cpu_bound(place: Place) -> Evidence | None:
             "would not help: start more data-loader workers, or take work off that process"
         )
     return found
+
+
+def _want_of_cpus(place: Place, cpus_busy: float) -> tuple[str, str] | None:
+    """What the job's processes lacked, and the advice."""
+    cpus, runnable = place.cpus, place.seen.underfed_runnable.mean or 0
+    more = "ask for more CPUs, with --cpus-per-task, and run a data-loader worker on each"
+    if place.fills_its_cpus(cpus_busy):
+        return f"the job kept {'its one CPU' if cpus == 1 else f'all its {cpus} CPUs'} full", more
+    # They can get less than the job was given: through their binding, or on an oversubscribed node.
+    if not cpus or runnable < max(cpus_busy + 1, 2 * cpus_busy):
+        return None
+    unbind = (
+        "they got only some of its CPUs: check the binding (taskset, --cpu-bind, OMP_PROC_BIND), "
+        "and whether other jobs share its cores"
+    )
+    is_short = runnable > cpus and cpus - cpus_busy < 1
+    return "the job's processes queued for a CPU", more if is_short else unbind
 
 
 def _underfed(place: Place) -> tuple[Spent, float | None]:

@@ -207,7 +207,7 @@ class SampledGpu:
             seen, job_gpu.gpu, reading, elapsed_s, job_gpu.summary.interval_s,
             share=part, busy=self._busy, cpu_pct=cpu_pct, held_mib=held,
             unseen_pct=sum((self._utils or {}).values()) if self._hidden_work and not part else 0,
-            cpus_busy=host.cpus_busy if host else None,
+            host=host,
         )  # fmt: skip
         if self._limit_w and not (seen.limits and seen.limits[-1].power_w == self._limit_w):
             tally.add_limit(seen, self._limit_w)

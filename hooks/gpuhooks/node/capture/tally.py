@@ -18,6 +18,7 @@ from gpuhooks.records.gpu_totals import (
     gap_limit_s,
 )
 from gpuhooks.records.summary import GpuRecord
+from gpuhooks.records.totals import HostTotals
 
 _SUMMED = (
     "power_w", "util_pct", "mem_util_pct", "memory_used_mib", "sm_clock_mhz", "mem_clock_mhz",
@@ -63,11 +64,11 @@ def add_reading(
     cpu_pct: float = 0,
     held_mib: float | None = None,
     unseen_pct: float = 0,
-    cpus_busy: float | None = None,
+    host: HostTotals | None = None,
 ) -> float:
     """Add all but what `add_values` does. Return the seconds that it stands for.
 
-    `cpu_pct` is that of the job's busiest process. `cpus_busy` and `held_mib` are of all of them.
+    `cpu_pct` is that of the job's busiest process, and `held_mib` what all its processes hold.
     `unseen_pct` is the utilisation of processes whose bursts all fell between the samples.
     """
     values, step_s = share.values if share else reading.values, elapsed_s - totals.last_s
@@ -97,8 +98,8 @@ def add_reading(
     if worked is False:
         held_mib = values.get("memory_used_mib") if held_mib is None else held_mib
         _add_quiet(totals, int(held_mib or 0), step_s, joules)
-        if cpus_busy is not None:
-            totals.quiet.cpus_busy.add(cpus_busy, step_s)
+        if host and host.cpus_busy is not None:
+            totals.quiet.cpus_busy.add(host.cpus_busy, step_s)
     else:
         _add_work(totals, values, step_s, joules)
         if worked and (use_pct := _use_pct(values, share)) is not None:
@@ -106,8 +107,9 @@ def add_reading(
     totals.measured_s += 0 if worked is None else step_s
     if not share and totals.worked_s and _is_underfed(totals, values):
         totals.underfed.add(step_s, joules)
-        if cpus_busy is not None:
-            totals.underfed_cpus_busy.add(cpus_busy, step_s)
+        if host and host.cpus_busy is not None:
+            totals.underfed_cpus_busy.add(host.cpus_busy, step_s)
+            totals.underfed_runnable.add(host.runnable, step_s)
         if cpu_pct >= _FULL_CORE_PCT:
             totals.cpu_bound.add(step_s, joules)
     if reasons := reading.reasons:
