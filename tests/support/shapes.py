@@ -94,9 +94,10 @@ class _Cpus:
 
 
 def as_of_0_1(summary):
-    """A copy without what later versions added. Its one process has all the job's CPU time."""
+    """A copy without what later versions added. Its processes share the job's CPU time."""
     old = copy.deepcopy(summary)
-    next(iter(old.totals.processes.values())).cpu_s = old.totals.host.cpu_s
+    for process in old.totals.processes.values():
+        process.cpu_s = old.totals.host.cpu_s / len(old.totals.processes)
     old.totals.host = None
     for seen in old.totals.gpus.values():
         seen.use_pct, seen.held_mib, seen.underfed_cpus_busy = Stat(), Stat(), Stat()
