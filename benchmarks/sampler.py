@@ -8,6 +8,7 @@ CPU figures are estimates: our own time, plus each driver call at its price on a
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,9 @@ from pathlib import Path
 
 from measuring import Row, print_rows
 
+from gpuhooks.records import store
+from gpuhooks.records.totals import HostTotals, Totals
+from gpuhooks.slurm import cgroup, membership
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.spawn import python_command
 from support.replay import H100, Replay, trace
@@ -43,18 +47,27 @@ def price_s(function):
 
 
 @contextlib.contextmanager
-def busy_node(gpus, jobs, processes, on_gpus, interval_s=1, **site):
+def busy_node(gpus, jobs, processes, on_gpus, interval_s=1, cgroups=None, **site):
     """Jobs spread evenly over GPUs. `processes` and `on_gpus` are counts for each job."""
     with tempfile.TemporaryDirectory() as folder, Replay(folder, f"{gpus}xh100", **site) as node:
         node.kill_sampler()
         node.now = boot_time() - 3600  # its jobs are an hour old
         for job in range(jobs):
-            node.start(job, [job % gpus], processes, interval_s=interval_s)
+            claim = node.start(job, [job % gpus], processes, interval_s=interval_s)
+            if cgroups:
+                totals = Totals(Totals.FORMAT, host=HostTotals(cgroups=cgroups))
+                store.save_totals(claim.record, totals, claim.readers)
         for index in range(gpus):
             pids = [pid for job in range(index, jobs, gpus) for pid in node.pids[job][:on_gpus]]
             work = dict.fromkeys(pids, 100 // len(pids))
             node.show(index, 690, 100, 96.4, memory=dict.fromkeys(pids, 5190), work=work)
         yield node
+
+
+def own_cgroups():
+    """They stand in for each job's."""
+    mounts = Path("/proc/self/mountinfo").read_text()
+    return cgroup.files_in(membership.cgroups_of(os.getpid()), mounts)
 
 
 def start_child(node, *arguments):
@@ -86,9 +99,9 @@ def cpu():
     return own + driver, DMON_CPU_S
 
 
-def jobs():
+def jobs(cgroups=None):
     """CPU seconds a second with 64 jobs and with 8, on 8 GPUs, with 64 GPU processes in all."""
-    with busy_node(8, 64, 1, 1) as many, busy_node(8, 8, 8, 8) as few:
+    with busy_node(8, 64, 1, 1, 1, cgroups) as many, busy_node(8, 8, 8, 8, 1, cgroups) as few:
         measured = costs(many, few)
     for count, (own, driver) in zip((64, 8), measured):
         print(
@@ -123,6 +136,8 @@ def rows(which=("cpu", "jobs", "memory", "bytes"), interval_s=300):
         yield Row("Sampler CPU a second, one GPU (estimate), to dmon's", *cpu(), 0.2)
     if "jobs" in which:
         yield Row("Sampler CPU a second, 64 jobs (estimate), to 8 jobs", *jobs(), 2)
+        if cgroups := own_cgroups():
+            yield Row("The same, where each job has a cgroup", *jobs(cgroups), 2)
     if "memory" in which:
         last, first = memory(interval_s)
         what = f"Sampler after 48 simulated h at {interval_s:g} s, to"

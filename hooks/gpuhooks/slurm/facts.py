@@ -17,6 +17,8 @@ from gpuhooks.system.errors import Failure
 
 _REQUEUES = ("REQUEUED", "PREEMPTED", "NODE_FAIL")
 _NOISE_S = 2  # of two clocks that count whole seconds
+_ROUNDED = 0.005  # Slurm may print memory with three digits
+_THREADS = (1, 2, 4)  # of a core. Those that a job leaves unused count as CPUs, and get no memory.
 _SKEW_S = 60  # between a node's clock and the controller's
 
 
@@ -151,13 +153,17 @@ def _add_resources(facts: SlurmFacts, row: JobRow) -> None:
     facts.tasks, facts.cpus_per_task = row.tasks, row.cpus_per_task
     requested = {**row.requested, **(row.per_gpu or {})}
     facts.requested = {name: text for name, text in requested.items() if text not in ("", "N/A")}
-    each_mib, whole_mib = row.min_memory_mib, row.memory_mib
-    is_known = facts.memory_per_node_mib or facts.memory_per_cpu_mib  # and it may have shrunk since
-    if each_mib and whole_mib and nodes and not is_known and "mem-per-tres" not in facts.requested:
-        if math.isclose(each_mib * nodes, whole_mib, rel_tol=0.005):  # both may be rounded
-            facts.memory_per_node_mib = each_mib
-        else:
-            facts.memory_per_cpu_mib = each_mib
+    if facts.memory_per_node_mib or facts.memory_per_cpu_mib:  # The job may have shrunk since.
+        return
+    if not (row.min_memory_mib and row.memory_mib):
+        return
+    times, cpus = row.memory_mib / row.min_memory_mib, facts.cpus or 0
+    # A partition's DefMemPerGPU shows even where the job's own request overrides it.
+    is_by_gpu = "mem-per-tres" in facts.requested
+    if math.isclose(times, nodes or 0, rel_tol=_ROUNDED):
+        facts.memory_per_node_mib = row.min_memory_mib
+    elif not is_by_gpu or any(math.isclose(times * n, cpus, rel_tol=_ROUNDED) for n in _THREADS):
+        facts.memory_per_cpu_mib = row.min_memory_mib
 
 
 def _suspended_so_far_s(row: JobRow) -> int:

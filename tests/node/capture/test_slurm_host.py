@@ -45,7 +45,6 @@ def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggeste
         job, output = run("--mem=2G", 0.15 * SLOWNESS**1.5, 10 * SLOWNESS**0.5)
         report = lab.report(job)
         found, needs_mib = report["efficiency"], loaders.needs_mib_in(output)
-        print(output, found, report["next_time"])
         assert found["cpu_s"] == pytest.approx(loaders.cpu_s_in(output), rel=0.02)
         assert found["memory_peak_mib"] == pytest.approx(needs_mib, rel=0.1)
         assert (found["cpus"], found["memory_limit_mib"]) == (4, 2048)
@@ -86,13 +85,12 @@ def test_uneven_nodes_whose_cgroups_end_with_each_step_and_outlive_a_sampler(lab
                 lab.cli("recover")
                 lab.wait_for_samples(job, node, ticks=2)
             (lab.work / f"{step}.go").touch()
-        said = salloc.communicate(timeout=60 * SLOWNESS)
+        salloc.communicate(timeout=60 * SLOWNESS)
     lab.slurm.wait(job)
     first, second = (
         store.load(str(path)) for path in sorted(lab.records(job), key=lambda p: p.suffix)
     )
     n1, n2 = host_use(first), host_use(second, first.slurm)
-    print(said, n1, n2, first.slurm)
 
     assert first.totals.sampler_restarts == 1
     truth_s = loaders.cpu_s_in(lab.noted("first.times") + lab.noted("second.times"))

@@ -24,6 +24,7 @@ _CGROUP, _PROCESSES = "cgroup", "processes"
 _EVERY_S, _PROCESSES_EVERY_S = 2.0, 4.0  # A young job is read at each tick.
 _SELDOM_S = 10.0  # for the limit, and for what the kernel remembers
 _S_A_PROCESS = 0.02  # between readings that go through all the processes
+_ALONE = 1.03  # With no more than this times its largest process, a job needs no PSS.
 _MAX_TASKS = 16  # whose end is waited for at one time
 _MAX_STEPS = 8  # in which the cgroups are looked for
 
@@ -201,10 +202,13 @@ class JobHost:
             if host.cpu_source == _PROCESSES or host.memory_source:
                 self._add_memory(0, _PROCESSES)
             return
-        self._shared.ask(resident, elapsed_s)
         # Between PSS's readings, the largest process alone shows a rise, and all together a fall.
         largest = max(resident, key=resident.__getitem__)
-        kib = min(self._pss_kib, sum(resident.values()))
+        if (total_kib := sum(resident.values())) > _ALONE * resident[largest]:
+            self._shared.ask(resident, self._tree.counter_s, elapsed_s)
+        else:
+            self._pss_kib, host.memory_readings = 0, host.memory_readings + 1
+        kib = min(self._pss_kib, total_kib)
         if self._largest != (largest, resident[largest]):
             self._largest, self._largest_kib = (largest, resident[largest]), own_kib(largest)
         self._add_memory(max(kib, self._largest_kib) >> 10, _PROCESSES)

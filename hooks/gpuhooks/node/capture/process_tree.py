@@ -95,7 +95,7 @@ class SharedMemory:
     def __init__(self) -> None:
         self._call: Call[tuple[int | None, float]] | None = None
         self._began_s = self._cost_s = 0.0
-        self._resident_kib = 0
+        self._resident_kib, self._cpu_s = 0, 0.0
 
     def take(self) -> int | None:
         """The KiB of a reading that has come in since the last call."""
@@ -107,16 +107,18 @@ class SharedMemory:
             self._resident_kib = 0
         return kib
 
-    def ask(self, resident_kib: Mapping[int, int], elapsed_s: float) -> None:
+    def ask(self, resident_kib: Mapping[int, int], cpu_s: float, elapsed_s: float) -> None:
         """Begin a reading, if one is due."""
         total = sum(resident_kib.values())
         if abs(total - self._resident_kib) > _CHANGE * total:
             pause_s = self._cost_s / _CHANGING_PART
+        elif cpu_s == self._cpu_s:  # so nothing has written to a page
+            return
         else:
             pause_s = min(elapsed_s / 4, max(_STEADY_S, self._cost_s / _STEADY_PART))
             pause_s = max(min(pause_s, _MAX_PAUSE_S), self._cost_s / _CHANGING_PART)
         if total and not self._call and elapsed_s >= self._began_s + pause_s:
-            self._began_s, self._resident_kib = elapsed_s, total
+            self._began_s, self._resident_kib, self._cpu_s = elapsed_s, total, cpu_s
             self._call = Call(lambda: (_pss_kib(resident_kib), time.thread_time()))
 
 
