@@ -89,6 +89,8 @@ def _query(args: argparse.Namespace) -> UsageQuery:
             raise InputError(f"--by can't be '{printable(group, 40)}': choose from {choices}")
     if (args.n or 0) < 0:
         raise InputError("-n can't be negative; 0 gives all rows")
+    if args.html == "":
+        raise InputError("--html needs a file's name, or - to print the page")
     if args.mine and args.ledger:
         raise InputError("--mine reads your records and no ledger: with --ledger, use --user")
     if args.running and args.ledger:

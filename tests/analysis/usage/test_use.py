@@ -3,17 +3,21 @@
 import csv
 import io
 import json
+import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from gpuhooks.analysis.tariff import Tariff
 from gpuhooks.policy.config_file import parse_config
+from gpuhooks.records import store
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import InForce
+from gpuhooks.system import schema
 from gpuhooks.system.errors import InputError
-from support.ledgers import DAY, HOUR, gpu_of, host_of, picked
+from support.ledgers import DAY, HOUR, gpu_of, host_of, picked, summary_of
 from support.paths import DATA
 
 USE = ("gpu_util_pct", "gpu_memory_pct", "cpu_pct", "memory_pct")
@@ -161,3 +165,23 @@ def test_a_bad_dated_factor_is_refused_with_its_place(factor, said):
     with pytest.raises(InputError, match=r"line 2: usage\.price_per_kwh") as caught:
         parse_config("x", lambda _: f"version: 1\nusage: {{price_per_kwh: {factor}}}".encode())
     assert said in str(caught.value)
+
+
+def test_a_users_damaged_record_costs_no_other_and_the_better_copy_counts(cli, tmp_path):
+    (tmp_path / "gpuhooks.yaml").write_text(
+        f"version: 1\npaths: {{archive: {tmp_path}/archive, spool: {tmp_path}/spool}}\n"
+    )
+
+    def save(root, job, uid=None, **fields):
+        uid = os.getuid() if uid is None else uid
+        summary = summary_of(job, [gpu_of("n1", 0)], APRIL, uid=uid, **fields)
+        (folder := Path(store.folder_for(str(tmp_path / root), summary))).mkdir(parents=True)
+        (folder / store.SUMMARY).write_text(schema.dumps(summary))
+        return folder
+
+    save("spool", 1), save("archive", 1, slurm=None), save("archive", 5, uid=os.getuid() + 1)
+    save("archive", 2, duration_s=-1.0), save("archive", 3, host=host_of(1, 1e300, 1, 1))
+    (save("archive", 4) / store.SUMMARY).write_text("{")
+    result = cli("usage --mine --since 2026-01-01 --by job --json")
+    assert picked(result, "job_id", "gpu_hours", "state") == [("1", 1, "COMPLETED")]
+    assert cli("usage --mine --since 2026-01-01").count("is left out") == 3

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuhooks.analysis.usage.ledgers import OWN, Ledgers
 from gpuhooks.analysis.usage.period import Period
 from gpuhooks.records import ledger, places, store
-from gpuhooks.records.summary import RUNNING
+from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
 
 _SLACK_S = 86400  # between the clocks of a node and a file server
+_MOST = 1e18
 
 
 def find(
@@ -39,6 +40,16 @@ def _entries(
         if not store.is_in_place(folder, summary):
             warn(f"{printable(folder)} is not what its place says, and is left out")
         elif summary.state != RUNNING and ledger.is_billed(summary):
-            entry = ledger.entry_for(summary)
+            if (entry := _entry(summary)) is None:
+                warn(f"{printable(folder)} has impossible figures, and is left out")
+                continue
             # Of a record's copies in the spool and the archive, the one that knows more counts.
             yield entry | {"written_at": 1 + ("incomplete" not in entry) + 2 * ("state" in entry)}
+
+
+def _entry(summary: Summary) -> ledger.Entry | None:
+    """Users can edit their copies."""
+    if (summary.duration_s or 0) < 0:
+        return None
+    entry = ledger.entry_for(summary)
+    return entry if all(abs(v) < _MOST for v in entry.values() if isinstance(v, float)) else None
