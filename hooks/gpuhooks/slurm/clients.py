@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpuhooks.slurm import programs
 from gpuhooks.system.data import dataclass
@@ -32,13 +32,19 @@ class Clients:
 
     def run(self, name: str, *arguments: str, variables: Mapping[str, str] | None = None) -> str:
         """Return the output, which is empty if Slurm knows no such job."""
+        program = name if self.by_path else programs.find(name, self.slurm_conf)
+        return self.run_program(name, [program, *arguments], variables)
+
+    def run_program(
+        self, name: str, argv: Sequence[str], variables: Mapping[str, str] | None = None
+    ) -> str:
         # A clean environment, as SQUEUE_* and SCANCEL_* variables would filter the jobs.
         env = {"PATH": os.environ.get("PATH", os.defpath), "SLURM_CONF": self.slurm_conf}
         if self.by_path and "LD_LIBRARY_PATH" in os.environ:  # as a module file sets it
             env["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         try:
             done = subprocess.run(
-                [name if self.by_path else programs.find(name, self.slurm_conf), *arguments],
+                argv,
                 env={**env, **(variables or {})},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -109,7 +109,8 @@ class RecordSink(Sink):
 
 # An entry with none of these waits for the archive.
 LEDGER, COMPRESSION, SLURM, BACKLOG, ARCHIVE = ".ledger", ".compress", ".slurm", ".backlog", ""
-_SUFFIXES = (LEDGER, COMPRESSION, SLURM, BACKLOG)
+SACCT = ".sacct"
+_SUFFIXES = (LEDGER, COMPRESSION, SLURM, BACKLOG, SACCT)
 _TAKEN = ".taken"
 
 

@@ -1,0 +1,1 @@
+"""Puts each finished job's summary into its AdminComment."""
