@@ -9,7 +9,7 @@ from gpuhooks.node.capture import service
 from gpuhooks.node.control import wake
 from gpuhooks.node.control.claims import Claims, split_id
 from gpuhooks.node.filing import ledger
-from gpuhooks.node.filing.sink import ARCHIVE, queued
+from gpuhooks.node.filing.sink import ARCHIVE, SACCT, queued
 from gpuhooks.node.health import register
 from gpuhooks.node.logs import crashes
 from gpuhooks.policy.config import Config
@@ -67,6 +67,7 @@ class Status:
     unclosed_jobs: list[str]
     unarchived_records: int
     ledger_waiting: bool
+    sacct_waiting: int  # records
     crashes: list[crashes.Crash]
     ceiling: Ceilings
     ailments: list[AilmentStatus]
@@ -97,6 +98,7 @@ def status_of(layout: Layout, config: Config) -> Status:
         unclosed_jobs=[split_id(name)[0] for name in claims.ended_ids()],
         unarchived_records=len(queued(layout, ARCHIVE)),
         ledger_waiting=ledger.waiting(layout, config.paths.archive, config.paths.ledger),
+        sacct_waiting=len(queued(layout, SACCT)),
         crashes=crashes.load(layout).recent(),
         ceiling=ceilings_of(claims, config),
         ailments=[

@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=folder,
         help="where the launchers go (default: where they are, else gpuhooks/ beside slurm.conf)",
     )
+    parser.add_argument(
+        "--no-sacct",
+        action="store_true",
+        help="don't offer to put jobs' summaries into Slurm's accounting",
+    )
     add_plan_options(parser)
 
 
@@ -42,7 +47,7 @@ def add_plan_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return offer(args, plan_enable(place(args), args.hooks_dir, args.archive))
+    return offer(args, plan_enable(place(args), args.hooks_dir, args.archive, not args.no_sacct))
 
 
 def place(args: argparse.Namespace) -> Place:

@@ -6,10 +6,11 @@ import argparse
 import re
 import sys
 
-from gpuhooks.analysis.report import listing
-from gpuhooks.analysis.report.array import Elements, array_report
+from gpuhooks.analysis.report import accounted, cost, listing
+from gpuhooks.analysis.report.array import array_report
 from gpuhooks.analysis.report.job import full_report
 from gpuhooks.analysis.report.lookup import Lookup, Query
+from gpuhooks.analysis.report.model import ArrayReport, JobReport
 from gpuhooks.cli import common
 from gpuhooks.policy.values import parse_duration
 from gpuhooks.system.deadline import Deadline
@@ -60,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
     if args.wait:
         lookup.wait(patience)
     if lookup.elements:
-        _show_array(args, lookup.elements)
+        _show_array(args, array_report(args.job, lookup.elements))
+    elif lookup.accounted:
+        _show_accounted(args, lookup)
     else:
         _show_job(args, lookup)
     if args.wait and (awaited := lookup.awaited()):
@@ -70,19 +73,37 @@ def run(args: argparse.Namespace) -> int:
 
 def _show_job(args: argparse.Namespace, lookup: Lookup) -> None:
     chosen = lookup.choose()
-    report = full_report(lookup.runs, chosen, args.exact)
+    report = cost.with_cost(full_report(lookup.runs, chosen, args.exact), common.tariff(args))
     if args.html:
         from gpuhooks.analysis.report.html import job_html
 
         _write(args.html, job_html(chosen, report))
+    _print_job(args, report)
+
+
+def _show_accounted(args: argparse.Namespace, lookup: Lookup) -> None:
+    if lookup.is_accounted_array:
+        common.warn("no record is here, so this is from the elements' summaries in sacct")
+        _show_array(args, accounted.elements_report(args.job, lookup.accounted))
+        return
+    report = accounted.job_report(lookup.accounted[-1])
+    if args.html:
+        raise Failure(
+            f"--html draws the samples of job {report.label}, and only its summary in sacct is "
+            "here: leave --html out, or run this where its records are"
+        )
+    _print_job(args, cost.with_cost(report, common.tariff(args)))
+
+
+def _print_job(args: argparse.Namespace, report: JobReport) -> None:
     if args.json:
         common.print_json(report.to_dict())
     elif not args.html:
         common.print_page(report, sys.stdout, args.all)
 
 
-def _show_array(args: argparse.Namespace, elements: Elements) -> None:
-    report = array_report(args.job, elements)
+def _show_array(args: argparse.Namespace, report: ArrayReport) -> None:
+    report = cost.array_with_cost(report, common.tariff(args))
     if args.html:
         from gpuhooks.analysis.report.html import array_html
 

@@ -72,6 +72,8 @@ def _print(status: Status, log_folder: str) -> None:
         print(f"Records waiting for the archive: {status.unarchived_records}")
     if status.ledger_waiting:
         print("Lines are waiting for the shared ledger")
+    if status.sacct_waiting:
+        print(f"Summaries on their way to sacct: {status.sacct_waiting}")
     for crash in status.crashes:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(crash.time))
         where = crash.hook + (f" of job {crash.job_id}" if crash.job_id else "")

@@ -37,13 +37,20 @@ class GpuFigures:
     index: int | None = None
     name: str | None = None
     util_pct: float | None = None
+    sm_active_pct: float | None = None  # only where it stands in for that, as in MIG mode
     memory_peak_mib: float | None = None
     memory_total_mib: int | None = None
     energy_j: float | None = None
     energy_method: str | None = None
     energy_scope: str | None = None
     energy_missing_s: float | None = None
+    energy_covers: str | None = None
     share: float = 1.0
+    withheld: bool | None = None  # the site hid it from the job, so it counts in no mean
+
+    @property
+    def use_pct(self) -> float | None:
+        return self.sm_active_pct if self.util_pct is None else self.util_pct
 
 
 @dataclass
@@ -160,12 +167,14 @@ def _known(figures: object) -> dict[str, object]:
 
 
 def _measured(node: NodeFigures) -> dict[str, GpuFigures]:
-    """By minor. reportseff would count a GPU that lacks a figure, as one in MIG mode does, as 0."""
+    """By minor. reportseff would count a GPU that lacks a figure as 0."""
     has_minors = all(gpu.minor is not None for gpu in node.gpus)
     return {
         str(gpu.minor if has_minors else at): gpu
         for at, gpu in enumerate(node.gpus)
-        if gpu.util_pct is not None and gpu.memory_peak_mib is not None and gpu.memory_total_mib
+        if None not in (gpu.use_pct, gpu.memory_peak_mib)
+        and gpu.memory_total_mib
+        and not gpu.withheld
     }
 
 
@@ -179,7 +188,7 @@ def _as_jobstats(node: NodeFigures, has_cpu: bool, has_memory: bool) -> dict[str
     if gpus := _measured(node).items():
         data["gpu_total_memory"] = {key: _bytes(gpu.memory_total_mib) for key, gpu in gpus}
         data["gpu_used_memory"] = {key: _bytes(gpu.memory_peak_mib) for key, gpu in gpus}
-        data["gpu_utilization"] = {key: gpu.util_pct for key, gpu in gpus}
+        data["gpu_utilization"] = {key: gpu.use_pct for key, gpu in gpus}
     return data
 
 
@@ -202,6 +211,15 @@ def decode(value: str) -> JobFigures | None:
     return job
 
 
+def ours(value: str) -> JobFigures | None:
+    """None also for a value that is damaged, or is a later release's: neither is ours to change."""
+    try:
+        found = decode(value)
+    except Undecodable:
+        return None
+    return found if found and found.is_ours else None
+
+
 def _unzipped(packed: bytes) -> bytes:
     stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
     text = stream.decompress(packed, _MAX_JSON_BYTES)
@@ -219,7 +237,7 @@ def _check(job: JobFigures) -> None:
     gpus = [gpu for node in job.nodes.values() for gpu in node.gpus]
     for figures in (job, job.unlisted or Unlisted(), *job.nodes.values(), *gpus):
         for key, value in vars(figures).items():
-            top = {"util_pct": 100, "share": 1}.get(key, _MAX_FIGURE)
+            top = {"util_pct": 100, "sm_active_pct": 100, "share": 1}.get(key, _MAX_FIGURE)
             if type(value) in (int, float) and value and not 1e-9 <= value <= top:
                 raise ValueError(f"its {key} is impossible")
 

@@ -7,14 +7,18 @@ import re
 import sys
 from collections.abc import Sequence
 
+from gpuhooks.records.admin_comment import JobFigures
+from gpuhooks.records.slurm_facts import SlurmFacts
+from gpuhooks.records.summary import FORMAT, Summary
 from gpuhooks.slurm import job_rows, programs
 from gpuhooks.slurm.clients import Clients
 from gpuhooks.slurm.conf import SlurmConf
 from gpuhooks.slurm.job_rows import JobRow
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
 
-_COLUMNS = ("User", "Account", "Partition", "NodeList", "AdminComment")
+_COLUMNS = ("User", "Account", "Partition", "AdminComment")
 _LOWER_CASING = "22.05"
 _LIBRARY_CALL = os.path.join(os.path.dirname(__file__), "libslurm_2205.py")
 
@@ -25,7 +29,6 @@ class Commented:
     user: str
     account: str
     partition: str
-    nodelist: str
     comment: str
 
 
@@ -34,9 +37,15 @@ def has_slurmdbd(conf: SlurmConf) -> bool:
 
 
 def read(clients: Clients, selection: Sequence[str]) -> list[Commented]:
-    """The rows that these options of sacct select, with every attempt, the oldest first."""
-    found = job_rows.accounted_with(clients, selection, _COLUMNS)
-    return [Commented(row, *(fields[name] for name in _COLUMNS)) for row, fields in found]
+    """The rows that these options of sacct select, the oldest first."""
+    mark, names = job_rows._new_mark(), (*job_rows._OF_SACCT, *_COLUMNS)
+    options = ("-Xnp", f"--delimiter={mark}", "-o", ",".join(names), *selection)
+    text = clients.run("sacct", *options, variables=job_rows._UNIX_TIMES)
+    found = [
+        Commented(job_rows._of_sacct(fields), *(fields[name] for name in _COLUMNS))
+        for fields in job_rows._split(text, mark, names)
+    ]
+    return sorted(found, key=lambda each: each.row.submitted_at or 0)
 
 
 def label(row: JobRow) -> str:
@@ -44,6 +53,33 @@ def label(row: JobRow) -> str:
     if row.array_job_id:
         return f"{row.array_job_id}_{row.array_task_id}"
     return f"{row.het_job_id}+{row.het_job_offset}" if row.het_job_id else row.job_id
+
+
+def as_summary(found: Commented, figures: JobFigures) -> Summary:
+    """What the row says of the job, as a record with no node and no figures."""
+    row = found.row
+    shared = {name: value for name, value in vars(row).items() if name in vars(SlurmFacts())}
+    facts = SlurmFacts(**{name: value for name, value in shared.items() if value is not None})
+    facts.memory_mib = row.memory_mib
+    if figures.is_ours:  # each size of a resized job has a row
+        facts.elapsed_s = figures.elapsed_s
+    summary = Summary(
+        format=FORMAT,
+        job_id=row.job_id,
+        attempt=figures.attempt,
+        node="",
+        uid=row.uid or 0,
+        gid=0,
+        user=printable(found.user),
+        started_at=(row.ended_at or 0) - (facts.elapsed_s or 0) - (row.suspended_s or 0),
+        started_boot_s=0,
+        cluster=row.cluster,
+        partition=printable(found.partition) or None,
+        account=printable(found.account) or None,
+        node_count=row.node_count or 1,
+    )
+    summary.learn(facts)
+    return summary
 
 
 def write(clients: Clients, row: JobRow, value: str) -> None:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from gpuhooks.records import admin_comment
+from gpuhooks.records.admin_comment import JobFigures
 from gpuhooks.records.summary import RUNNING, Summary
+from gpuhooks.slurm import admin_comments
+from gpuhooks.slurm.admin_comments import Commented
 from gpuhooks.slurm.clients import Clients
 from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
 from gpuhooks.slurm.facts import Slurm, needs_shards
 from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
 
 _TIMEOUT_S = 5.0
+_RECENT = "now-7days"
 _MAX_JOBS = 500  # in one question
 
 
@@ -22,7 +29,9 @@ class Enquiry:
             conf = read_slurm_conf(slurm_conf)
         except Failure:  # as on a workstation
             conf = SlurmConf(slurm_conf, [])
-        self._slurm = Slurm(conf, Clients(slurm_conf, _TIMEOUT_S, by_path=True))
+        self._clients = Clients(slurm_conf, _TIMEOUT_S, by_path=True)
+        self._slurm = Slurm(conf, self._clients)
+        self._has_slurmdbd, self._told = admin_comments.has_slurmdbd(conf), set[str]()
         self._warn, self._is_silent = warn, not self._slurm.exists
         self._settled: set[tuple[str, float]] = set()  # records of which it has no more to say
         self.cluster = self._slurm.cluster
@@ -63,6 +72,35 @@ class Enquiry:
                 return any(row.restarts == 0 and (row.submitted_at or 0) > since for row in rows)
         return False
 
+    def accounted(self, job: str | None) -> list[tuple[Summary, JobFigures]]:
+        """The summaries in sacct of a job, of an array's elements, or of the caller's latest job."""
+        if self._is_silent or not self._has_slurmdbd:
+            return []
+        selection = ("-j", job) if job else ("-u", str(os.getuid()), "-S", _RECENT)
+        with self._asking():
+            rows = admin_comments.read(self._clients, selection)
+            last = {found.row.job_id: found for found in rows}  # of a resized job's rows
+            if job is None:
+                by_end = sorted(last.values(), key=lambda found: -(found.row.ended_at or 0))
+                return list(itertools.islice(filter(None, map(self._summary, by_end)), 1))
+            return list(filter(None, map(self._summary, _named(job, list(last.values())))))
+        return []
+
+    def _summary(self, found: Commented) -> tuple[Summary, JobFigures] | None:
+        row = found.row
+        try:
+            figures = admin_comment.decode(found.comment)
+        except admin_comment.Undecodable as error:
+            if row.job_id not in self._told:
+                self._warn(printable(f"the summary of job {row.job_id} in sacct is damaged: {error}"))
+            self._told.add(row.job_id)
+            return None
+        if not (figures and row.started_at and row.ended_at):
+            return None
+        if figures.is_ours and figures.row_started_at != row.started_at:  # an earlier attempt's
+            return None
+        return admin_comments.as_summary(found, figures), figures
+
     def _lacking(self, nodes: Sequence[Summary]) -> list[Summary]:
         first = next((node for node in nodes if node.slurm and node.slurm.name), nodes[0])
         if not self._slurm.may_know(first) or (first.job_id, first.started_at) in self._settled:
@@ -84,3 +122,9 @@ class Enquiry:
         except Failure as error:
             self._is_silent = True
             self._warn(f"what only Slurm knows may be missing: {error}")
+
+
+def _named(job: str, rows: list[Commented]) -> list[Commented]:
+    """sacct also lists a heterogeneous job's other components."""
+    elements = [found for found in rows if found.row.array_job_id == job]
+    return elements or [f for f in rows if job in (f.row.job_id, admin_comments.label(f.row))][-1:]

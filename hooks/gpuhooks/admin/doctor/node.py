@@ -16,6 +16,7 @@ from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
 from gpuhooks.admin.doctor.rules import check_rules
+from gpuhooks.admin.doctor.sacct import check_sacct
 from gpuhooks.admin.doctor.units import check_units
 from gpuhooks.node.capture.service import comes_up
 from gpuhooks.node.control.claims import Claims
@@ -57,6 +58,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += _check_name(conf, layout.node)
         results += check_rules(conf, config)
         results += check_programs(conf, config, layout.node)
+        results += check_sacct(conf, config, layout)
     inventory = check_driver(site, results)
     if conf and inventory:
         results += check_mapping(conf, layout.node, inventory)

@@ -1,11 +1,10 @@
-"""`enable --archive`: the shared folders, and the key in the config."""
+"""`enable --archive`: the shared folders."""
 
 from __future__ import annotations
 
 import os
 import stat
 
-from gpuhooks.admin.conf_edit import archive_key, marks
 from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.enable.plan import Change, Plan, read
 from gpuhooks.policy import loader
@@ -14,7 +13,6 @@ from gpuhooks.system import files
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.errors import InputError
 
-_NEW_CONFIG = "# See gpuhooks.yaml(5).\nversion: 1\nmode: observe\n"
 _ANSWER_S = 10.0
 
 
@@ -27,20 +25,6 @@ def set_up(plan: Plan, archive: str, config: str) -> None:
     plan.changes += look.result(Deadline(_ANSWER_S), archive)
     if closed := closed_to_users(os.path.dirname(archive)):
         plan.notes.append(f"users can't reach {archive}: chmod o+x {closed}")
-    new = archive_key.with_archive(config, old or _NEW_CONFIG, archive)
-    if old is None:
-        plan.write(config, new, why=f", with paths.archive: {archive}")
-    else:
-        plan.edit(config, old, new)
-
-
-def take_out(plan: Plan, config: str) -> None:
-    """The folders stay, with their records."""
-    if (old := read(config)) and marks.has_marks(old):
-        if (new := archive_key.without_archive(old)) == _NEW_CONFIG:
-            plan.remove(config)
-        else:
-            plan.edit(config, old, new)
 
 
 def _folders(archive: str, named_ledger: str | None) -> list[Change]:

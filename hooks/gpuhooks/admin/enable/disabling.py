@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 from gpuhooks.admin import containers, launchers, withdraw
 from gpuhooks.admin.conf_edit import hook_lines
-from gpuhooks.admin.enable import archive, units
+from gpuhooks.admin.enable import config as keys
+from gpuhooks.admin.enable import units
 from gpuhooks.admin.enable.enabling import Opened, Place, edit_conf, open_conf
 from gpuhooks.admin.enable.plan import Change, Plan, read
 from gpuhooks.admin.launchers import Written
@@ -64,7 +65,7 @@ def plan_disable(place: Place, say: Callable[[str], None]) -> Plan:
         _put_back(plan, root, nodes, say)
     edit_conf(opened.draft, plan)
     if config := opened.config or loader.find_config(place.slurm_conf):
-        archive.take_out(plan, config)
+        keys.take_out(plan, config)
 
     if plan.reconfigure:
         plan.next_steps.append(

@@ -15,6 +15,7 @@ from gpuhooks.admin.doctor.containers import why_no_task_prolog
 from gpuhooks.admin.doctor.result import OK
 from gpuhooks.admin.doctor.slurm import check_flags, plugin_paths, slurm_release
 from gpuhooks.admin.enable import archive, units
+from gpuhooks.admin.enable import config as keys
 from gpuhooks.admin.enable.plan import Plan
 from gpuhooks.admin.launchers import SLURM_KEYS, Written, settings_of
 from gpuhooks.policy import loader
@@ -68,7 +69,9 @@ def edit_conf(draft: Draft, plan: Plan) -> None:
         plan.reconfigure = True
 
 
-def plan_enable(place: Place, hooks_dir: str | None, archive_dir: str | None) -> Plan:
+def plan_enable(
+    place: Place, hooks_dir: str | None, archive_dir: str | None, offer_sacct: bool
+) -> Plan:
     """All that slurm.conf will name is put in place before it is edited."""
     plan, root = Plan(), place.layout.root
     opened = open_conf(place, plan)
@@ -79,10 +82,11 @@ def plan_enable(place: Place, hooks_dir: str | None, archive_dir: str | None) ->
     folder = hooks_dir or before or _default_folder(draft, root)
     _check_folder(folder, place, plan)
 
+    home = os.path.join(root, "etc/slurm") if draft.is_a_copy else os.path.dirname(draft.path)
+    config = opened.config or loader.find_config(draft.path) or f"{home}/gpuhooks.yaml"
     if archive_dir:
-        config = opened.config or loader.find_config(draft.path)
-        home = os.path.join(root, "etc/slurm") if draft.is_a_copy else os.path.dirname(draft.path)
-        archive.set_up(plan, archive_dir, config or f"{home}/gpuhooks.yaml")
+        archive.set_up(plan, archive_dir, config)
+    keys.put_in(plan, config, archive_dir, read_slurm_conf(draft.path) if offer_sacct else None)
     in_tasks = []
     for name in SLURM_KEYS:
         if name == "task-prolog" and _must_do_without_task_prolog(draft, plan):

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 
 from gpuhooks.analysis.report import identity, nodes
+from gpuhooks.analysis.report.accounted import Accounted
 from gpuhooks.analysis.report.array import unrecorded
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search, own_runs
@@ -17,6 +18,7 @@ from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.15, 5
+_TO_THE_ARCHIVE_S = 60  # A record that has not come by then is not waited for.
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,37 @@ class Query:
 
 
 class Lookup:
-    """It holds either the `runs` of one job, oldest first, or the `elements` of an array."""
+    """It holds the `runs` of one job, oldest first, or the `elements` of an array.
+
+    Where there are neither, it holds what Slurm's accounting has of them, as `accounted`.
+    """
 
     def __init__(self, search: Search, query: Query) -> None:
         self._search, self._query = search, query
+        self._look()
+
+    def _look(self) -> None:
         self.runs, self.elements = self._find()
+        self.accounted: list[Accounted] = []
+        query = self._query
+        if not (self.runs or self.elements or query.earlier):
+            job = query.job or (_this_job() if query.will_wait else None)
+            found = (Accounted(*each) for each in self._search.accounted(job))
+            self.accounted = [each for each in found if self._is_named(each)]
+
+    def _is_named(self, found: Accounted) -> bool:
+        """As with records, an array's id with an attempt means the element that has that id."""
+        query, job = self._query, found.job
+        if query.attempt is None:
+            return True
+        is_other = query.job == job.array_job_id and query.job not in (None, job.job_id)
+        return query.attempt == job.attempt and not is_other
+
+    @property
+    def is_accounted_array(self) -> bool:
+        query = self._query
+        arrays = {each.job.array_job_id for each in self.accounted}
+        return query.job is not None and query.attempt is None and query.job in arrays
 
     def wait(self, patience: Deadline) -> None:
         """Look again until every node's final record is here, or the time is up."""
@@ -42,14 +70,14 @@ class Lookup:
             time.sleep(min(pause_s, patience.left()))
             pause_s = min(_LONGEST_PAUSE_S, pause_s * 1.5)
             self._search.look_again()
-            self.runs, self.elements = self._find()
+            self._look()
 
     def awaited(self) -> str | None:
         """What has not come yet, in words."""
         wanted = [runs[-1] for runs in self.elements.values()]
         wanted += self._of_attempt()[::-1][self._query.earlier :][:1]
         if not wanted:
-            return "the first record"
+            return self._awaited_in_sacct() if self.accounted else "the first record"
         names = [name for run in wanted for name in nodes.missing(run.nodes)]
         # A job can't wait for its own end.
         others = (node for run in wanted for node in run.nodes if node.job_id != _this_job())
@@ -61,6 +89,16 @@ class Lookup:
         if any(run.is_completing and run.job_id != _this_job() for run in wanted):
             return "Slurm to say how the job ended"
         return "more nodes" if any(run.missing_count for run in wanted) else None
+
+    def _awaited_in_sacct(self) -> str | None:
+        if names := [name for each in self.accounted for name in each.figures.missing_nodes]:
+            return printable(nodes.fold(names))
+        if self.is_accounted_array and unrecorded(dict(enumerate([a.run] for a in self.accounted))):
+            return "more of the array's elements"
+        ended_at = max(each.job.started_at + each.figures.elapsed_s for each in self.accounted)
+        is_coming = self._search.archive in self._search.roots
+        is_coming &= time.time() - ended_at < _TO_THE_ARCHIVE_S
+        return "the first record" if is_coming else None
 
     def choose(self) -> Run:
         """The one of `runs` that the query names. Raise Failure if there is none."""

@@ -16,6 +16,7 @@ from gpuhooks.analysis.report.identity import Submission
 from gpuhooks.analysis.report.nodes import ended_at, listed
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import arrays, store
+from gpuhooks.records.admin_comment import JobFigures
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system.deadline import Call, Deadline, TimedOut
 from gpuhooks.system.errors import Failure, InputError
@@ -39,6 +40,9 @@ class Slurm(Protocol):
         """The uid, id and array task id of the job that last had this id, or of each element."""
 
     def has_later_job(self, job_id: str, since: float) -> bool: ...
+
+    def accounted(self, job: str | None) -> list[tuple[Summary, JobFigures]]:
+        """The summaries in sacct of a job, of an array's elements, or of the caller's latest."""
 
 
 class Search:
@@ -133,6 +137,15 @@ class Search:
         since = first.slurm.submitted_at if first.slurm and not first.attempt else None
         since_s = since or first.started_at + _CLOCK_SLACK_S
         return bool(self._slurm and self._slurm.has_later_job(job.partition("_")[0], since_s))
+
+    def accounted(self, job: str | None) -> list[tuple[Summary, JobFigures]]:
+        """For a job that has no record here."""
+        if not self._slurm or (job or "").startswith("run-"):
+            return []
+        found = self._slurm.accounted(job and "_".join(str(int(n)) for n in job.split("_")))
+        if found and (first := found[0][0]).slurm and job and job == first.array_job_id:
+            first.slurm.array_size = len({task for _, _, task in self._slurm.listing(job) if task})
+        return found
 
     def _completed(self, runs: list[Run]) -> list[Run]:
         completing = self._slurm.complete([run.nodes for run in runs]) if self._slurm else ()

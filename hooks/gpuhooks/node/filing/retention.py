@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.filing import destination
-from gpuhooks.node.filing.sink import ARCHIVE, LEDGER, queued, record_of
+from gpuhooks.node.filing.sink import ARCHIVE, LEDGER, SACCT, queued, record_of
 from gpuhooks.policy.config import Retention
 from gpuhooks.records import arrays, places, store
 from gpuhooks.records.summary import RUNNING
@@ -49,6 +49,7 @@ def prune(
     still_open = set[str]()
     if node:
         still_open = {*Index(node.open_records).entries().values(), *_waiting(node, LEDGER)}
+        still_open |= _waiting(node, SACCT)
     records, size = _stored_in(spool, still_open)
     if node and archive and destination.has_moved(node, archive):
         for record in records:

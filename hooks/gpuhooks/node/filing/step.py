@@ -16,6 +16,7 @@ from gpuhooks.node.filing.compression import CompressionSink
 from gpuhooks.node.filing.exporters.publish import ExportersSink
 from gpuhooks.node.filing.ledger import LedgerSink
 from gpuhooks.node.filing.request import ROLE, Request
+from gpuhooks.node.filing.sacct.sink import SacctSink
 from gpuhooks.node.filing.shared_ledger import SharedLedgerSink
 from gpuhooks.node.filing.sink import Sink, Undelivered
 from gpuhooks.node.logs import crashes, structured
@@ -26,7 +27,7 @@ from gpuhooks.system.deadline import Deadline, TimedOut
 from gpuhooks.system.errors import EXPECTED, report_crash
 from gpuhooks.system.layout import Layout
 
-SINKS = (LedgerSink, CompressionSink, SharedLedgerSink, ArchiveSink)
+SINKS = (LedgerSink, CompressionSink, SharedLedgerSink, ArchiveSink, SacctSink)
 _LOCK_S = 5.0
 _SMALL_BYTES = 2**20  # of rows, which take no time to compress
 

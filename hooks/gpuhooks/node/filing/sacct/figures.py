@@ -70,18 +70,22 @@ def _gpu(summary: Summary, gpu: GpuRecord) -> GpuFigures:
     util_pct = seen.stats.get("util_pct", Stat()).mean
     if seen.share and not util_pct and seen.worked_s > 0.1 * seen.last_s:
         util_pct = None  # A sharer's own is known only at rest, as under MPS.
+    sm_active_pct = seen.stats.get("sm_active_pct", Stat()).mean if util_pct is None else None
     return GpuFigures(
         minor=gpu.minor,
         index=None if gpu.unidentified else gpu.nvml_index,
         name=gpu.name,
         util_pct=_rounded(util_pct),
+        sm_active_pct=_rounded(sm_active_pct),
         memory_peak_mib=seen.stats.get("memory_used_mib", Stat()).peak,
         memory_total_mib=seen.memory_total_mib or gpu.memory_total_mib,
         energy_j=energy.joules if energy else None,
         energy_method=energy.method if energy else None,
         energy_scope=energy.scope if energy else None,
         energy_missing_s=_rounded(energy.missing_s, 3) if energy else None,
+        energy_covers=energy.covers if energy else None,
         share=round(weight(summary, gpu), 6),
+        withheld=gpu.withheld or None,
     )
 
 

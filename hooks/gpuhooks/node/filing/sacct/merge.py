@@ -7,12 +7,11 @@ from collections.abc import Mapping
 
 from gpuhooks.node.filing.sacct.figures import Part, figures_of
 from gpuhooks.records import admin_comment
-from gpuhooks.records.admin_comment import JobFigures, Undecodable
+from gpuhooks.records.admin_comment import JobFigures
 from gpuhooks.records.summary import Summary
 from gpuhooks.slurm import admin_comments
-from gpuhooks.slurm.admin_comments import Commented
 from gpuhooks.slurm.clients import Clients
-from gpuhooks.slurm.facts import attempt_among
+from gpuhooks.slurm.facts import _attempt_among as attempt_among
 from gpuhooks.slurm.job_rows import ENDED, JobRow
 
 
@@ -29,13 +28,13 @@ class Outcome(enum.Enum):
 def merge(
     clients: Clients, own: Summary, parts: Mapping[str, Part], expected: list[str]
 ) -> Outcome:
-    found = admin_comments.read(clients, ("-j", own.job_id))
+    found = admin_comments.read(clients, ("--duplicates", "-j", own.job_id))
     found = [each for each in found if (each.row.job_id, each.row.uid) == (own.job_id, own.uid)]
     rows = [each.row for each in found]
     if not (row := attempt_among(rows, own)) or not row.ended_at or _is_earlier(row, rows, own):
         return Outcome.TOO_EARLY
     newest = found[-1]
-    stored = _ours(newest)
+    stored = admin_comment.ours(newest.comment)
     if (newest.row.state, newest.row.ended_at) != (row.state, row.ended_at):
         # A requeue may come between a look and a write, which then lands on the next attempt.
         if stored and stored.row_started_at != newest.row.started_at:
@@ -68,11 +67,3 @@ def _is_earlier(row: JobRow, rows: list[JobRow], own: Summary) -> bool:
     """Until an attempt's row has arrived, that of the one before it is the nearest."""
     attempts = sum(each.state != "RESIZING" for each in rows)
     return attempts <= own.attempt and (row.ended_at or 0) < own.started_at
-
-
-def _ours(found: Commented) -> JobFigures | None:
-    try:
-        stored = admin_comment.decode(found.comment)
-    except Undecodable:
-        return None
-    return stored if stored and stored.is_ours else None

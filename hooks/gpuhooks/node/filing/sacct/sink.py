@@ -12,7 +12,7 @@ from gpuhooks.node.filing.request import ROLE
 from gpuhooks.node.filing.sacct import errand
 from gpuhooks.node.filing.sacct.figures import Part
 from gpuhooks.node.filing.sacct.merge import Outcome, merge
-from gpuhooks.node.filing.sink import SACCT, RecordSink, Undelivered, in_outbox, record_of
+from gpuhooks.node.filing.sink import SACCT, RecordSink, in_outbox, record_of
 from gpuhooks.node.logs import Log, structured
 from gpuhooks.node.site import Site, config_now, is_disabled
 from gpuhooks.records import store
@@ -50,7 +50,7 @@ class SacctSink(RecordSink):
 
     def deliver(self) -> None:
         running: dict[str, tuple[Deadline, errand.Steps]] = {}
-        errors, look = list[Exception](), Deadline(0)
+        look = Deadline(0)
         while True:
             if not (running and look.left()):
                 for entry in map(self._take_up, set(self._due(SACCT)).difference(running)):
@@ -67,10 +67,10 @@ class SacctSink(RecordSink):
             try:
                 if (pause_s := self._advance(entry, steps)) is not None:
                     running[entry] = Deadline(pause_s), steps
+            except EXPECTED as error:  # told at once, since the lane may go on for long
+                self._log.error(self.failure_event, entry=entry, error=str(error))
             except Exception as error:
-                errors.append(error if isinstance(error, EXPECTED) else report_crash(error))
-        if errors:
-            raise Undelivered(errors[:1])
+                report_crash(error)
 
     def _advance(self, entry: str, steps: errand.Steps) -> float | None:
         """Return the pause before its next step, if this process is to make one."""
