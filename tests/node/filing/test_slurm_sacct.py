@@ -22,7 +22,7 @@ GPU = "--gres=gpu:1"
 # Each node and each element has figures of its own.
 LOAD = """\
 n=$((${{SLURM_ARRAY_TASK_ID:-0}} + SLURM_NODEID + 1))
-{gpuhooks} simulate load --gpu 0 --work compute --memory $((n * 9))G --seconds 3600 &
+{gpuhooks} simulate load --gpu 0 --memory $((n * 9000)) --seconds 3600 &
 echo $! >"$SLURM_JOB_ID.$SLURMD_NODENAME.0.pid"
 ./hold
 kill $!

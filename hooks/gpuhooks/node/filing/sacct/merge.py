@@ -11,7 +11,7 @@ from gpuhooks.records.admin_comment import JobFigures
 from gpuhooks.records.summary import Summary
 from gpuhooks.slurm import admin_comments
 from gpuhooks.slurm.clients import Clients
-from gpuhooks.slurm.facts import _attempt_among as attempt_among
+from gpuhooks.slurm.facts import attempt_among
 from gpuhooks.slurm.job_rows import ENDED, JobRow
 
 
@@ -19,10 +19,10 @@ class Outcome(enum.Enum):
     TOO_EARLY = "the database does not have the job's end yet"
     REQUEUED = "the job was requeued, and only its last attempt's row can be changed"
     TAKEN = "the job has an AdminComment that is not ours"
-    WROTE_ALL = enum.auto()
-    WROTE_SOME = enum.auto()  # other nodes are still to come
-    FOUND_ALL = enum.auto()
-    FOUND_SOME = enum.auto()
+    WROTE_ALL = "we wrote it, and it has every node"
+    WROTE_SOME = "we wrote it, and other nodes are still to come"
+    FOUND_ALL = "it has every node"
+    FOUND_SOME = "it has our parts, and other nodes are still to come"
 
 
 def merge(
