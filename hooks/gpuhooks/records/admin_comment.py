@@ -225,7 +225,9 @@ def _unzipped(packed: bytes) -> bytes:
     text = stream.decompress(packed, _MAX_JSON_BYTES)
     if not stream.eof:
         is_long = len(text) == _MAX_JSON_BYTES
-        raise ValueError(f"it unpacks to over {_MAX_JSON_BYTES:,} bytes" if is_long else "it is cut")
+        raise ValueError(
+            f"it unpacks to over {_MAX_JSON_BYTES:,} bytes" if is_long else "it is cut"
+        )
     return text
 
 

@@ -73,7 +73,7 @@ class Enquiry:
         return False
 
     def accounted(self, job: str | None) -> list[tuple[Summary, JobFigures]]:
-        """The summaries in sacct of a job, of an array's elements, or of the caller's latest job."""
+        """The summaries in sacct of a job, of an array's elements, or of the caller's latest."""
         if self._is_silent or not self._has_slurmdbd:
             return []
         selection = ("-j", job) if job else ("-u", str(os.getuid()), "-S", _RECENT)
@@ -92,7 +92,9 @@ class Enquiry:
             figures = admin_comment.decode(found.comment)
         except admin_comment.Undecodable as error:
             if row.job_id not in self._told:
-                self._warn(printable(f"the summary of job {row.job_id} in sacct is damaged: {error}"))
+                self._warn(
+                    printable(f"the summary of job {row.job_id} in sacct is damaged: {error}")
+                )
             self._told.add(row.job_id)
             return None
         if not (figures and row.started_at and row.ended_at):

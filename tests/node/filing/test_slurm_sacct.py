@@ -1,4 +1,4 @@
-"""Under a real Slurm with a slurmdbd: jobs' summaries in sacct, as the real reportseff reads them."""
+"""Under a real slurmdbd: jobs' summaries in sacct, as the real reportseff reads them."""
 
 import json
 import os

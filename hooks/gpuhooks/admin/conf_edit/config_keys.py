@@ -24,7 +24,7 @@ def has(text: str, key: Key) -> bool:
 
 
 def with_key(path: str, text: str, key: Key, value: str) -> str:
-    """`text` is a sound config. Our earlier edits are undone and made anew, so as not to pile up."""
+    """`text` is a sound config. Our earlier edits are undone and made anew, lest they pile up."""
     with contextlib.suppress(yaml.YAMLError):
         values, rest = _read(text)
         if values.get(key) == value:

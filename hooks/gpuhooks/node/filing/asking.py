@@ -25,7 +25,7 @@ from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import EXPECTED, InputError
 from gpuhooks.system.layout import Layout
 
-_AT_START, _AGAIN = ".start", "-again"
+_AT_START, AGAIN = ".start", "-again"
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 60.0
 # The controller forgets a job five minutes after its end, and on an idle node no hook comes.
 _STAYS_S = 1800.0
@@ -55,7 +55,7 @@ class SlurmSink(Sink):
 
     def ask_about(self, claim_id: str, folder: str, summary: Summary) -> str | None:
         """Queue a question, if this node has one. Return the queue's entry."""
-        if claim_id.endswith(_AGAIN) or not _has_question(summary):
+        if claim_id.endswith(AGAIN) or not _has_question(summary):
             return None
         name = claim_id + (_AT_START if summary.state == RUNNING else "") + SLURM
         self._outbox.add(name, folder)
@@ -140,7 +140,7 @@ class SlurmSink(Sink):
             if is_filed:
                 files.remove(f"{folder}/{store.ARCHIVED}")
                 # Under another name, since a sink may be about to remove its first entry.
-                Index(self.layout.open_records).add(claim_id + _AGAIN, folder)
+                Index(self.layout.open_records).add(claim_id + AGAIN, folder)
         if is_filed:
             Request(self.site).start(self.layout)
         elif facts.shards:

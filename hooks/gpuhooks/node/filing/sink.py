@@ -48,7 +48,7 @@ class Sink(abc.ABC):
         """Raise Failure or OSError if anything is left for another try."""
 
 
-class RecordSink(Sink):
+class OutboxSink(Sink):
     """Its queue is the links in the outbox whose names end in its suffix."""
 
     suffix: str
@@ -59,10 +59,6 @@ class RecordSink(Sink):
 
     @abc.abstractmethod
     def wants(self, folder: str, summary: Summary, site: Site) -> bool: ...
-
-    @abc.abstractmethod
-    def take(self, folder: str) -> None:
-        """It may be given the same record again."""
 
     def offer(self, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
         if self.wants(folder, summary, site):
@@ -78,11 +74,6 @@ class RecordSink(Sink):
     def is_due(self) -> bool:
         return bool(self._due(self.suffix))
 
-    def deliver(self) -> None:
-        tries = (self._try(self._take_up(entry)) for entry in self._due(self.suffix))
-        if errors := [error for error in tries if error]:
-            raise Undelivered(errors)
-
     def _take_up(self, entry: str) -> str:
         """The entry gets another name, so that an offer which comes meanwhile makes a new one."""
         taken = entry.removesuffix(self.suffix).removesuffix(_TAKEN) + _TAKEN + self.suffix
@@ -91,6 +82,19 @@ class RecordSink(Sink):
             entry = taken
         self._tried.add(entry)
         return entry
+
+
+class RecordSink(OutboxSink):
+    """It deals with one record after another."""
+
+    @abc.abstractmethod
+    def take(self, folder: str) -> None:
+        """It may be given the same record again."""
+
+    def deliver(self) -> None:
+        tries = (self._try(self._take_up(entry)) for entry in self._due(self.suffix))
+        if errors := [error for error in tries if error]:
+            raise Undelivered(errors)
 
     def _try(self, entry: str) -> Exception | None:
         try:

@@ -50,27 +50,27 @@ def errand(summary: Summary, shared: str | None, merge: Merge, head_start_s: flo
         start = time.time()
     yield start + rank * turn_s - time.time()
 
-    outcome = yield from _write(lambda: merge(summary, parts, nodes), rank, len(nodes), turn_s)
+    outcome = yield from _write(lambda: merge(summary, parts, nodes), len(nodes), turn_s)
     if handover:
         with contextlib.suppress(*EXPECTED):  # then those nodes look for themselves
             handover.remove(parts.keys() - {summary.node})
     return outcome
 
 
-def _write(merge: Callable[[], Outcome | None], rank: int, count: int, turn_s: float) -> Steps:
-    writes, settled_at = 0, time.monotonic() + SETTLE_S
+def _write(merge: Callable[[], Outcome | None], count: int, turn_s: float) -> Steps:
+    writes, written_at = 0, time.time()
     while True:
         outcome = merge()
         if outcome in (None, Outcome.TOO_EARLY):
             yield None
         elif outcome in (Outcome.WROTE_ALL, Outcome.WROTE_SOME):
-            writes, settled_at = writes + 1, time.monotonic() + SETTLE_S
+            writes, written_at = writes + 1, time.time()
             if writes > 1:  # two writes have crossed, and must not do so again
                 yield random.uniform(1, 2) * min(count, 2**writes) * turn_s + writes**2 / 4
             else:
                 yield 0 if outcome is Outcome.WROTE_ALL else (count + 1) * turn_s
-        elif outcome is Outcome.FOUND_SOME and time.monotonic() < settled_at:
-            yield settled_at - time.monotonic() + rank * turn_s
+        elif outcome is Outcome.FOUND_SOME and 0 <= (since_s := time.time() - written_at) < SETTLE_S:
+            yield max(since_s, count * turn_s)
         else:
             return outcome
 

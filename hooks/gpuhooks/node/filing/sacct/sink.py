@@ -8,11 +8,12 @@ import os
 import time
 
 from gpuhooks.node.filing import backoff
+from gpuhooks.node.filing.asking import AGAIN
 from gpuhooks.node.filing.request import ROLE
 from gpuhooks.node.filing.sacct import errand
 from gpuhooks.node.filing.sacct.figures import Part
 from gpuhooks.node.filing.sacct.merge import Outcome, merge
-from gpuhooks.node.filing.sink import SACCT, RecordSink, in_outbox, record_of
+from gpuhooks.node.filing.sink import SACCT, OutboxSink, in_outbox, record_of
 from gpuhooks.node.logs import Log, structured
 from gpuhooks.node.site import Site, config_now, is_disabled
 from gpuhooks.records import store
@@ -30,7 +31,7 @@ _STAYS_S = 240.0  # then a record that fails is left to later hooks, and to `rec
 _GIVES_UP_S = 7 * 86400.0
 
 
-class SacctSink(RecordSink):
+class SacctSink(OutboxSink):
     suffix, purpose, failure_event = SACCT, "put summaries into sacct", "sacct_failed"
     lane = "sacct"
     _silence = Deadline(0)
@@ -38,6 +39,10 @@ class SacctSink(RecordSink):
 
     def wants(self, folder: str, summary: Summary, site: Site) -> bool:
         return site.sacct and summary.job_id.isdecimal()
+
+    def offer(self, claim_id: str, folder: str, summary: Summary, site: Site) -> None:
+        if not claim_id.endswith(AGAIN):  # the job's row tells how it ended
+            super().offer(claim_id, folder, summary, site)
 
     def _due(self, suffix: str) -> list[str]:
         """On a busy node the lane may never end, so it takes up again what it has left."""
@@ -100,16 +105,20 @@ class SacctSink(RecordSink):
         head_start_s = errand.SITES_SCRIPT_S if conf.get("EpilogSlurmctld") else errand.ROW_S
         shared = shared_folder(self.site.archive, self.site.ledger)
         with contextlib.suppress(_SwitchedOff):
-            outcome = yield from errand.errand(summary, shared, self._merge, head_start_s)
+            look = functools.partial(self._merge, folder)
+            outcome = yield from errand.errand(summary, shared, look, head_start_s)
             if outcome in (Outcome.REQUEUED, Outcome.TAKEN):
                 self._log.info("sacct_skipped", job=summary.job_id, why=outcome.value)
         return None
 
-    def _merge(self, own: Summary, parts: dict[str, Part], nodes: list[str]) -> Outcome | None:
+    def _merge(
+        self, folder: str, own: Summary, parts: dict[str, Part], nodes: list[str]
+    ) -> Outcome | None:
         if self._silence.left():  # it would be as silent for this job
             return None
         if not self._is_wanted():
             raise _SwitchedOff
+        store.add_slurm_facts(folder, own)
         began = time.monotonic()
         try:
             outcome = merge(Clients(self._slurm_conf), own, parts, nodes)
