@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gpuhooks.analysis.report.array import array_report
 from gpuhooks.analysis.report.job import from_accounting, report_without_marks, total_energy
@@ -95,7 +96,7 @@ def _record(job: Summary, node: str, part: NodeFigures) -> Summary:
         last_s=(part.given_cpu_s or 0) / (part.cpus or 1) + suspended_s,
     )
     seen = {str(at): _totals(gpu) for at, gpu in enumerate(part.gpus)}
-    own = {
+    own: dict[str, Any] = {
         "node": node,
         "state": COMPLETE if part.complete else INCOMPLETE,
         "duration_s": duration_s,

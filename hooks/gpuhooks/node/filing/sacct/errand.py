@@ -69,7 +69,9 @@ def _write(merge: Callable[[], Outcome | None], count: int, turn_s: float) -> St
                 yield random.uniform(1, 2) * min(count, 2**writes) * turn_s + writes**2 / 4
             else:
                 yield 0 if outcome is Outcome.WROTE_ALL else (count + 1) * turn_s
-        elif outcome is Outcome.FOUND_SOME and 0 <= (since_s := time.time() - written_at) < SETTLE_S:
+        elif (
+            outcome is Outcome.FOUND_SOME and 0 <= (since_s := time.time() - written_at) < SETTLE_S
+        ):
             yield max(since_s, count * turn_s)
         else:
             return outcome
