@@ -14,6 +14,8 @@ mode: observe
 #kill_leftovers: false      # kill an ended job's processes that are still on its GPUs
 #admin_group: null          # a group that may read everyone's records
 
+#accounting: {sacct: false} # true puts each job's summary into sacct, for reportseff
+
 #paths:
 #  archive: null            # a shared folder, so that reports work on login nodes
 #  spool: null              # /var/spool/gpuhooks

@@ -467,3 +467,52 @@ def test_disable_puts_back_running_jobs_and_baselines_and_takes_up_no_new_job(no
     node.cli("enable", "--yes", "--hooks-dir", node.hooks)
     node.cli("recover")
     assert len(node.changed()) == 4
+
+
+DBD = "AccountingStorageType=accounting_storage/slurmdbd\n"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [None, "version: 1\n", "{version: 1}", "accounting:\nversion: 1\n", "shipped"],
+)
+def test_with_a_slurmdbd_sacct_is_offered_once_and_disable_takes_it_back(host, config):
+    host.write(DBD)
+    if config == "shipped":
+        config = (CHECKOUT / "etc/slurm/gpuhooks.yaml").read_text()
+    if config:
+        host.config.write_text(config)
+    before = host.tree()
+    assert "--no-sacct" in host.cli("enable", "--dry-run").err
+    assert host.tree() == before
+    host.enable("--no-sacct")
+    assert (host.config.read_text() if host.config.exists() else None) == config
+
+    assert host.enable()["changed"]
+    for archive in (host.folder / "one", host.folder / "two"):
+        host.enable("--archive", archive)
+        keys = yaml.safe_load(host.config.read_text())
+        assert (keys["accounting"], keys["paths"]) == ({"sacct": True}, {"archive": str(archive)})
+    assert not host.enable()["changed"]
+    host.disable()
+    assert (host.config.read_text() if host.config.exists() else None) == config
+
+
+@pytest.mark.parametrize(
+    ("lines", "config", "said"),
+    [
+        ("", "", ""),
+        (DBD, "accounting: {sacct: false}\n", ""),
+        (DBD + "EpilogSlurmctld=/usr/local/sbin/slurmctldepilog.sh\n", "", "Jobstats"),
+        (DBD + "EpilogSlurmctld=@/at-end\n", "", "Jobstats"),
+        (DBD + "Prolog=@/p/*\n", "", "Jobstats"),
+    ],
+)
+def test_sacct_is_not_offered_against_the_admins_word_or_beside_jobstats(host, lines, config, said):
+    host.script("at-end", 'stats=$(jobstats -b "$SLURM_JOB_ID")')
+    host.script("p/gpustats_helper.sh", "true")
+    host.write(lines)
+    host.config.write_text(text := f"version: 1\n{config}")
+    for _ in range(2):  # by then the site's Prolog runs from our launcher
+        assert said in host.cli("enable", "--yes").err
+        assert host.config.read_text() == text

@@ -184,7 +184,7 @@ class Cluster:
 
     def start(self) -> None:
         try:
-            port = self._undo.enter_context(_free_ports(2 + len(NODES)))
+            port = self._undo.enter_context(_free_ports(3 + len(NODES)))
             # Clusters see each other's processes, and a cgroup is named by node and job alone.
             job_ids = range(port * JOBS_A_PORT, (port + PORT_STEP) * JOBS_A_PORT)
             self._lay_out(job_ids)
@@ -348,6 +348,17 @@ class Cluster:
             yield
         finally:
             daemon.send_signal(signal.SIGCONT)
+            self.conf.write_text(text)
+
+    @contextlib.contextmanager
+    def accounting_out_of_reach(self) -> Iterator[None]:
+        """New clients are sent to the next of this cluster's ports, on which nothing listens."""
+        text = self.conf.read_text()
+        port = re.findall(r"AccountingStoragePort=(\d+)", text)[0]
+        self.conf.write_text(text.replace(f"Port={port}", f"Port={int(port) + 1}"))
+        try:
+            yield
+        finally:
             self.conf.write_text(text)
 
     def logs(self, lines: int = 40) -> str:

@@ -29,7 +29,7 @@ _USUAL_WAIT = "10m"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "job", nargs="?", metavar="JOB", help="4242 or 4242_7 (default: this job, else your latest)"
+        "job", nargs="?", metavar="JOB", help="4242, 4242_7 or 4242+1 (default: this job, else your latest)"
     )
     parser.add_argument("--attempt", type=int, metavar="N", help="of a requeued job, from 0")
     parser.add_argument(
@@ -83,7 +83,6 @@ def _show_job(args: argparse.Namespace, lookup: Lookup) -> None:
 
 def _show_accounted(args: argparse.Namespace, lookup: Lookup) -> None:
     if lookup.is_accounted_array:
-        common.warn("no record is here, so this is from the elements' summaries in sacct")
         _show_array(args, accounted.elements_report(args.job, lookup.accounted))
         return
     report = accounted.job_report(lookup.accounted[-1])

@@ -98,7 +98,7 @@ def test_reportseff_and_a_login_node_get_the_figures_of_our_report(lab):
     assert waited["energy_j"] == reports[wide]["energy_j"]
 
     page = on_login_node(lab, wide).stdout
-    assert ("SIMULATED" in page, "sacct" in page) == (True, True)
+    assert ("SIMULATED" in page, "Slurm's accounting" in page) == (True, True)
     elements = json.loads(on_login_node(lab, array, "--json").stdout)["elements"]
     assert [element["array_task_id"] for element in elements] == ["1", "2"]
     assert json.loads(on_login_node(lab, "--json").stdout)["job_id"] in (wide, *dict(places))
@@ -130,6 +130,7 @@ def test_with_a_shared_ledger_a_job_is_written_once_and_a_sites_value_stays(lab)
         f"{mixed}+0": ({"n1": 1}, []),
         f"{mixed}+1": ({"n2": 2}, []),
     }
+    assert lab.report(f"{mixed}+1")["nodes"] == ["n2"]
     assert (writes(lab) - before, list(archive.glob("ledger/*/sacct/*"))) == (3, [])
     shutil.rmtree(archive)
 
@@ -163,3 +164,26 @@ def test_a_late_write_stays_off_the_next_attempt_and_a_lone_node_says_what_lacks
     assert comments(lab, job) == [[job, first.comment]]
     assert "no record" in on_login_node(lab, job, check=False).stderr
     assert (once(), comments(lab, job)) == (Outcome.REQUEUED, [[job, ""]])
+
+
+def test_a_summary_waits_for_slurmdbd_and_holds_up_no_other_sink_but_off_drops_it(lab):
+    lab.configure(accounting=ON)
+
+    def end(job):
+        lab.finish(job)
+        complaint = {"event": "sacct_failed", "job": job}.items()
+        lab.until(lambda: any(event.items() >= complaint for event in lab.events()), "a complaint")
+
+    dropped, kept = (lab.start("-wn1", GPU) for _ in range(2))
+    with lab.slurm.accounting_out_of_reach():
+        end(dropped)
+        ledger = lab.folder.glob("var/lib/gpuhooks/n1/ledger/*.jsonl")
+        assert any(f'"{dropped}"' in path.read_text() for path in ledger)
+        assert "on their way to sacct: 1" in lab.cli("status").stdout
+        lab.configure(accounting=ON, mode="off")
+        lab.until(lambda: not lab.processes("filing"), "the lane to end")
+        lab.configure(accounting=ON)
+        end(kept)
+    lab.assert_at_rest(*NODES)
+    stored = {job: bool(value) for job, value in comments(lab, f"{dropped},{kept}")}
+    assert stored == {dropped: False, kept: True}

@@ -77,6 +77,10 @@ class Search:
 
     def submissions(self, job: str, *, with_elements: bool = True) -> list[Submission]:
         """The jobs and arrays that have had this id. The last is the one that it now means."""
+        if component := re.fullmatch(r"([0-9]{1,9})\+([0-9]{1,3})", job):
+            leader, offset = map(int, component.groups())
+            found = self.submissions(str(leader + offset), with_elements=False)
+            return [each for each in found if _is_component(each.runs[-1], leader)]
         if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?|run-[0-9-]{1,60}", job):
             raise InputError(f"'{printable(job, 80)}' is not a job id such as 4242 or 4242_7")
         number, _, task = job.partition("_")
@@ -142,7 +146,7 @@ class Search:
         """For a job that has no record here."""
         if not self._slurm or (job or "").startswith("run-"):
             return []
-        found = self._slurm.accounted(job and "_".join(str(int(n)) for n in job.split("_")))
+        found = self._slurm.accounted(job and re.sub(r"(?<![0-9])0+(?=[0-9])", "", job))
         if found and (first := found[0][0]).slurm and job and job == first.array_job_id:
             first.slurm.array_size = len({task for _, _, task in self._slurm.listing(job) if task})
         return found
@@ -236,6 +240,10 @@ class Search:
 def own_runs(found: Sequence[Submission], job: str) -> list[Run]:
     """Of an array, only the element that has the array's own id."""
     return [run for each in found for run in each.runs if not each.is_array or run.job_id == job]
+
+
+def _is_component(run: Run, leader: int) -> bool:
+    return run.slurm is not None and run.slurm.het_job_id == str(leader)
 
 
 def _is_element(run: Run, array: str, task: str) -> bool:

@@ -29,11 +29,13 @@
     gpuhooks_archive_key: "{{ {'paths': {'archive': gpuhooks_archive}} if gpuhooks_archive else {} }}"
   when: gpuhooks_config | length > 0
 
+# A config that the role writes has the last word on accounting.sacct.
 - name: Enable the hooks
   ansible.builtin.command:
     argv: >-
       {{ ['/usr/bin/gpuhooks', 'enable', '--json', '--dry-run' if ansible_check_mode else '--yes']
          + (['--archive', gpuhooks_archive] if gpuhooks_archive else [])
+         + (['--no-sacct'] if gpuhooks_config | length > 0 else [])
          + (['--hooks-dir', gpuhooks_hooks_dir] if gpuhooks_hooks_dir else []) }}
   environment:
     SLURM_CONF: "{{ gpuhooks_slurm_conf }}"
