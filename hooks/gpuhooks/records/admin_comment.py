@@ -83,7 +83,7 @@ class JobFigures:
 
     format: int = 1
     attempt: int = 0
-    row_started_at: int | None = None  # the Start of the row that it is meant for
+    submitted_at: int | None = None  # the Submit of its row, which a requeue renews
     elapsed_s: int = 0
     nodes: dict[str, NodeFigures] = field(default_factory=dict)
     unlisted: Unlisted | None = None
@@ -92,6 +92,7 @@ class JobFigures:
     energy_j: float | None = None
     energy_partial: bool = False
     simulated: bool = False
+    rewritten: bool = False  # some node has had to write its part again
     written_by: str = _OURS  # or jobstats
 
     @property

@@ -99,7 +99,7 @@ class Enquiry:
             return None
         if not (figures and row.started_at and row.ended_at):
             return None
-        if figures.is_ours and figures.row_started_at != row.started_at:  # an earlier attempt's
+        if figures.is_ours and figures.submitted_at != row.submitted_at:  # an earlier attempt's
             return None
         return admin_comments.as_summary(found, figures), figures
 

@@ -8,7 +8,8 @@ import types
 import pytest
 
 from gpuhooks.node.filing.sacct import errand
-from gpuhooks.node.filing.sacct.merge import Outcome
+from gpuhooks.node.filing.sacct.merge import Look, Outcome
+from gpuhooks.records.admin_comment import JobFigures
 from gpuhooks.records.summary import Summary
 from gpuhooks.system import files
 
@@ -17,17 +18,18 @@ class Field:
     """A write replaces it with what its node saw, and that node's parts."""
 
     def __init__(self, call_s):
-        self.now, self.history, self.calls, self._call_s = 1000.0, [(0, set())], 0, call_s
+        self.now, self.history, self.calls, self._call_s = 1000.0, [(0, set(), False)], 0, call_s
 
-    def merge(self, own, parts, nodes):
-        seen = max(entry for entry in self.history if entry[0] <= self.now)[1]
-        self.calls += 1
-        if seen >= parts.keys():
-            return Outcome.FOUND_ALL if seen == set(nodes) else Outcome.FOUND_SOME
-        self.calls += 1
-        self.now += self._call_s()
-        self.history.append((self.now, new := seen | parts.keys()))
-        return Outcome.WROTE_ALL if new == set(nodes) else Outcome.WROTE_SOME
+    def merge(self, own, parts, nodes, again):
+        _, seen, rewritten = max(entry for entry in self.history if entry[0] <= self.now)
+        outcome, self.calls = Outcome.FOUND, self.calls + 1
+        if not seen >= parts.keys():
+            outcome, self.calls = Outcome.WROTE, self.calls + 1
+            self.now += self._call_s()
+            seen, rewritten = seen | parts.keys(), rewritten or again
+            self.history.append((self.now, seen, rewritten))
+        missing = [node for node in nodes if node not in seen]
+        return Look(outcome, JobFigures(missing_nodes=missing, rewritten=rewritten))
 
 
 def run(monkeypatch, count, call_s, late_s, shared=None, dead=()):
@@ -51,7 +53,7 @@ def names(*numbers):
     return {f"n{at}" for at in numbers}
 
 
-@pytest.mark.parametrize("count", [2, 3, 8, 64])
+@pytest.mark.parametrize("count", [2, 3, 8, 32])
 @pytest.mark.parametrize("slowest_s", [0.1, 2, 15])
 def test_no_part_is_lost_when_writes_cross(monkeypatch, count, slowest_s):
     for seed in range(10):

@@ -146,9 +146,9 @@ def test_a_late_write_stays_off_the_next_attempt_and_a_lone_node_says_what_lacks
     own = store.load_summary(str(record))
 
     def once():
-        return merge(clients, own, {"n2": part_of(own)}, list(NODES))
+        return merge(clients, own, {"n2": part_of(own)}, list(NODES), again=False).outcome
 
-    lab.until(lambda: once() is Outcome.WROTE_SOME, "the job's row")
+    lab.until(lambda: once() is Outcome.WROTE, "the job's row")
     report = json.loads(on_login_node(lab, job, "--json").stdout)
     facts = [report[key] for key in ("missing_nodes", "complete", "energy_partial")]
     assert facts == [["n1"], False, True]

@@ -7,13 +7,14 @@ node writes for all. Otherwise the nodes take turns, and each looks again until 
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable, Generator
 
 from gpuhooks.node.filing.sacct.figures import Part, part_of
 from gpuhooks.node.filing.sacct.handover import Handover
-from gpuhooks.node.filing.sacct.merge import Outcome
+from gpuhooks.node.filing.sacct.merge import Look, Outcome
 from gpuhooks.records.summary import Summary
 from gpuhooks.slurm import clients, hostlist
 from gpuhooks.system.errors import EXPECTED
@@ -21,13 +22,13 @@ from gpuhooks.system.errors import EXPECTED
 ROW_S = 1.0  # for the job's end to reach the database
 SITES_SCRIPT_S = 30.0  # an EpilogSlurmctld may set the value, and goes first
 GATHER_S, HANDOVER_S = 30.0, 120.0
-# A node that looked before our write has made its own by then, or has timed out.
+# A value that has stood for so long is final: a node that saw an older one has timed out by then.
 SETTLE_S = 3 * clients.TIMEOUT_S
 _POLL_S = 0.25, 5.0
 
 # Each yields the seconds for which it is to be left alone, or None for a back-off.
 Steps = Generator["float | None", None, "Outcome | None"]
-Merge = Callable[[Summary, "dict[str, Part]", "list[str]"], "Outcome | None"]
+Merge = Callable[[Summary, "dict[str, Part]", "list[str]", bool], "Look | None"]
 
 
 def errand(summary: Summary, shared: str | None, merge: Merge, head_start_s: float) -> Steps:
@@ -50,31 +51,34 @@ def errand(summary: Summary, shared: str | None, merge: Merge, head_start_s: flo
         start = time.time()
     yield start + rank * turn_s - time.time()
 
-    outcome = yield from _write(lambda: merge(summary, parts, nodes), len(nodes), turn_s)
+    outcome = yield from _write(functools.partial(merge, summary, parts, nodes), len(nodes), turn_s)
     if handover:
         with contextlib.suppress(*EXPECTED):  # then those nodes look for themselves
             handover.remove(parts.keys() - {summary.node})
     return outcome
 
 
-def _write(merge: Callable[[], Outcome | None], count: int, turn_s: float) -> Steps:
-    writes, written_at = 0, time.time()
+def _write(merge: Callable[[bool], Look | None], count: int, turn_s: float) -> Steps:
+    writes, last, since = 0, None, 0.0
     while True:
-        outcome = merge()
-        if outcome in (None, Outcome.TOO_EARLY):
+        if (look := merge(writes > 0)) is None or look.outcome is Outcome.TOO_EARLY:
             yield None
-        elif outcome in (Outcome.WROTE_ALL, Outcome.WROTE_SOME):
-            writes, written_at = writes + 1, time.time()
-            if writes > 1:  # two writes have crossed, and must not do so again
+            continue
+        if look.value != last:
+            last, since = look.value, time.time()
+        # A whole value made of first writes alone shows that none crossed, so that no node has
+        # cause to write again. Of two nodes, only one ever has cause.
+        is_final = not look.value.missing_nodes and (count <= 2 or not look.value.rewritten)
+        stood_s = time.time() - since
+        if look.outcome is Outcome.WROTE:
+            if (writes := writes + 1) > 1:  # two writes have crossed, and must not do so again
                 yield random.uniform(1, 2) * min(count, 2**writes) * turn_s + writes**2 / 4
             else:
-                yield 0 if outcome is Outcome.WROTE_ALL else (count + 1) * turn_s
-        elif (
-            outcome is Outcome.FOUND_SOME and 0 <= (since_s := time.time() - written_at) < SETTLE_S
-        ):
-            yield max(since_s, count * turn_s)
+                yield 0 if is_final else (count + 1) * turn_s
+        elif look.outcome is Outcome.FOUND and not is_final and 0 <= stood_s < SETTLE_S:
+            yield max(stood_s, count * turn_s)
         else:
-            return outcome
+            return look.outcome
 
 
 def _give(handover: Handover, part: Part, until: float) -> Generator[float, None, bool]:

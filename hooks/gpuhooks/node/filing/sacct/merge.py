@@ -13,54 +13,63 @@ from gpuhooks.slurm import admin_comments
 from gpuhooks.slurm.clients import Clients
 from gpuhooks.slurm.facts import attempt_among
 from gpuhooks.slurm.job_rows import ENDED, JobRow
+from gpuhooks.system.data import dataclass, field, replace
 
 
 class Outcome(enum.Enum):
     TOO_EARLY = "the database does not have the job's end yet"
     REQUEUED = "the job was requeued, and only its last attempt's row can be changed"
     TAKEN = "the job has an AdminComment that is not ours"
-    WROTE_ALL = "we wrote it, and it has every node"
-    WROTE_SOME = "we wrote it, and other nodes are still to come"
-    FOUND_ALL = "it has every node"
-    FOUND_SOME = "it has our parts, and other nodes are still to come"
+    WROTE = "we have added our parts"
+    FOUND = "it has our parts"
+
+
+@dataclass
+class Look:
+    outcome: Outcome
+    value: JobFigures = field(default_factory=JobFigures)  # as written or found
 
 
 def merge(
-    clients: Clients, own: Summary, parts: Mapping[str, Part], expected: list[str]
-) -> Outcome:
+    clients: Clients, own: Summary, parts: Mapping[str, Part], expected: list[str], again: bool
+) -> Look:
+    """`again` says that this node has written before."""
     found = admin_comments.read(clients, ("--duplicates", "-j", own.job_id))
-    found = [each for each in found if (each.row.job_id, each.row.uid) == (own.job_id, own.uid)]
-    rows = [each.row for each in found]
-    if not (row := attempt_among(rows, own)) or not row.ended_at or _is_earlier(row, rows, own):
-        return Outcome.TOO_EARLY
+    found = [each for each in found if each.row.job_id == own.job_id]
+    # The newest row may have uid 0, if its attempt was cancelled before the database knew of it.
+    rows = [each.row for each in found if each.row.uid == own.uid]
+    # Times alone can't tell apart two attempts that meet within a second.
+    row = attempt_among(rows[min(own.attempt, len(rows) - 1) :], own)
+    if not row or not row.ended_at or _is_earlier(row, rows, own):
+        return Look(Outcome.TOO_EARLY)
     newest = found[-1]
     stored = admin_comment.ours(newest.comment)
     if (newest.row.state, newest.row.ended_at) != (row.state, row.ended_at):
         # A requeue may come between a look and a write, which then lands on the next attempt.
-        if stored and stored.row_started_at != newest.row.started_at:
+        if stored and stored.submitted_at != newest.row.submitted_at:
             admin_comments.write(clients, row, "")
-        return Outcome.REQUEUED
+        return Look(Outcome.REQUEUED)
     if row.state not in ENDED:  # the next row is on its way
-        return Outcome.TOO_EARLY if row.state == "RESIZING" else Outcome.REQUEUED
+        return Look(Outcome.TOO_EARLY if row.state == "RESIZING" else Outcome.REQUEUED)
     if newest.comment and not stored:
-        return Outcome.TAKEN
+        return Look(Outcome.TAKEN)
 
-    if not stored or stored.row_started_at != newest.row.started_at:
+    if not stored or stored.submitted_at != newest.row.submitted_at:
         stored = JobFigures(
-            attempt=own.attempt, row_started_at=newest.row.started_at, elapsed_s=row.elapsed_s or 0
+            attempt=own.attempt, submitted_at=newest.row.submitted_at, elapsed_s=row.elapsed_s or 0
         )
     elif stored.attempt != own.attempt:
-        return Outcome.TOO_EARLY if stored.attempt < own.attempt else Outcome.REQUEUED
+        return Look(Outcome.TOO_EARLY if stored.attempt < own.attempt else Outcome.REQUEUED)
     new = {
         name: figures_of(part, row, own.slurm)
         for name, part in parts.items()
-        if name == own.node or not stored.has(name)
+        if not stored.has(name) or (name == own.node and not again)
     }
-    merged = stored.adding(new, expected)
-    if merged == stored:
-        return Outcome.FOUND_SOME if merged.missing_nodes else Outcome.FOUND_ALL
+    merged = replace(stored, rewritten=stored.rewritten or again).adding(new, expected)
+    if not new or merged == stored:
+        return Look(Outcome.FOUND, stored)
     admin_comments.write(clients, row, admin_comment.encode(merged))
-    return Outcome.WROTE_SOME if merged.missing_nodes else Outcome.WROTE_ALL
+    return Look(Outcome.WROTE, merged)
 
 
 def _is_earlier(row: JobRow, rows: list[JobRow], own: Summary) -> bool:

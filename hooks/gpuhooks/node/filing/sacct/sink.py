@@ -12,7 +12,7 @@ from gpuhooks.node.filing.asking import AGAIN
 from gpuhooks.node.filing.request import ROLE
 from gpuhooks.node.filing.sacct import errand
 from gpuhooks.node.filing.sacct.figures import Part
-from gpuhooks.node.filing.sacct.merge import Outcome, merge
+from gpuhooks.node.filing.sacct.merge import Look, Outcome, merge
 from gpuhooks.node.filing.sink import SACCT, OutboxSink, in_outbox, record_of
 from gpuhooks.node.logs import Log, structured
 from gpuhooks.node.site import Site, config_now, is_disabled
@@ -111,9 +111,7 @@ class SacctSink(OutboxSink):
                 self._log.info("sacct_skipped", job=summary.job_id, why=outcome.value)
         return None
 
-    def _merge(
-        self, folder: str, own: Summary, parts: dict[str, Part], nodes: list[str]
-    ) -> Outcome | None:
+    def _merge(self, folder: str, own: Summary, parts: dict[str, Part], nodes: list[str], again: bool) -> Look | None:
         if self._silence.left():  # it would be as silent for this job
             return None
         if not self._is_wanted():
@@ -121,7 +119,7 @@ class SacctSink(OutboxSink):
         store.add_slurm_facts(folder, own)
         began = time.monotonic()
         try:
-            outcome = merge(Clients(self._slurm_conf), own, parts, nodes)
+            look = merge(Clients(self._slurm_conf), own, parts, nodes, again)
         except EXPECTED as error:
             if isinstance(error, Silent):
                 self._silence = Deadline(max(_TICK_S, time.monotonic() - began))
@@ -130,7 +128,7 @@ class SacctSink(OutboxSink):
             self._complaint = str(error)
             return None
         self._complaint = ""
-        return outcome
+        return look
 
     def _is_wanted(self) -> bool:
         config = config_now(self.layout, self.site)
