@@ -29,7 +29,10 @@ _USUAL_WAIT = "10m"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "job", nargs="?", metavar="JOB", help="4242, 4242_7 or 4242+1 (default: this job, else your latest)"
+        "job",
+        nargs="?",
+        metavar="JOB",
+        help="4242, 4242_7 or 4242+1 (default: this job, else your latest)",
     )
     parser.add_argument("--attempt", type=int, metavar="N", help="of a requeued job, from 0")
     parser.add_argument(

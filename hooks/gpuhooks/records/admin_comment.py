@@ -84,6 +84,7 @@ class JobFigures:
     format: int = 1
     attempt: int = 0
     submitted_at: int | None = None  # the Submit of its row, which a requeue renews
+    started_at: int | None = None
     elapsed_s: int = 0
     nodes: dict[str, NodeFigures] = field(default_factory=dict)
     unlisted: Unlisted | None = None

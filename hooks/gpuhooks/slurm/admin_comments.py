@@ -38,14 +38,8 @@ def has_slurmdbd(conf: SlurmConf) -> bool:
 
 def read(clients: Clients, selection: Sequence[str]) -> list[Commented]:
     """The rows that these options of sacct select, the oldest first."""
-    mark, names = job_rows._new_mark(), (*job_rows._OF_SACCT, *_COLUMNS)
-    options = ("-Xnp", f"--delimiter={mark}", "-o", ",".join(names), *selection)
-    text = clients.run("sacct", *options, variables=job_rows._UNIX_TIMES)
-    found = [
-        Commented(job_rows._of_sacct(fields), *(fields[name] for name in _COLUMNS))
-        for fields in job_rows._split(text, mark, names)
-    ]
-    return sorted(found, key=lambda each: each.row.submitted_at or 0)
+    found = job_rows.accounted_with(clients, selection, _COLUMNS)
+    return [Commented(row, *(fields[name] for name in _COLUMNS)) for row, fields in found]
 
 
 def label(row: JobRow) -> str:
@@ -71,7 +65,7 @@ def as_summary(found: Commented, figures: JobFigures) -> Summary:
         uid=row.uid or 0,
         gid=0,
         user=printable(found.user),
-        started_at=(row.ended_at or 0) - (facts.elapsed_s or 0) - (row.suspended_s or 0),
+        started_at=figures.started_at or row.started_at or 0,
         started_boot_s=0,
         cluster=row.cluster,
         partition=printable(found.partition) or None,

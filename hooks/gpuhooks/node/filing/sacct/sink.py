@@ -111,7 +111,9 @@ class SacctSink(OutboxSink):
                 self._log.info("sacct_skipped", job=summary.job_id, why=outcome.value)
         return None
 
-    def _merge(self, folder: str, own: Summary, parts: dict[str, Part], nodes: list[str], again: bool) -> Look | None:
+    def _merge(
+        self, folder: str, own: Summary, parts: dict[str, Part], nodes: list[str], again: bool
+    ) -> Look | None:
         if self._silence.left():  # it would be as silent for this job
             return None
         if not self._is_wanted():
