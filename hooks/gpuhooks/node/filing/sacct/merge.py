@@ -56,7 +56,10 @@ def merge(
 
     if not stored or stored.submitted_at != newest.row.submitted_at:
         stored = JobFigures(
-            attempt=own.attempt, started_at=row.started_at, submitted_at=newest.row.submitted_at, elapsed_s=row.elapsed_s or 0
+            attempt=own.attempt,
+            started_at=row.started_at,
+            submitted_at=newest.row.submitted_at,
+            elapsed_s=row.elapsed_s or 0,
         )
     elif stored.attempt != own.attempt:
         return Look(Outcome.TOO_EARLY if stored.attempt < own.attempt else Outcome.REQUEUED)
