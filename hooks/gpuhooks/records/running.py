@@ -116,7 +116,11 @@ class Reader:
             return []
         if not summary.totals:
             raise Failure(f"{path} is damaged")
-        return [snapshot.job_on_node(summary, os.path.basename(folder), 0)]
+        try:
+            schema.dumps(job := snapshot.job_on_node(summary, os.path.basename(folder), 0))
+        except (ValueError, ArithmeticError):  # its user can edit it
+            raise Failure(f"{folder} has figures that can't be") from None
+        return [job]
 
     def _indexed(self, uid: int | None) -> Iterator[str]:
         for owner in store.owner_folders(self._archive, uid):

@@ -24,7 +24,7 @@ from gpuhooks.analysis.top.model import View
 from gpuhooks.system.deadline import Call, Deadline
 from gpuhooks.system.text import printable
 
-_LOOK_EVERY_S, _DRAW_EVERY_S, _SLOW_S = 4.0, 1.0, 10.0
+_LOOK_EVERY_S, _DRAW_EVERY_S, _SLOW_S = 4.0, 2.0, 10.0
 _LEAST_CELLS = 5  # of a column that may be cut short
 
 
@@ -39,7 +39,7 @@ def watch(source: Source, sight: Sight, until_it_ends: bool) -> bool:
         while True:
             if looking is None and time.monotonic() >= looked_at + _LOOK_EVERY_S:
                 looking, looked_at = Call(source.look), time.monotonic()
-            if looking and looking.done(Deadline(0.1)):
+            if looking and looking.done(Deadline(0.5)):
                 trouble = [f"The last look failed: {looking.error}"] if looking.error else []
                 sight, looking = sight if trouble else looking.result(Deadline(0)), None
             elif looking and time.monotonic() > looked_at + _SLOW_S:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 
 from gpuhooks.analysis.report.formatting import known, mean
@@ -88,7 +89,7 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         unused_gpus=_rounded(_sum(gpu.unused for gpu in gpus), 2),
         quiet_for_s=None if missing or None in quiet else min(known(quiet), default=None),
         cpus=None if cpus is None else int(cpus),
-        cpu_pct=round(100 * busy / cpus, 1) if cpus and busy is not None else None,
+        cpu_pct=_rounded(100 * busy / cpus) if cpus and busy is not None else None,
         memory_mib=None if memory_mib is None else int(memory_mib),
         mean_gpu_util_pct=_rounded(mean(gpu.mean_util_pct for gpu in gpus)),
         unused_gpu_hours=None if unused_s is None else round(unused_s / 3600, 4),
@@ -162,4 +163,5 @@ def _all(values: Iterable[float | None]) -> float | None:
 
 
 def _rounded(value: float | None, digits: int = 1) -> float | None:
-    return None if value is None else round(value, digits)
+    """A user can put any figure into their own record."""
+    return round(value, digits) if value is not None and math.isfinite(value) else None
