@@ -8,7 +8,8 @@ import time
 import pytest
 
 from gpuhooks.analysis.report.findings import findings
-from gpuhooks.analysis.report.gpus import gpu_report, process_reports
+from gpuhooks.analysis.report.gpus import gpu_report
+from gpuhooks.analysis.report.processes import process_reports
 from gpuhooks.analysis.report.heading import share_line
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import rows
