@@ -68,7 +68,8 @@ class HostTotals:
     cgroups: dict[str, str] = field(default_factory=dict)  # a file of each, by what it counts
     cpu_inode: int | None = None
     cpu_counter_s: float = 0.0
-    oom_counters: dict[int, int] = field(default_factory=dict)  # by inode
+    stepd_counters_s: dict[int, float] = field(default_factory=dict)  # by inode, like the next
+    oom_counters: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass

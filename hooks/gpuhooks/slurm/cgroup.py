@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -69,6 +70,16 @@ def cpu_time(path: str) -> tuple[int, float] | None:
         return None
     inode, text = found
     return inode, _value(text, b"usage_usec") / 1e6 if path.endswith(_V2_CPU) else int(text) / 1e9
+
+
+def stepd_times(path: str) -> dict[int, float]:
+    """The part of `cpu_time` that is each slurmstepd's, with its TaskEpilogs. v1 has none."""
+    folder, _, name = path.rpartition("/")
+    steps: list[str] = []
+    if name == _V2_CPU:
+        with contextlib.suppress(OSError):  # the job has just ended
+            steps = [step for step in os.listdir(folder) if step.startswith("step_")]
+    return dict(filter(None, (cpu_time(f"{folder}/{step}/slurm/{name}") for step in steps)))
 
 
 def needed_bytes(path: str) -> int | None:

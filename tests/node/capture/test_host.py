@@ -90,9 +90,10 @@ class Cgroup:
         self.folder, self._gone = folder, []
 
     def begin(self, cpu_s, anon_mib):
-        self.folder.mkdir(exist_ok=True)
+        (self.folder / "step_0/slurm").mkdir(parents=True, exist_ok=True)
+        (self.folder / "step_0/slurm/cpu.stat").write_text(f"usage_usec {cpu_s * 10**5}")
         stat = f"anon {anon_mib * MIB}\nfile {900 * MIB}\nshmem {MIB}\nanon_thp 0\n"
-        texts = {"cpu.stat": f"usage_usec {cpu_s * 10**6}\nuser_usec 0", "memory.stat": stat}
+        texts = {"cpu.stat": f"usage_usec {cpu_s * 11 * 10**5}\nuser_usec 0", "memory.stat": stat}
         texts |= {"memory.max": "max", "memory.current": "1000", "memory.events": "oom_kill 1"}
         for name, text in texts.items():
             (self.folder / name).write_text(text)

@@ -42,7 +42,7 @@ def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggeste
             assert lab.slurm.wait(job, timeout=120)["JobState"] == "COMPLETED"
             return job, lab.slurm.output(job)
 
-        job, output = run("--mem=2G", 0.15 * SLOWNESS**1.5, 10 * SLOWNESS**0.5)
+        job, output = run("--mem=2G", 0.15 * SLOWNESS, 10 * SLOWNESS**0.5)
         report = lab.report(job)
         found, needs_mib = report["efficiency"], loaders.needs_mib_in(output)
         assert found["cpu_s"] == pytest.approx(loaders.cpu_s_in(output), rel=0.02)

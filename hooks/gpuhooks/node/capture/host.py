@@ -21,7 +21,7 @@ from gpuhooks.slurm.cpus import cpus_on_node
 from gpuhooks.slurm.membership import Owner
 
 _CGROUP, _PROCESSES = "cgroup", "processes"
-_EVERY_S, _PROCESSES_EVERY_S = 2.0, 4.0  # A young job is read at each tick.
+_EVERY_S, _PROCESSES_EVERY_S = 3.0, 4.0  # A young job is read at each tick.
 _SELDOM_S = 10.0  # for the limit, and for what the kernel remembers
 _S_A_PROCESS = 0.02  # between readings that go through all the processes
 _ALONE = 1.03  # With no more than this times its largest process, a job needs no PSS.
@@ -125,13 +125,15 @@ class JobHost:
         """Where no step keeps it alive, a job's cgroup ends with each step and starts anew at 0."""
         host = self._host
         inode, counter_s = cgroup.cpu_time(path) or (None, 0.0)
+        stepds, before = cgroup.stepd_times(path), host.stepd_counters_s
+        own_s = counter_s - sum(stepds.values())
         if host.cpu_source != _CGROUP:
-            host.cpu_source, host.cpu_s = _CGROUP, max(host.cpu_s or 0, counter_s)
+            host.cpu_source, host.cpu_s = _CGROUP, max(host.cpu_s or 0, round(own_s, 6))
         elif inode and inode == host.cpu_inode and counter_s >= host.cpu_counter_s:
-            self._add_cpu(counter_s - host.cpu_counter_s)
+            self._add_cpu(own_s - host.cpu_counter_s + sum(before.get(at, 0) for at in stepds))
         elif not self._has_lost_time(elapsed_s):
-            self._add_cpu(counter_s)
-        host.cpu_inode, host.cpu_counter_s = inode, counter_s
+            self._add_cpu(own_s)
+        host.cpu_inode, host.cpu_counter_s, host.stepd_counters_s = inode, counter_s, stepds
 
     def _add_processes_cpu(self, gained_s: float, elapsed_s: float) -> None:
         host, runner = self._host, self._claim.job.runner_pid
@@ -155,7 +157,7 @@ class JobHost:
         return any(gpu.worked_s for gpu in self._totals.gpus.values())
 
     def _add_cpu(self, seconds: float) -> None:
-        self._host.cpu_s = round((self._host.cpu_s or 0) + seconds, 6)
+        self._host.cpu_s = round(max(0, (self._host.cpu_s or 0) + seconds), 6)
 
     def _gap_s(self, elapsed_s: float) -> float:
         seconds = elapsed_s - max(self._host.last_s, self._prolog_s)
@@ -224,7 +226,7 @@ class JobHost:
             return
         self._busy_from = elapsed_s, host.cpu_s
         # A process that is found late brings all its time at once.
-        busy = min((host.cpu_s - from_cpu_s) / seconds, host.node_cpus or math.inf)
+        busy = min(max(0, host.cpu_s - from_cpu_s) / seconds, host.node_cpus or math.inf)
         host.cpus_busy, whole = round(busy, 3), math.ceil(round(busy, 1))
         host.busy_s[whole] = round(host.busy_s.get(whole, 0) + seconds, 3)
         for name, value in (("cpus_busy", host.cpus_busy), ("memory_mib", host.memory_mib)):
