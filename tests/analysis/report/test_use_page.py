@@ -191,6 +191,7 @@ def test_a_new_tariff_leaves_an_earlier_job_alone(spool, tmp_path, cli, report):
         pytest.approx({"amount": kwh, "currency": "EUR", "co2_kg": kwh / 5}),
         None,
     ]
+    assert "0.25 EUR and 202 g of CO2" in cli("report", 7, "--config", config).out
     assert "Cost" not in cli("report", 7).out
 
 

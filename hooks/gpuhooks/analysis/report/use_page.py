@@ -47,8 +47,7 @@ def next_time_lines(advice: NextTime) -> list[str]:
     """A line starts at the margin and its reason is a comment, so that it can be pasted whole."""
     lines = []
     if advice.lines:
-        title = "Next time, for the same work, in place of the job's own lines:"
-        lines = [paint(line, "bold") for line in wrapped([title], width=_width())]
+        lines = [paint(line, "bold") for line in wrapped([use_text.NEXT_TIME], width=_width())]
     widest = max((len(found.line) for found in advice.lines), default=0)
     for found in advice.lines:
         whole = f"{found.line:{widest}}  # {found.reason}"

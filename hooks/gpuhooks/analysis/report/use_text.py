@@ -11,6 +11,7 @@ from gpuhooks.analysis.report.next_time import ALL
 from gpuhooks.analysis.report.use_model import NextTime
 from gpuhooks.system.text import duration, printable
 
+NEXT_TIME = "Next time, for the same work, in place of the job's own lines:"
 _NAMES = {"gpus": "GPUs", "cpus": "CPUs", "memory": "memory", "time": "time"}
 _APART_PCT = 10  # Then a mean hides something, and the ends are given too.
 
