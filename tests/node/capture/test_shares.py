@@ -9,8 +9,8 @@ import pytest
 
 from gpuhooks.analysis.report.findings import findings
 from gpuhooks.analysis.report.gpus import gpu_report
-from gpuhooks.analysis.report.processes import process_reports
 from gpuhooks.analysis.report.heading import share_line
+from gpuhooks.analysis.report.processes import process_reports
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import rows
 from gpuhooks.records.energy import weight
