@@ -94,7 +94,9 @@ def _show_accounted(args: argparse.Namespace, lookup: Lookup) -> None:
             f"--html draws the samples of job {report.label}, and only its summary in sacct is "
             "here: leave --html out, or run this where its records are"
         )
-    _print_job(args, cost.with_cost(report, common.tariff(args)))
+    if not lookup.accounted[-1].figures.unlisted:  # else it would be that of some GPUs
+        report = cost.with_cost(report, common.tariff(args))
+    _print_job(args, report)
 
 
 def _print_job(args: argparse.Namespace, report: JobReport) -> None:

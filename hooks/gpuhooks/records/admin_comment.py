@@ -44,6 +44,8 @@ class GpuFigures:
     energy_method: str | None = None
     energy_scope: str | None = None
     energy_missing_s: float | None = None
+    energy_idle_j: float | None = None  # this and the next are of a shared GPU
+    energy_unattributed_j: float | None = None
     energy_covers: str | None = None
     share: float = 1.0
     withheld: bool | None = None  # the site hid it from the job, so it counts in no mean

@@ -61,6 +61,7 @@ def _report(found: Accounted) -> JobReport:
         energy_j=figures.energy_j,
         energy_partial=figures.energy_partial or figures.energy_j is None,
         simulated=figures.simulated,
+        interval_s=None,  # type: ignore[arg-type]
         complete=all(part.complete for part in parts) and not gaps,
         missing_nodes=missing,
         findings=gaps,
@@ -72,7 +73,7 @@ def _gaps(found: Accounted, missing: list[str]) -> list[Finding]:
     figures, gaps = found.figures, list[Finding]()
     unlisted = figures.unlisted.nodes if figures.unlisted else []
     here = len(figures.nodes) + len(unlisted)
-    if lacking := len(missing) if figures.is_ours else max(0, found.job.node_count - here):
+    if lacking := max(len(missing), found.job.node_count - here):
         message = f"the summary has only {here} of the job's {here + lacking} nodes"
         message = f"{fold(missing)}: missing; {message}" if missing else message
         advice = "they may still be on their way, may have failed, or may have had no GPU"
@@ -112,6 +113,7 @@ def _gpu(at: int, gpu: GpuFigures) -> GpuRecord:
     if gpu.energy_j is not None:
         how = printable(gpu.energy_method or "counter"), printable(gpu.energy_scope or "device")
         energy = Energy(gpu.energy_j, *how, missing_s=gpu.energy_missing_s or 0)
+        energy.idle_j, energy.unattributed_j = gpu.energy_idle_j, gpu.energy_unattributed_j
         energy.covers = printable(gpu.energy_covers or energy.covers)
     return GpuRecord(
         uuid=str(at),

@@ -83,6 +83,8 @@ def _gpu(summary: Summary, gpu: GpuRecord) -> GpuFigures:
         energy_method=energy.method if energy else None,
         energy_scope=energy.scope if energy else None,
         energy_missing_s=_rounded(energy.missing_s, 3) if energy else None,
+        energy_idle_j=energy.idle_j if energy else None,
+        energy_unattributed_j=energy.unattributed_j if energy else None,
         energy_covers=energy.covers if energy else None,
         share=round(weight(summary, gpu), 6),
         withheld=gpu.withheld or None,
