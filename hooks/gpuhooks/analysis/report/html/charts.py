@@ -1,150 +1,161 @@
-"""Where the lines, ticks and phases of the charts over time go, in the units of their SVG."""
+"""Where the lines of a chart over time go, in the units of its SVG."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from gpuhooks.analysis.report.html.timeline import Timeline, Values
-from gpuhooks.analysis.report.model import JobReport, Phase
-from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.analysis.pages.scale import Scale
+from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.report.html.timeline import Values
+from gpuhooks.analysis.report.nodes import fold, natural
 
-WIDTH, HEIGHT = 1000, 96
-MAX_LINES, MAX_PHASES = 8, 12
-_MAX_SINGLED_OUT, _MAX_EDGES = 4, 24
-_CHAR_WIDTH = 7
-_TITLES = {
-    "power_w": "Power (W)",
-    "util_pct": "Utilisation (%)",
-    "sm_clock_mhz": "SM clock (MHz)",
-    "memory_used_mib": "Memory (GiB)",
-}
-_TIME_STEPS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200)
-_TIME_STEPS_H = (3, 6, 12, 24, 48, 120, 240, 720)
+WIDTH, HEIGHT = 1000, 100
+_MAX_LINES, _MAX_SINGLED_OUT = 8, 4
+_ALIKE_PART = 0.02  # Of the chart's height. Lines that are never further apart look like one.
+_DOTS = 4  # on each line
 
 Point = tuple[float, float]
+Steps = tuple[Point, ...]  # A limit's values, each with the second from which it held.
+
+
+def x_of(at_s: float, span_s: float) -> float:
+    return round(min(1, max(0, at_s / max(span_s, 0.001))) * WIDTH, 1)
 
 
 @dataclass
-class Chart:
-    title: str
-    ticks: list[tuple[float, str]] = field(default_factory=list)  # height and label
-    band: str = ""  # path data
-    lines: list[tuple[str, str, str]] = field(default_factory=list)  # class, name and path data
-
-
-@dataclass
-class Bar:
-    """One stretch of a phase."""
-
-    phase: int
+class Line:
+    style: str
     name: str
-    x: float
-    width: float
-
-    @property
-    def label(self) -> str:
-        room = int(self.width - 8) // _CHAR_WIDTH
-        if len(self.name) <= room:
-            return self.name
-        return f"{self.name[: room - 1]}…" if room > 4 else ""
+    path: str
+    dots: str = ""
 
 
-class Charts:
-    def __init__(self, line: Timeline, report: JobReport, singled_out: Sequence[str]) -> None:
-        self._line, self._span_s = line, max(report.duration_s, 0.001)
-        self._start, self._singled_out = report.started_at, singled_out
-        places = sorted({place for its in line.values.values() for place in its}, key=natural)
-        named = [p for p in dict.fromkeys(singled_out) if p in places][:_MAX_SINGLED_OUT]
-        self.banded = len(places) > (MAX_LINES // 2 if named else MAX_LINES)
-        # With a band, colours start at the one that means trouble in the heat map.
-        self.key = [
-            (f"c{at + self.banded}", p) for at, p in enumerate(named if self.banded else places)
-        ]
-        self.charts = [self._chart(column, its) for column, its in line.values.items()]
-        self.lanes = self._lanes(report.phases[:MAX_PHASES])
-        edges = {x for lane in self.lanes for bar in lane for x in (bar.x, bar.x + bar.width)}
-        self.edges = sorted(edges) if len(edges) <= _MAX_EDGES else []
+class Chart:
+    """It has no scale if nothing was measured."""
 
-    def _x(self, at_s: float) -> float:
-        return round(min(1, max(0, at_s / self._span_s)) * WIDTH, 1)
+    def __init__(
+        self, title: str, by_name: Mapping[str, Values], step_s: float, span_s: float, reach: float
+    ) -> None:
+        """The scale goes up to `reach` at least."""
+        self.title, self._step_s, self._span_s = title, step_s, span_s
+        peaks = {name: max(found) for name, its in by_name.items() if (found := known(its))}
+        self._values = {name: by_name[name] for name in peaks}
+        self._scale = Scale(max([reach, *peaks.values()]))
+        self.scale = self._scale if peaks else None
+        self.note = "" if peaks else "not measured"
+        self.band: Line | None = None
+        self.lines: list[Line] = []
+        self.limits: list[Line] = []
 
-    @property
-    def times(self) -> list[tuple[float, str]]:
-        steps = (*_TIME_STEPS_S, *(hours * 3600 for hours in _TIME_STEPS_H))
-        step = next((s for s in steps if self._span_s / s <= 10), self._span_s / 10)
-        unit, size = ("h", 3600) if step >= 3600 else ("min", 60) if step >= 60 else ("s", 1)
-        ticks = (n * step for n in range(int(self._span_s / step) + 1))
-        return [(self._x(at_s), f"{at_s / size:g} {unit}") for at_s in ticks]
+    def draw_each(self) -> None:
+        self._draw([(f"c{at}", name, its) for at, (name, its) in enumerate(self._values.items())])
 
-    def _chart(self, column: str, by_gpu: dict[str, Values]) -> Chart:
-        chart, unit = Chart(_TITLES[column]), 1024 if column == "memory_used_mib" else 1
-        moments = [[v for v in values if v is not None] for values in zip(*by_gpu.values())]
-        if not any(moments):
-            return chart
-        peak = 100 if column == "util_pct" else max(map(max, filter(None, moments))) / unit
-        step = _round_step(max(peak, 1) / 4)
-        top = step * math.ceil(max(peak, 1) / step)
-        chart.ticks = [
-            (round(HEIGHT * (1 - n * step / top), 1), f"{n * step:,g}")
-            for n in range(round(top / step) + 1)
-        ]
+    def draw_places(self, every: Sequence[str], noun: str, stragglers: Collection[str]) -> None:
+        """A few places have a line each, or share one. Many have a band and their median.
 
-        def stretches(values: Values) -> list[list[Point]]:
-            return list(self._stretches(values, top * unit))
+        A place's colour comes from its position in `every`, so that it is the same in each chart.
+        """
+        if not (places := sorted(self._values, key=natural)):
+            return
+        if len(places) < len(every):
+            self.note = f"only {len(places)} of {len(every)} {noun}s"
+        named = [place for place in places if place in stragglers][:_MAX_SINGLED_OUT]
+        if len(every) > (_MAX_LINES // 2 if named else _MAX_LINES):
+            median = self._draw_band(f"lowest to highest of {len(places)} {noun}s")
+            # Their colours start at the one that means trouble in the heat map.
+            slow = [(f"c{n}", f"{p} (straggler)", self._values[p]) for n, p in enumerate(named, 1)]
+            self._draw([("median", "median", median), *slow])
+            return
+        lines = []
+        for first, *others in self._alike(places, named):
+            name = first + " (straggler)" * (first in named)
+            if others:
+                every_one = len(others) + 1 == len(every)
+                name = f"all {len(every)} {noun}s" if every_one else _listed([first, *others])
+                name += " alike"
+            lines.append((f"c{every.index(first)}", name, self._values[first]))
+        self._draw(lines)
 
-        if self.banded:
-            lows, middles, highs = (
-                stretches([pick(values) if values else None for values in moments])
-                for pick in (min, statistics.median, max)
+    def draw_limits(self, name: str, limits: Collection[Steps], unit: str) -> None:
+        """Where places differ in their limits, the lowest and the highest are drawn."""
+        if not limits or not self.scale:
+            return
+        in_order = sorted(limits, key=lambda steps: min(value for _, value in steps))
+        path = "".join(map(self._steps_path, dict.fromkeys((in_order[0], in_order[-1]))))
+        values = [value for steps in limits for _, value in steps]
+        ends = dict.fromkeys(f"{round(value, 1):,g}" for value in (min(values), max(values)))
+        self.limits.append(Line("limit", f"{name} {' to '.join(ends)} {unit}".strip(), path))
+
+    def _steps_path(self, steps: Steps) -> str:
+        (x, y), *later = [(x_of(at_s, self._span_s), self._y(value)) for at_s, value in steps]
+        return f"M{x:g},{y:g}" + "".join(f"H{x:g}V{y:g}" for x, y in later) + f"H{WIDTH}"
+
+    def _alike(self, places: Sequence[str], apart: Collection[str]) -> list[list[str]]:
+        near = _ALIKE_PART * self._scale.top
+
+        def are_alike(one: str, other: str) -> bool:
+            pairs = zip(self._values[one], self._values[other])
+            return (one not in apart and other not in apart) and all(
+                a is b if a is None or b is None else abs(a - b) <= near for a, b in pairs
             )
-            chart.band = "".join(_path([low + high[::-1]]) + "Z" for low, high in zip(lows, highs))
-            chart.lines.append(("median", "median", _path(middles)))
-        in_order = sorted(self.key, key=lambda pair: pair[1] in self._singled_out)  # those on top
-        chart.lines += [(c, p, _path(stretches(by_gpu.get(p, [])))) for c, p in in_order]
-        return chart
 
-    def _stretches(self, values: Values, top: float) -> Iterator[list[Point]]:
+        groups: dict[str, list[str]] = {}
+        for place in places:
+            first = next((first for first in groups if are_alike(first, place)), place)
+            groups.setdefault(first, []).append(place)
+        return list(groups.values())
+
+    def _draw_band(self, name: str) -> Values:
+        """Return the median."""
+        moments = [known(values) for values in zip(*self._values.values())]
+        lows, highs = (
+            self._stretches([pick(values) if values else None for values in moments])
+            for pick in (min, max)
+        )
+        path = "".join(_path([low + high[::-1]]) + "Z" for low, high in zip(lows, highs))
+        self.band = Line("band", name, path)
+        return [statistics.median(values) if values else None for values in moments]
+
+    def _draw(self, lines: Sequence[tuple[str, str, Values]]) -> None:
+        """Each line has dots where the others have none, so it shows even while it is covered."""
+        for number, (style, name, values) in enumerate(lines):
+            stretches = list(self._stretches(values))
+            self.lines.append(line := Line(style, name, _path(stretches)))
+            if len(lines) > 1:
+                pieces = [pair for stretch in stretches for pair in zip(stretch, stretch[1:])]
+                parts = ((n + (number + 0.5) / len(lines)) / _DOTS for n in range(_DOTS))
+                dots = (_along(pieces, part) for part in parts)
+                line.dots = "".join(f"M{x:g},{y:g}h0" for x, y in dots)
+
+    def _y(self, value: float) -> float:
+        return round(HEIGHT - self._scale.pct(value), 1)
+
+    def _stretches(self, values: Values) -> Iterator[list[Point]]:
         """The line breaks where there were no samples."""
-        step_s = self._line.step_s
-        for known, group in itertools.groupby(enumerate(values), lambda pair: pair[1] is not None):
-            if known:
-                heights = [(at, round(HEIGHT * (1 - min(1, (v or 0) / top)), 1)) for at, v in group]
-                (first, first_y), (last, last_y) = heights[0], heights[-1]
-                middles = [(self._x((at + 0.5) * step_s), y) for at, y in heights]
-                yield [
-                    (self._x(first * step_s), first_y),
-                    *middles,
-                    (self._x((last + 1) * step_s), last_y),
-                ]
-
-    def _lanes(self, phases: Sequence[Phase]) -> list[list[Bar]]:
-        """Phases share a lane unless they overlap."""
-        lanes: list[list[Bar]] = []
-        taken: list[set[int]] = []
-        for number, phase in enumerate(phases):
-            bars: list[Bar] = []
-            for start, end in phase.spans:
-                left, right = self._x(start - self._start), self._x(end - self._start)
-                if bars and left - (bars[-1].x + bars[-1].width) < 1:  # too close to tell apart
-                    left = bars.pop().x
-                bars.append(Bar(number, phase.name, left, round(max(1, right - left), 1)))
-            used = {x for bar in bars for x in range(round(bar.x), round(bar.x + bar.width))}
-            at = next((at for at, its in enumerate(taken) if not its & used), len(lanes))
-            if at == len(lanes):
-                lanes.append([])
-                taken.append(set())
-            lanes[at] += bars
-            taken[at] |= used
-        return lanes
+        for is_known, group in itertools.groupby(enumerate(values), lambda p: p[1] is not None):
+            if is_known:
+                points = [(at + 0.5, self._y(value or 0)) for at, value in group]
+                (first, first_y), (last, last_y) = points[0], points[-1]
+                points = [(first - 0.5, first_y), *points, (last + 0.5, last_y)]
+                yield [(x_of(at * self._step_s, self._span_s), y) for at, y in points]
 
 
-def _round_step(least: float) -> float:
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(n * power for n in (1, 2, 2.5, 5, 10) if n * power >= least)
+def _along(pieces: Sequence[tuple[Point, Point]], part: float) -> Point:
+    at, rest = divmod(part * len(pieces), 1)
+    (x, y), (to_x, to_y) = pieces[int(at)]
+    return round(x + rest * (to_x - x), 1), round(y + rest * (to_y - y), 1)
+
+
+def _listed(places: Sequence[str]) -> str:
+    """GPUs as in "n1:0,1 n2:0", and nodes as Slurm folds them."""
+    if ":" not in places[0]:
+        return fold(places)
+    pairs = (place.rpartition(":") for place in places)
+    by_node = itertools.groupby(pairs, lambda pair: pair[0])
+    return " ".join(f"{node}:{','.join(pair[2] for pair in its)}" for node, its in by_node)
 
 
 def _path(stretches: Sequence[Sequence[Point]]) -> str:

@@ -1,21 +1,30 @@
-"""Each GPU's readings as means over the same equal stretches of the run."""
+"""Each GPU's or host's readings as means over the same equal stretches of the run."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
+from gpuhooks.analysis.report.formatting import mean
+from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.run import Run
-from gpuhooks.records import rows
-from gpuhooks.records.gpu_totals import gap_limit_s
+from gpuhooks.records import quiet, rows
+from gpuhooks.records.gpu_totals import QUIET, GpuTotals, Series, gap_limit_s
 from gpuhooks.records.rows import number
 from gpuhooks.records.summary import Summary
 from gpuhooks.system.errors import Failure
 
-COLUMNS = ("power_w", "util_pct", "sm_clock_mhz", "memory_used_mib")
+_COLUMNS = (
+    "power_w", "util_pct", "sm_clock_mhz", "memory_used_mib", "sm_active_pct", "tensor_active_pct",
+    "dram_active_pct", "mem_util_pct",
+)  # fmt: skip
+_HOST_GAP_S = 30  # A host is read less often than its GPUs, if reading it is slow.
 _MAX_ROWS = 400_000  # a few seconds of reading
 _MAX_POINTS = 400
+_ROUNDING_PCT = 25  # The stretches of a chart and of the totals do not end together.
 
 Values = list[Optional[float]]
 
@@ -24,7 +33,7 @@ Values = list[Optional[float]]
 class Timeline:
     step_s: float
     points: int
-    values: dict[str, dict[str, Values]] = field(default_factory=dict)  # by column, then by GPU
+    values: dict[str, dict[str, Values]] = field(default_factory=dict)  # by column, then by place
 
 
 class _Means:
@@ -51,7 +60,7 @@ def timeline(run: Run) -> Timeline:
     """From the samples, or for a job with too many or none here, from the records' own means."""
     totals = [node.totals for node in run.nodes if node.totals]
     count = sum(gpu.samples for its in totals for gpu in its.gpus.values())
-    if count > _MAX_ROWS or any(its.thinned for its in totals):
+    if not count or count > _MAX_ROWS or any(its.thinned for its in totals):
         return _from_totals(run)
     try:
         return _from_rows(run)
@@ -61,17 +70,21 @@ def timeline(run: Run) -> Timeline:
 
 def _empty(run: Run, step_s: float) -> Timeline:
     step_s = max(step_s, run.duration_s / _MAX_POINTS, 0.001)
-    return Timeline(step_s, max(1, math.ceil(run.duration_s / step_s)), {c: {} for c in COLUMNS})
+    return Timeline(step_s, max(1, math.ceil(run.duration_s / step_s)))
 
 
 def _from_rows(run: Run) -> Timeline:
     line = _empty(run, max(node.interval_s for node in run.nodes))
     for node in run.nodes:
-        means = _node_means(line, node, run.folders[node.node], node.started_at - run.started_at)
+        offset_s = node.started_at - run.started_at
+        means = _node_means(line, node, run.folders[node.node], offset_s)
         for gpu in node.gpus:
-            for column, its in means[gpu.uuid].items():
-                place = f"{node.node}:{gpu.nvml_index}"
-                line.values[column][place] = its.values(gap_limit_s(node.interval_s))
+            found = {
+                c: its.values(gap_limit_s(node.interval_s)) for c, its in means[gpu.uuid].items()
+            }
+            found[QUIET] = _as_counted(found[QUIET], totals_of(node, gpu), line.step_s, offset_s)
+            for column, values in found.items():
+                line.values.setdefault(column, {})[f"{node.node}:{gpu.nvml_index}"] = values
     return line
 
 
@@ -79,15 +92,18 @@ def _node_means(
     line: Timeline, node: Summary, folder: str, offset_s: float
 ) -> dict[str, dict[str, _Means]]:
     """By GPU, then by column. Raise Failure if the node's samples are of no use."""
-    means = {gpu.uuid: {column: _Means(line) for column in COLUMNS} for gpu in node.gpus}
+    means = {gpu.uuid: {c: _Means(line) for c in (*_COLUMNS, QUIET)} for gpu in node.gpus}
     has_rows = False
     for row in rows.read(folder, rows.SAMPLES):
         if (of_gpu := means.get(row.get("gpu", ""))) is None:
             raise Failure("a sample is of a GPU that the job did not have")
         at_s, has_rows = offset_s + _number(row.get("elapsed_s", "")), True
-        for column, its in of_gpu.items():
+        for column in _COLUMNS:
             if cell := row.get(column):
-                its.add(at_s, _number(cell))
+                of_gpu[column].add(at_s, _number(cell))
+        use = [_number(cell) for cell in (row.get("util_pct"), row.get("sm_active_pct")) if cell]
+        if use:
+            of_gpu[QUIET].add(at_s, 0 if any(use) else 100)
     if not has_rows and node.totals and any(gpu.samples for gpu in node.totals.gpus.values()):
         raise Failure("the archive has only the totals of a running job")
     return means
@@ -100,20 +116,59 @@ def _number(cell: str) -> float:
         raise Failure("a sample is damaged") from None
 
 
+def _as_counted(unused: Values, seen: GpuTotals, step_s: float, offset_s: float) -> Values:
+    """Samples tell when a GPU showed no use, but only the totals tell how much of that was quiet.
+
+    A burst can fall between two samples, and video work shows no utilisation.
+    """
+    if not quiet.quiet_s(seen):
+        return [None if pct is None or not seen.measured_s else 0 for pct in unused]
+    if not (series := seen.series.get(QUIET)):  # A record before 0.4 has only the sum.
+        return unused
+    counted, width_s = dict(enumerate(series.means())), series.width_s
+    found: Values = []
+    for at, points in itertools.groupby(
+        enumerate(unused), lambda point: int(((point[0] + 0.5) * step_s - offset_s) // width_s)
+    ):
+        pcts = [pct for _, pct in points]
+        shown_pct, quiet_pct = mean(pcts), counted.get(at)
+        if quiet_pct is None or shown_pct is None or quiet_pct > shown_pct + _ROUNDING_PCT:
+            found += [quiet_pct] * len(pcts)  # The samples can't place it, as on a shared GPU.
+        else:
+            found += [pct and pct * min(1, quiet_pct / shown_pct) for pct in pcts]
+    return found
+
+
 def _from_totals(run: Run) -> Timeline:
+    found = []
+    for node in run.nodes:
+        for gpu in node.gpus:
+            seen, place = totals_of(node, gpu), f"{node.node}:{gpu.nvml_index}"
+            every = {**seen.series, QUIET: quiet.series(seen)}
+            found += [(node, place, column, its) for column, its in every.items() if its]
+    return _from_series(run, found, 0)
+
+
+def host_timeline(run: Run) -> Timeline:
+    """A host has no samples, only its record's means."""
     found = [
-        (node, f"{node.node}:{gpu.nvml_index}", column, series)
+        (node, node.node, column, series)
         for node in run.nodes
-        for gpu in node.gpus
-        if node.totals and (seen := node.totals.gpus.get(gpu.uuid))
-        for column, series in seen.series.items()
-        if column in COLUMNS
+        if node.totals and node.totals.host
+        for column, series in node.totals.host.series.items()
     ]
+    return _from_series(run, found, _HOST_GAP_S)
+
+
+def _from_series(
+    run: Run, found: Sequence[tuple[Summary, str, str, Series]], least_gap_s: float
+) -> Timeline:
     line, start = _empty(run, max((its[3].width_s for its in found), default=1)), run.started_at
     for node, place, column, series in found:
-        means = _Means(line)
+        means, offset_s = _Means(line), node.started_at - start
         for at, value in enumerate(series.means()):
             if value is not None:
-                means.add(node.started_at - start + (at + 0.5) * series.width_s, value)
-        line.values[column][place] = means.values(gap_limit_s(node.interval_s))
+                means.add(offset_s + (at + 0.5) * series.width_s, value)
+        gap_s = max(least_gap_s, gap_limit_s(node.interval_s))
+        line.values.setdefault(column, {})[place] = means.values(gap_s)
     return line
