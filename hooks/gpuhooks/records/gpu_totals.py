@@ -243,3 +243,9 @@ class GpuTotals:
             self.short_quiet = self.short_quiet.plus(self.quiet)
         self.start_up_s += self.quiet.seconds if is_starting else 0
         self.quiet, self.quiet_from_s = Quiet(), 0
+
+    @property
+    def util_mean_pct(self) -> float | None:
+        """A sharer's own may be known only at rest, as under MPS, and is then unknown."""
+        pct = self.stats.get("util_pct", Stat()).mean
+        return None if self.share and not pct and self.worked_s > 0.1 * self.last_s else pct

@@ -10,7 +10,6 @@ from gpuhooks.records.summary import GpuRecord, InForce, Summary
 
 NO_PROFILE, UNLOCKED = "(none)", "unlocked"  # no profile's name has a bracket
 JOINT = " + "  # between the labels of GPUs that differ
-_UNKNOWN_PART = 0.1
 
 
 def figures(summary: Summary) -> dict[str, float | None]:
@@ -37,9 +36,7 @@ def figures(summary: Summary) -> dict[str, float | None]:
 
 def _util_pct(seen: GpuTotals) -> float | None:
     """As in a report. The driver gives none for a MIG device, so its SM activity stands in."""
-    pct = seen.stats.get("util_pct", Stat()).mean
-    if seen.share and not pct and seen.worked_s > _UNKNOWN_PART * seen.last_s:
-        pct = None  # A sharer's own is known only at rest, as under MPS.
+    pct = seen.util_mean_pct
     return seen.stats.get("sm_active_pct", Stat()).mean if pct is None else pct
 
 

@@ -11,6 +11,7 @@ from gpuhooks.analysis.report.job import from_accounting, report_without_marks, 
 from gpuhooks.analysis.report.model import ArrayReport, Attempt, Finding, JobReport, MissingNodes
 from gpuhooks.analysis.report.nodes import fold, natural
 from gpuhooks.analysis.report.run import Run
+from gpuhooks.analysis.report.use_model import NextTime
 from gpuhooks.records.admin_comment import GpuFigures, JobFigures, NodeFigures
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
@@ -41,6 +42,7 @@ def elements_report(array: str, found: Sequence[Accounted]) -> ArrayReport:
     return replace(
         array_report(array, {at: [each.run] for at, each in enumerate(ordered)}),
         elements=reports,
+        next_time=NextTime(),
         complete=all(report.complete for report in reports),
         energy_j=total_energy(report.energy_j for report in reports),
         energy_partial=any(report.energy_partial for report in reports),

@@ -19,7 +19,6 @@ from gpuhooks.records.energy import weight
 from gpuhooks.records.gpu_totals import POWER_CAP, QUIET, GpuTotals, Series, Stat
 from gpuhooks.records.summary import HAND, GpuRecord, Setting, Summary
 
-_UNKNOWN_PART = 0.1
 _SLOWED_PART = 0.1  # of the samples
 
 
@@ -40,9 +39,7 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
     metered_s = (node.duration_s or 0) - waited_s - (energy.missing_s if energy else 0)
     if energy and metered_s > 0 and energy.covers != MODULE and not seen.failing:
         watts = energy.joules / metered_s
-    util_pct = stat("util_pct").mean
-    if seen.share and not util_pct and seen.worked_s > _UNKNOWN_PART * seen.last_s:
-        util_pct = None  # A sharer's own is known only at rest, as under MPS.
+    util_pct = seen.util_mean_pct
     series = dict(seen.series)
     if quiet_series := quiet.series(seen):
         series[QUIET] = quiet_series

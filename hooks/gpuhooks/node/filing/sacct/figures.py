@@ -66,10 +66,7 @@ def _facts(summary: Summary, row: JobRow) -> SlurmFacts:
 
 def _gpu(summary: Summary, gpu: GpuRecord) -> GpuFigures:
     seen = (summary.totals.gpus.get(gpu.uuid) if summary.totals else None) or GpuTotals()
-    energy = gpu.energy
-    util_pct = seen.stats.get("util_pct", Stat()).mean
-    if seen.share and not util_pct and seen.worked_s > 0.1 * seen.last_s:
-        util_pct = None  # A sharer's own is known only at rest, as under MPS.
+    energy, util_pct = gpu.energy, seen.util_mean_pct
     sm_active_pct = seen.stats.get("sm_active_pct", Stat()).mean if util_pct is None else None
     return GpuFigures(
         minor=gpu.minor,
