@@ -45,10 +45,11 @@ def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggeste
         job, output = run("--mem=2G", 0.15 * SLOWNESS, 10 * SLOWNESS**0.5)
         report = lab.report(job)
         found, needs_mib = report["efficiency"], loaders.needs_mib_in(output)
-        assert found["cpu_s"] == pytest.approx(loaders.cpu_s_in(output), rel=0.02)
+        use = host_use(store.load(str(lab.records(job)[0])))
+        assert use.cpu_s == pytest.approx(loaders.cpu_s_in(output), rel=0.02)
+        assert found["cpu_s"] == round(use.cpu_s, 1)
         assert found["memory_peak_mib"] == pytest.approx(needs_mib, rel=0.1)
         assert (found["cpus"], found["memory_limit_mib"]) == (4, 2048)
-        use = host_use(store.load(str(lab.records(job)[0])))
         assert (use.cpu_source, use.memory_source) == ("cgroup", "cgroup")
         assert use.memory_upper_mib > 1.5 * needs_mib  # which is the file in the page cache
 
