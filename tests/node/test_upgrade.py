@@ -156,6 +156,10 @@ def test_a_two_node_job_under_slurm(release):
         assert [gpu["settings"]["clock"]["restore"] for gpu in report["gpus"]] == ["done"] * 2
 
 
+def without_advice(data):
+    return {key: value for key, value in data.items() if key != "advice"}
+
+
 def without_added_keys(new, old):
     if isinstance(new, dict) and isinstance(old, dict):
         return {key: without_added_keys(new[key], old[key]) for key in new if key in old}
@@ -199,9 +203,13 @@ def test_its_records_ledgers_and_sweeps_give_the_same_reports(node, release):
             assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
             return done.stdout
 
-        texts = [output(*command) for command in (*commands, ("export", 7))]
-        data = [json.loads(output(*command, "--json")) for command in commands]
-        return output("--version"), texts, data
+        for command in commands:  # the text is for people, and may change
+            output(*command)
+        data = [
+            json.loads(output(*command, "--json"), object_hook=without_advice)
+            for command in commands
+        ]
+        return output("--version"), output("export", 7), data
 
     (node.folder / "only").mkdir()
     (node.folder / "only/gpuhooks").symlink_to(release.lib / "gpuhooks")

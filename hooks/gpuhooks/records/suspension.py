@@ -77,7 +77,7 @@ def _take_out(seen: GpuTotals, paused_s: float, last_s: float, interval_s: float
 def _shorten(quiet: Quiet, seconds: float) -> float:
     """Return the seconds that are still to be taken out."""
     for spent in (quiet.holding, quiet.idle):
-        if taken_s := min(seconds, spent.seconds):
+        if (taken_s := min(seconds, spent.seconds)) > 0:
             spent.add(-taken_s, -spent.joules * taken_s / spent.seconds)
             seconds -= taken_s
     return seconds
