@@ -12,7 +12,7 @@ from gpuhooks.analysis.report.formatting import about, by_number, count, joules,
 from gpuhooks.analysis.report.html import heat
 from gpuhooks.analysis.report.html.lanes import Lanes
 from gpuhooks.analysis.report.html.over_time import OverTime
-from gpuhooks.analysis.report.model import ACCOUNTING, ArrayReport, GpuReport, JobReport
+from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.system.text import duration
 
@@ -54,7 +54,6 @@ def job_html(run: Run, report: JobReport) -> str:
         gpus=_gpu_rows(gpus),
         processes=page.process_rows(report, _MAX_PROCESSES),
         attempts=listing.rows(attempts, without=listing.SAME_IN_ONE_JOB) if attempts[1:] else [],
-        ACCOUNTING=ACCOUNTING,
     )
 
 
@@ -95,7 +94,8 @@ def _render(
 
 def _mean_bar(bars: Sequence[use_text.Bar]) -> use_text.Bar:
     if not (pcts := known(bar.pct for bar in bars)):
-        return use_text.Bar(bars[0].label, None, "", all(bar.lacks_limit for bar in bars))
+        lacks_limit = all(bar.lacks_limit for bar in bars)
+        return use_text.Bar(bars[0].label, None, "no known limit" * lacks_limit, lacks_limit)
     some = f"only {len(pcts)} of " * (len(pcts) < len(bars))
     ends = " to ".join(dict.fromkeys(f"{pct:.0f}" for pct in (min(pcts), max(pcts))))
     detail = f"mean of {some}{count(len(bars), 'run')}, each {ends} %"

@@ -20,7 +20,7 @@ _TITLES = {
     "qos": "By QOS",
     "model": "By GPU model",
 }
-_NO_ROOM = ("Start", "End", "Wasted", "Wasted %")  # A job's row must fit on a sheet of paper.
+_NO_ROOM = ("Start", "End", "Elapsed", "Wasted %")  # A job's row must fit on a sheet of paper.
 
 
 @dataclass(frozen=True)
