@@ -46,9 +46,23 @@ class _Means:
         self._sums[at] += value
         self._counts[at] += 1
 
+    def add_series(self, series: Series, offset_s: float) -> None:
+        """This is `add` for each of its means, written out since 512 GPUs have 200,000 of them."""
+        sums, counts, last = self._sums, self._counts, self._last
+        stride = series.width_s / self._step_s
+        first = offset_s / self._step_s + stride / 2
+        for number, (total, count) in enumerate(zip(series.sums, series.counts)):
+            if count:
+                place = first + number * stride
+                at = int(place) if 0 <= place < last else last
+                sums[at] += total / count
+                counts[at] += 1
+
     def values(self, gap_s: float) -> Values:
         """A stretch may fall between two samples. Only a real gap stays empty."""
         found: Values = [s / n if n else None for s, n in zip(self._sums, self._counts)]
+        if all(self._counts):
+            return found
         known = [at for at, count in enumerate(self._counts) if count]
         for before, after in zip(known, known[1:]):
             if (after - before) * self._step_s <= gap_s:
@@ -165,10 +179,8 @@ def _from_series(
 ) -> Timeline:
     line, start = _empty(run, max((its[3].width_s for its in found), default=1)), run.started_at
     for node, place, column, series in found:
-        means, offset_s = _Means(line), node.started_at - start
-        for at, value in enumerate(series.means()):
-            if value is not None:
-                means.add(offset_s + (at + 0.5) * series.width_s, value)
+        means = _Means(line)
+        means.add_series(series, node.started_at - start)
         gap_s = max(least_gap_s, gap_limit_s(node.interval_s))
         line.values.setdefault(column, {})[place] = means.values(gap_s)
     return line
