@@ -51,9 +51,9 @@ class _Means:
         sums, counts, last = self._sums, self._counts, self._last
         stride = series.width_s / self._step_s
         first = offset_s / self._step_s + stride / 2
-        for number, (total, count) in enumerate(zip(series.sums, series.counts)):
+        for index, (total, count) in enumerate(zip(series.sums, series.counts)):
             if count:
-                place = first + number * stride
+                place = first + index * stride
                 at = int(place) if 0 <= place < last else last
                 sums[at] += total / count
                 counts[at] += 1
