@@ -12,12 +12,12 @@ mode: observe
 #summary: always            # at the end of a job's output: always | findings | never
 #ceiling: null              # the highest power limit, such as 80% or 560W; it holds in every mode
 #kill_leftovers: false      # kill an ended job's processes that are still on its GPUs
-#admin_group: null          # a group that may read everyone's records
+#admin_group: null          # a group that may read everyone's records, and see all jobs in top
 
 #accounting: {sacct: false} # true puts each job's summary into sacct, for reportseff
 
 #paths:
-#  archive: null            # a shared folder, so that reports work on login nodes
+#  archive: null            # a shared folder, so that report and top work on login nodes
 #  spool: null              # /var/spool/gpuhooks
 #  log: null                # /var/log/gpuhooks
 #  ledger: null             # for `gpuhooks usage`; by default, a folder in the archive
@@ -29,7 +29,7 @@ mode: observe
 #  min_interval: 0.1s       # the fastest that a user may ask for with gpu-sample
 #  devices: all             # or a filter's name
 #  command_lines: false     # they can hold secrets
-#  max_processes: 1000      # for each job and node
+#  max_processes: 1000      # for each job and node; ended ones beyond that are summed by name
 #  max_bytes: 256MiB        # for each job and node
 #  gpm: true                # false leaves the SM activity counters to profilers
 #  orphan_check: 5m         # with no process for this long, ask slurmctld if the job is gone
@@ -47,12 +47,13 @@ mode: observe
 #idle:                      # for jobs whose GPUs do no work
 #  warn_after: null         # such as 30m
 #  cancel_after: null       # such as 2h
+#  warn_unused_after: null  # such as 30m, for a job that leaves most of its GPUs unused
 #  exempt: []               # matches as in rules, such as [{partition: interactive}]
 
 #usage:                     # for the cost and the CO2 of the energy
 #  price_per_kwh: null      # such as 0.25, or {2025-01-01: 0.25, 2026-04-01: 0.31}
-#  currency: null
-#  co2_g_per_kwh: null
+#  currency: null           # such as EUR
+#  co2_g_per_kwh: null      # such as 200, or dated like the price
 
 #retention:                 # for `gpuhooks prune`
 #  max_age: 90d
