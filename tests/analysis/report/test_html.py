@@ -189,8 +189,11 @@ def test_work_that_shows_no_utilisation_is_not_shaded(played, page):
 
 
 def test_only_a_well_used_job_has_an_all_clear(spool, played, page):
-    played(Shape([Stage(600, 95, cpus=4, busiest=1)], 60))
+    summary, folder = played(Shape([Stage(600, 95, cpus=4, busiest=1)], 60))
     assert page(7).having("fine")
+    summary.state = "running"
+    save(summary, folder)
+    assert not page(7).having("fine")
     shutil.copytree(Path(__file__).parents[2] / "data/format-1/spool", spool, dirs_exist_ok=True)
     brief = page(4242)  # It did nothing, for too short a time to get a finding.
     assert not brief.having("finding")
