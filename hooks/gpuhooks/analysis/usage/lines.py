@@ -84,6 +84,6 @@ def _by_end(values: Sequence[tuple[float, str]], before: str = "NULL") -> str:
     """SQL for the value that holds at a record's end. It halves them: there may be one a day."""
     if not values:
         return before
-    since, value = values[middle := len(values) // 2]
+    since, value = values[(middle := len(values) // 2)]
     earlier, later = _by_end(values[:middle], before), _by_end(values[middle + 1 :], value)
     return f"CASE WHEN {END} < {max(0, since)} THEN {earlier} ELSE {later} END"
