@@ -97,7 +97,7 @@ def test_jobs_are_ranked_by_what_they_have_left_unused_of_late(tmp_path, archive
     assert max(jobs, key=lambda job: job["unused_gpu_hours"])["job_id"] == "3"
     assert [job["gpu_util_pct"] for job in jobs] == [0, 50, 100, 95]
     assert [job["power_w"] for job in jobs] == [100, 350, 600, 575]
-    assert jobs[0]["mean_gpu_util_pct"] == pytest.approx(66.7, abs=0.5)
+    assert jobs[0]["mean_gpu_util_pct"] == pytest.approx(70.6, abs=0.5)  # until it was stopped
     assert jobs[0]["quiet_for_s"] == pytest.approx(300, abs=10)
     assert [job["stopped"] for job in jobs] == [True, False, False, False]
     first, *others = detail["processes"]
@@ -197,7 +197,8 @@ def test_the_first_format_opens(archive, top):
     shutil.copyfile(FIXTURE, archive / "snapshots/n1@lab.json")
     (job,) = top()["jobs"]
     assert (job["user"], job["name"], job["gpu_count"]) == ("daemon", "train", 1)
-    (entry,) = running.Reader(str(archive), pytest.fail).ledger_entries(everyone=True)
+    (part,) = running.Reader(str(archive), pytest.fail).jobs(everyone=True)
+    entry = json.loads(part.ledger_line)
     assert (entry["job_id"], entry["user"], entry["gpu_s"] > 0) == (job["job_id"], "daemon", True)
 
 

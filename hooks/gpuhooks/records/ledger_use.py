@@ -25,19 +25,15 @@ def figures(summary: Summary) -> dict[str, float | None]:
     has_cpu, has_memory = host.cpu_pct is not None, host.memory_pct is not None
     return {
         "unused_s": sum(quiet.unused_s(*each) for each in gpus) if is_measured else None,
-        "util_pct": _mean((_util_pct(seen), part * seen.measured_s) for _, seen, part in gpus),
+        "util_pct": _mean(
+            (quiet.mean_use_pct(gpu, seen), part * seen.measured_s) for gpu, seen, part in gpus
+        ),
         "gpu_memory_pct": _mean((_memory_pct(gpu, seen), part) for gpu, seen, part in gpus),
         "cpu_s": host.cpu_s if has_cpu else None,
         "given_cpu_s": host.given_cpu_s if has_cpu else None,
         "peak_mib": host.memory_peak_mib if has_memory else None,
         "given_mib": host.memory_limit_mib if has_memory else None,
     }
-
-
-def _util_pct(seen: GpuTotals) -> float | None:
-    """As in a report. The driver gives none for a MIG device, so its SM activity stands in."""
-    pct = seen.util_mean_pct
-    return seen.stats.get("sm_active_pct", Stat()).mean if pct is None else pct
 
 
 def _memory_pct(gpu: GpuRecord, seen: GpuTotals) -> float | None:

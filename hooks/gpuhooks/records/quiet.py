@@ -49,6 +49,16 @@ def split(seen: GpuTotals) -> TimeSplit:
     return TimeSplit(start_up_s, seen.measured_s - quiet, quiet - tail_s - start_up_s, tail_s)
 
 
+def mean_use_pct(gpu: GpuRecord, seen: GpuTotals) -> float | None:
+    """The driver gives no utilisation for a MIG device, so its SM activity stands in.
+
+    That of a GPU which is shared in any other way has the other jobs' work in it.
+    """
+    if (pct := seen.util_mean_pct) is not None or (seen.share and not gpu.mig_uuids):
+        return pct
+    return seen.stats.get("sm_active_pct", _NONE).mean
+
+
 def use_at_work_pct(seen: GpuTotals) -> float | None:
     """How busy the job kept the GPU, or its MIG slices, while it was not quiet."""
     work_s = seen.measured_s - quiet_s(seen)

@@ -14,7 +14,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from gpuhooks.records import ledger, ledger_folders, places, snapshot, store
+from gpuhooks.records import ledger_folders, places, snapshot, store
 from gpuhooks.records.snapshot import JobOnNode, Snapshot
 from gpuhooks.records.summary import RUNNING
 from gpuhooks.records.totals import ROUND_S
@@ -74,11 +74,6 @@ class Reader:
         # A node or a user may have moved on to a stand-in, so the newest copy comes last.
         found.sort(key=lambda job: -job.age_s)
         return list({(job.uid, job.job_id, job.record): job for job in found}.values())
-
-    def ledger_entries(self, everyone: bool) -> list[ledger.Entry]:
-        """The running jobs' lines so far. Those that are not from a snapshot, a user can edit."""
-        lines = (job.ledger_line for job in self.jobs(everyone) if is_live(job))
-        return [entry for line in lines if line and (entry := ledger.parse(line.encode()))]
 
     def _read(
         self,

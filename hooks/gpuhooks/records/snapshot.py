@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 
-from gpuhooks.records import energy, ledger, quiet
-from gpuhooks.records.gpu_totals import GpuTotals, Stat, gap_limit_s
+from gpuhooks.records import energy, ledger, quiet, suspension
+from gpuhooks.records.efficiency import host_use
+from gpuhooks.records.gpu_totals import GpuTotals, gap_limit_s
 from gpuhooks.records.summary import GpuRecord, Summary
 from gpuhooks.records.totals import HostTotals, Recent
 from gpuhooks.system.data import dataclass, field, replace
@@ -78,7 +79,7 @@ def job_on_node(summary: Summary, record: str, age_s: float) -> JobOnNode:
     """`summary` is a running job's, with its totals so far."""
     totals, facts = summary.totals, summary.slurm
     host = (totals and totals.host) or HostTotals()
-    is_billed = not summary.job_id.startswith("run-")
+    awake = suspension.without(summary, suspension.stopped_s(summary))  # as in its report
     return JobOnNode(
         job_id=summary.job_id,
         attempt=summary.attempt,
@@ -101,11 +102,13 @@ def job_on_node(summary: Summary, record: str, age_s: float) -> JobOnNode:
         time_limit_s=facts.time_limit_s if facts else None,
         simulated=summary.simulated,
         stopped=bool(totals and any(recent.stopped for recent in totals.recent.values())),
-        gpus=[_gpu_now(summary, gpu) for gpu in summary.gpus if not gpu.withheld],
-        cpus=host.cpus or (facts.cpus if facts and summary.node_count == 1 else None),
+        gpus=[_gpu_now(summary, awake, gpu) for gpu in summary.gpus if not gpu.withheld],
+        cpus=host_use(summary).cpus,
         cpus_busy=host.cpus_busy,
         memory_mib=host.memory_mib,
-        ledger_line=json.dumps(_entry(summary), separators=(",", ":")) if is_billed else None,
+        ledger_line=json.dumps(_entry(summary), separators=(",", ":"))
+        if ledger.is_billed(summary)
+        else None,
     )
 
 
@@ -116,18 +119,19 @@ def _entry(summary: Summary) -> ledger.Entry:
     return {key: value for key, value in ledger.entry_for(summary).items() if key != "gpus"}
 
 
-def _gpu_now(summary: Summary, gpu: GpuRecord) -> GpuNow:
+def _gpu_now(summary: Summary, awake: Summary, gpu: GpuRecord) -> GpuNow:
     totals, share = summary.totals, energy.weight(summary, gpu)
     seen = (totals and totals.gpus.get(gpu.uuid)) or GpuTotals()
     now = GpuNow(gpu.nvml_index, gpu.uuid, gpu.name, round(share, 4))
     now.memory_total_mib = seen.memory_total_mib or gpu.memory_total_mib
-    util = "sm_active_pct" if gpu.mig_uuids else "util_pct"
-    now.mean_util_pct = _rounded(seen.stats.get(util, Stat()).mean)
-    now.unused_s = _rounded(quiet.unused_s(gpu, seen, share)) if seen.measured_s else None
+    so_far = (awake.totals and awake.totals.gpus.get(gpu.uuid)) or seen
+    now.mean_util_pct = _rounded(quiet.mean_use_pct(gpu, so_far))
+    now.unused_s = _rounded(quiet.unused_s(gpu, so_far, share)) if seen.measured_s else None
     if not totals or not seen.samples or seen.failing:
         return now
     if totals.elapsed_s - seen.last_s > gap_limit_s(summary.interval_s):
         return now
+    util = "sm_active_pct" if gpu.mig_uuids else "util_pct"
     latest, recent = seen.latest, totals.recent.get(gpu.uuid) or Recent()
     now.util_pct = _rounded(latest.get(util) if recent.util_pct is None else recent.util_pct)
     power_w = latest.get("power_w") if recent.power_w is None else recent.power_w

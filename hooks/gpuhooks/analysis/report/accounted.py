@@ -51,20 +51,21 @@ def elements_report(array: str, found: Sequence[Accounted]) -> ArrayReport:
 
 def _report(found: Accounted) -> JobReport:
     figures, report = found.figures, from_accounting(report_without_marks(found.run))
-    parts = [figures.nodes[name] for name in sorted(figures.nodes, key=natural)]
-    shares = [gpu.share for part in parts for gpu in part.gpus]
-    given = sum(shares) + (figures.unlisted.gpus if figures.unlisted else 0)
+    given = sum(gpu.share for gpu in report.gpus) + (
+        figures.unlisted.gpus if figures.unlisted else 0
+    )
     missing = sorted((printable(name, 255) for name in figures.missing_nodes), key=natural)
     gaps = _gaps(found, missing)
+    billed_s = min(max(0, report.duration_s - (report.suspended_s or 0)), figures.elapsed_s + 1)
     return replace(
         report,
-        gpus=[replace(gpu, uuid="", share=share) for gpu, share in zip(report.gpus, shares)],
-        gpu_hours=round(given * min(report.duration_s, figures.elapsed_s + 1) / 3600, 9),
+        gpus=[replace(gpu, uuid="") for gpu in report.gpus],
+        gpu_hours=round(given * billed_s / 3600, 9),
         energy_j=figures.energy_j,
         energy_partial=figures.energy_partial or figures.energy_j is None,
         simulated=figures.simulated,
         interval_s=None,  # type: ignore[arg-type]
-        complete=all(part.complete for part in parts) and not gaps,
+        complete=all(part.complete for part in figures.nodes.values()) and not gaps,
         missing_nodes=missing,
         findings=gaps,
         notices=[] if figures.is_ours else ["Jobstats wrote this summary, and it has no energy"],
@@ -124,6 +125,7 @@ def _gpu(at: int, gpu: GpuFigures) -> GpuRecord:
         minor=gpu.minor,
         memory_total_mib=gpu.memory_total_mib,
         withheld=bool(gpu.withheld),
+        mig_share=gpu.share,  # whatever gave the job its part, this is what `weight` reads
         energy=energy,
     )
 

@@ -58,6 +58,12 @@ def mean(values: Iterable[float | None]) -> float | None:
     return sum(found) / len(found) if found else None
 
 
+def weighted_mean(weighed: Iterable[tuple[float | None, float]]) -> float | None:
+    """Of the values that are known. Each comes with its weight."""
+    pairs = [(value, weight) for value, weight in weighed if value is not None and weight > 0]
+    return sum(v * w for v, w in pairs) / sum(w for _, w in pairs) if pairs else None
+
+
 def rounded(value: float | None) -> float | None:
     return None if value is None else round(value, 1)
 

@@ -91,6 +91,7 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         series=means_of(series),
         series_step_s=steps_of(series),
         withheld=gpu.withheld,
+        use_pct=rounded(quiet.mean_use_pct(gpu, seen)),
         memory_pct=percent(stat("memory_used_mib").peak, memory_total_mib),
         quiet_pct=rounded(quiet.quiet_pct([(1, seen)])),
         time_split=_time_split(seen),

@@ -120,6 +120,7 @@ class GpuReport:
     unidentified: str | None  # Why it is not known which GPU this was.
     series_step_s: dict[str, float]  # Point i of a series begins i steps after the node's Prolog.
     withheld: bool  # The site hid it from the job's tasks.
+    use_pct: float | None  # Its mean utilisation, or the SM activity of its MIG devices.
     memory_pct: float | None  # Its peak against its capacity.
     quiet_pct: float | None
     time_split: TimeSplit | None
@@ -138,11 +139,6 @@ class GpuReport:
         """The lowest limit to which a ceiling held it, at any time."""
         held = (entry.power_w for entry in self.timeline if entry.source == CEILING)
         return min(filter(None, held), default=None)
-
-    @property
-    def use_pct(self) -> float | None:
-        """The driver gives no utilisation for a MIG device, so its SM activity stands in."""
-        return self.sm_active_mean_pct if self.util_mean_pct is None else self.util_mean_pct
 
     @property
     def sm_clock_working_mhz(self) -> float | None:

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-from gpuhooks.analysis.report.formatting import known, percent, rounded
+from gpuhooks.analysis.report.formatting import known, percent, rounded, weighted_mean
 from gpuhooks.analysis.report.gpus import means_of, steps_of, totals_of
 from gpuhooks.analysis.report.model import GpuReport
 from gpuhooks.analysis.report.nodes import ended_at
@@ -65,19 +65,14 @@ def efficiency(
         cpu_pct=percent(cpu_s, _given_cpu_s(timed)),
         memory_limit_mib=None if limit_mib is None else round(limit_mib),
         memory_peak_mib=None if peak_mib is None else round(peak_mib),
-        gpu_util_pct=_mean((gpu.use_pct, gpu.share) for gpu in usable),
-        gpu_memory_pct=_mean((gpu.memory_pct, gpu.share) for gpu in usable),
+        gpu_util_pct=rounded(weighted_mean((gpu.use_pct, gpu.share) for gpu in usable)),
+        gpu_memory_pct=rounded(weighted_mean((gpu.memory_pct, gpu.share) for gpu in usable)),
         quiet_pct=rounded(quiet.quiet_pct((weight(n, g), totals_of(n, g)) for n, g in places)),
         time_limit_s=told.time_limit_s,
         memory_pct=percent(peak_mib, limit_mib),
         elapsed_s=rounded(elapsed_s),
         time_pct=percent(elapsed_s, told.time_limit_s),
     )
-
-
-def _mean(weighed: Iterable[tuple[float | None, float]]) -> float | None:
-    pairs = [(value, share) for value, share in weighed if value is not None and share > 0]
-    return rounded(sum(v * s for v, s in pairs) / sum(s for _, s in pairs)) if pairs else None
 
 
 def _given_cpu_s(uses: Sequence[HostUse]) -> float | None:

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Sequence
 
-from gpuhooks.analysis.report.formatting import known, mean
+from gpuhooks.analysis.report.formatting import known, percent, weighted_mean
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.top.model import Gpu, Job, Process, SilentNode, View
 from gpuhooks.records.gpu_totals import gap_limit_s
@@ -58,7 +58,6 @@ def view_of(parts: Sequence[JobOnNode], in_detail: bool = False) -> View:
 def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
     first = next((part for part in parts if part.name), parts[0])
     gpus = [gpu for part in parts for gpu in part.gpus]
-    held = [(g.memory_mib, g.memory_total_mib) for g in gpus if g.memory_mib is not None]
     cpus, busy = _all(p.cpus for p in parts), _all(p.cpus_busy for p in parts)
     memory_mib, unused_s = _all(p.memory_mib for p in parts), _sum(g.unused_s for g in gpus)
     quiet = [gpu.quiet_for_s for gpu in gpus]
@@ -82,8 +81,10 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         stopped=all(part.stopped for part in parts),
         gpu_count=round(sum(gpu.share for gpu in gpus), 3),
         gpus_unread=sum(gpu.util_pct is None or gpu.power_w is None for gpu in gpus),
-        gpu_util_pct=_rounded(mean(gpu.util_pct for gpu in gpus)),
-        gpu_memory_pct=_rounded(mean(100 * used / total for used, total in held if total)),
+        gpu_util_pct=_rounded(weighted_mean((gpu.util_pct, gpu.share) for gpu in gpus)),
+        gpu_memory_pct=_rounded(
+            weighted_mean((percent(g.memory_mib, g.memory_total_mib), g.share) for g in gpus)
+        ),
         power_w=_rounded(_sum(gpu.power_w for gpu in gpus)),
         power_is_estimated=any(gpu.share < 1 for gpu in gpus),
         unused_gpus=_rounded(_sum(gpu.unused for gpu in gpus), 2),
@@ -91,7 +92,7 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         cpus=None if cpus is None else int(cpus),
         cpu_pct=_rounded(100 * busy / cpus) if cpus and busy is not None else None,
         memory_mib=None if memory_mib is None else int(memory_mib),
-        mean_gpu_util_pct=_rounded(mean(gpu.mean_util_pct for gpu in gpus)),
+        mean_gpu_util_pct=_rounded(weighted_mean((gpu.mean_util_pct, gpu.share) for gpu in gpus)),
         unused_gpu_hours=None if unused_s is None else round(unused_s / 3600, 4),
     )
     if in_detail:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpuhooks.records import suspension
+from gpuhooks.records import quiet, suspension
 from gpuhooks.records.admin_comment import GpuFigures, NodeFigures
 from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.energy import weight
@@ -67,7 +67,7 @@ def _facts(summary: Summary, row: JobRow) -> SlurmFacts:
 def _gpu(summary: Summary, gpu: GpuRecord) -> GpuFigures:
     seen = (summary.totals.gpus.get(gpu.uuid) if summary.totals else None) or GpuTotals()
     energy, util_pct = gpu.energy, seen.util_mean_pct
-    sm_active_pct = seen.stats.get("sm_active_pct", Stat()).mean if util_pct is None else None
+    sm_active_pct = quiet.mean_use_pct(gpu, seen) if util_pct is None else None
     return GpuFigures(
         minor=gpu.minor,
         index=None if gpu.unidentified else gpu.nvml_index,
