@@ -37,6 +37,15 @@ def without_acls(folder, mode=0o755):
 
 
 @contextlib.contextmanager
+def bound(source, target):
+    _mount("--bind", source, target)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "-icl", target], check=True)
+
+
+@contextlib.contextmanager
 def hung(folder):
     """A FUSE mount whose server never answers, so that every access blocks until the end."""
     if not os.path.exists("/dev/fuse"):

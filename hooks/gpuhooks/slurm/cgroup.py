@@ -82,6 +82,12 @@ def stepd_times(path: str) -> dict[int, float]:
     return dict(filter(None, (cpu_time(f"{folder}/{step}/slurm/{name}") for step in steps)))
 
 
+def outlives_steps(path: str) -> bool:
+    """Whether a step that lasts as long as the job has kept the cgroup of this file alive."""
+    folder = os.path.dirname(path)
+    return any(os.path.isdir(f"{folder}/step_{step}") for step in ("batch", "extern"))
+
+
 def needed_bytes(path: str) -> int | None:
     """What the kernel could not free without swap. tmpfs is filed as cache, and is such."""
     if not (text := _read(_beside(path, "memory.stat"))):

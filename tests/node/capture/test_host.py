@@ -179,3 +179,34 @@ def test_a_jobs_totals_are_never_spread_evenly_over_its_nodes(nodes, facts, give
     use = host_use(Summary(FORMAT, "7", 0, "n1", 0, 0, "root", 0, 0, node_count=nodes), facts)
     assert (use.cpus, use.memory_limit_mib) == given
     assert (use.cpu_s, use.cpu_pct, use.memory_pct) == (None, None, None)
+
+
+@pytest.mark.parametrize(("step", "cpu_s"), [("step_0", 20), ("step_batch", 220)])
+def test_a_job_that_began_under_0_3_is_judged_on_the_time_that_is_counted(tmp_path, step, cpu_s):
+    """It keeps 2 of 4 CPUs busy. Its cgroup has all its time only if no step has ended that."""
+    (group := Cgroup(tmp_path / "job_7")).begin(cpu_s=(before_s := min(cpu_s, 200)), anon_mib=50)
+    (group.folder / step).mkdir(exist_ok=True)
+    paths = {"cpu": f"{group.folder}/cpu.stat", "memory": f"{group.folder}/memory.current"}
+    with Replay(tmp_path) as node:
+        claim = node.start(7)
+        node.kill_sampler()
+        store.save_totals(claim.record, Totals(1, host=HostTotals(4, cgroups=paths)), claim.readers)
+        node.now += 99
+        node.restart_sampler()
+        node.run(1)
+        group.begin(cpu_s=before_s + 20, anon_mib=50)
+        node.run(10)
+        use = host_use(node.end(claim))
+
+    assert (use.cpu_s, use.cpu_pct) == (cpu_s, pytest.approx(50, abs=3))
+
+
+def test_processes_that_are_first_seen_late_count_from_then(tmp_path):
+    """Steps may have ended meanwhile, and have taken their time with them."""
+    with Replay(tmp_path) as node:
+        claim = node.start(7)
+        node.now += 99
+        node.run(11)
+        use = host_use(node.end(claim))
+
+    assert use.given_cpu_s == pytest.approx(10 * use.cpus)

@@ -3,12 +3,16 @@
 import os
 import shlex
 import shutil
+import sys
 
 import psutil
 import pytest
 
 from gpuhooks.slurm import stream
+from gpuhooks.system.deadline import Call, Deadline
+from support import mounts
 from support.processes import Processes, own_job_ids
+from support.replay import Replay
 from support.site import until
 
 pytestmark = pytest.mark.root
@@ -50,3 +54,22 @@ def test_our_processes_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(n
 
     assert len(ours) == 5
     assert {p["pid"] for p in node.report(job)["processes"]} == everyone - ours | {busy.pid}
+
+
+def test_a_command_line_that_never_comes_does_not_stop_the_sampler(tmp_path):
+    """The kernel gives none while a process hangs in mmap. A FIFO in its place hangs the same."""
+    os.mkfifo(fifo := tmp_path / "fifo")
+    python = f"{sys.executable} -IS -c 'import time; time.sleep(600)'"
+    with Replay(tmp_path, command_lines=True) as node:
+        claim = node.start(7, command=python)
+        (pid,) = node.pids[7]
+        until(lambda: psutil.Process(pid).name().startswith("python"), "it to start")
+        with mounts.bound(fifo, f"/proc/{pid}/cmdline"):
+            try:
+                Call(lambda: node.run(3)).result(Deadline(30), "the sampler")
+            finally:
+                os.close(os.open(fifo, os.O_RDWR))
+        totals = node.end(claim).totals
+
+    assert pid in totals.pids
+    assert [gpu.samples for gpu in totals.gpus.values()] == [3]

@@ -128,6 +128,9 @@ class JobHost:
         stepds, before = cgroup.stepd_times(path), host.stepd_counters_s
         own_s = counter_s - sum(stepds.values())
         if host.cpu_source != _CGROUP:
+            # A first reading comes late for a job that began under a release without them.
+            if not cgroup.outlives_steps(path) and self._has_lost_time(elapsed_s):
+                own_s = 0
             host.cpu_source, host.cpu_s = _CGROUP, max(host.cpu_s or 0, round(own_s, 6))
         elif inode and inode == host.cpu_inode and counter_s >= host.cpu_counter_s:
             self._add_cpu(own_s - host.cpu_counter_s + sum(before.get(at, 0) for at in stepds))
@@ -145,7 +148,8 @@ class JobHost:
                 self._add_cpu(max(0, gained_s - host.cpu_counter_s))
         elif self._pids:
             # What `gpuhooks run` has waited for so far is its Prolog.
-            self._add_cpu(gained_s - (self._tree.reaped_s(runner) if runner else 0))
+            gained_s -= self._tree.reaped_s(runner) if runner else 0
+            self._add_cpu(0 if self._has_lost_time(elapsed_s) else gained_s)
         elif runner or elapsed_s < _SELDOM_S or self._has_used_a_gpu():
             return  # it may be too quick for us, or out of our sight
         else:
@@ -164,7 +168,7 @@ class JobHost:
         return seconds if seconds > host_gap_limit_s(self._interval_s) else 0
 
     def _has_lost_time(self, elapsed_s: float) -> bool:
-        """For a counter that has ended. After a gap, nobody knows how far it got."""
+        """For a counter that may have ended. After a gap, nobody knows how far it got."""
         if gap_s := self._gap_s(elapsed_s):
             self._host.cpu_lost_s += gap_s
             self._busy_from = elapsed_s, self._host.cpu_s or 0

@@ -10,9 +10,9 @@ import functools
 import os
 import sys
 
+from gpuhooks.node.capture.command_lines import argv_of
 from gpuhooks.slurm import stream
 from gpuhooks.system.deadline import Call, Deadline
-from gpuhooks.system.proc import read_argv
 
 _ROLES = ("task_prolog", "task_epilog")
 _LAUNCHERS = ("task-prolog", "task-epilog")
@@ -23,17 +23,20 @@ _WAIT_FOR_CONF_S = 0.2
 
 def is_ours(pid: int, name: str, slurm_conf: str) -> bool:
     """It must be our very command line, run by our very program. The name only spares a look."""
-    if name not in (*_LAUNCHERS, stream.NAME) and not name.startswith(_PYTHON):
+    is_shell = name in (*_LAUNCHERS, stream.NAME)
+    if not is_shell and not name.startswith(_PYTHON):
         return False
     try:
-        argv, program = read_argv(pid), os.readlink(f"/proc/{pid}/exe")
+        program = os.readlink(f"/proc/{pid}/exe")
     except OSError:
         return False
+    if program != _real("/bin/sh" if is_shell else sys.executable) or not (argv := argv_of(pid)):
+        return False
     if name == stream.NAME:
-        return program == _real("/bin/sh") and argv[1:3] == ["-c", stream.SCRIPT]
+        return argv[1:3] == ["-c", stream.SCRIPT]
     if name in _LAUNCHERS:
-        return len(argv) == 2 and program == _real("/bin/sh") and argv[1] in _hooks(slurm_conf)
-    if len(argv) < 5 or argv[4] not in _ROLES or program != _real(sys.executable):
+        return len(argv) == 2 and argv[1] in _hooks(slurm_conf)
+    if len(argv) < 5 or argv[4] not in _ROLES:
         return False
     from gpuhooks.system.spawn import python_command
 

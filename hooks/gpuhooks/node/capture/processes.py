@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 from collections.abc import Collection, Mapping
 
 from gpuhooks.hardware.readings import Reading
 from gpuhooks.node.capture import ours
+from gpuhooks.node.capture.command_lines import argv_of
 from gpuhooks.node.capture.owners import CLOCK_TICKS, Owners
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.records.rows import cell
 from gpuhooks.records.totals import FoldedProcesses, ProcessTotals, Totals
-from gpuhooks.system.proc import GONE, exists, read_argv, read_uid
+from gpuhooks.system.proc import exists, read_uid
 from gpuhooks.system.text import printable
 
 _MAX_COMMAND_LINE = 1000
@@ -141,10 +141,8 @@ class JobProcesses:
         job, uid = self._claim.job, read_uid(process.pid)
         process.name = printable(os.fsdecode(name.partition(b"(")[2]))
         process.user = job.user if uid == job.uid else "root" if uid == 0 else str(uid)
-        if self._claim.site.command_lines:
-            with contextlib.suppress(*GONE):
-                words = " ".join(read_argv(process.pid))
-                process.command_line = printable(words, _MAX_COMMAND_LINE)
+        if self._claim.site.command_lines and (argv := argv_of(process.pid)) is not None:
+            process.command_line = printable(" ".join(argv), _MAX_COMMAND_LINE)
         followed.name = name
         followed.head = f"{process.pid},{cell(process.user)},{cell(process.name)}"
         key, its_parent = f"{process.pid}.{int(followed.start)}", self._followed.get(parent)

@@ -9,7 +9,7 @@ import time
 
 from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.asking import AGAIN
-from gpuhooks.node.filing.request import ROLE
+from gpuhooks.node.filing.request import ROLE, Request
 from gpuhooks.node.filing.sacct import errand
 from gpuhooks.node.filing.sacct.figures import Part
 from gpuhooks.node.filing.sacct.merge import Look, Outcome, merge
@@ -25,6 +25,7 @@ from gpuhooks.slurm.conf import find_slurm_conf, read_slurm_conf
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import EXPECTED, report_crash
+from gpuhooks.system.layout import Layout
 
 _TICK_S = 0.5
 _STAYS_S = 240.0  # then a record that fails is left to later hooks, and to `recover`
@@ -37,6 +38,11 @@ class SacctSink(OutboxSink):
     _silence = Deadline(0)
     _complaint = ""
 
+    def __init__(self, layout: Layout, request: Request) -> None:
+        super().__init__(layout, request)
+        # On a disk that has turned read-only, an entry's own times can't tell of its last try.
+        self._resting: dict[str, Deadline] = {}
+
     def wants(self, folder: str, summary: Summary, site: Site) -> bool:
         return site.sacct and summary.job_id.isdecimal()
 
@@ -46,9 +52,10 @@ class SacctSink(OutboxSink):
 
     def _due(self, suffix: str) -> list[str]:
         """On a busy node the lane may never end, so it takes up again what it has left."""
+        self._resting = {entry: rest for entry, rest in self._resting.items() if rest.left()}
         return [
             entry
-            for entry in in_outbox(self.layout, suffix)
+            for entry in set(in_outbox(self.layout, suffix)).difference(self._resting)
             if (self.request.retry_all and entry not in self._tried)
             or (backoff.is_over(entry) and (entry not in self._tried or _age_s(entry) > _STAYS_S))
         ]
@@ -73,6 +80,7 @@ class SacctSink(OutboxSink):
                 if (pause_s := self._advance(entry, steps)) is not None:
                     running[entry] = Deadline(pause_s), steps
             except EXPECTED as error:  # told at once, since the lane may go on for long
+                self._resting[entry] = Deadline(_STAYS_S)
                 self._log.error(self.failure_event, entry=entry, error=str(error))
             except Exception as error:
                 report_crash(error)
