@@ -1,5 +1,6 @@
 """Our own processes inside a job are not among the job's, and a user's can't pass for one."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -50,7 +51,8 @@ def test_our_processes_are_left_out_until_they_use_a_gpu_and_namesakes_are_not(n
             node.epilog(job)
         finally:
             for process in family.children(recursive=True):
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # one's death ends another
+                    process.kill()
 
     assert len(ours) == 5
     assert {p["pid"] for p in node.report(job)["processes"]} == everyone - ours | {busy.pid}
