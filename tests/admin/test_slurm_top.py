@@ -91,6 +91,8 @@ def test_with_no_archive_the_owner_looks_through_one_step_that_never_fails(lab):
     number = lab.slurm.run("srun", f"--jobid={job}", "--overlap", "-N1", "-n1", "--gres=none",
                            "printenv", "SLURM_STEP_ID", user=OWNER, check=True)  # fmt: skip
     assert number.stdout.split() == ["3"]
+    elsewhere = {"GPUHOOKS_ROOT": "/nowhere"}
+    assert "no running record in /nowhere" in lab.cli("top", user=OWNER, env=elsewhere).stdout
     assert lab.finish(job) == "COMPLETED"
     assert (
         "DerivedExitCode=0:0" in lab.slurm.run("scontrol", "--details", "show", "job", job).stdout

@@ -51,6 +51,8 @@ def period(args: argparse.Namespace) -> Period:
     until = None if args.until is None else moment("--until", args.until)
     if until is not None and until <= since:
         raise InputError(f"--until {args.until} is not after --since {args.since}")
+    if until is None and since > time.time():
+        raise InputError(f"--since {args.since} is in the future")
     return Period(since, until)
 
 

@@ -160,6 +160,9 @@ def _add_resources(facts: SlurmFacts, row: JobRow) -> None:
     times, cpus = row.memory_mib / row.min_memory_mib, facts.cpus or 0
     # A partition's DefMemPerGPU shows even where the job's own request overrides it.
     is_by_gpu = "mem-per-tres" in facts.requested
+    each_mib = facts.requested.get("mem-per-tres", "").rpartition(":")[2]
+    if each_mib.isdecimal() and math.isclose(int(each_mib), row.min_memory_mib, rel_tol=_ROUNDED):
+        return  # 26.05 gives the memory for each GPU as MinMemory
     if math.isclose(times, nodes or 0, rel_tol=_ROUNDED):
         facts.memory_per_node_mib = row.min_memory_mib
     elif not is_by_gpu or any(math.isclose(times * n, cpus, rel_tol=_ROUNDED) for n in _THREADS):

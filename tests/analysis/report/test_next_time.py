@@ -166,6 +166,25 @@ def test_a_sampled_peak_is_only_a_lower_bound(job, advice, peaks, line):
     assert advice()[0].get("memory") == line
 
 
+@pytest.mark.parametrize(("upper_mib", "line"), [(610, "--mem=896M"), (256_000, "--mem=5G")])
+def test_a_small_jobs_spike_may_hide_below_its_cache(job, advice, cli, upper_mib, line):
+    peaks = {"memory_upper_mib": upper_mib, "memory_with_cache_peak_mib": upper_mib}
+    job(host={"memory": lambda _: 100, **peaks})
+    assert advice()[0]["memory"] == line
+    assert re.search(r"peak 100 MiB of 250.*; at most", cli("report", 7).out)
+
+
+def test_fewer_gpus_bring_along_the_memory_that_came_with_the_others(job, advice):
+    asks = {"tres-per-node": "gres/gpu:4", "tres-per-task": "cpu=16", "mem-per-tres": "gpu:64000"}
+    by_gpu = {"memory_per_node_mib": None, "requested": asks}
+    job(unused=(1, 2, 3), facts=by_gpu, host={"memory": lambda _: 100_000})
+    job(job_id=8, unused=(1, 2, 3), facts=by_gpu, host={"memory_source": "processes"})
+    job(job_id=9, unused=(0, 1, 2), facts=by_gpu)
+    assert advice()[0]["gpus"] == "--gres=gpu:1 --mem-per-gpu=123G"
+    assert advice(8)[0]["gpus"] == "--gres=gpu:1 --mem-per-gpu=250G"
+    assert not any("memory" in advice(job_id)[0] for job_id in (7, 8, 9))
+
+
 def test_a_burst_keeps_its_cpus_though_the_mean_is_low(job, advice):
     job(host={"busy": lambda part: 8 if part < 0.1 else 0.5})
     assert advice()[0]["cpus"] == "--cpus-per-task=12"

@@ -135,6 +135,7 @@ def test_mistakes_get_one_line(cli, close, monkeypatch):
         ("usage --since 30", 2, "give an age such as 30d"),
         ("usage --since 2026-13-01", 2, "give an age such as 30d"),
         ("usage --since 1d --until 2d", 2, "is not after"),
+        ("usage --since 2999-01-01", 2, "is in the future"),
         ("usage --by users", 2, "choose from user, account"),
         ("usage --node n[1-", 2, "n[1-"),
         ("usage -n -1", 2, "can't be negative"),

@@ -32,7 +32,7 @@ def shared_lab(installation):
 def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggested_memory(lab):
     # It must be on a disk. Its holes fill the page cache like any data.
     with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
-        file.truncate(2**31)
+        file.truncate(2**30)
         shutil.chown(file.name, USER)
 
         def run(memory, cpu_s, seconds):
@@ -42,21 +42,21 @@ def test_forked_loaders_that_read_a_large_file_are_measured_and_fit_the_suggeste
             assert lab.slurm.wait(job, timeout=120)["JobState"] == "COMPLETED"
             return job, lab.slurm.output(job)
 
-        job, output = run("--mem=2G", 0.15 * SLOWNESS, 10 * SLOWNESS**0.5)
+        job, output = run("--mem=7G", 0.15 * SLOWNESS, 10 * SLOWNESS**0.5)
         report = lab.report(job)
         found, needs_mib = report["efficiency"], loaders.needs_mib_in(output)
         use = host_use(store.load(str(lab.records(job)[0])))
         assert use.cpu_s == pytest.approx(loaders.cpu_s_in(output), rel=0.02)
         assert found["cpu_s"] == round(use.cpu_s, 1)
         assert found["memory_peak_mib"] == pytest.approx(needs_mib, rel=0.1)
-        assert (found["cpus"], found["memory_limit_mib"]) == (4, 2048)
+        assert (found["cpus"], found["memory_limit_mib"]) == (4, 7168)
         assert (use.cpu_source, use.memory_source) == ("cgroup", "cgroup")
         assert use.memory_upper_mib > 1.5 * needs_mib  # which is the file in the page cache
 
         (line,) = [x["line"] for x in report["next_time"]["lines"] if x["resource"] == "memory"]
         again, _ = run(line.removeprefix("#SBATCH "), 0, 0)
     use = host_use(store.load(str(lab.records(again)[0])))
-    assert use.memory_limit_mib < 2 * needs_mib
+    assert use.memory_limit_mib < 2 * needs_mib + 1024
     assert use.oom_kills == 0
 
 

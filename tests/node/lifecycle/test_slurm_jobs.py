@@ -147,7 +147,7 @@ def test_a_node_that_runs_no_step_is_reported_as_idle(lab):
     lab.wait_for_samples(job, "n2")
     lab.finish(job)
     (idle,) = [f["message"] for f in lab.report(job)["findings"] if f["kind"] == "idle"]
-    assert idle.startswith(f"n2:{lab.index(0)}: allocated, but no work was seen (")
+    assert re.match(f"n2:{lab.index(0)}: .*no work", idle)
 
 
 def test_the_summary_ends_a_batch_jobs_output_once(lab):

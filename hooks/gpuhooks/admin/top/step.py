@@ -61,7 +61,7 @@ class StepSource:
             time.sleep(_ANSWERS_S)
         troubles = [trouble for step in self._steps if (trouble := step.trouble())]
         heard = [each for step in self._steps for each in step.heard()]
-        if troubles and not heard:
+        if troubles and not any(step.has_answered for step in self._steps):
             raise Failure(troubles[0])
         parts = [part for each in heard for part in aged([each.part], time.monotonic() - each.at)]
         processes = {each.part.node: each.processes for each in heard} if self._is_one else None
@@ -97,7 +97,7 @@ class _Heard:
 
 class _Step:
     def __init__(self, row: JobRow, slurm_conf: str, spool: str) -> None:
-        self._row, self._nodes = row, row.node_count or 1
+        self._row, self._nodes, self._spool = row, row.node_count or 1, spool
         self._by_task: dict[bytes, _Heard | None] = {}
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         # The caller's own SLURM_* and SRUN_* variables would shape the step.
@@ -128,13 +128,19 @@ class _Step:
     def is_settled(self) -> bool:
         return len(self._by_task) >= self._nodes or not self._listener.is_alive()
 
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._by_task)
+
     def heard(self) -> list[_Heard]:
         """A step ends with its job."""
         return [*filter(None, self._by_task.copy().values())] if self._listener.is_alive() else []
 
     def trouble(self) -> str | None:
         if self._by_task:
-            return None
+            if self.heard() or not self._listener.is_alive():
+                return None
+            return f"job {self._row.job_id} has no running record in {self._spool} on its nodes"
         said = " ".join(os.fsdecode(os.pread(self._complaints.fileno(), 1000, 0)).split())
         why = said or "its nodes did not answer; a firewall may keep them from reaching srun"
         return printable(f"can't look into job {self._row.job_id}: {why}")

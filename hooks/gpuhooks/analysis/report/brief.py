@@ -24,7 +24,7 @@ _NOTABLE_STOP_S = 2
 _DOUBT_PART = 0.1  # An energy that could be further than this from the report's is left out.
 _LAG_S = 1.5  # A reading of power lags, and the record goes on until the Epilog.
 _UNRATED_W = 1000
-_FEWEST_SAMPLES, _SEEN_PART = 3, 0.6
+_FEWEST_SAMPLES, _SEEN_PART, _UNSEEN_PART = 3, 0.6, 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Extra:
     report_from: str | None = None  # archive | sacct: where a login node finds the job
     is_seen: bool = True  # The totals cover enough of the job to speak for it.
     host: HostUse | None = None
+    seen_s: float | None = None  # up to which the totals go, if that is well before its end
 
 
 def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list[str]:
@@ -55,7 +56,8 @@ def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list
     seen_s = summary.totals.elapsed_s if summary.totals else 0
     samples = max(gpu.samples for gpu in report.gpus) if report.gpus else 0
     is_seen = samples >= _FEWEST_SAMPLES and seen_s >= _SEEN_PART * lasted_s
-    extra = Extra(other_nodes, suspension.stopped_s(summary), report_from, is_seen, host)
+    until_s = seen_s if lasted_s - seen_s > max(_LAG_S, _UNSEEN_PART * lasted_s) else None
+    extra = Extra(other_nodes, suspension.stopped_s(summary), report_from, is_seen, host, until_s)
     return brief(report, extra)
 
 
@@ -82,7 +84,8 @@ def brief(report: JobReport, extra: Extra) -> list[str]:
     where += f" for {duration(report.duration_s)}"
     if extra.stopped_s >= _NOTABLE_STOP_S:
         where += f", stopped for {duration(round(extra.stopped_s))} of that"
-    lines = [f"{where}: {_figures(report) if extra.is_seen else 'too few samples for figures'}"]
+    figures = _figures(report, extra.seen_s) if extra.is_seen else "too few samples for figures"
+    lines = [f"{where}: {figures}"]
     if extra.is_seen and extra.host and (host := _host_figures(extra.host)):
         lines.append(host)
     lines += ceiling_lines(report)[:2]
@@ -116,12 +119,14 @@ def _host_figures(host: HostUse) -> str:
     return ", ".join(figures)
 
 
-def _figures(report: JobReport) -> str:
+def _figures(report: JobReport, seen_s: float | None) -> str:
     gpus, figures = report.gpus, []
     if (util := mean(gpu.util_mean_pct for gpu in gpus)) is not None:
         figures.append(f"{util:.0f} % utilisation")
     elif (active := mean(gpu.sm_active_mean_pct for gpu in gpus)) is not None:
         figures.append(f"{active:.0f} % SM activity")
+    if figures and seen_s:
+        figures[0] += f" in the first {duration(seen_s)}"
     if peaks := known(gpu.memory_peak_mib for gpu in gpus):
         figures.append(f"peak memory {max(peaks):,.0f} MiB")
     if report.energy_j is not None:

@@ -22,6 +22,7 @@ HEAD_ROOM = 1.5
 _SHORTEST_S, _SHORTEST_FOR_MEMORY_S, _FEWEST_READINGS = 30, 10, 10
 _OVER_KERNELS_PEAK, _OVER_SAMPLED_PEAK = 1.1, 1.25  # where the two peaks are close
 _BESIDE_MIB = 128  # The limit also covers the kernel's own memory.
+_UNSEEN_MIB = 4096  # about what a process can fill and free between two readings
 _RISE, _RISE_MIB = 1.05, 32
 _SLOWDOWN_PART = 0.02  # of the job's time, that its bursts may lose on fewer CPUs
 _MOST_CPUS = 4096  # on a node
@@ -35,7 +36,6 @@ class Doubt(Exception):
 @dataclass(frozen=True)
 class MemoryNeed:
     mib: float
-    peak_mib: int
     has_cache: bool  # which it may miss, and which can hide a short peak
 
 
@@ -91,12 +91,14 @@ def memory(node: Summary, facts: SlurmFacts) -> MemoryNeed:
     upper_mib = host.memory_upper_mib
     if upper_mib is not None and upper_mib <= _OVER_SAMPLED_PEAK * peak_mib + _BESIDE_MIB:
         need_mib = max(_OVER_SAMPLED_PEAK * peak_mib, _OVER_KERNELS_PEAK * upper_mib)
-        return MemoryNeed(need_mib + _BESIDE_MIB, peak_mib, has_cache=False)
+        return MemoryNeed(need_mib + _BESIDE_MIB, has_cache=False)
     # What the kernel's peak has over the highest reading came and went between two readings.
     with_cache_mib = host.memory_with_cache_peak_mib or peak_mib
     peak_mib += max(0, (upper_mib or 0) - with_cache_mib)
     has_cache = with_cache_mib > _OVER_SAMPLED_PEAK * peak_mib + _BESIDE_MIB
-    return MemoryNeed(HEAD_ROOM * peak_mib + _BESIDE_MIB, peak_mib, has_cache)
+    # A spike does not move the kernel's peak while it stays below the cache's highest point.
+    unseen_mib = min(_OVER_KERNELS_PEAK * (upper_mib or math.inf), peak_mib + _UNSEEN_MIB)
+    return MemoryNeed(max(HEAD_ROOM * peak_mib, unseen_mib) + _BESIDE_MIB, has_cache)
 
 
 def _rises_at_the_end(host: HostTotals) -> bool:

@@ -60,6 +60,15 @@ def _request_of(facts: SlurmFacts) -> tuple[object, ...]:
     return (facts.tasks, facts.cpus_per_task, facts.time_limit_s, *memory, *facts.requested.items())
 
 
+def _rounded_up(size_mib: float) -> int:
+    step_mib = 1024 if size_mib > 4096 else 128 if size_mib > 512 else 16
+    return math.ceil(size_mib / step_mib) * step_mib
+
+
+def _size(size_mib: int) -> str:
+    return f"{size_mib // 1024}G" if size_mib % 1024 == 0 else f"{size_mib}M"
+
+
 class _Adviser:
     """GPUs come first and then CPUs, since what follows may be granted for each of them."""
 
@@ -72,8 +81,10 @@ class _Adviser:
         self._hosts = [host for report in reports for host in report.hosts]
         self._time_pct = max(known(report.efficiency.time_pct for report in reports), default=0)
         self._is_starved = any(f.kind == "cpu-bound" for r in reports for f in r.findings)
+        self._has_unused_gpus = any(r.time_split and r.time_split.unused_s for r in reports)
         self._gpus_had = self._gpus_now = max(len(node.gpus) for node, _ in self._nodes)
         self._cpus_part = 1.0  # of those that it had, after the lines so far
+        self._is_memory_settled = False
 
     def advise(self) -> NextTime:
         steps: dict[str, Callable[[], tuple[str, str] | None]] = {
@@ -152,8 +163,6 @@ class _Adviser:
         if self._tasks_a_node() > used:
             raise Doubt("some were unused, but each of its tasks may be meant to have one")
         option = self._gpu_option(used)
-        if self._memory_per_gpu_mib and self._least_part_for_memory("GPU") > used / had:
-            raise Doubt("some were unused, but it needs the memory that comes with them")
         if self._has_cpus_by_gpu:
             cpus = self._hosts[0].cpus or 0
             if self._is_starved or self._cpus_needed() > cpus * used / had:
@@ -162,11 +171,28 @@ class _Adviser:
                 raise Doubt("some were unused, but it needs the memory that comes with them")
             self._check_the_time_left("losing their CPUs")
             self._cpus_part = used / had
+        reason = f"it used {used} of {had}{' on a node' * (self._width > 1)}"
+        if (each_mib := self._memory_per_gpu_mib) and (part := self._part_to_keep()) > used / had:
+            # In one line, since fewer GPUs alone would kill the job.
+            all_mib = each_mib * had // used
+            option += f" --mem-per-gpu={_size(min(_rounded_up(part * all_mib), all_mib))}"
+            reason, self._is_memory_settled = f"{reason}, and needs the others' memory", True
         self._gpus_now = used
-        return option, f"it used {used} of {had}{' on a node' * (self._width > 1)}"
+        return option, reason
+
+    def _part_to_keep(self) -> float:
+        try:
+            return 1 if self._is_starved else self._memory_part()
+        except Doubt:
+            return 1
 
     def _gpu_option(self, used: int) -> str:
-        asked = {name: text for name, text in self._facts.requested.items() if name in _GPU_FIELDS}
+        # 26.05 shows --cpus-per-task in tres-per-task too.
+        asked = {
+            name: text
+            for name, text in self._facts.requested.items()
+            if name in _GPU_FIELDS and not re.fullmatch(r"cpu[:=][0-9]+", text)
+        }
         field, text = next(iter(asked.items()), ("", ""))
         if len(asked) == 1 and (match := _GPU_REQUEST.fullmatch(text)):
             amount = f"{match[1]}:{used}" if match[1] else str(used)
@@ -214,6 +240,8 @@ class _Adviser:
 
     def _memory(self) -> tuple[str, str] | None:
         facts = self._facts
+        if self._is_memory_settled:
+            return None
         if facts.memory_per_cpu_mib and self._cpus_part > 1:
             each_mib = math.ceil(facts.memory_per_cpu_mib / self._cpus_part)
             return f"--mem-per-cpu={each_mib}M", "the same in all: take it only with the CPUs"
@@ -223,6 +251,8 @@ class _Adviser:
         if facts.tasks is None:
             raise Doubt("Slurm no longer knew how the job had asked")
         if had_mib := self._memory_per_gpu_mib:
+            if self._has_unused_gpus and self._gpus_now == self._gpus_had:
+                raise Doubt("it comes with the GPUs, and with fewer of those each needs more")
             option = "--mem-per-gpu"
             new_mib = had_mib * self._memory_part() * self._gpus_had / self._gpus_now
         elif facts.memory_per_cpu_mib:
@@ -232,21 +262,20 @@ class _Adviser:
             limits = known(host.memory_limit_mib for host in self._hosts)
             option, had_mib = "--mem", round(min(limits, default=0))
             new_mib = max(self._memory_part() * had_mib, *(need.mib for need in found))
-        step_mib = 1024 if new_mib > 4096 else 128 if new_mib > 512 else 16
-        new_mib = math.ceil(new_mib / step_mib) * step_mib
-        if new_mib > _WORTH_IT * had_mib:
+        if (new_mib := _rounded_up(new_mib)) > _WORTH_IT * had_mib:
             return None
         if self._is_starved:
             raise Doubt("more loaders would need more of it")
-        reason = f"its peak was {mib(max(need.peak_mib for need in found))}"
+        reason = f"its peak was {mib(max(known(h.memory_peak_mib for h in self._hosts)))}"
         reason += " on the fullest node" * (len(self._nodes) > 1)
         if any(need.has_cache for need in found):
             self._check_the_time_left("less room to cache its files")
             reason += ", without cached files"
+        elif any(host.has_a_higher_bound for host in self._hosts):
+            reason += f", and at most {mib(max(known(h.memory_upper_mib for h in self._hosts)))}"
         # For a job of one CPU a node, squeue shows --mem and --mem-per-cpu alike.
         reason += "; drop any --mem-per-cpu" * (option == "--mem" and self._hosts[0].cpus == 1)
-        size = f"{new_mib // 1024}G" if new_mib % 1024 == 0 else f"{new_mib}M"
-        return f"{option}={size}", reason
+        return f"{option}={_size(new_mib)}", reason
 
     def _time(self) -> tuple[str, str] | None:
         if self._time_pct >= _NO_TIME_PCT:

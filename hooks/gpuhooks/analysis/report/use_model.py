@@ -45,6 +45,13 @@ class HostReport:
     series: dict[str, list[float | None]] = field(default_factory=dict)
     series_step_s: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def has_a_higher_bound(self) -> bool:
+        """Whether the kernel's peak is far enough above the sampled one to be worth showing."""
+        if self.memory_peak_mib is None or self.memory_upper_mib is None:
+            return False
+        return self.memory_upper_mib > 1.1 * self.memory_peak_mib + 64
+
 
 @dataclass(frozen=True)
 class TimeSplit:

@@ -98,7 +98,11 @@ def _host_memory(report: JobReport) -> str:
     if report.ended_by == "OUT_OF_MEMORY" or any(host.oom_kills for host in report.hosts):
         # The peak that killed it seldom lasts until a reading.
         return f"{' '.join(words).replace('peak', 'seen')}; it ran out".removeprefix("; ")
-    return " ".join(words) + _nodes_note(report, known(host.memory_pct for host in report.hosts))
+    text = " ".join(words) + _nodes_note(report, known(host.memory_pct for host in report.hosts))
+    bounds = known(host.memory_upper_mib for host in report.hosts)
+    if len(bounds) == len(report.hosts) and any(host.has_a_higher_bound for host in report.hosts):
+        text += f"; at most {mib(sum(bounds))}"
+    return text
 
 
 def _time(report: JobReport) -> str:

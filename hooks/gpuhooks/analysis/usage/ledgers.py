@@ -108,6 +108,8 @@ def _shared_nodes(shared: str) -> ledger_folders.Folders:
             if has_days and not ledger_folders.is_open_to_users(folder):
                 raise Failure(f"{shared} is one node's part of a ledger: name the folder above it")
             inside = ledger_folders.nodes_in(folder)
+            if ledger_folders.is_open_to_users(folder) and f"{folder}/ledger" in inside.trusted:
+                raise Failure(f"{shared} is an archive: name its ledger, {folder}/ledger")
             nodes.trusted += inside.trusted
             nodes.left_out += inside.left_out
         for node in nodes.trusted[:1]:  # so that a user isn't first told to install DuckDB

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TextIO
 
+from gpuhooks.analysis.tariff import Tariff
 from gpuhooks.analysis.usage.figures import Figures
 from gpuhooks.analysis.usage.job_details import JobDetails
 from gpuhooks.analysis.usage.ledgers import OWN
@@ -38,7 +39,7 @@ def page(report: UsageReport) -> Iterator[str]:
         if report.has_more_rows:
             shown = len(report.rows)
             yield f"These are the first {shown} rows; the total has all, and -n 0 shows them."
-        yield from notes(report.total)
+        yield from notes(report.total, report.tariff)
         if {"profile", "clock"} & {*query.by} and not {"name", "job"} & {*query.by}:
             yield "A slower job draws less for longer: add `name` to --by, and compare its kWh/job."
     else:
@@ -127,7 +128,7 @@ def _percent(part: float) -> str:
     return f"{100 * part:.0f} %" if part >= _NOTABLE_PART else "under 1 %"
 
 
-def notes(total: Figures) -> Iterator[str]:
+def notes(total: Figures, tariff: Tariff) -> Iterator[str]:
     """What the figures lack."""
     hours = total.gpu_hours
     if hours and total.running_gpu_hours:
@@ -138,6 +139,9 @@ def notes(total: Figures) -> Iterator[str]:
         yield f"The use of {part_text} of the GPU-hours is unknown: they are from before 0.4 (+)."
     if (total.cost_partial or total.co2_partial) and not total.energy_partial:
         yield "The cost or the CO2 leaves out jobs that ended before its factor's first date (+)."
+    lacks_cost = tariff.price_per_kwh and total.cost is None
+    if total.energy_kwh and (lacks_cost or (tariff.co2_g_per_kwh and total.co2_kg is None)):
+        yield "The cost or the CO2 is unknown: these jobs ended before its factor's first date."
     if hours and (part := 1 - total.measured_gpu_hours / hours) >= _NOTABLE_PART:
         yield f"{100 * part:.0f} % of the GPU-hours were not measured, and don't count as wasted."
     if hours and total.energy_partial:

@@ -50,7 +50,7 @@ def usage_html(overview: Overview) -> str:
             ],
             "totals": _totals(over_time),
             "bars": _bars(overview.total),
-            "notes": list(sums_page.notes(overview.total)),
+            "notes": list(sums_page.notes(overview.total, overview.over_time.tariff)),
             "damaged_lines": over_time.damaged_lines,
             "step": step,
             "charts": columns.charts(over_time),
