@@ -144,6 +144,7 @@ def test_a_new_tariff_leaves_past_months_alone(close, cli, tmp_path, in_india):
     assert [result["total"][k] for k in ("cost", "cost_partial", "co2_partial")] == [0.65, 1, 0]
     march = cli("usage --since 2026-03-01 --until 2026-04-01 --by day --json")
     assert (march["price_per_kwh"], picked(march, "day", "cost")) == (0.25, [("2026-03-31", 0.25)])
+    assert "before its factor's first date" in cli("usage --since 2026-01-01 --until 2026-03-01")
     tariff = Tariff(**vars(parse_config(str(config)).usage))
     costs = [tariff.charge(at, 3.6e6).cost for at in (APRIL - 40 * DAY, APRIL - 1, APRIL)]
     assert costs == [None, 0.25, 0.4]

@@ -64,7 +64,7 @@ def _report(found: Accounted) -> JobReport:
         energy_j=figures.energy_j,
         energy_partial=figures.energy_partial or figures.energy_j is None,
         simulated=figures.simulated,
-        interval_s=None,  # type: ignore[arg-type]
+        interval_s=None,
         complete=all(part.complete for part in figures.nodes.values()) and not gaps,
         missing_nodes=missing,
         findings=gaps,

@@ -21,7 +21,7 @@ from gpuhooks.records.gpu_totals import (
     GpuTotals,
     gap_limit_s,
 )
-from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 from gpuhooks.records.totals import Totals
 from gpuhooks.system.text import duration
 
@@ -65,6 +65,8 @@ def findings(nodes: Sequence[Summary]) -> list[Finding]:
 def earns_all_clear(nodes: Sequence[Summary], found: Sequence[Finding]) -> bool:
     """To have no finding is not enough: a short job or a slow start is excused, and still idle."""
     if any(finding.severity == "warning" or finding.kind in waste.KINDS for finding in found):
+        return False
+    if any(node.state == RUNNING or node.refusals for node in nodes):
         return False
     places = waste.places_of(nodes)
     return bool(places) and all(map(waste.is_well_used, places))

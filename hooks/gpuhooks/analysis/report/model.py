@@ -313,7 +313,7 @@ class JobReport:
     exit_code: int | None
     exit_signal: int | None
     ended_by: str | None
-    interval_s: float
+    interval_s: float | None  # None if the report was made from the accounting.
     config_path: str | None
     config_sha256: str | None
     phases: list[Phase]

@@ -31,6 +31,7 @@ def _jobs(archive: str, everyone: bool, warn: Callable[[str], None]) -> list[Job
     reader = running.Reader(archive, warn)
     if everyone:  # With no snapshots the reader would take the records, which users can edit.
         if not (folders := running.snapshot_folders(archive)):
+            warn(f"{archive} has no node's snapshot, so no running job is counted")
             return []
         if closed := [folder for folder in folders if not os.access(folder, os.R_OK | os.X_OK)]:
             raise Failure(f"can't read {closed[0]}: it is for root and the config's admin_group")
