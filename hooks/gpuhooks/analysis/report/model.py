@@ -240,12 +240,21 @@ class MissingNodes(Finding):
 
 @dataclass(frozen=True)
 class Metric:
-    """It may be an amount or a rate. Only the job knows which, so both ratios are given."""
+    """An amount, such as steps, or a rate, such as images/s. Each has one of the two ratios."""
 
-    value: float
-    marks: int  # The value is the sum of this many marks.
-    per_joule: float | None
-    per_watt: float | None
+    value: float  # The sum of an amount's marks, or a rate's mean over time.
+    marks: int
+    per_joule: float | None  # of an amount
+    per_watt: float | None  # of a rate
+    kind: Literal["amount", "rate"] = "amount"
+
+    @property
+    def is_rate(self) -> bool:
+        return self.kind == "rate"
+
+    @property
+    def efficiency(self) -> float | None:
+        return self.per_watt if self.is_rate else self.per_joule
 
 
 @dataclass(frozen=True)
@@ -256,11 +265,12 @@ class Phase:
     spans: list[tuple[float, float]]  # Each is a start and an end, in Unix time.
     stopped: bool
     energy_j: float | None
-    energy_estimate: bool
+    energy_estimate: bool  # Its error is over 2 %.
     energy_partial: bool
     power_mean_w: float | None
     sm_clock_mean_mhz: float | None
     metrics: dict[str, Metric]
+    energy_error_j: float | None = None  # The truth is within this of `energy_j`, 19 times in 20.
 
 
 @dataclass(frozen=True)
