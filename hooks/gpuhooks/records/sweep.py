@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, field
 
@@ -21,9 +22,13 @@ class Point:
     clock_mhz: float | None = None
     power_limit_w: float | None = None
     power_limit_pct: float | None = None
+    mem_clock_mhz: float | None = None
+    unlocked: bool = False  # The SM clock is swept, but left to the driver in this setting.
 
     def requests(self) -> dict[str, str]:
         found = {} if self.clock_mhz is None else {"gpu-clock": f"{self.clock_mhz:g}"}
+        if self.mem_clock_mhz is not None:
+            found["gpu-mem-clock"] = f"{self.mem_clock_mhz:g}"
         if self.power_limit_w is not None:
             found["gpu-power"] = f"{self.power_limit_w:g}"
         if self.power_limit_pct is not None:
@@ -31,13 +36,30 @@ class Point:
         return found
 
     def swept(self) -> dict[str, float]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        """An unlocked clock has no value, so it is not among these."""
+        return {name: value for name in UNITS if (value := getattr(self, name)) is not None}
+
+    def columns(self) -> dict[str, float | None]:
+        """Every setting of one sweep has the same keys here. An unlocked clock is None."""
+        return {"clock_mhz": None, **self.swept()} if self.unlocked else {**self.swept()}
+
+    def rank(self) -> tuple[float, ...]:
+        """For sorting. An unlocked clock comes after the highest locked one."""
+        return tuple(math.inf if value is None else value for value in self.columns().values())
 
     def __str__(self) -> str:
-        return ", ".join(f"{value:g} {UNITS[name]}" for name, value in self.swept().items())
+        return ", ".join(
+            "default" if value is None else f"{value:g} {UNITS[name]}"
+            for name, value in self.columns().items()
+        )
 
 
-UNITS = {"clock_mhz": "MHz", "power_limit_w": "W", "power_limit_pct": "%"}
+UNITS = {
+    "clock_mhz": "MHz",
+    "mem_clock_mhz": "MHz memory",
+    "power_limit_w": "W",
+    "power_limit_pct": "%",
+}
 
 
 @dataclass
@@ -82,7 +104,7 @@ def load(folder: str) -> Sweep:
         raise InputError(f"{path} has more than the limit of {MAX_KEPT_RUNS:,} runs")
     if sweep.format > FORMAT:
         raise InputError(f"{path} has format {sweep.format}, which needs a newer gpuhooks")
-    axes = {tuple(trial.point.swept()) for trial in sweep.trials}
+    axes = {tuple(trial.point.columns()) for trial in sweep.trials}
     if len(axes) != 1 or () in axes:
         raise InputError(f"{path} is damaged: its runs do not sweep the same settings")
     return sweep

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from gpuhooks.records.sweep import Point
-from gpuhooks.study.sweep.intervals import mean_and_margin
+from gpuhooks.study.sweep.intervals import change_interval, mean_and_margin
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.study.sweep.result import (
     MeanMetric,
@@ -18,10 +18,16 @@ from gpuhooks.study.sweep.result import (
     Setting,
     SpoiledRun,
     Study,
+    StudyRun,
     Unmeasured,
 )
 
-_AXES = {"clock_mhz": "clock", "power_limit_w": "power limit", "power_limit_pct": "power limit"}
+_AXES = {
+    "clock_mhz": "clock",
+    "mem_clock_mhz": "memory clock",
+    "power_limit_w": "power limit",
+    "power_limit_pct": "power limit",
+}
 
 
 def studies(runs: Iterable[Measurement], question: Question) -> list[Study]:
@@ -34,9 +40,10 @@ def studies(runs: Iterable[Measurement], question: Question) -> list[Study]:
 
 def _study(runs: Sequence[Measurement], question: Question) -> Study:
     by_point: dict[Point, list[Measurement]] = {}
-    for run in sorted(runs, key=lambda run: tuple(run.point.swept().values())):
+    for run in sorted(runs, key=lambda run: run.point.rank()):
         by_point.setdefault(run.point, []).append(run)
-    settings = _with_changes([_setting(p, its, question) for p, its in by_point.items()])
+    each_run = [_study_run(run, question) for run in runs if not run.waiting]
+    settings = _with_changes([_setting(p, its, question) for p, its in by_point.items()], each_run)
     measured = [setting for setting in settings if isinstance(setting, Measured)]
     used = [run for run in runs if _is_usable(run, question)]
     optima = _optima(measured, question) if measured else None
@@ -48,7 +55,7 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
     return Study(
         question=question,
         group=runs[0].group,
-        swept=list(runs[0].point.swept()),
+        swept=list(runs[0].point.columns()),
         simulated=any(run.simulated for run in runs),
         estimate=any(run.estimate for run in used),
         runs=len(used),
@@ -59,6 +66,31 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
             SpoiledRun(str(r.point), r.source, r.job_id, r.spoiled) for r in runs if r.spoiled
         ],
         warnings=warnings,
+        each_run=each_run,
+        gpu_models=sorted({model for run in used for model in run.gpu_models}),
+        energy_covers=sorted({what for run in used for what in run.energy_covers}),
+    )
+
+
+def _study_run(run: Measurement, question: Question) -> StudyRun:
+    rest_j = question.node_watts * run.node_count * (run.time_s or 0)
+    return StudyRun(
+        point=run.point,
+        source=run.source,
+        job_id=run.job_id,
+        repeat=run.repeat,
+        used=_is_usable(run, question),
+        spoiled=run.spoiled,
+        outlier=False,
+        started_at=run.started_at,
+        time_s=run.time_s,
+        energy_j=None if run.energy_j is None else run.energy_j + rest_j,
+        energy_error_j=run.energy_error_j,
+        observed_clock_mhz=run.observed_clock_mhz,
+        nodes=run.nodes,
+        gpus=run.gpus,
+        gpu_uuids=run.gpu_uuids,
+        metrics=run.metrics,
     )
 
 
@@ -107,16 +139,30 @@ def _metrics(runs: list[Measurement], energy_j: float, watts: float) -> dict[str
     return metrics
 
 
-def _with_changes(settings: list[Setting]) -> list[Setting]:
+def _with_changes(settings: list[Setting], runs: list[StudyRun]) -> list[Setting]:
     """Set each measured setting against the highest one."""
     measured = [setting for setting in settings if isinstance(setting, Measured)]
 
+    times: dict[Point, list[float]] = {}
+    joules: dict[Point, list[float]] = {}
+    for run in runs:
+        if run.used:
+            times.setdefault(run.point, []).append(run.time_s or 0)
+            joules.setdefault(run.point, []).append(run.energy_j or 0)
+
     def compared(setting: Measured) -> Measured:
-        reference = measured[-1]
+        if setting is (reference := measured[-1]):
+            return setting
+        time_low, time_high = change_interval(times[setting.point], times[reference.point])
+        energy_low, energy_high = change_interval(joules[setting.point], joules[reference.point])
         return replace(
             setting,
             time_change_pct=round(100 * (setting.time_s / reference.time_s - 1), 6),
             energy_change_pct=round(100 * (setting.energy_j / reference.energy_j - 1), 6),
+            time_change_low_pct=time_low,
+            time_change_high_pct=time_high,
+            energy_change_low_pct=energy_low,
+            energy_change_high_pct=energy_high,
         )
 
     return [compared(each) if isinstance(each, Measured) else each for each in settings]
@@ -139,7 +185,7 @@ def _optima(measured: list[Measured], question: Question) -> Optima:
 def _edges(setting: Measured, measured: list[Measured]) -> list[str]:
     edges = []
     for axis, value in setting.point.swept().items():
-        values = [other.point.swept()[axis] for other in measured]
+        values = [other.point.swept()[axis] for other in measured if axis in other.point.swept()]
         ends = {min(values): "lowest", max(values): "highest"}
         if len(ends) > 1 and value in ends:
             edges.append(f"the {ends[value]} {_AXES[axis]}")

@@ -17,6 +17,26 @@ def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
     return fmean(values), student_t(len(values) - 1) * stdev(values) / math.sqrt(len(values))
 
 
+def change_interval(
+    values: Sequence[float], reference: Sequence[float]
+) -> tuple[float, float] | tuple[None, None]:
+    """By how many percent the one mean is above the other, at least and at most.
+
+    This is Welch's interval for the logarithm of their ratio. Its degrees of freedom are rounded
+    down: with two or three runs the exact ones cover too little.
+    """
+    both = (values, reference)
+    if min(map(len, both)) < 2:
+        return None, None
+    variances = [(stdev(each) / fmean(each)) ** 2 / len(each) for each in both]
+    margin = 0.0
+    if total := sum(variances):
+        freedom = 1 / sum((v / total) ** 2 / (len(each) - 1) for v, each in zip(variances, both))
+        margin = student_t(math.floor(freedom + 1e-9)) * math.sqrt(total)
+    ratio = fmean(values) / fmean(reference)
+    return 100 * (ratio * math.exp(-margin) - 1), 100 * (ratio * math.exp(margin) - 1)
+
+
 @functools.cache
 def student_t(freedom: int) -> float:
     low, high = 0.0, math.pi / 2

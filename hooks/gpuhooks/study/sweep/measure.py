@@ -61,7 +61,7 @@ def failure(report: JobReport) -> str | None:
 
 def measure(trial: Trial, search: Search, phase: str | None = None) -> Measurement:
     source = f"job {trial.job_id}" if trial.job_id else f"repeat {trial.repeat}"
-    found = Measurement(trial.point, source, trial.job_id)
+    found = Measurement(trial.point, source, trial.job_id, trial.repeat)
     run = find(trial, search)
     if run and run.is_completing:
         found.waiting = True
@@ -76,6 +76,11 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
         return found
     report = build_report(run, exact=phase is not None)
     found.nodes, found.node_count = report.nodes, len(run.nodes) + run.missing_count
+    found.started_at = report.started_at
+    found.gpus = [gpu.place for gpu in report.gpus]
+    found.gpu_uuids = [gpu.uuid for gpu in report.gpus]
+    found.gpu_models = sorted({gpu.name for gpu in report.gpus})
+    found.energy_covers = sorted({gpu.energy_covers for gpu in report.gpus if gpu.energy_covers})
     found.simulated = report.simulated
     found.estimate = any(gpu.energy_estimated for gpu in report.gpus)
     found.spoiled = list(_spoilers(trial, run, report))

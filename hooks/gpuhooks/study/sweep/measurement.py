@@ -12,11 +12,18 @@ class Measurement:
     point: Point
     source: str  # such as "job 4242" or "line 7"
     job_id: str | None = None
+    repeat: int | None = None  # From 1. A table does not tell, and a warm-up run has 0.
+    started_at: float | None = None
     time_s: float | None = None
-    energy_j: float | None = None
+    energy_j: float | None = None  # Of its GPUs alone.
+    energy_error_j: float | None = None  # Only a phase has one.
     observed_clock_mhz: float | None = None
     node_count: int = 1
     nodes: list[str] = field(default_factory=list)
+    gpus: list[str] = field(default_factory=list)  # As findings name them, such as n1:0.
+    gpu_uuids: list[str] = field(default_factory=list)
+    gpu_models: list[str] = field(default_factory=list)  # Each name once.
+    energy_covers: list[str] = field(default_factory=list)  # board | module, each once
     metrics: dict[str, float] = field(default_factory=dict)
     added_up: set[str] = field(default_factory=set)  # metrics of several marks, which are no rates
     estimate: bool = False

@@ -12,7 +12,8 @@ from gpuhooks.study.sweep.intervals import CONFIDENCE
 FORMAT = 1
 FIGURES = (
     "observed_clock_mhz", "time_s", "time_ci_s", "energy_j", "energy_ci_j", "power_mean_w",
-    "edp_js", "time_change_pct", "energy_change_pct",
+    "edp_js", "time_change_pct", "energy_change_pct", "time_change_low_pct",
+    "time_change_high_pct", "energy_change_low_pct", "energy_change_high_pct",
 )  # fmt: skip
 
 
@@ -49,11 +50,16 @@ class Measured:
     energy_change_pct: float
     metrics: dict[str, MeanMetric]
     job_ids: list[str]
+    # The confidence intervals of the two changes. The reference has none, nor has a single run.
+    time_change_low_pct: float | None = None
+    time_change_high_pct: float | None = None
+    energy_change_low_pct: float | None = None
+    energy_change_high_pct: float | None = None
 
     def to_dict(self) -> JsonObject:
         data = fields_of(self)
         del data["point"]
-        return {"setting": str(self.point), **self.point.swept(), **data}
+        return {"setting": str(self.point), **self.point.columns(), **data}
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Unmeasured:
         """It has the same keys as a measured one."""
         return {
             "setting": str(self.point),
-            **self.point.swept(),
+            **self.point.columns(),
             "runs": 0,
             "spoiled_runs": self.spoiled_runs,
             **dict.fromkeys(FIGURES),
@@ -90,7 +96,7 @@ class Optimum:
 
 @dataclass(frozen=True)
 class Optima:
-    reference: Measured  # The highest setting that is measured.
+    reference: Measured  # The highest setting that is measured. An unlocked clock is the highest.
     least_energy: Optimum
     best_edp: Optimum
     best_within_slowdown: Optimum
@@ -112,6 +118,33 @@ class SpoiledRun:
 
 
 @dataclass(frozen=True)
+class StudyRun:
+    """One run that has ended, whether it counts or not."""
+
+    point: Point
+    source: str  # Such as "job 4242" or "line 7".
+    job_id: str | None
+    repeat: int | None  # From 1. A table does not tell, and a warm-up run has 0.
+    used: bool  # It is in its setting's means.
+    spoiled: list[str]  # The reasons, if any.
+    outlier: bool  # It is far from its setting's other runs, but still counts.
+    started_at: float | None
+    time_s: float | None
+    energy_j: float | None  # With the rest of the nodes, as in the means.
+    energy_error_j: float | None
+    observed_clock_mhz: float | None
+    nodes: list[str]
+    gpus: list[str]  # Such as n1:0.
+    gpu_uuids: list[str]
+    metrics: dict[str, float]
+
+    def to_dict(self) -> JsonObject:
+        data = fields_of(self)
+        del data["point"]
+        return {"setting": str(self.point), **self.point.columns(), **data}
+
+
+@dataclass(frozen=True)
 class Study:
     question: Question
     group: dict[str, str]  # Which of a table's experiments this is.
@@ -124,6 +157,9 @@ class Study:
     optima: Optima | None  # None if no setting is measured.
     spoiled: list[SpoiledRun]
     warnings: list[str]
+    each_run: list[StudyRun]  # In the order of the sweep, or of the table.
+    gpu_models: list[str]  # These two are of the runs that are used, and empty for a table.
+    energy_covers: list[str]  # board | module
 
     @property
     def measured(self) -> list[Measured]:
@@ -149,4 +185,7 @@ class Study:
             **(fields_of(self.optima) if self.optima else no_optima),
             "spoiled": [fields_of(run) for run in self.spoiled],
             "warnings": list(self.warnings),
+            "gpu_models": list(self.gpu_models),
+            "energy_covers": list(self.energy_covers),
+            "each_run": [run.to_dict() for run in self.each_run],
         }
