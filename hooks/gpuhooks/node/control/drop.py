@@ -57,7 +57,7 @@ def collect_marks(path: str, claim: Claim, started_boot_s: float) -> None:
         for name in names:
             with contextlib.suppress(OSError):
                 mark = marks.parse(files.read(name, MAX_FILE_BYTES, fd, owner=claim.job.uid))
-                if mark and mark.kind != marks.FULL:
+                if mark and mark.kind not in (marks.FULL, marks.FOLD):
                     mark.elapsed_s = round(max(0, mark.elapsed_s - started_boot_s), 6)
                     found.append(mark)
         if found:
