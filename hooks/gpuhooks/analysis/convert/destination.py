@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpuhooks.analysis.convert import dmon_text, writers
@@ -38,17 +38,26 @@ class Destination:
 
     def write(self, table: Table, warn: Callable[[str], None]) -> None:
         if self.format == "sqlite":
-            name = self.table or table.name
-            if count := writers.write_sqlite(table, self.path, name, self.append):
-                warn(f"{count:,} rows of the same runs were there already, and are replaced")
+            self.write_database([table], warn)
             return
         with replacing(self.path) as file:
             if self.format == "parquet":
                 writers.write_parquet(table, file, self.scratch)
+            elif self.format == "dmon" and table.run_keys:
+                writers.write_text(table, file)
             elif self.format == "dmon":
                 dmon_text.write(table, file)
             else:
                 writers.write_csv(table, file)
+
+    def write_database(self, tables: Sequence[Table], warn: Callable[[str], None]) -> None:
+        """Of several tables, `table` is the first part of each name."""
+        prefix = f"{self.table}_" if self.table else ""
+        named = {prefix + table.name: table for table in tables}
+        if self.table and len(tables) == 1:
+            named = {self.table: tables[0]}
+        if count := writers.write_sqlite(named, self.path, self.append):
+            warn(f"{count:,} rows of the same runs were there already, and are replaced")
 
 
 def choose(path: str, form: str | None, append: bool, table: str | None) -> Destination:

@@ -13,7 +13,6 @@ from gpuhooks.analysis.report import nodes
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import rows
-from gpuhooks.records.summary import Summary
 from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
@@ -57,19 +56,27 @@ def write(records: Sequence[Record], destination: Destination, processes: bool, 
     """In the destination's path, %j stands for the job and %N for the node."""
     by_path: dict[str, list[Record]] = {}
     for run, node in records:
-        by_path.setdefault(_path(destination.path, node), []).append((run, node))
+        path = filled(destination.path, j=node.job_id, N=node.node)
+        by_path.setdefault(path, []).append((run, node))
     name = rows.PROCESSES if processes else rows.SAMPLES
     for path, its in by_path.items():
-        numbers = record_rows.first_numbers(its) if destination.format == "dmon" else {}
-        if len(numbers) > 1 and not processes:
-            warn(
-                f"dmon's text names no node, so each next node's GPUs are numbered "
-                f"{[*numbers.values()][1]} higher; for a file a node, put %N in -o FILE"
-            )
+        numbers = {} if processes else gpu_numbers(its, destination, warn)
         replace(destination, path=path).write(record_rows.table_of(its, name, warn, numbers), warn)
 
 
-def _path(pattern: str, node: Summary) -> str:
+def gpu_numbers(records: Sequence[Record], destination: Destination, warn: Warn) -> dict[str, int]:
+    """What each node's GPUs are numbered from, if the format has no column for the node."""
+    numbers = record_rows.first_numbers(records) if destination.format == "dmon" else {}
+    if len(numbers) > 1:
+        warn(
+            f"dmon's text names no node, so each next node's GPUs are numbered "
+            f"{[*numbers.values()][1]} higher; for a file a node, put %N in -o FILE"
+        )
+    return numbers
+
+
+def filled(pattern: str, **by_letter: str) -> str:
+    """A file's name, with each letter that follows a % replaced."""
     # A record in the archive is its user's to edit, and must not choose where we write.
-    name = re.sub(r"[^\w.-]|^\.", "_", node.node)
-    return re.sub("%([jN%])", lambda m: {"j": node.job_id, "N": name, "%": "%"}[m[1]], pattern)
+    safe = {letter: re.sub(r"[^\w.-]|^\.", "_", text) for letter, text in by_letter.items()}
+    return re.sub(f"%([{''.join(safe)}%])", lambda match: safe.get(match[1], "%"), pattern)

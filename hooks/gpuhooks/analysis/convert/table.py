@@ -20,7 +20,9 @@ FROM_DMON = {
 
 @dataclass
 class Table:
-    name: str  # samples | processes
+    name: str  # samples | processes, or a sweep's runs | phases | metrics
     columns: dict[str, str]  # each one's type
     rows: Iterable[Sequence[Cell]]  # to be read once; None is unknown
     for_dmon: list[str] = field(default_factory=list)  # the columns that dmon's text is to have
+    # If the rows are no time series, the columns that tell one run from another.
+    run_keys: tuple[str, ...] = ()

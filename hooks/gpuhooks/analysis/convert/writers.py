@@ -1,4 +1,4 @@
-"""Writes a table as CSV, Parquet or SQLite, a few rows at a time."""
+"""Writes a table as CSV, plain text, Parquet or SQLite, a few rows at a time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import IO, TYPE_CHECKING
 
@@ -51,6 +51,14 @@ def _write_rows(rows: Iterable[Sequence[object]], file: IO[bytes]) -> None:
         file.write(text.getvalue().encode())
 
 
+def write_text(table: Table, file: IO[bytes]) -> None:
+    """In dmon's style, which gnuplot and awk read: spaces part the cells, and `-` is unknown."""
+    file.write(f"# {' '.join(table.columns)}\n".encode())
+    for row in table.rows:
+        cells = ("-" if cell is None else "_".join(str(safe_cell(cell)).split()) for cell in row)
+        file.write(f"  {' '.join(cell or '-' for cell in cells)}\n".encode())
+
+
 def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
     """DuckDB takes rows fastest from a file. That goes in `scratch`, since /tmp may be memory."""
     with needed_for("Parquet"):
@@ -74,8 +82,8 @@ def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
         shutil.copyfileobj(out, file)
 
 
-def write_sqlite(table: Table, path: str, name: str, append: bool) -> int:
-    """All rows or none. Return how many earlier rows of the same runs they replace."""
+def write_sqlite(tables: Mapping[str, Table], path: str, append: bool) -> int:
+    """All rows of all tables, or none. Return how many earlier rows of the same runs they replace."""
     import sqlite3
 
     new = not os.path.lexists(path)
@@ -83,8 +91,9 @@ def write_sqlite(table: Table, path: str, name: str, append: bool) -> int:
         connection = sqlite3.connect(os.path.abspath(path), _BUSY_S, isolation_level=None)
         with contextlib.closing(connection) as database:
             database.execute("BEGIN IMMEDIATE")
-            _make_table(database, table, path, name, append)
-            replaced = _insert(database, table, _quoted(name))
+            for name, table in tables.items():
+                _make_table(database, table, path, name, append)
+            replaced = sum(_insert(database, each, _quoted(name)) for name, each in tables.items())
             database.execute("COMMIT")
             return replaced
     except BaseException as error:
@@ -109,27 +118,28 @@ def _make_table(database: Connection, table: Table, path: str, name: str, append
     else:
         database.execute(f"CREATE TABLE {_quoted(name)} ({', '.join(lacking)})")
     if "job_id" in table.columns:
-        index = _quoted(f"{name}_by_job")
-        database.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {_quoted(name)} (job_id, node)")
+        index, keys = _quoted(f"{name}_by_job"), "job_id" if table.run_keys else "job_id, node"
+        database.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {_quoted(name)} ({keys})")
 
 
 def _insert(database: Connection, table: Table, name: str) -> int:
     columns = list(table.columns)
     marks = ", ".join("?" * len(columns))
     insert = f"INSERT INTO {name} ({', '.join(map(_quoted, columns))}) VALUES ({marks})"
-    if not set(_KEYS) <= set(columns):
+    keys = table.run_keys or _KEYS
+    if not set(keys) <= set(columns):
         database.executemany(insert, table.rows)
         return 0
+    delete = f"DELETE FROM {name} WHERE rowid <= ?" + "".join(f" AND {key} IS ?" for key in keys)
     # A job id comes round again, so only rows from the same stretch of time are the same run's.
-    same = " AND ".join(f"{key} IS ?" for key in _KEYS)
-    delete = f"DELETE FROM {name} WHERE {same} AND time BETWEEN ? AND ? AND rowid <= ?"
+    delete += "" if table.run_keys else " AND time BETWEEN ? AND ?"
     replaced = 0
-    for key, group in itertools.groupby(table.rows, itemgetter(*map(columns.index, _KEYS))):
+    for key, group in itertools.groupby(table.rows, itemgetter(*map(columns.index, keys))):
         (last,) = database.execute(f"SELECT coalesce(max(rowid), 0) FROM {name}").fetchone()
         database.executemany(insert, group)
         span = f"SELECT min(time), max(time) FROM {name} WHERE rowid > ?"
-        start, end = database.execute(span, (last,)).fetchone()
-        replaced += database.execute(delete, (*key, start, end, last)).rowcount
+        stretch = () if table.run_keys else database.execute(span, (last,)).fetchone()
+        replaced += database.execute(delete, (last, *key, *stretch)).rowcount
     return replaced
 
 
