@@ -1,0 +1,116 @@
+"""The words that must travel with a study's figure: what was run, and what was measured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from gpuhooks.analysis.report.formatting import count
+from gpuhooks.records.counter import MODULE
+from gpuhooks.study.sweep.intervals import CONFIDENCE
+from gpuhooks.study.sweep.result import Measured, Study
+from gpuhooks.system.text import printable
+
+# The driver rounds a clock to a step of up to 15 MHz.
+_ROUNDING_MHZ = 8
+_MAX_CLOCKS, _MAX_MODELS = 4, 3
+
+
+def missed_clock(setting: Measured) -> bool:
+    asked, seen = setting.point.clock_mhz, setting.observed_clock_mhz
+    return asked is not None and seen is not None and abs(seen - asked) > _ROUNDING_MHZ
+
+
+def covers(study: Study) -> str:
+    """One sentence on what the joules are of."""
+    simulated = "simulated " if study.simulated else ""
+    if not study.energy_covers:
+        what = f"as its source gives it{', for simulated GPUs' if simulated else ''}"
+    elif study.energy_covers == [MODULE]:
+        what = f"that of the whole {simulated}modules: GPU, CPU and memory"
+    elif MODULE in study.energy_covers:
+        what = f"that of {simulated}GPU boards for some GPUs, and of modules with a CPU for others"
+    else:
+        what = f"that of the {simulated}GPU boards"
+        what += "" if study.question.node_watts else ", without CPUs or the rest of the node"
+    if watts := study.question.node_watts:
+        what += f", plus an assumed {watts:g} W for the rest of each node"
+    return f"Energy is {what}{', and is partly estimated' if study.estimate else ''}."
+
+
+def caption(studies: Mapping[str, Study], relative: bool) -> str:
+    """The studies are named by their labels, which a single one does not need."""
+    first_label, first = next(iter(studies.items()))
+    is_overlay = len(studies) > 1
+    of_each = {label: list(_sentences(study, is_overlay)) for label, study in studies.items()}
+    own_first = of_each[first_label]
+    shared = [text for text in own_first[1:] if all(text in its for its in of_each.values())]
+    parts = []
+    for label, sentences in of_each.items():
+        own = " ".join(text for text in sentences if text not in shared)
+        parts.append(f"{label}: {own}" if is_overlay else own)
+    parts += shared
+    if any(study.has_intervals for study in studies.values()):
+        parts.append(
+            f"Dots are runs, and bars are {100 * CONFIDENCE:g} % confidence intervals of the mean."
+        )
+    else:
+        parts.append("With one run a setting, there are no error bars.")
+    if relative and is_overlay:
+        parts.append("Each is set against its own reference.")
+    elif is_overlay:
+        parts.append(f"Percentages are against the reference of {first_label}.")
+    elif first.optima:
+        parts.append(f"Percentages are against {_reference(first)}.")
+    return printable(" ".join(parts), 20_000)
+
+
+def _reference(study: Study) -> str:
+    point = study.measured[-1].point if not study.optima else study.optima.reference.point
+    return str(point).replace("default", "the default clock")
+
+
+def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
+    used = [run for run in study.each_run if run.used]
+    repeats = _span([setting.runs for setting in study.measured])
+    of_table = [] if is_overlay else [f"{name}={value}" for name, value in study.group.items()]
+    counts = f"{count(len(used), 'run')} at {count(len(study.measured), 'setting')}"
+    phrases = [*of_table, _hardware(study), f"{counts} ({repeats} each)"]
+    yield "; ".join(filter(None, phrases)) + "."
+    spoiled = Counter(run.used for run in study.each_run if run.spoiled and run.repeat != 0)
+    left_out = {
+        "spoiled run": spoiled[False],
+        "warm-up run": sum(run.repeat == 0 for run in study.each_run),
+        "unfinished run": study.waiting,
+    }
+    if named := [count(number, noun) for noun, number in left_out.items() if number]:
+        yield f"Left out: {', '.join(named)}."
+    if spoiled[True]:
+        yield f"The means include {count(spoiled[True], 'spoiled run')}."
+    if missed := [setting for setting in study.measured if missed_clock(setting)]:
+        seen = [f"{s.observed_clock_mhz:.0f} MHz at {s.point}" for s in missed[:_MAX_CLOCKS]]
+        more = f"; and {len(missed) - _MAX_CLOCKS} more" if missed[_MAX_CLOCKS:] else ""
+        yield f"The clock seen (*) was {'; '.join(seen)}{more}."
+    if is_overlay:
+        yield f"The reference is {_reference(study)}."
+    if study.question.phase:
+        yield f"Only the phase {study.question.phase} is measured."
+    elif study.gpu_models:
+        yield "The whole job is measured."
+    yield covers(study)
+
+
+def _hardware(study: Study) -> str:
+    simulated = "SIMULATED " if study.simulated else ""
+    used = [run for run in study.each_run if run.used and run.gpus]
+    models = " or ".join(study.gpu_models[:_MAX_MODELS])
+    models += " or others" if study.gpu_models[_MAX_MODELS:] else ""
+    if not used:
+        return f"{simulated}{models or 'GPUs'}" if simulated or models else ""
+    gpus, nodes = _span([len(run.gpus) for run in used]), _span([len(run.nodes) for run in used])
+    return f"{gpus} \u00d7 {simulated}{models} on {nodes} node{'s' * (nodes != '1')}"
+
+
+def _span(numbers: list[int]) -> str:
+    low, high = min(numbers), max(numbers)
+    return str(low) if low == high else f"{low} to {high}"
