@@ -83,7 +83,7 @@ def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
 
 
 def write_sqlite(tables: Mapping[str, Table], path: str, append: bool) -> int:
-    """All rows of all tables, or none. Return how many earlier rows of the same runs they replace."""
+    """All rows or none. Return how many earlier rows of the same runs they replace."""
     import sqlite3
 
     new = not os.path.lexists(path)

@@ -16,6 +16,10 @@ _ROUNDING_MHZ = 8
 _MAX_CLOCKS, _MAX_MODELS = 4, 3
 
 
+def reference(study: Study) -> Measured:
+    return study.optima.reference if study.optima else study.measured[-1]
+
+
 def missed_clock(setting: Measured) -> bool:
     asked, seen = setting.point.clock_mhz, setting.observed_clock_mhz
     return asked is not None and seen is not None and abs(seen - asked) > _ROUNDING_MHZ
@@ -45,29 +49,27 @@ def caption(studies: Mapping[str, Study], relative: bool) -> str:
     of_each = {label: list(_sentences(study, is_overlay)) for label, study in studies.items()}
     own_first = of_each[first_label]
     shared = [text for text in own_first[1:] if all(text in its for its in of_each.values())]
-    parts = []
+    lines = []
     for label, sentences in of_each.items():
         own = " ".join(text for text in sentences if text not in shared)
-        parts.append(f"{label}: {own}" if is_overlay else own)
-    parts += shared
+        lines.append(f"{label}: {own}" if is_overlay else own)
+    parts = shared if is_overlay else [lines.pop(), *shared]
     if any(study.has_intervals for study in studies.values()):
-        parts.append(
-            f"Dots are runs, and bars are {100 * CONFIDENCE:g} % confidence intervals of the mean."
-        )
+        bars = f"{100 * CONFIDENCE:g} % confidence intervals of the {'change' if relative else 'mean'}"
+        parts.append(f"Dots are runs, and bars are {bars}.")
     else:
         parts.append("With one run a setting, there are no error bars.")
     if relative and is_overlay:
         parts.append("Each is set against its own reference.")
     elif is_overlay:
         parts.append(f"Percentages are against the reference of {first_label}.")
-    elif first.optima:
+    else:
         parts.append(f"Percentages are against {_reference(first)}.")
-    return printable(" ".join(parts), 20_000)
+    return "\n".join(printable(line) for line in [*lines, " ".join(parts)])
 
 
 def _reference(study: Study) -> str:
-    point = study.measured[-1].point if not study.optima else study.optima.reference.point
-    return str(point).replace("default", "the default clock")
+    return str(reference(study).point).replace("default", "the default clock")
 
 
 def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
@@ -87,10 +89,12 @@ def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
         yield f"Left out: {', '.join(named)}."
     if spoiled[True]:
         yield f"The means include {count(spoiled[True], 'spoiled run')}."
-    if missed := [setting for setting in study.measured if missed_clock(setting)]:
-        seen = [f"{s.observed_clock_mhz:.0f} MHz at {s.point}" for s in missed[:_MAX_CLOCKS]]
-        more = f"; and {len(missed) - _MAX_CLOCKS} more" if missed[_MAX_CLOCKS:] else ""
-        yield f"The clock seen (*) was {'; '.join(seen)}{more}."
+    missed: dict[float | None, list[int]] = {}
+    for setting in filter(missed_clock, study.measured):
+        missed.setdefault(setting.point.clock_mhz, []).append(round(setting.observed_clock_mhz or 0))
+    if seen := [f"{asked:g} MHz ran at {_span(mhz)}" for asked, mhz in missed.items()]:
+        more = f", and {len(seen) - _MAX_CLOCKS} more" if seen[_MAX_CLOCKS:] else ""
+        yield f"Marked *: {', '.join(seen[:_MAX_CLOCKS])}{more}."
     if is_overlay:
         yield f"The reference is {_reference(study)}."
     if study.question.phase:

@@ -29,10 +29,11 @@ def runs_of(folder: str, search: Search, warn: Warn) -> list[SweepRun]:
     """Those that have ended, and then the jobs that `sweep submit` has since replaced."""
     trials = sweep_file.load(folder).trials
     pairs = list(zip(trials, measure.measure_sweep(folder, search, None)))
-    for trial, earlier in [(trial, old) for trial in trials for old in _replaced(trial)]:
-        found = measure.measure(earlier, search)
-        found.spoiled.append(f"replaced by job {trial.job_id}" if trial.job_id else "replaced")
-        pairs.append((earlier, found))
+    for trial in trials:
+        for earlier in _replaced(trial):
+            found = measure.measure(earlier, search)
+            found.spoiled.append(f"replaced by job {trial.job_id}" if trial.job_id else "replaced")
+            pairs.append((earlier, found))
     ended = [(trial, found) for trial, found in pairs if not found.waiting]
     name = name_of(folder)
     if waiting := len(pairs) - len(ended):

@@ -152,7 +152,9 @@ def _timeline(phases: Sequence[Phase]) -> tuple[list[float], list[tuple[Cell, Ce
     """When the open phases change. Before and after each change: the innermost, and all."""
     spans = [(a, b, printable(phase.name)) for phase in phases for a, b in phase.spans if a < b]
     # Of two phases that start together, the longer is the outer one.
-    changes = sorted([(a, 1, -b, name) for a, b, name in spans] + [(b, 0, 0, n) for _, b, n in spans])
+    changes = sorted(
+        [(a, 1, -b, name) for a, b, name in spans] + [(b, 0, 0, n) for _, b, n in spans]
+    )
     names: list[tuple[Cell, Cell]] = [(None, None)]
     open_now: list[str] = []
     for _, is_start, _, name in changes:

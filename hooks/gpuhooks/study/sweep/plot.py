@@ -6,15 +6,15 @@ import io
 import itertools
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpuhooks.analysis.optional_libraries import needed_for
 from gpuhooks.records.sweep import UNITS
 from gpuhooks.study.sweep import page, plot_panels
-from gpuhooks.study.sweep.caption import missed_clock
-from gpuhooks.study.sweep.plot_panels import Line, Quantity
-from gpuhooks.study.sweep.result import Measured, Study, StudyRun
+from gpuhooks.study.sweep.caption import missed_clock, reference
+from gpuhooks.study.sweep.plot_panels import ENERGY, TIME, Line, Quantity
+from gpuhooks.study.sweep.result import Measured, Study
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -61,8 +61,6 @@ def figure(studies: Mapping[str, Study], kind: str, caption: str, relative: bool
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawing = Figure(figsize=(_WIDTH_IN, _HEIGHT_IN), dpi=300, layout="constrained")
         _draw(drawing, lines, list(studies.values()), relative)
-        drawing.draw_without_rendering()
-        drawing.set_layout_engine("none")
         # The legend and the caption hang below the panels, which keep their size however long.
         bottom_in = _add_legend(drawing, lines, list(studies.values()))
         if not caption and any(study.simulated for study in studies.values()):
@@ -98,37 +96,23 @@ def _lines(studies: Mapping[str, Study]) -> list[Line]:
     return lines
 
 
-def _reference(study: Study) -> Measured:
-    return study.optima.reference if study.optima else study.measured[-1]
-
-
-def _quantity(
-    name: str,
-    units: Mapping[str, float],
-    read: Callable[[Measured | StudyRun], float | None],
-    margin: Callable[[Measured], float | None],
-    studies: Sequence[Study] | None,
-) -> Quantity:
-    """In a unit that suits `studies`, or without them as a change against each reference."""
-    if studies is None:
-        label = f"{name} change (%)"
-        return Quantity(name, label, read, margin, lambda s: read(_reference(s)) or 1, 1, 100)
-    top = max(read(setting) or 0 for study in studies for setting in study.measured)
-    unit = next((unit for unit, size in units.items() if top >= 2 * size), [*units][-1])
-    return Quantity(name, f"{name} ({unit})", read, margin, lambda _: units[unit], 0, 1)
+def _quantity(name: str, units: Mapping[str, float], top: float, relative: bool) -> Quantity:
+    unit = next((unit for unit, size in units.items() if top >= 5 * size), [*units][-1])
+    return Quantity(name, unit, None if relative else units[unit])
 
 
 def _draw(drawing: Figure, lines: list[Line], studies: list[Study], relative: bool) -> None:
-    scaled, first, is_overlay = None if relative else studies, studies[0], len(studies) > 1
-    energy = _quantity("Energy", _JOULES, lambda s: s.energy_j, lambda s: s.energy_ci_j, scaled)
-    time = _quantity("Time", _SECONDS, lambda s: s.time_s, lambda s: s.time_ci_s, scaled)
+    first, is_overlay = studies[0], len(studies) > 1
+    settings = [setting for study in studies for setting in study.measured]
+    energy = _quantity(ENERGY, _JOULES, max(each.energy_j for each in settings), relative)
+    time = _quantity(TIME, _SECONDS, max(each.time_s for each in settings), relative)
     # A clock sweep and a power sweep share no horizontal axis, so each kind has a column.
     axes = list(dict.fromkeys(line.axis for line in lines))
-    widths = [1.0] * len(axes) + [1.15 if len(axes) == 1 else 1.5]
+    widths = [1.0] * len(axes) + [1.15 if len(axes) == 1 else 1.4]
     grid = drawing.add_gridspec(2, len(axes) + 1, width_ratios=widths)
 
     def finish(panel: Axes, y: Quantity, has_percent: bool) -> None:
-        level = y.of(first, _reference(first))
+        level = y.of(first, reference(first))
         panel.axhline(level, color="0.55", linewidth=0.6, zorder=1)
         panel.set_ylim(bottom=max(-100 if relative else 0, panel.get_ylim()[0]))
         if relative:
@@ -139,22 +123,27 @@ def _draw(drawing: Figure, lines: list[Line], studies: list[Study], relative: bo
     for row, quantity in enumerate((energy, time)):
         panels: list[Axes] = []
         for column, axis in enumerate(axes):
-            panels.append(drawing.add_subplot(grid[row, column], sharey=panels[0] if column else None))
+            panels.append(
+                drawing.add_subplot(grid[row, column], sharey=panels[0] if column else None)
+            )
             its = [line for line in lines if line.axis == axis]
-            plot_panels.against_setting(panels[-1], its, quantity, is_overlay)
+            plot_panels.against_setting(panels[-1], its, quantity, is_overlay, len(axes) > 1)
             panels[-1].label_outer()
         for panel in panels:
             finish(panel, quantity, panel is panels[-1])
     panel = drawing.add_subplot(grid[:, -1])
     plot_panels.against_time(panel, lines, time, energy, is_overlay)
     finish(panel, energy, True)
-    level = time.of(first, _reference(first))
+    level = time.of(first, reference(first))
     panel.axvline(level, color="0.55", linewidth=0.6, zorder=1)
     panel.set_xlim(left=max(-100 if relative else 0, panel.get_xlim()[0]))
     if relative:
         panel.xaxis.set_major_formatter(plot_panels.signed)
     else:
         plot_panels.add_percent_axis(panel, "top", level, time.name)
+    drawing.draw_without_rendering()
+    drawing.set_layout_engine("none")
+    plot_panels.name_points(panel, lines, time, energy)
 
 
 def _add_legend(drawing: Figure, lines: list[Line], studies: list[Study]) -> float:
@@ -185,7 +174,7 @@ def _add_legend(drawing: Figure, lines: list[Line], studies: list[Study]) -> flo
         for columns in range(min(len(entries), 5), 0, -1):
             legend = drawing.legend(
                 *zip(*entries), ncols=columns, loc="upper center", borderaxespad=0,
-                bbox_to_anchor=(0.5, top_in / _HEIGHT_IN), labelspacing=1 if entries is keys else 0.5,
+                bbox_to_anchor=(0.5, top_in / _HEIGHT_IN), labelspacing=0.9,
             )  # fmt: skip
             box = legend.get_window_extent()
             if box.width <= drawing.bbox.width or columns == 1:
@@ -199,7 +188,7 @@ def _add_caption(drawing: Figure, caption: str, top_in: float) -> float:
     """Return where it ends."""
     text = drawing.text(0.01, (top_in - _GAP_IN) / _HEIGHT_IN, "", va="top", linespacing=1.3)
     for characters in range(140, 20, -5):
-        text.set_text(textwrap.fill(caption, characters))
+        text.set_text("\n".join(textwrap.fill(part, characters) for part in caption.splitlines()))
         if (box := text.get_window_extent()).width <= 0.97 * drawing.bbox.width:
             break
     return box.y0 / drawing.dpi

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gpuhooks.records.sweep import Point
-from gpuhooks.study.sweep.caption import missed_clock
+from gpuhooks.study.sweep.caption import missed_clock, reference
 from gpuhooks.study.sweep.result import Measured, Study, StudyRun
 
 if TYPE_CHECKING:
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 # Each optimum has a shape and a size of its own, so that they show in grey and on one point.
 RINGS: list[dict[str, Any]] = [
     {"marker": marker, "markersize": size, "color": colour, "fillstyle": "none", "linestyle": ""}
-    for marker, size, colour in (("o", 8.5, "#d55e00"), ("s", 11, "#009e73"), ("D", 12, "black"))
+    for marker, size, colour in (("o", 8, "#d55e00"), ("s", 10, "#009e73"), ("D", 10, "black"))
 ]
 RUN: dict[str, Any] = {"marker": ".", "markersize": 3.5, "markeredgewidth": 0, "linestyle": ""}
 SPOILED: dict[str, Any] = {"marker": "x", "markersize": 4, "color": "0.4", "linestyle": ""}
 FRONT: dict[str, Any] = {"linewidth": 3, "alpha": 0.3, "solid_capstyle": "butt"}
 STAR = (6, 2, 0)
+TIME, ENERGY = "Time", "Energy"
+_MAX_NAMES = 16
 _BARS: dict[str, Any] = {"markersize": 3.5, "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
 _TITLES = {
     "clock_mhz": "SM clock asked for (MHz)",
@@ -52,21 +54,38 @@ class Line:
 
 @dataclass(frozen=True)
 class Quantity:
+    """Time or energy, as an axis shows it."""
+
     name: str
-    label: str
-    read: Callable[[Measured | StudyRun], float | None]
-    margin: Callable[[Measured], float | None]
-    size: Callable[[Study], float]  # What one unit of the axis is.
-    zero: float  # Of the axis, in those units: 1 for a change against the reference, or else 0.
-    scale: float
+    unit: str
+    size: float | None  # Of the unit. None stands for the change against a study's reference.
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.unit})" if self.size else f"{self.name} change (%)"
+
+    def _read(self, what: Measured | StudyRun) -> float:
+        return (what.time_s if self.name == TIME else what.energy_j) or math.nan
 
     def of(self, study: Study, what: Measured | StudyRun) -> float:
-        value = self.read(what)
-        return math.nan if value is None else self.scale * (value / self.size(study) - self.zero)
+        if self.size:
+            return self._read(what) / self.size
+        return 100 * (self._read(what) / self._read(reference(study)) - 1)
 
-    def bars(self, study: Study, settings: Sequence[Measured]) -> list[float]:
-        margins = map(self.margin, settings)
-        return [math.nan if m is None else self.scale * m / self.size(study) for m in margins]
+    def bars(self, study: Study, settings: Sequence[Measured]) -> list[tuple[float, ...]]:
+        """How far each bar goes down, and how far up."""
+        return list(zip(*(self._bar(study, setting) for setting in settings)))
+
+    def _bar(self, study: Study, it: Measured) -> tuple[float, float]:
+        is_time = self.name == TIME
+        if self.size:
+            margin = it.time_ci_s if is_time else it.energy_ci_j
+            return (math.nan, math.nan) if margin is None else (margin / self.size,) * 2
+        low = it.time_change_low_pct if is_time else it.energy_change_low_pct
+        high = it.time_change_high_pct if is_time else it.energy_change_high_pct
+        if low is None or high is None:
+            return math.nan, math.nan
+        return max(0, self.of(study, it) - low), max(0, high - self.of(study, it))
 
 
 def pareto_front(settings: Iterable[Measured]) -> list[Measured]:
@@ -93,13 +112,13 @@ def _studies(lines: Sequence[Line]) -> list[Study]:
     return list({id(line.study): line.study for line in lines}.values())
 
 
-def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay: bool) -> None:
+def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay: bool, is_narrow: bool) -> None:
     axis, studies = lines[0].axis, _studies(lines)
     points = [setting.point for study in studies for setting in study.settings]
     values = sorted({point.swept()[axis] for point in points if axis in point.swept()})
     # An unlocked clock has no place on the scale, so it gets one of its own beyond the end.
     width = (values[-1] - values[0] or values[0] / 2) if values else 1
-    apart = max(values, default=0) + 0.25 * width
+    apart = max(values, default=0) + (0.36 if is_narrow else 0.25) * width
 
     def x(point: Point) -> float:
         return point.swept().get(axis, apart)
@@ -117,18 +136,13 @@ def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay:
         beside = [x(run.point) + 0.028 * width for run in runs]
         panel.plot(beside, [y.of(study, run) for run in runs], color=line.colour, **RUN)
     for study in studies:
-        _mark(panel, study, lambda it, s=study: (x(it.point), y.of(s, it)), is_overlay)  # type: ignore[misc]
+        _mark(panel, study, lambda _, it: x(it.point), y.of, is_overlay)
     is_unlocked = any(axis not in point.swept() for point in points)
     panel.set_xlim(
         min(values, default=apart) - 0.08 * width,
         (apart if is_unlocked else values[-1]) + 0.09 * width,
     )
-    ticks = values
-    if len(values) > 6 or any(b - a < width / 5.2 for a, b in zip(values, values[1:])):
-        from matplotlib.ticker import MaxNLocator
-
-        round_ones = MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]).tick_values(values[0], values[-1])
-        ticks = [t for t in round_ones if -0.08 <= (t - values[0]) / width <= 1.02]
+    ticks = _ticks(values, 3 if is_narrow else 5)
     labels = {tick: f"{tick:g}" for tick in ticks}
     if is_unlocked:
         labels[apart] = "default"
@@ -136,6 +150,16 @@ def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay:
     panel.set_xticks(list(labels), list(labels.values()))
     panel.set(xlabel=_TITLES[axis], ylabel=y.label)
     panel.margins(y=0.16)
+
+
+def _ticks(values: list[float], most: int) -> list[float]:
+    """The settings themselves if their numbers have room, and otherwise round ones."""
+    from matplotlib.ticker import MaxNLocator
+
+    if all(b - a >= (values[-1] - values[0]) / (most + 1.1) for a, b in zip(values, values[1:])):
+        return values
+    round_ones = MaxNLocator(most, steps=[1, 2, 4, 5, 10]).tick_values(values[0], values[-1])
+    return [at for at in round_ones if -0.08 <= (at - values[0]) / (values[-1] - values[0]) <= 1.02]
 
 
 def against_time(
@@ -156,7 +180,7 @@ def against_time(
         colour = next(ln.colour for ln in lines if ln.study is study) if is_overlay else "black"
         times, joules = ([each.of(study, s) for s in front] for each in (x, y))
         panel.plot(times, joules, color=colour, zorder=1.5, **FRONT)
-        _mark(panel, study, lambda it, s=study: (x.of(s, it), y.of(s, it)), is_overlay)  # type: ignore[misc]
+        _mark(panel, study, x.of, y.of, is_overlay)
     panel.set(xlabel=x.label, ylabel=y.label)
     panel.margins(0.09, 0.08)
 
@@ -164,11 +188,15 @@ def against_time(
 def _mark(
     panel: Axes,
     study: Study,
-    place: Callable[[Measured | StudyRun], tuple[float, float]],
+    x_of: Callable[[Study, Measured | StudyRun], float],
+    y_of: Callable[[Study, Measured | StudyRun], float],
     is_overlay: bool,
 ) -> None:
     from matplotlib.lines import Line2D
     from matplotlib.transforms import ScaledTranslation
+
+    def place(what: Measured | StudyRun) -> tuple[float, float]:
+        return x_of(study, what), y_of(study, what)
 
     for setting, ring in zip(ringed(study, is_overlay), RINGS):
         panel.plot(*place(setting), zorder=3, markeredgewidth=0.8, **ring)
@@ -183,20 +211,53 @@ def _mark(
     panel.add_artist(Line2D([x for x, _ in spoiled], [y for _, y in spoiled], **SPOILED))
 
 
-def add_percent_axis(panel: Axes, side: Literal["top", "right"], reference: float, name: str) -> None:
+def name_points(panel: Axes, lines: Sequence[Line], x: Quantity, y: Quantity) -> None:
+    """Write each point's setting beside it, where there is room. The layout must be final."""
+    from matplotlib.transforms import Bbox
+
+    studies = _studies(lines)
+    near = 4 * panel.figure.dpi / 72
+    places = {
+        (id(study), s.point): (x.of(study, s), y.of(study, s))
+        for study in studies
+        for s in study.measured
+    }
+    centres = panel.transData.transform(list(places.values()))
+    taken = [Bbox.from_bounds(a, b, 0, 0).padded(near) for a, b in centres]
+    for study in studies:
+        others = study.measured if len(lines) == 1 else []
+        wanted = [*ringed(study, len(studies) > 1), *pareto_front(study.measured), *others]
+        for point in list(dict.fromkeys(setting.point for setting in wanted))[:_MAX_NAMES]:
+            for right, up in ((7, 5), (-7, -10), (7, -10)):
+                name = panel.annotate(
+                    str(point).replace(" MHz memory", " mem"), places[id(study), point],
+                    (right, up), textcoords="offset points", fontsize=6, color="0.25",
+                    ha="left" if right > 0 else "right",
+                )  # fmt: skip
+                box = name.get_window_extent()
+                is_inside = all(panel.bbox.contains(a, b) for a, b in box.corners())
+                if is_inside and not box.count_overlaps(taken):
+                    taken.append(box)
+                    break
+                name.remove()
+
+
+def add_percent_axis(
+    panel: Axes, side: Literal["top", "right"], level: float, name: str
+) -> None:
     from matplotlib.ticker import MaxNLocator
 
     def to_percent(value: Any) -> Any:
-        return 100 * (value / reference - 1)
+        return 100 * (value / level - 1)
 
     def from_percent(percent: Any) -> Any:
-        return reference * (1 + percent / 100)
+        return level * (1 + percent / 100)
 
     if side == "top":
         axis = panel.secondary_xaxis(side, functions=(to_percent, from_percent)).xaxis
     else:
         axis = panel.secondary_yaxis("right", functions=(to_percent, from_percent)).yaxis  # type: ignore[assignment]
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], min_n_ticks=4))
     axis.set_major_formatter(signed)
     axis.set_label_text(f"{name} change (%)")
 
