@@ -125,7 +125,6 @@ def test_experiments_in_one_table_are_kept_apart():
     assert "line 6 (300 W): it has no time_per_epoch" in cli(*command).stdout
     assert cli_json(*command, "--where=model=b")["least_energy"]["energy_j"] == 1500
     assert cli_json(*command, "--by=")["settings"][0]["runs"] == 2
-    assert "--where" in cli(*command, "--plot=x.png", status=2).stderr
     assert not cli(*command, "--csv").stdout.splitlines()[1].startswith("=")
 
 

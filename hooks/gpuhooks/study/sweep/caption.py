@@ -55,14 +55,16 @@ def caption(studies: Mapping[str, Study], relative: bool) -> str:
         lines.append(f"{label}: {own}" if is_overlay else own)
     parts = shared if is_overlay else [lines.pop(), *shared]
     if any(study.has_intervals for study in studies.values()):
-        bars = f"{100 * CONFIDENCE:g} % confidence intervals of the {'change' if relative else 'mean'}"
+        bars = (
+            f"{100 * CONFIDENCE:g} % confidence intervals of the {'change' if relative else 'mean'}"
+        )
         parts.append(f"Dots are runs, and bars are {bars}.")
     else:
         parts.append("With one run a setting, there are no error bars.")
     if relative and is_overlay:
         parts.append("Each is set against its own reference.")
     elif is_overlay:
-        parts.append(f"Percentages are against the reference of {first_label}.")
+        parts.append(f"Percentages are against the reference of '{first_label}'.")
     else:
         parts.append(f"Percentages are against {_reference(first)}.")
     return "\n".join(printable(line) for line in [*lines, " ".join(parts)])
@@ -91,7 +93,9 @@ def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
         yield f"The means include {count(spoiled[True], 'spoiled run')}."
     missed: dict[float | None, list[int]] = {}
     for setting in filter(missed_clock, study.measured):
-        missed.setdefault(setting.point.clock_mhz, []).append(round(setting.observed_clock_mhz or 0))
+        missed.setdefault(setting.point.clock_mhz, []).append(
+            round(setting.observed_clock_mhz or 0)
+        )
     if seen := [f"{asked:g} MHz ran at {_span(mhz)}" for asked, mhz in missed.items()]:
         more = f", and {len(seen) - _MAX_CLOCKS} more" if seen[_MAX_CLOCKS:] else ""
         yield f"Marked *: {', '.join(seen[:_MAX_CLOCKS])}{more}."
@@ -112,7 +116,7 @@ def _hardware(study: Study) -> str:
     if not used:
         return f"{simulated}{models or 'GPUs'}" if simulated or models else ""
     gpus, nodes = _span([len(run.gpus) for run in used]), _span([len(run.nodes) for run in used])
-    return f"{gpus} \u00d7 {simulated}{models} on {nodes} node{'s' * (nodes != '1')}"
+    return f"{gpus} \u00d7 {simulated}{models} on {nodes} node{'s' * (nodes != '1')} a run"
 
 
 def _span(numbers: list[int]) -> str:

@@ -6,7 +6,7 @@ import io
 import itertools
 import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gpuhooks.analysis.optional_libraries import needed_for
@@ -191,4 +191,4 @@ def _add_caption(drawing: Figure, caption: str, top_in: float) -> float:
         text.set_text("\n".join(textwrap.fill(part, characters) for part in caption.splitlines()))
         if (box := text.get_window_extent()).width <= 0.97 * drawing.bbox.width:
             break
-    return box.y0 / drawing.dpi
+    return float(box.y0 / drawing.dpi)

@@ -22,12 +22,13 @@ RINGS: list[dict[str, Any]] = [
 RUN: dict[str, Any] = {"marker": ".", "markersize": 3.5, "markeredgewidth": 0, "linestyle": ""}
 SPOILED: dict[str, Any] = {"marker": "x", "markersize": 4, "color": "0.4", "linestyle": ""}
 FRONT: dict[str, Any] = {"linewidth": 3, "alpha": 0.3, "solid_capstyle": "butt"}
-STAR = (6, 2, 0)
+STAR: Any = (6, 2, 0)
 TIME, ENERGY = "Time", "Energy"
 _MAX_NAMES = 16
 _BARS: dict[str, Any] = {"markersize": 3.5, "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
+_LEADER = {"arrowstyle": "-", "linewidth": 0.4, "color": "0.25", "shrinkA": 0}
 _TITLES = {
-    "clock_mhz": "SM clock asked for (MHz)",
+    "clock_mhz": "SM clock (MHz)",
     "mem_clock_mhz": "Memory clock (MHz)",
     "power_limit_w": "Power limit (W)",
     "power_limit_pct": "Power limit (%)",
@@ -112,13 +113,17 @@ def _studies(lines: Sequence[Line]) -> list[Study]:
     return list({id(line.study): line.study for line in lines}.values())
 
 
-def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay: bool, is_narrow: bool) -> None:
+def against_setting(
+    panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay: bool, is_narrow: bool
+) -> None:
     axis, studies = lines[0].axis, _studies(lines)
     points = [setting.point for study in studies for setting in study.settings]
     values = sorted({point.swept()[axis] for point in points if axis in point.swept()})
     # An unlocked clock has no place on the scale, so it gets one of its own beyond the end.
     width = (values[-1] - values[0] or values[0] / 2) if values else 1
     apart = max(values, default=0) + (0.36 if is_narrow else 0.25) * width
+
+    aside = min([0.028 * width, *(0.3 * (b - a) for a, b in zip(values, values[1:]))])
 
     def x(point: Point) -> float:
         return point.swept().get(axis, apart)
@@ -133,7 +138,7 @@ def against_setting(panel: Axes, lines: Sequence[Line], y: Quantity, is_overlay:
                     **_BARS,
                 )  # fmt: skip
         # Beside the mean, which would hide the runs of a steady job.
-        beside = [x(run.point) + 0.028 * width for run in runs]
+        beside = [x(run.point) + aside for run in runs]
         panel.plot(beside, [y.of(study, run) for run in runs], color=line.colour, **RUN)
     for study in studies:
         _mark(panel, study, lambda _, it: x(it.point), y.of, is_overlay)
@@ -225,26 +230,29 @@ def name_points(panel: Axes, lines: Sequence[Line], x: Quantity, y: Quantity) ->
     centres = panel.transData.transform(list(places.values()))
     taken = [Bbox.from_bounds(a, b, 0, 0).padded(near) for a, b in centres]
     for study in studies:
-        others = study.measured if len(lines) == 1 else []
+        # A grid's names are too long to find room, and the legend has those of its best.
+        if len(study.swept) > 1:
+            continue
+        others = study.measured if len(studies) == 1 else []
         wanted = [*ringed(study, len(studies) > 1), *pareto_front(study.measured), *others]
         for point in list(dict.fromkeys(setting.point for setting in wanted))[:_MAX_NAMES]:
-            for right, up in ((7, 5), (-7, -10), (7, -10)):
+            place = places[id(study), point]
+            for right, up in ((8, 6), (-8, -11), (8, -11), (-8, 6)):
                 name = panel.annotate(
-                    str(point).replace(" MHz memory", " mem"), places[id(study), point],
-                    (right, up), textcoords="offset points", fontsize=6, color="0.25",
-                    ha="left" if right > 0 else "right",
+                    str(point), place, (right, up), textcoords="offset points",
+                    fontsize=6, color="0.25", ha="left" if right > 0 else "right",
                 )  # fmt: skip
                 box = name.get_window_extent()
                 is_inside = all(panel.bbox.contains(a, b) for a, b in box.corners())
                 if is_inside and not box.count_overlaps(taken):
                     taken.append(box)
+                    end = (0.9 * right, up + 2 if up > 0 else up + 3)
+                    panel.annotate("", place, end, textcoords="offset points", arrowprops=_LEADER)
                     break
                 name.remove()
 
 
-def add_percent_axis(
-    panel: Axes, side: Literal["top", "right"], level: float, name: str
-) -> None:
+def add_percent_axis(panel: Axes, side: Literal["top", "right"], level: float, name: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     def to_percent(value: Any) -> Any:

@@ -64,7 +64,7 @@ def _origin(study: Study, source: str, command: str) -> Iterator[tuple[str, obje
     yield from {
         "reference": str(study.optima.reference.point) if study.optima else None,
         "gpu_model": "; ".join(study.gpu_models),
-        "energy_covers": " ".join(study.energy_covers),
+        "covers": " ".join(study.energy_covers),  # "energy" in its name would make it a measurement
         "option_phase": question.phase,
         "option_max_slowdown_pct": question.max_slowdown_pct,
         "option_node_watts": question.node_watts,
