@@ -3,16 +3,13 @@
 import bisect
 import csv
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 from gpuhooks.analysis.report import phases
 from gpuhooks.records import marks
 from support.paths import DATA
-from support.site import until
 from support.study import FIXTURES, START, cli, cli_json, write_marks, write_node
 
 TWO_NODES = {"nodelist": "n[1-2]", "node_count": 2}
@@ -108,52 +105,3 @@ def test_marks_under_run_and_a_fixed_amount_of_work(node):
     assert 0.6 < solve["duration_s"] < report["duration_s"]  # at half of the top clock
     assert 0 < solve["energy_j"] < report["energy_j"]
     assert report["metrics"]["n"]["per_joule"] == pytest.approx(6 / report["energy_j"])
-
-
-def test_only_sound_marks_are_collected_and_only_so_many(node, tmp_path):
-    node.prolog(7)
-    (drop,) = Path(node.layout().drop).iterdir()
-    node.cli("mark", "start", "<b>é</b>", env={"SLURM_JOB_ID": "7"})
-    stored = node.records(7)[0] / marks.FILE
-    until(stored.exists, "the sampler to collect the mark")
-
-    sound = {"format": 1, "kind": "start", "elapsed_s": 1, "name": "other"}
-    (tmp_path / "elsewhere").write_text(json.dumps(sound))
-    (drop / "mark.link").symlink_to(tmp_path / "elsewhere")
-    os.mkfifo(drop / "mark.fifo")
-    wrong = [{"name": "\x1b[2J"}, {"kind": "full", "name": None}, {"metrics": {"x": 1e308}}]
-    for number, change in enumerate([*wrong, {"elapsed_s": "soon"}, {"pad": "x" * 5000}]):
-        (drop / f"mark.{number}").write_text(json.dumps(sound | change))
-    until(lambda: not list(drop.glob("mark.*")), "the sampler to clear the folder")
-    assert len(stored.read_text().splitlines()) == 1
-
-    with stored.open("a") as file:
-        file.write(" " * (marks.MAX_BYTES - stored.stat().st_size - 2) + "\n")
-    for name in ("last", "lost"):
-        node.cli("mark", "--metric", f"{name}=1", env={"SLURM_JOB_ID": "7"})
-    node.epilog(7)
-    report = node.report(7)
-    assert ([p["name"] for p in report["phases"]], [*report["metrics"]]) == (["<b>é</b>"], ["last"])
-    assert "too many marks" in report["mark_problems"][0]
-    node.assert_at_rest()
-
-
-@pytest.mark.parametrize(
-    ("argv", "message"),
-    [
-        ([], "say what to mark"),
-        (["start"], "name the phase"),
-        (["start", "a\nb"], "is not a name"),
-        (["--metric", "gflops"], "such as gflops=9120"),
-        (["--metric", "gflops=nan"], "such as gflops=9120"),
-        (["start", "solve"], "this is no job"),
-    ],
-)
-def test_mistakes(argv, message, monkeypatch):
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    assert message in cli("mark", *argv, status=2).stderr
-
-
-def test_a_job_with_no_record_goes_on(monkeypatch):
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    assert "not kept: job 7 has no record" in cli("mark", "start", "solve").stderr

@@ -17,7 +17,7 @@ def test_a_run_that_is_malformed_or_over_gives_way_to_slurms_job(monkeypatch, tm
     job = this_job.find(str(tmp_path), "n1")
     assert (job.id, job.under_slurm) == ("7", True)
     with pytest.raises(this_job.MarkNotKept, match="job 7 has no record on n1"):
-        job.leave("start", "solve", {})
+        job.leave([this_job.new_mark("start", "solve", 1)])
 
 
 def test_mark_does_not_import_dataclasses():

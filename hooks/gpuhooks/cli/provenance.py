@@ -10,7 +10,7 @@ from gpuhooks.study import this_job
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
-HELP = "inside a job: save its script, nodes, binaries, inputs and environment"
+HELP = "save a job's script, nodes, binaries, inputs and environment"
 EXAMPLE = "gpuhooks provenance --binary ./solver --file params.toml"
 
 
@@ -33,8 +33,6 @@ def run(args: argparse.Namespace) -> int:
     from gpuhooks.study.provenance.save import new_folder, save
 
     job = this_job.find(args.root, args.node)
-    if not job and not args.output:
-        raise InputError("this is no job: use provenance in a job script, or give --output DIR")
     folder = new_folder(args.output, job)
     saved = save(folder, job, args.node, args.binary, args.file, common.warn)
     if args.json:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from dataclasses import replace
 
 from gpuhooks.analysis.report import accounted, cost, listing
 from gpuhooks.analysis.report.array import array_report
@@ -13,6 +14,7 @@ from gpuhooks.analysis.report.lookup import Lookup, Query
 from gpuhooks.analysis.report.model import ArrayReport, JobReport
 from gpuhooks.cli import common
 from gpuhooks.policy.values import parse_duration
+from gpuhooks.study import this_job
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.output import replacing
@@ -58,29 +60,53 @@ def run(args: argparse.Namespace) -> int:
         args.job, args.wait = args.wait, _USUAL_WAIT  # as in `report --wait 4242`
     if args.json and args.html == "-":
         raise InputError("--json and --html - can't share standard output: give --html a file")
-    patience = Deadline(wait_s := parse_duration(args.wait) if args.wait else 0)
+    wait_s = parse_duration(args.wait) if args.wait else 0
     query = Query(args.job, args.attempt, args.earlier, will_wait=bool(args.wait))
-    lookup = Lookup(common.search(args), query)
-    if args.wait:
-        lookup.wait(patience)
+    lookup = look_up(args, query, wait_s)
     if lookup.elements:
         _show_array(args, array_report(args.job, lookup.elements))
     elif lookup.accounted:
         _show_accounted(args, lookup)
     else:
         _show_job(args, lookup)
-    if args.wait and (awaited := lookup.awaited()):
-        raise Failure(f"gave up after {duration(wait_s)} of waiting for {awaited}")
+    if args.wait:
+        check_arrived(lookup, wait_s)
     return 0
 
 
+def look_up(args: argparse.Namespace, query: Query, wait_s: float) -> Lookup:
+    patience = Deadline(wait_s)
+    if (job := this_job.find(args.root, args.node)) and query.job in (None, job.id):
+        job.wait_until_collected()
+        if not job.under_slurm and not query.will_wait:  # Another run may have begun since.
+            query = replace(query, job=job.id)
+    lookup = Lookup(common.search(args), query)
+    if query.will_wait:
+        lookup.wait(patience)
+    return lookup
+
+
+def check_arrived(lookup: Lookup, wait_s: float) -> None:
+    if awaited := lookup.awaited():
+        raise Failure(f"gave up after {duration(wait_s)} of waiting for {awaited}")
+
+
+def job_report(args: argparse.Namespace, lookup: Lookup, exact: bool) -> JobReport:
+    if not lookup.accounted:
+        report = full_report(lookup.runs, lookup.choose(), exact)
+    else:
+        report = accounted.job_report(lookup.accounted[-1])
+        if lookup.accounted[-1].figures.unlisted:  # The cost would be that of some GPUs.
+            return report
+    return cost.with_cost(report, common.tariff(args))
+
+
 def _show_job(args: argparse.Namespace, lookup: Lookup) -> None:
-    chosen = lookup.choose()
-    report = cost.with_cost(full_report(lookup.runs, chosen, args.exact), common.tariff(args))
+    report = job_report(args, lookup, args.exact)
     if args.html:
         from gpuhooks.analysis.report.html import job_html
 
-        _write(args.html, job_html(chosen, report))
+        _write(args.html, job_html(lookup.choose(), report))
     _print_job(args, report)
 
 
@@ -88,14 +114,12 @@ def _show_accounted(args: argparse.Namespace, lookup: Lookup) -> None:
     if lookup.is_accounted_array:
         _show_array(args, accounted.elements_report(args.job, lookup.accounted))
         return
-    report = accounted.job_report(lookup.accounted[-1])
+    report = job_report(args, lookup, args.exact)
     if args.html:
         raise Failure(
             f"--html draws the samples of job {report.label}, and only its summary in sacct is "
             "here: leave --html out, or run this where its records are"
         )
-    if not lookup.accounted[-1].figures.unlisted:  # else it would be that of some GPUs
-        report = cost.with_cost(report, common.tariff(args))
     _print_job(args, report)
 
 

@@ -13,11 +13,12 @@ from gpuhooks.system.data import dataclass, field
 FILE, FORMAT = "marks.jsonl", 1
 START, STOP, METRIC, PROVENANCE = "start", "stop", "metric", "provenance"
 # These two are never a job's own word.
-FULL = "full"  # the last line of a file that had no room for more
+FULL = "full"  # there was no room for some marks
 FOLD = "fold"  # stands for many earlier marks of one phase, or of none, to make room
 MAX_BYTES, MAX_NAME_CHARS, MAX_PATH_CHARS, MAX_METRICS = 2**20, 64, 512, 8
 MAX_VALUE = 1e100  # no sum of them overflows
 MAX_GPUS = 64
+MAX_STORED_BYTES = 8 * MAX_BYTES  # A file is folded only when more comes after MAX_BYTES.
 _RATE = (
     r"(?i)flops|throughput|bandwidth|(?<![a-z])(rate|[kmgt]?i?bps|[fq]ps)(?![a-z])"
     r"|(/|(?<![a-z])per.?)(s|sec|second)$"
@@ -84,9 +85,9 @@ def parse(line: bytes) -> Mark | None:
         mark.format == FORMAT
         and named.get(mark.kind)
         and 0 <= mark.elapsed_s < 1e10
-        and len(mark.metrics) <= MAX_METRICS
+        and (len(mark.metrics) <= MAX_METRICS or mark.kind == FOLD)
         and all(is_name(name) and abs(value) <= MAX_VALUE for name, value in mark.metrics.items())
-        and len(mark.rates or ()) <= MAX_METRICS
+        and len(mark.rates or ()) <= len(mark.metrics)
         and set(mark.rates or ()) <= mark.metrics.keys()
         and len(mark.counters_mj) <= MAX_GPUS
         and all(value >= 0 for value in mark.counters_mj.values())
@@ -109,17 +110,9 @@ def _is_sound(mark: Mark, fold: Fold) -> bool:
 
 
 def append(folder: str, marks: Sequence[Mark], readers: files.Readers) -> None:
+    data = "".join(map(schema.dumps, marks)).encode()
     fd = files.open_to_append(os.path.join(folder, FILE), readers)
     try:
-        room, lines = MAX_BYTES - os.fstat(fd).st_size, []
-        for mark in marks:
-            if room <= 0:
-                break
-            lines.append(schema.dumps(mark).encode())
-            room -= len(lines[-1])
-            if room <= 0:
-                lines.append(schema.dumps(Mark(FORMAT, FULL, mark.elapsed_s)).encode())
-        data = b"".join(lines)
         if os.write(fd, data) < len(data):
             raise OSError(f"no room for the marks in {folder}")
     finally:
@@ -127,9 +120,13 @@ def append(folder: str, marks: Sequence[Mark], readers: files.Readers) -> None:
 
 
 def read(folder: str) -> list[Mark]:
-    """A mark is there twice if its collector was killed, or the sampler and the Epilog raced."""
+    """A mark is there twice if its collector was killed, or the sampler and the Epilog raced.
+
+    One of the kind FULL comes last.
+    """
     try:
-        lines = files.read(os.path.join(folder, FILE), 2 * MAX_BYTES).splitlines()
+        lines = files.read(os.path.join(folder, FILE), MAX_STORED_BYTES).splitlines()
     except OSError as error:  # most jobs have no such file
         return [Mark(FORMAT, FULL, 0)] if error.errno == errno.EFBIG else []
-    return [mark for line in dict.fromkeys(lines) if (mark := parse(line))]
+    found = (mark for line in dict.fromkeys(lines) if (mark := parse(line)))
+    return sorted(found, key=lambda mark: mark.kind == FULL)

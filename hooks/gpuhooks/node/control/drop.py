@@ -19,7 +19,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuhooks.node.control.claims import Claim
 
-MARK_PREFIX = "mark."
+MARK_PREFIX = "mark."  # a file with one mark, which is all that version 0.3 writes or takes
+INBOX, TAKEN = "marks", "marks.taken"  # every rank appends its marks to the first
+INBOX_BYTES = 2**20  # Beyond this no phase is started. Those that are open may still be stopped.
+REFRESH = "refresh"  # asks the sampler to save the totals now, and is gone when it has
 MAX_FILES, MAX_FILE_BYTES = 128, 4096
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -45,27 +48,42 @@ def task_crash(path: str, uid: int) -> str | None:
     return None
 
 
+def has_marks(path: str) -> bool:
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        return any(entry.name.startswith((MARK_PREFIX, INBOX)) for entry in _some_entries(fd))
+    return False
+
+
 def collect_marks(path: str, claim: Claim, started_boot_s: float) -> None:
     """Move the job's marks into its record. Those that find no room there stay for the next try."""
     with contextlib.suppress(OSError), _opened(path) as fd:
-        names = [entry.name for entry in _some_entries(fd) if entry.name.startswith(MARK_PREFIX)]
-        if not names:
-            return
-        from gpuhooks.records import marks
+        names = {entry.name for entry in _some_entries(fd)}
+        taken = [name for name in names if name.startswith(MARK_PREFIX) or name == TAKEN]
+        _collect(fd, taken, claim, started_boot_s)
+        # A writer whose file was renamed before it had finished writes its line again.
+        os.rename(INBOX, TAKEN, src_dir_fd=fd, dst_dir_fd=fd)
+        _collect(fd, [TAKEN], claim, started_boot_s)
 
-        found = []
-        for name in names:
-            with contextlib.suppress(OSError):
-                mark = marks.parse(files.read(name, MAX_FILE_BYTES, fd, owner=claim.job.uid))
-                if mark and mark.kind not in (marks.FULL, marks.FOLD):
-                    mark.elapsed_s = round(max(0, mark.elapsed_s - started_boot_s), 6)
-                    found.append(mark)
-        if found:
-            found.sort(key=lambda mark: mark.elapsed_s)
-            marks.append(claim.record, found, claim.readers)
-        for name in names:
-            with contextlib.suppress(OSError):
-                os.unlink(name, dir_fd=fd)
+
+def _collect(fd: int, names: list[str], claim: Claim, started_boot_s: float) -> None:
+    if not names:
+        return
+    from gpuhooks.node.control import job_marks
+
+    lines, some_lost = [], False
+    for name in names:
+        with contextlib.suppress(OSError):
+            data = files.read(name, _limit(name), fd, owner=claim.job.uid)
+            lines += data.splitlines() if name == TAKEN else [data]
+            some_lost |= len(data) >= INBOX_BYTES
+    job_marks.keep(lines, claim, started_boot_s, some_lost=some_lost)
+    for name in names:
+        with contextlib.suppress(OSError):
+            os.unlink(name, dir_fd=fd)
+
+
+def _limit(name: str) -> int:
+    return 2 * INBOX_BYTES if name in (INBOX, TAKEN) else MAX_FILE_BYTES
 
 
 def sweep(path: str, keep: int = MAX_FILES) -> bool:
@@ -82,7 +100,7 @@ def _sweep_once(fd: int, keep: int) -> bool:
     for entry in _some_entries(fd):
         with contextlib.suppress(FileNotFoundError):
             status = entry.stat(follow_symlinks=False)
-            if keep and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES:
+            if keep and stat.S_ISREG(status.st_mode) and status.st_size <= _limit(entry.name):
                 keep -= 1
                 continue
             found_any = True

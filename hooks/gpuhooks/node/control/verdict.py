@@ -54,6 +54,7 @@ class Verdict:
     quiet: bool = False  # there is nothing to tell a task, so its launcher starts no Python
     deadline_s: float = 10.0  # for the TaskEpilog
     report_from: str | None = None  # archive | sacct: where a login node will find the job
+    has_inbox: bool = False  # the node takes marks from drop.INBOX, as 0.3 did not
 
 
 def _job_ids(job: Job) -> list[str]:

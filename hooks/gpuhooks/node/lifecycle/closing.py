@@ -112,6 +112,8 @@ def close(
         _note_ailments(worker.layout, draft)
         with contextlib.suppress(OSError):  # the record is written from memory in any case
             claims.drafts.save(claim.id, draft)
+        if drop.has_marks(drop_folder):  # The sampler may be folding, which replaces their file.
+            claims.wait_for_sampler(claim.id, Deadline(_LAST_TOTALS_S))
         drop.collect_marks(drop_folder, claim, draft.started_boot_s)
         drop.remove(drop_folder)
         os.path.exists(claim.record)  # on a spool that hangs, the sampler's last totals wait too

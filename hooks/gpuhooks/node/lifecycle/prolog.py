@@ -29,6 +29,7 @@ def run(hook: Hook) -> watchdog.Result:
         wait_until=time.monotonic() + seconds,
         deadline_s=seconds,
         drop=f"{hook.layout.drop}/{hook.claim_id}",
+        has_inbox=True,
     )
     try:
         claims.begin(hook.claim_id)

@@ -24,8 +24,8 @@ from gpuhooks.study.provenance import elf
 from gpuhooks.study.provenance.elf import ElfSummary
 from gpuhooks.study.provenance.libraries import Library, libraries
 from gpuhooks.study.provenance.secrets import Secrets
-from gpuhooks.study.this_job import MarkNotKept, ThisJob
-from gpuhooks.system.errors import InputError
+from gpuhooks.study.this_job import MarkNotKept, ThisJob, new_mark
+from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import printable
 
 T = TypeVar("T")
@@ -75,7 +75,8 @@ class Provenance:
 def new_folder(given: str | None, job: ThisJob | None) -> Path:
     """It is private, since no masking finds every secret. A requeued job's earlier one is kept."""
     parent = os.environ.get(FOLDER_VARIABLE) or os.environ.get("SLURM_SUBMIT_DIR") or "."
-    wanted = Path(os.path.abspath(given or f"{parent}/provenance-{job.id if job else ''}"))
+    label = job.id if job else time.strftime("%y%m%d-%H%M%S")
+    wanted = Path(os.path.abspath(given or f"{parent}/provenance-{label}"))
     wanted.parent.mkdir(parents=True, exist_ok=True)
     if wanted.is_dir() and given and not any(wanted.iterdir()):
         wanted.chmod(0o700)
@@ -115,8 +116,9 @@ def save(
     (folder / "provenance.json").write_text(json.dumps(provenance.to_dict(), indent=2) + "\n")
     if job:
         # The folder is whole even if the job has no record, or the path is too long for a mark.
-        with contextlib.suppress(MarkNotKept, InputError):
-            job.leave(marks.PROVENANCE, printable(str(folder), marks.MAX_PATH_CHARS - 3), {})
+        with contextlib.suppress(MarkNotKept):
+            name = printable(str(folder), marks.MAX_PATH_CHARS - 3)
+            job.leave([new_mark(marks.PROVENANCE, name, boot_time())], is_owed=True)
     return provenance
 
 

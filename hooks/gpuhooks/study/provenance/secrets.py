@@ -13,6 +13,14 @@ _NAME = re.compile(
     r"|[_-](pwd|pw|pat|dsn|sas|sig|signature)(?![a-z])",
     re.IGNORECASE,
 )
+# In a model's settings a token is a piece of text, and a key is the partner of a query.
+_OF_A_MODEL = re.compile(
+    r"key[_-]?value[_-]?(heads?|dim|groups?|size)|tokens?[_-]?(ids?|len(gth)?|count|budget|limit)$"
+    r"|tokens?[_-]per[_-]|(?<![a-z])(pad|[be]os|unk|cls|sep|mask)[_-]?token$|tokens$"
+    r"|key[_-]?(dim|size|len(gth)?|channels)$",
+    re.IGNORECASE,
+)
+_OF_NO_SECRET = re.compile(r"""(["']?)(-?[0-9]{1,7}|<[\w|/]{1,20}>|\[[A-Z]{3,4}\])\1""")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?[ \t]*[=:][ \t]*|[ \t]+)""")
 _COUNT = re.compile(r"(?i:tokens)[ \t=:]+[0-9]{1,7}(?![^\s,;&])")  # as in --max-tokens 512
 _REFERENCE = re.compile(r""""?\$(?:\w+|\{\w+\}|\()""")  # to where the secret is kept
@@ -43,15 +51,20 @@ _LOOKS = re.compile(
 )
 
 
+def _is_secret(name: str, value: str) -> bool:
+    """A model's setting is kept only with a value such as 8 or <pad>: an id can be secret."""
+    return bool(_NAME.search(_OF_A_MODEL.sub("", name) if _OF_NO_SECRET.fullmatch(value) else name))
+
+
 class Secrets:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
-        known = {value for name, value in environment.items() if _NAME.search(name)}
+        known = {value for name, value in environment.items() if _is_secret(name, value)}
         self._known = sorted((v for v in known if len(v) >= _LEAST_CHARS), key=len, reverse=True)
 
     def environment(self) -> dict[str, str]:
         return {
-            name: MASK if value and _NAME.search(name) else self.mask(value)
+            name: MASK if value and _is_secret(name, value) else self.mask(value)
             for name, value in sorted(self._environment.items())
         }
 
@@ -67,7 +80,8 @@ class Secrets:
             if match.start() < done or not assigns or not _NAME.search(name):
                 continue
             harmless = _REFERENCE.match(text, match.end()) or _COUNT.match(text, match.end(1) - 6)
-            if not harmless and (value := _VALUE.match(text, match.end())):
+            value = None if harmless else _VALUE.match(text, match.end())
+            if value and _is_secret(name, value[0].rstrip("})")):
                 pieces += [text[done : match.end()], MASK]
                 done = value.end()
         return "".join(pieces) + text[done:]
