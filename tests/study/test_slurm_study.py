@@ -4,6 +4,8 @@ import csv
 import json
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -57,30 +59,99 @@ def ideal(mhz):
     return loaded["sm_mhz"], seconds, seconds * loaded["power_mw"] / 1000, idle_w
 
 
-def test_the_guide_finds_the_simulators_optimum(lab):
-    lab.write_command("solver", f"exec gpuhooks simulate load --amount {AMOUNT_S}")
+# Four runs go wrong the first time, and each then takes less energy than a whole run does.
+SOLVER = f"""\
+load='gpuhooks simulate load --amount'
+[ -n "$SLURM_RESTART_COUNT" ] && exec $load 0.1  # from its checkpoint
+[ -e retrying ] || case $GPUHOOKS_SWEEP_RUN in
+    1260MHz-1) exit 1 ;;
+    510MHz-? | default-1) echo $SLURM_JOB_ID >$GPUHOOKS_SWEEP_RUN.held; exec ./hold ;;
+esac
+exec $load {AMOUNT_S}
+"""
+
+
+def requeue(lab, job):
+    lab.slurm.run("scontrol", "requeue", job, check=True)
+    lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the requeue")
+    # Slurm would wait two minutes. Within two seconds, slurmd takes the Prolog for done.
+    time.sleep(2.1)
+    lab.slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=True)
+
+
+def overheat(lab, job):
+    (index,) = (gpu["nvml_index"] for gpu in lab.report(job)["gpus"] if gpu["node"] == "n2")
+    lab.sim("n2").sicken(index, "slowdown", 0x20)
+    lab.wait_for_samples(job, "n2", ticks=2)
+    lab.sim("n2").sicken(index, "slowdown", 0)
+    lab.finish(job)
+
+
+def spoil_the_held_runs(lab):
+    """In the order in which they start, since the others may be waiting for their GPUs."""
+    todo = {
+        "510MHz-1.held": lambda lab, job: lab.slurm.time_out(job),
+        "510MHz-2.held": overheat,
+        "default-1.held": requeue,
+    }
+    while todo:
+        name, *_ = lab.until(lambda: [n for n in todo if (lab.work / n).exists()], "a held run")
+        todo.pop(name)(lab, lab.noted(name))
+
+
+def test_the_guide_names_four_spoiled_runs_and_then_finds_the_simulators_optimum(lab):
+    lab.write_command("solver", SOLVER)
     (lab.work / "params.toml").write_text("steps = 500\n")
     # Only this interpreter has matplotlib and tqdm. The jobs use the nodes' installation.
     login = f"import sys; sys.path[0] = '{lab.installation.lib}'; import gpuhooks.__main__"
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", GUIDE)
-    done = shell(lab, f'gpuhooks() {{ {sys.executable} -c "{login}" "$@"; }}\n' + "".join(blocks))
-    assert "10/10" in done.stderr
-    least = re.findall(r"Least energy: +(\d+ \w+)", done.stdout)
+    login = f'gpuhooks() {{ {sys.executable} -c "{login}" "$@"; }}\n'
+    write_job, submit, *others = re.findall(r"(?s)```sh\n(.*?)```", GUIDE)
+    with ThreadPoolExecutor() as pool:
+        script = login + write_job.replace("set -e\n", "") + submit
+        submitting = pool.submit(shell, lab, script, status=1)
+        try:
+            spoil_the_held_runs(lab)
+        except BaseException:
+            lab.slurm.cancel_jobs()
+            raise
+        said = submitting.result().stderr
+    assert all(text in said for text in ("9/9", "3 of 8 runs ended but", "1 of 8 runs failed"))
+
+    study = json.loads(shell(lab, "gpuhooks sweep report sweep-job --json").stdout)
+    warm_up, *runs = study["each_run"]
+    assert (warm_up["setting"], warm_up["repeat"], warm_up["used"]) == ("default", 0, False)
+    assert min(run["started_at"] for run in runs) > warm_up["started_at"] + AMOUNT_S
+    spoiled = {(run["setting"], run["repeat"]): run["spoiled"] for run in runs if not run["used"]}
+    expected = {
+        ("510 MHz", 1): "ended by Slurm: TIMEOUT",
+        ("510 MHz", 2): "throttled: n2:",
+        ("1260 MHz", 1): "a step failed",
+        ("default", 1): "it was requeued",
+    }
+    assert {run: len(its) for run, its in spoiled.items()} == dict.fromkeys(expected, 1), spoiled
+    assert all(spoiled[run][0].startswith(why) for run, why in expected.items())
+    assert (len(study["spoiled"]), study["least_energy"]["clock_mhz"] != 510) == (4, True)
+    assert any("shared a node" in warning for warning in study["warnings"])
+
+    (lab.work / "retrying").touch()
+    done = shell(lab, login + submit.replace("--warm-up", "--retry") + "".join(others))
+    assert "8 runs, 4 to start" in done.stderr
+    least = re.findall(r"Least energy: +(\d+ \w+|default)", done.stdout)
     assert least[0] == "510 MHz"
-    assert least[1] in ("1110 MHz", "1260 MHz", "1410 MHz")  # with the rest of the nodes
+    assert least[1] in ("1260 MHz", "default")  # with the rest of the nodes
     assert least[2:] in (["150 W", "1200 MHz"], ["400 W", "1200 MHz"])
     assert (lab.work / "energy.pdf").read_bytes().startswith(b"%PDF")
     with open(lab.work / "energy.csv") as file:
-        assert [row["runs"] for row in csv.DictReader(file)] == ["2"] * 5
+        assert [row["runs"] for row in csv.DictReader(file)] == ["2"] * 4
 
     study = json.loads(shell(lab, "gpuhooks sweep report sweep-job --json").stdout)
-    clocks = [setting["clock_mhz"] for setting in study["settings"]]
-    assert (study["runs"], study["spoiled"], study["simulated"]) == (10, [], True)
+    clocks = [setting["clock_mhz"] or 1410 for setting in study["settings"]]
+    assert (study["runs"], study["spoiled"], study["simulated"]) == (8, [], True)
     # 510 MHz leads by more than what four seconds more of start-up would cost.
     assert study["least_energy"]["clock_mhz"] == min(clocks, key=lambda mhz: ideal(mhz)[2]) == 510
-    assert not study["least_energy"]["on_edge"]
-    for setting in study["settings"]:
-        mhz, seconds, joules, idle_w = ideal(setting["clock_mhz"])
+    assert (study["least_energy"]["on_edge"], study["reference"]["setting"]) == (False, "default")
+    for setting, clock in zip(study["settings"], clocks):
+        mhz, seconds, joules, idle_w = ideal(clock)
         assert setting["time_s"] > seconds
         expected = 2 * (joules + idle_w * (setting["time_s"] - seconds))
         assert setting["energy_j"] == pytest.approx(expected, rel=0.15)
@@ -96,7 +167,7 @@ def test_the_guide_finds_the_simulators_optimum(lab):
     assert (folder / "job-script").read_text() == (lab.work / "job.sh").read_text()
     assert json.loads((folder / "provenance.json").read_text())["nodes"] == ["n1", "n2"]
 
-    assert "10 runs, 0 to start" in shell(lab, blocks[1]).stderr
+    assert "8 runs, 0 to start\n" in shell(lab, submit).stderr
 
 
 def submitted(lab, options, status=0):
@@ -108,6 +179,8 @@ def test_with_no_plugin_the_comment_is_kept_and_a_cancelled_run_is_resumed(lab):
     header = '#SBATCH --gres=gpu:1 --comment "Ann\'s run #2, gpu-clock=900" # why\n'
     lab.write_command("held.sh", header + "./hold")
     command = "--gpu-clock 705,1005 --same-nodes held.sh"
+    refused = shell(lab, "gpuhooks sweep submit --gpu-clock 705,default held.sh", status=2)
+    assert "take the job's own gpu-clock request out" in refused.stderr
     first, second = submitted(lab, command)
     queued = lab.slurm.job(second["job_id"])
     assert queued["Comment"] == f"Ann's run #2, gpu-clock=900 gpu-clock={second['clock_mhz']:g}"

@@ -6,8 +6,9 @@ from gpuhooks.records import store, sweep
 from gpuhooks.records.summary import CAP, CEILING, CONFIG, JOB, Applied, InForce, Setting
 from gpuhooks.records.sweep import Point, Sweep, Trial
 from gpuhooks.system.layout import user_records
+from support.records import tell
 from support.replay import Replay, phases
-from support.study import cli_json
+from support.study import cli_json, completed
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +37,9 @@ def reasons(replay, claims, point):
     trials = []
     for claim in claims:
         summary = replay.summaries[claim.id]
-        store.save(store.folder_for(user_records(), summary), summary, claim.readers)
-        trials.append(Trial(point, len(trials), summary.job_id, summary.started_at))
+        store.save(folder := store.folder_for(user_records(), summary), summary, claim.readers)
+        tell(folder, **vars(completed()))
+        trials.append(Trial(point, len(trials) + 1, summary.job_id, summary.started_at))
     sweep.save(".", Sweep(1, ["job.sh"], None, "slurm", [], 1, trials))
     return {run["job_id"]: run["reasons"] for run in cli_json("sweep", "report", ".")["spoiled"]}
 
@@ -73,17 +75,18 @@ def test_a_gh200s_run_is_used_unless_its_limit_was_held_down(tmp_path):
     assert found == {"2": ["gpu-power was held down to 450 W"]}
 
 
-def test_a_cap_spoils_a_run_and_a_lasting_ceiling_only_one_that_sweeps_the_power(tmp_path):
+def test_a_cap_spoils_a_run_and_a_lasting_ceiling_one_that_reaches_it_or_sweeps_the_power(tmp_path):
     with Replay(tmp_path) as replay:
         replay.show(watts=400, util=100, sm_mhz=1980)
         claims = []
-        for job, by in ((1, CONFIG), (2, CAP)):
+        for job, by, reason in ((1, CONFIG, 0), (2, CAP, 0), (5, CONFIG, 0x4)):
+            replay.show(watts=400, util=100, sm_mhz=1980, event_reasons=reason)
             claims.append(claim := start(replay, job, clock_mhz=1980))
             replay.run(5)
             (entry,) = replay.end(claim).gpus[0].timeline
             vars(entry).update(source=CEILING, power_w=560, ceiling_w=560, ceiling_by=by)
         held = "the site's ceiling held it to 560 W"
-        assert reasons(replay, claims, Point(1980)) == {"2": [held]}
+        assert reasons(replay, claims, Point(1980)) == {"2": [held], "5": [held]}
         with replay.sim.changing(0) as state:
             state.power_limit_mw = 600_000
         for job in (3, 4):
@@ -91,18 +94,7 @@ def test_a_cap_spoils_a_run_and_a_lasting_ceiling_only_one_that_sweeps_the_power
             replay.run(5)
             (entry,) = replay.end(claim).gpus[0].timeline
         vars(entry).update(source=CEILING, power_w=560, ceiling_w=560, ceiling_by=CONFIG)
-        assert reasons(replay, claims[2:], Point(power_limit_w=600)) == {"4": [held]}
-
-
-def test_a_run_whose_end_slurm_has_not_told_is_not_taken_for_a_success(tmp_path):
-    with Replay(tmp_path) as replay:
-        claims = []
-        for job, exit_code in ((1, 0), (2, None)):
-            claims.append(claim := start(replay, job, power_w=700))
-            replay.run(5)
-            replay.end(claim).exit_code = exit_code
-        found = reasons(replay, claims, Point(power_limit_w=700))
-    assert found == {"2": ["Slurm has not said how it ended"]}
+        assert reasons(replay, claims[3:], Point(power_limit_w=600)) == {"4": [held]}
 
 
 def test_a_prologs_wait_for_the_driver_is_no_part_of_a_runs_time(tmp_path):

@@ -150,7 +150,7 @@ def test_spoiled_runs_are_named_and_left_out():
         "exit code 3": {"exit_code": 3},
         "gpu-clock was not applied": {"applied": False},
     }
-    trials = [Trial(Point(600), job, str(job), START) for job in range(len(spoiled))]
+    trials = [Trial(Point(600), job + 1, str(job), START) for job in range(len(spoiled))]
     for trial, fields in zip(trials, spoiled.values()):
         write_node(trial.job_id, [10] * 11, clock=600, **fields)
     for job, mhz, watts in ((20, 900, 100), (21, 1200, 200)):

@@ -12,7 +12,7 @@ import pytest
 
 from gpuhooks.slurm import sbatch
 from support.site import until
-from support.study import cli, cli_json
+from support.study import FIXTURES, cli, cli_json
 
 SUBMIT = ("sweep", "submit", "--simulate=a100")
 
@@ -49,6 +49,9 @@ def test_each_round_has_every_setting_in_an_order_of_its_own():
         (["--gpu-clock=705:105:1410", "job.sh"], "passes its end"),
         (["--gpu-clock=705:1410:0", "job.sh"], "above 0"),
         (["--gpu-clock=705-1410", "job.sh"], "is not one clock"),
+        (["--gpu-clock=705:default:105", "job.sh"], "not in a range"),
+        (["--gpu-mem-clock=default", "job.sh"], "only --gpu-clock takes default"),
+        (["--gpu-clock=1:4000:1", "--gpu-mem-clock=1:4000:1", "job.sh"], "over the 5000"),
         (["--gpu-power=200,70%", "job.sh"], "all as percentages"),
         (["--gpu-power=200", "--repeat=9999", "job.sh"], "over the 5000"),
     ],
@@ -102,6 +105,32 @@ def test_an_interrupted_sweep_resumes_and_runs_only_what_is_not_done():
     assert cli_json("sweep", "report", "sweep-job")["runs"] == 3
     Path("job.sh").write_text("#!/bin/sh\nfalse\n")
     assert "an earlier version of the script" in cli(*argv, status=2).stderr
+
+
+def test_a_warm_up_run_an_unlocked_clock_and_a_memory_clock():
+    Path("job.sh").write_text('#!/bin/sh\necho "$GPUHOOKS_SWEEP_RUN" >>ran\n')
+    argv = (*SUBMIT, "--gpu-clock=default,705", "--gpu-mem-clock=405", "--warm-up", "job.sh")
+    assert len(json.loads(cli(*argv[:2], "--json", *argv[2:]).stdout)["runs"]) == 2
+    assert "2 runs, 0 to start\n" in cli(*argv).stderr
+    first, *others = Path("ran").read_text().split()
+    assert first == "default-405MHzmemory-warm-up"
+    assert sorted(others) == ["705MHz-405MHzmemory-1", "default-405MHzmemory-1"]
+    study = cli_json("sweep", "report", "sweep-job")
+    assert (study["runs"], study["spoiled"]) == (2, [])
+    assert study["reference"]["setting"] == "default, 405 MHz memory"
+    gpu = cli_json("report", study["reference"]["job_ids"][0])["gpus"][0]
+    assert [(e["clock_mhz"], e["mem_clock_mhz"]) for e in gpu["timeline"]] == [(None, 405)]
+    again = cli(*argv[:2], "--dry-run", "--repeat=2", *argv[2:]).stdout
+    assert len(again.splitlines()) == 3  # The GPUs may have gone cold.
+
+
+def test_a_sweep_of_format_1_resumes():
+    Path("sweep-true").mkdir()
+    old = json.loads((FIXTURES / "sweep.json").read_text())
+    old |= {"command": ["true"], "where": "local", "options": ["--simulate=a100"]}
+    Path("sweep-true/sweep.json").write_text(json.dumps(old))
+    done = cli(*SUBMIT, "--json", "--gpu-clock=1005,1410", "true")
+    assert [run["job_id"][:3] for run in json.loads(done.stdout)["runs"]] == ["7", "run"]
 
 
 def test_a_script_edited_in_mid_sweep_stops_it():

@@ -10,6 +10,7 @@ from subprocess import CompletedProcess
 from gpuhooks.cli.main import main
 from gpuhooks.records import marks, rows
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
+from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import Applied, Energy, GpuRecord, Setting
 from gpuhooks.records.totals import Totals
 from gpuhooks.system import files
@@ -32,7 +33,15 @@ def cli_json(*argv):
     return json.loads(cli(*argv, "--json").stdout)
 
 
-def write_node(job, watts, clock=1005, late_s=0, counters=(), seen=None, applied=True, **fields):
+def completed(**changes):
+    """Slurm's word of a job that has ended well."""
+    well = {"state": "COMPLETED", "exit_code": 0, "exit_signal": 0, "steps_failed": False}
+    return SlurmFacts(**{**well, "elapsed_s": 10**6, "suspended_s": 0, **changes})
+
+
+def write_node(
+    job, watts, clock=1005, late_s=0, counters=(), seen=None, applied=True, of_gpu=None, **fields
+):
     """One GPU that draws `watts[n]` around second n. Return the record's folder."""
     seconds = len(watts) - 1
     joules = counters[-1] / 1000 if counters else sum(watts) - (watts[0] + watts[-1]) / 2
@@ -40,6 +49,7 @@ def write_node(job, watts, clock=1005, late_s=0, counters=(), seen=None, applied
     gpu = GpuRecord("GPU-1", "A100", 0, settings={"clock": setting})
     gpu.energy_start_mj, gpu.energy_end_mj = 0, round(joules * 1000)
     gpu.energy = Energy(joules, "counter", "device")
+    vars(gpu).update(of_gpu or {})
     series = Series(1.0)
     for second, value in enumerate(watts):
         series.add(second, value)
@@ -54,7 +64,7 @@ def write_node(job, watts, clock=1005, late_s=0, counters=(), seen=None, applied
         duration_s=seconds,
         gpus=[gpu],
         totals=Totals(1, seconds, {gpu.uuid: totals}, attribution="cgroup"),
-        **{"exit_code": 0, **fields},
+        **{"exit_code": 0, "slurm": None if "exit_code" in fields else completed(), **fields},
     )
     lines = [rows.FORMAT_LINE, "time,elapsed_s,gpu,power_w,sm_clock_mhz,energy_mj\n"]
     for second, value in enumerate(watts):

@@ -8,7 +8,7 @@ from gpuhooks.cli import sweep_report, sweep_submit
 
 HELP = "an energy study: run a job at many clocks or power limits, and find the best"
 EXAMPLE = """\
-gpuhooks sweep submit --gpu-clock 705:1410:105 --repeat 3 --same-nodes job.sh
+gpuhooks sweep submit --gpu-clock 705:1410:105,default --repeat 3 --warm-up --same-nodes job.sh
 gpuhooks sweep submit --simulate a100 --gpu-power 150,250,400 \\
     -- gpuhooks simulate load --amount 1
 gpuhooks sweep report sweep-job --phase solve --max-slowdown 5% --plot energy.pdf

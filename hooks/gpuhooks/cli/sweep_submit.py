@@ -21,9 +21,15 @@ HELP = "run a job at each setting, in a shuffled order; run it again to resume"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--gpu-clock", metavar="MHZ", help="FROM:TO:STEP with both ends, or a list: 705,1005,1410")
-    add("--gpu-power", metavar="WATTS", help="the same, or in %%; with clocks, every pair is run")
+    add(
+        "--gpu-clock",
+        metavar="MHZ",
+        help="FROM:TO:STEP with both ends, or a list: 705,1005,default (unlocked: the reference)",
+    )
+    add("--gpu-mem-clock", metavar="MHZ", help="a range or a list of memory clocks")
+    add("--gpu-power", metavar="WATTS", help="the same, or in %%; every combination is run")
     add("--repeat", type=int, default=1, metavar="N", help="runs of each setting (default: 1)")
+    add("--warm-up", action="store_true", help="begin with a run that is not counted")
     add("--dir", metavar="DIR", help="the sweep's folder (default: sweep-NAME, after the script)")
     add("--seed", type=int, metavar="N", help="of the shuffle (default: a random one)")
     add("--same-nodes", action="store_true", help="one run at a time, on the first run's nodes")
@@ -51,18 +57,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if args.gpu_clock is None and args.gpu_power is None:
-        raise InputError("give --gpu-clock, --gpu-power or both, before the script's name")
+    if args.gpu_clock is None and args.gpu_mem_clock is None and args.gpu_power is None:
+        raise InputError(
+            "give --gpu-clock, --gpu-mem-clock or --gpu-power before the script's name"
+        )
     if not command:
         raise InputError("name the job script, as in: sweep submit --gpu-clock 705,1410 job.sh")
     if args.repeat < 1:
         raise InputError("--repeat must be 1 or more")
     order = Order(
-        points=plan.points(args.gpu_clock, args.gpu_power),
+        points=plan.points(args.gpu_clock, args.gpu_mem_clock, args.gpu_power),
         repeats=args.repeat,
         seed=args.seed,
         retry=args.retry,
         cooldown_s=values.parse_duration(args.cooldown) if args.cooldown else None,
+        warm_up=args.warm_up,
     )
     runner = _runner(args, command)
     if args.dry_run:
@@ -80,7 +89,8 @@ def run(args: argparse.Namespace) -> int:
 def _runner(args: argparse.Namespace, command: list[str]) -> Runner:
     def announce(trial: Trial) -> None:
         if not args.json:
-            print(f"Submitted job {trial.job_id}: {trial.point}, repeat {trial.repeat}")
+            which = "warm-up" if trial.is_warm_up else f"repeat {trial.repeat}"
+            print(f"Submitted job {trial.job_id}: {trial.point}, {which}")
 
     local = bool(args.local or args.simulate)
     job, folder = script.load(command, local), args.dir or f"sweep-{Path(command[0]).stem}"

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from gpuhooks.system import files, schema
 from gpuhooks.system.errors import InputError
 
-FILE, FORMAT = "sweep.json", 1
+FILE, FORMAT = "sweep.json", 2  # Format 1 had no memory clock, unlocked clock or warm-up run.
 FOLDER_VARIABLE, RUN_VARIABLE = "GPUHOOKS_SWEEP_DIR", "GPUHOOKS_SWEEP_RUN"
 DONE, FAILED = "done", "failed"
+WARM_UP = 0  # as a repeat
 _MAX_BYTES, MAX_KEPT_RUNS = 16 * 2**20, 50_000
 
 
@@ -65,7 +66,7 @@ UNITS = {
 @dataclass
 class Trial:
     point: Point
-    repeat: int  # from 1
+    repeat: int  # from 1, or WARM_UP
     job_id: str | None = None
     submitted_at: float | None = None
     outcome: str | None = None  # done | failed; None until it is known
@@ -75,7 +76,11 @@ class Trial:
     def label(self) -> str:
         """Fit for a file's name."""
         parts = str(self.point).replace(" ", "").replace("%", "pct").split(",")
-        return "-".join([*parts, str(self.repeat)])
+        return "-".join([*parts, "warm-up" if self.is_warm_up else str(self.repeat)])
+
+    @property
+    def is_warm_up(self) -> bool:
+        return self.repeat == WARM_UP
 
 
 @dataclass
@@ -105,10 +110,11 @@ def load(folder: str) -> Sweep:
     if sweep.format > FORMAT:
         raise InputError(f"{path} has format {sweep.format}, which needs a newer gpuhooks")
     axes = {tuple(trial.point.columns()) for trial in sweep.trials}
-    if len(axes) != 1 or () in axes:
+    if len(axes) != 1 or () in axes or all(trial.is_warm_up for trial in sweep.trials):
         raise InputError(f"{path} is damaged: its runs do not sweep the same settings")
     return sweep
 
 
 def save(folder: str, sweep: Sweep) -> None:
+    sweep.format = FORMAT
     files.write(os.path.join(folder, FILE), schema.dumps(sweep), mode=0o666, sync=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from gpuhooks.analysis.report.formatting import count, known
 from gpuhooks.records.sweep import Point
+from gpuhooks.study.sweep import doubts
 from gpuhooks.study.sweep.intervals import change_interval, mean_and_margin
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.study.sweep.result import (
@@ -22,6 +25,7 @@ from gpuhooks.study.sweep.result import (
     Unmeasured,
 )
 
+_MAX_OUTLIERS = 5
 _AXES = {
     "clock_mhz": "clock",
     "mem_clock_mhz": "memory clock",
@@ -40,18 +44,21 @@ def studies(runs: Iterable[Measurement], question: Question) -> list[Study]:
 
 def _study(runs: Sequence[Measurement], question: Question) -> Study:
     by_point: dict[Point, list[Measurement]] = {}
-    for run in sorted(runs, key=lambda run: run.point.rank()):
+    wanted = [run for run in runs if not run.is_warm_up]
+    for run in sorted(wanted, key=lambda run: run.point.rank()):
         by_point.setdefault(run.point, []).append(run)
-    each_run = [_study_run(run, question) for run in runs if not run.waiting]
+    used = [run for run in runs if _is_usable(run, question)]
+    outliers = doubts.outliers(used)
+    each_run = [_study_run(r, question, r.source in outliers) for r in runs if not r.waiting]
     settings = _with_changes([_setting(p, its, question) for p, its in by_point.items()], each_run)
     measured = [setting for setting in settings if isinstance(setting, Measured)]
-    used = [run for run in runs if _is_usable(run, question)]
     optima = _optima(measured, question) if measured else None
-    warnings = list(_warnings(optima, measured, settings[-1])) if optima else []
-    if len(places := {tuple(run.nodes) for run in used}) > 1:
-        warnings.append(
-            f"the runs had {len(places)} sets of nodes, and GPUs differ: see --same-nodes"
-        )
+    warnings: list[str] = []
+    if optima:
+        warnings += _warnings(optima, measured, settings[-1])
+        warnings += doubts.of_hardware(used, optima.reference.point)
+        warnings += doubts.of_neighbours(runs, used)
+        warnings += _of_single_runs(used, outliers)
     return Study(
         question=question,
         group=runs[0].group,
@@ -59,11 +66,11 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
         simulated=any(run.simulated for run in runs),
         estimate=any(run.estimate for run in used),
         runs=len(used),
-        waiting=sum(run.waiting for run in runs),
+        waiting=sum(run.waiting for run in wanted),
         settings=settings,
         optima=optima,
         spoiled=[
-            SpoiledRun(str(r.point), r.source, r.job_id, r.spoiled) for r in runs if r.spoiled
+            SpoiledRun(str(r.point), r.source, r.job_id, r.spoiled) for r in wanted if r.spoiled
         ],
         warnings=warnings,
         each_run=each_run,
@@ -72,7 +79,7 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
     )
 
 
-def _study_run(run: Measurement, question: Question) -> StudyRun:
+def _study_run(run: Measurement, question: Question, is_outlier: bool) -> StudyRun:
     rest_j = question.node_watts * run.node_count * (run.time_s or 0)
     return StudyRun(
         point=run.point,
@@ -81,7 +88,7 @@ def _study_run(run: Measurement, question: Question) -> StudyRun:
         repeat=run.repeat,
         used=_is_usable(run, question),
         spoiled=run.spoiled,
-        outlier=False,
+        outlier=is_outlier,
         started_at=run.started_at,
         time_s=run.time_s,
         energy_j=None if run.energy_j is None else run.energy_j + rest_j,
@@ -95,7 +102,8 @@ def _study_run(run: Measurement, question: Question) -> StudyRun:
 
 
 def _is_usable(run: Measurement, question: Question) -> bool:
-    return bool(run.time_s and run.energy_j) and (question.keep_spoiled or not run.spoiled)
+    counts = not run.is_warm_up and (question.keep_spoiled or not run.spoiled)
+    return counts and bool(run.time_s and run.energy_j)
 
 
 def _setting(point: Point, runs: list[Measurement], question: Question) -> Setting:
@@ -108,6 +116,7 @@ def _setting(point: Point, runs: list[Measurement], question: Question) -> Setti
         for run, time in zip(used, times)
     ]
     clocks = [run.observed_clock_mhz for run in used if run.observed_clock_mhz]
+    errors = known(run.energy_error_j for run in used)
     time_s, time_ci_s = mean_and_margin(times)
     energy_j, energy_ci_j = mean_and_margin(joules)
     return Measured(
@@ -123,19 +132,29 @@ def _setting(point: Point, runs: list[Measurement], question: Question) -> Setti
         edp_js=energy_j * time_s,
         time_change_pct=0.0,
         energy_change_pct=0.0,
-        metrics=_metrics(used, energy_j, energy_j / time_s),
+        metrics=_metrics(used, energy_j, question),
         job_ids=[run.job_id for run in used if run.job_id],
+        energy_error_j=fmean(errors) if errors else None,
     )
 
 
-def _metrics(runs: list[Measurement], energy_j: float, watts: float) -> dict[str, MeanMetric]:
-    """Only those that every run has."""
+def _metrics(runs: list[Measurement], energy_j: float, question: Question) -> dict[str, MeanMetric]:
+    """Only those that every run has, and as the same kind."""
     metrics = {}
     for name in runs[0].metrics:
-        if all(name in run.metrics for run in runs):
-            value = fmean(run.metrics[name] for run in runs)
-            added_up = any(name in run.added_up for run in runs)
-            metrics[name] = MeanMetric(value, value / energy_j, None if added_up else value / watts)
+        if not all(name in run.metrics for run in runs):
+            continue
+        value = fmean(run.metrics[name] for run in runs)
+        if not any(name in run.rate_watts for run in runs):
+            metrics[name] = MeanMetric(value, value / energy_j, None, "amount")
+        elif all(name in run.rate_watts for run in runs):
+            watts = [
+                gpus_w + question.node_watts * run.node_count
+                for run in runs
+                if (gpus_w := run.rate_watts[name])
+            ]
+            per_watt = value / fmean(watts) if len(watts) == len(runs) else None
+            metrics[name] = MeanMetric(value, None, per_watt, "rate")
     return metrics
 
 
@@ -154,7 +173,10 @@ def _with_changes(settings: list[Setting], runs: list[StudyRun]) -> list[Setting
         if setting is (reference := measured[-1]):
             return setting
         time_low, time_high = change_interval(times[setting.point], times[reference.point])
-        energy_low, energy_high = change_interval(joules[setting.point], joules[reference.point])
+        bias = math.hypot(*((s.energy_error_j or 0) / s.energy_j for s in (setting, reference)))
+        energy_low, energy_high = change_interval(
+            joules[setting.point], joules[reference.point], bias
+        )
         return replace(
             setting,
             time_change_pct=round(100 * (setting.time_s / reference.time_s - 1), 6),
@@ -211,3 +233,22 @@ def _warnings(optima: Optima, measured: list[Measured], highest: Setting) -> Ite
         if near := [str(s.point) for s in others if s.energy_j - (s.energy_ci_j or 0) <= top]:
             names = "; ".join(near[:4]) + (f" and {len(near) - 4} more" if near[4:] else "")
             yield f"the least energy's interval overlaps that of {names}: repeat more often"
+    saved_j = optima.reference.energy_j - best.energy_j
+    error_j = math.hypot(best.energy_error_j or 0, optima.reference.energy_error_j or 0)
+    if 0 < saved_j <= error_j:
+        yield (
+            f"the least energy saves {saved_j:,.1f} J, and the phase's energies may be off by "
+            f"{error_j:,.1f} J: measure a longer phase"
+        )
+
+
+def _of_single_runs(used: Sequence[Measurement], outliers: Mapping[str, str]) -> Iterator[str]:
+    for run in [run for run in used if run.source in outliers][:_MAX_OUTLIERS]:
+        yield (
+            f"{run.source} is an outlier, and is counted: it took {outliers[run.source]} "
+            f"than the median at {run.point}"
+        )
+    if len(outliers) > _MAX_OUTLIERS:
+        yield f"{len(outliers)} runs in all are outliers, which --json marks"
+    if old := sum(run.steps_unknown for run in used):
+        yield f"records from before version 0.3 don't say if a step failed: {count(old, 'run')}"

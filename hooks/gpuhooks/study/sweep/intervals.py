@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 CONFIDENCE = 0.95
+_MAX_MARGIN = 100  # of a logarithm, so that its power is still a number
 
 
 def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
@@ -18,12 +19,13 @@ def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
 
 
 def change_interval(
-    values: Sequence[float], reference: Sequence[float]
+    values: Sequence[float], reference: Sequence[float], bias: float = 0
 ) -> tuple[float, float] | tuple[None, None]:
     """By how many percent the one mean is above the other, at least and at most.
 
     This is Welch's interval for the logarithm of their ratio. Its degrees of freedom are rounded
-    down: with two or three runs the exact ones cover too little.
+    down: with two or three runs the exact ones cover too little. `bias` bounds the relative
+    error of the ratio that is the same in every run, and that their scatter therefore can't show.
     """
     both = (values, reference)
     if min(map(len, both)) < 2:
@@ -33,7 +35,7 @@ def change_interval(
     if total := sum(variances):
         freedom = 1 / sum((v / total) ** 2 / (len(each) - 1) for v, each in zip(variances, both))
         margin = student_t(math.floor(freedom + 1e-9)) * math.sqrt(total)
-    ratio = fmean(values) / fmean(reference)
+    ratio, margin = fmean(values) / fmean(reference), min(math.hypot(margin, bias), _MAX_MARGIN)
     return 100 * (ratio * math.exp(-margin) - 1), 100 * (ratio * math.exp(margin) - 1)
 
 

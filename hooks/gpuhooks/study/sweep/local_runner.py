@@ -9,7 +9,7 @@ import sys
 import time
 
 from gpuhooks.analysis.report.search import Search
-from gpuhooks.records.sweep import DONE, FAILED, Trial
+from gpuhooks.records.sweep import DONE, FAILED, Point, Trial
 from gpuhooks.study.sweep.runner import Runner, Warn
 from gpuhooks.study.sweep.script import Script
 from gpuhooks.system.text import printable
@@ -31,6 +31,9 @@ class LocalRunner(Runner):
         """`site_options` tell `gpuhooks run` where things are, and are no part of the sweep."""
         super().__init__(script, folder, options, search, warn)
         self._command, self._site_options = _runnable(script), site_options
+
+    def check(self, points: list[Point]) -> None:
+        """Here a script has no way to make requests of its own."""
 
     def argv(self, trial: Trial) -> list[str]:
         requests = [f"--{name}={value}" for name, value in trial.point.requests().items()]

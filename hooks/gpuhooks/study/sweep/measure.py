@@ -1,24 +1,23 @@
-"""Measures a sweep's runs from their records, and tells which are spoiled."""
+"""Measures a sweep's runs from their records."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.job import build_report
-from gpuhooks.analysis.report.model import GpuReport, JobReport, Metric
+from gpuhooks.analysis.report.model import JobReport, Metric
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import sweep as sweep_file
 from gpuhooks.records.gpu_totals import Stat
-from gpuhooks.records.summary import CONFIG
-from gpuhooks.records.sweep import DONE, FAILED, Trial
+from gpuhooks.records.sweep import DONE, FAILED, Point, Trial
+from gpuhooks.study.sweep import spoilers
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.errors import InputError
 
-_SPOILING = ("fault", "xid", "foreign", "drift")
 _CLOCK_SLACK_S = 600
 
 
@@ -47,18 +46,6 @@ def find(trial: Trial, search: Search) -> Run | None:
     return found
 
 
-def failure(report: JobReport) -> str | None:
-    if report.refusals:
-        return f"refused: {report.refusals[0]}"
-    if report.ended_by:
-        return f"ended by Slurm: {report.ended_by}"
-    if report.exit_signal:
-        return f"killed by signal {report.exit_signal}"
-    if report.exit_code:
-        return f"exit code {report.exit_code}"
-    return "it failed" if report.state == "FAILED" else None
-
-
 def measure(trial: Trial, search: Search, phase: str | None = None) -> Measurement:
     source = f"job {trial.job_id}" if trial.job_id else f"repeat {trial.repeat}"
     found = Measurement(trial.point, source, trial.job_id, trial.repeat)
@@ -77,19 +64,41 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     report = build_report(run, exact=phase is not None)
     found.nodes, found.node_count = report.nodes, len(run.nodes) + run.missing_count
     found.started_at = report.started_at
+    found.windows = {
+        window.node: (window.started_at, window.started_at + (window.duration_s or 0))
+        for window in report.node_windows
+    }
+    found.unswept = _unswept(trial.point, report)
+    found.steps_unknown = spoilers.predates_slurms_word(run)
     found.gpus = [gpu.place for gpu in report.gpus]
     found.gpu_uuids = [gpu.uuid for gpu in report.gpus]
     found.gpu_models = sorted({gpu.name for gpu in report.gpus})
     found.energy_covers = sorted({gpu.energy_covers for gpu in report.gpus if gpu.energy_covers})
     found.simulated = report.simulated
     found.estimate = any(gpu.energy_estimated for gpu in report.gpus)
-    found.spoiled = list(_spoilers(trial, run, report))
+    found.spoiled = spoilers.reasons(trial, run, report)
     if phase is None:
         found.time_s, found.energy_j = report.duration_s - _waited_s(run), report.energy_j
         found.observed_clock_mhz = _observed_clock(run)
         _take_metrics(found, report.metrics)
     else:
         _take_phase(found, report, phase)
+    return found
+
+
+def _unswept(point: Point, report: JobReport) -> dict[str, str]:
+    def listed(values: Iterable[float | None], unit: str) -> str:
+        return " and ".join(f"{value:g} {unit}" for value in sorted({*known(values)})) or "default"
+
+    entries = [entry for gpu in report.gpus for entry in gpu.timeline]
+    found = {}
+    if "gpu-power" not in point.requests():
+        limits = (gpu.power_limit_w or gpu.power_default_w for gpu in report.gpus)
+        found["power limit"] = listed(limits, "W")
+    if "clock_mhz" not in point.columns():
+        found["clock"] = listed((entry.clock_mhz for entry in entries), "MHz")
+    if point.mem_clock_mhz is None:
+        found["memory clock"] = listed((entry.mem_clock_mhz for entry in entries), "MHz")
     return found
 
 
@@ -107,17 +116,25 @@ def _take_phase(found: Measurement, report: JobReport, name: str) -> None:
     found.time_s, found.energy_j = phase.duration_s, phase.energy_j
     found.observed_clock_mhz = phase.sm_clock_mean_mhz
     found.estimate |= phase.energy_estimate
+    found.energy_error_j = phase.energy_error_j
     if not phase.stopped:
         found.spoiled.append(f"the phase {name} was not stopped")
+    elif not found.spoiled and (phase.energy_partial or not (phase.energy_j and phase.duration_s)):
+        found.spoiled.append(f"the energy of the phase {name} is not known for all of it")
     # A metric that belongs to no phase counts for each of them.
     of_phases = {key for each in report.phases for key in each.metrics}
     of_job = {key: metric for key, metric in report.metrics.items() if key not in of_phases}
     _take_metrics(found, of_job | phase.metrics)
+    found.rate_watts = dict.fromkeys(found.rate_watts, phase.power_mean_w)
 
 
-def _take_metrics(found: Measurement, metrics: dict[str, Metric]) -> None:
+def _take_metrics(found: Measurement, metrics: Mapping[str, Metric]) -> None:
     found.metrics = {name: metric.value for name, metric in metrics.items()}
-    found.added_up = {name for name, metric in metrics.items() if metric.marks > 1}
+    found.rate_watts = {
+        name: metric.value / metric.per_watt if metric.per_watt else None
+        for name, metric in metrics.items()
+        if metric.is_rate
+    }
 
 
 def _observed_clock(run: Run) -> float | None:
@@ -127,40 +144,3 @@ def _observed_clock(run: Run) -> float | None:
         if means := [mean for gpu in seen if (mean := gpu.stats.get(name, Stat()).mean)]:
             return fmean(means)
     return None
-
-
-def _is_upset(trial: Trial, gpu: GpuReport) -> bool:
-    """A lasting ceiling is part of the machine, unless it changes or overrules what is swept."""
-    is_steady = len({entry.power_w for entry in gpu.timeline}) == 1
-    is_lasting = all(entry.ceiling_by == CONFIG for entry in gpu.timeline)
-    return "gpu-power" in trial.point.requests() or not (is_steady and is_lasting)
-
-
-def _spoilers(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
-    if why := failure(report):
-        yield why
-        return
-    if trial.outcome == FAILED:
-        yield "it failed"
-    elif report.complete and report.exit_code is None:
-        yield "Slurm has not said how it ended"
-    for finding in report.warnings:
-        if finding.kind in _SPOILING:
-            yield f"{finding.kind}: {finding.message}"
-    if run.missing_count:
-        yield f"missing node: no record from {', '.join(report.missing_nodes) or 'some node'}"
-    elif not report.complete:
-        yield "no Epilog saw its end"
-    elif report.energy_j is None or any(gpu.energy_j is None for gpu in report.gpus):
-        yield "the energy of some GPU is unknown"
-    elif report.energy_partial:
-        yield "the energy of some GPU is known for only part of the time"
-    if ceilings := known(gpu.ceiling_w for gpu in report.gpus if _is_upset(trial, gpu)):
-        yield f"the site's ceiling held it to {min(ceilings):g} W"
-    for request in trial.point.requests():
-        # In observe mode, or with gpu-optional, a job runs without its setting.
-        settings = (gpu.settings.get(request.removeprefix("gpu-")) for gpu in report.gpus)
-        if not all(setting and setting.applied for setting in settings):
-            yield f"{request} was not applied"
-        elif request == "gpu-power" and (held := known(gpu.power_held_w for gpu in report.gpus)):
-            yield f"{request} was held down to {min(held):g} W"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gpuhooks.records.sweep import Point
+from gpuhooks.records.sweep import WARM_UP, Point
 
 
 @dataclass
@@ -25,9 +25,17 @@ class Measurement:
     gpu_models: list[str] = field(default_factory=list)  # Each name once.
     energy_covers: list[str] = field(default_factory=list)  # board | module, each once
     metrics: dict[str, float] = field(default_factory=dict)
-    added_up: set[str] = field(default_factory=set)  # metrics of several marks, which are no rates
+    # The metrics that are rates, each with the GPUs' mean power over the time that it is of.
+    rate_watts: dict[str, float | None] = field(default_factory=dict)
+    windows: dict[str, tuple[float, float]] = field(default_factory=dict)  # When it had each node.
+    unswept: dict[str, str] = field(default_factory=dict)  # Such as {"power limit": "400 W"}.
+    steps_unknown: bool = False  # Its record is too old to say whether a step failed.
     estimate: bool = False
     simulated: bool = False
     waiting: bool = False  # not submitted, queued or running
     spoiled: list[str] = field(default_factory=list)  # why it can't be trusted
     group: dict[str, str] = field(default_factory=dict)  # which of a table's experiments it is of
+
+    @property
+    def is_warm_up(self) -> bool:
+        return self.repeat == WARM_UP

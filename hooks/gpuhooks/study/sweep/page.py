@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
@@ -15,7 +14,6 @@ from gpuhooks.study.sweep.result import FIGURES, Measured, Optimum, Setting, Stu
 from gpuhooks.system.text import printable, table
 
 _MAX_SPOILED, _MAX_METRICS = 20, 2
-_RATE = re.compile(r"(?i)flops|rate|throughput|bandwidth|[bf]ps$|(/|per.?)s(ec|econd)?$")
 
 
 def titled_optima(study: Study) -> dict[str, Optimum]:
@@ -55,10 +53,13 @@ def page(study: Study) -> Iterator[str]:
         yield "With one run a setting there are no confidence intervals."
     if study.optima:
         yield ""
-        yield from table([
-            (f"{title}:", best.setting.point, _against(best.setting, study.optima.reference))
-            for title, best in titled_optima(study).items()
-        ])  # fmt: skip
+        rows: list[Sequence[object]] = []
+        for title, best in titled_optima(study).items():
+            setting = best.setting
+            rows.append((f"{title}:", setting.point, _against(setting, study.optima.reference)))
+            if intervals := _intervals(setting):
+                rows.append(("", "", intervals))
+        yield from table(rows)
     if found := notes([study]):
         yield from ("", *found)
 
@@ -70,6 +71,8 @@ def notes(studies: Sequence[Study]) -> list[str]:
     elif alone := [study for study in studies if len(study.settings) == 1]:
         names = ", ".join(scope(alone[0]))
         found.append(f"Warning: experiments with only one setting: {len(alone)}, such as {names}")
+    if any(run.job_id for run in first.spoiled):
+        found.append("To run the spoiled ones again, add --retry to the same `sweep submit`.")
     if first.waiting:
         found.append(f"Runs that are still to end, or whose records are to come: {first.waiting}")
     return [printable(note) for note in found]
@@ -78,10 +81,13 @@ def notes(studies: Sequence[Study]) -> list[str]:
 def _table(study: Study) -> list[str]:
     time_decimals = _decimals(setting.time_s for setting in study.measured)
     energy_decimals = _decimals(setting.energy_j for setting in study.measured)
-    metrics = _metric_names([study])[:_MAX_METRICS]
-    rates = [name for name in metrics if _RATE.search(name)]
+    kinds = {name: m.kind for setting in study.measured for name, m in setting.metrics.items()}
+    amounts, rates = (
+        [name for name in [*kinds][:_MAX_METRICS] if kinds[name] == kind]
+        for kind in ("amount", "rate")
+    )
     heading = ["Setting", "Runs", "Seen MHz", "Seconds", "Joules", "Watts", "Time", "Energy"]
-    heading += [f"{name}/J" for name in metrics] + [f"{name}/W" for name in rates]
+    heading += [f"{name}/J" for name in amounts] + [f"{name}/W" for name in rates]
     rows: list[Sequence[object]] = [heading]
     for setting in study.settings:
         if not isinstance(setting, Measured):
@@ -93,7 +99,7 @@ def _table(study: Study) -> list[str]:
             _spread(setting.energy_j, setting.energy_ci_j, energy_decimals),
             f"{setting.power_mean_w:,.0f}",
             f"{setting.time_change_pct:+.1f} %", f"{setting.energy_change_pct:+.1f} %",
-            *(_shown(ratio, ".4g") for ratio in _ratios(setting, metrics, rates)),
+            *(_shown(ratio, ".4g") for ratio in _ratios(setting, amounts, rates)),
         ])  # fmt: skip
     return table(rows, right=range(len(heading)))
 
@@ -134,6 +140,16 @@ def _against(setting: Measured, reference: Measured) -> str:
         for change in (setting.energy_change_pct, setting.time_change_pct)
     )
     return f"{energy} energy and {time} time than at {reference.point}"
+
+
+def _intervals(setting: Measured) -> str | None:
+    if setting.energy_change_low_pct is None:
+        return None
+    return (
+        f"{100 * CONFIDENCE:g} % intervals: "
+        f"energy {setting.energy_change_low_pct:+.1f} to {setting.energy_change_high_pct:+.1f} %, "
+        f"time {setting.time_change_low_pct:+.1f} to {setting.time_change_high_pct:+.1f} %"
+    )
 
 
 def _spoiled(studies: Sequence[Study]) -> Iterator[str]:

@@ -13,7 +13,7 @@ FORMAT = 1
 FIGURES = (
     "observed_clock_mhz", "time_s", "time_ci_s", "energy_j", "energy_ci_j", "power_mean_w",
     "edp_js", "time_change_pct", "energy_change_pct", "time_change_low_pct",
-    "time_change_high_pct", "energy_change_low_pct", "energy_change_high_pct",
+    "time_change_high_pct", "energy_change_low_pct", "energy_change_high_pct", "energy_error_j",
 )  # fmt: skip
 
 
@@ -28,8 +28,9 @@ class Question:
 @dataclass(frozen=True)
 class MeanMetric:
     value: float
-    per_joule: float
-    per_watt: float | None
+    per_joule: float | None  # An amount has only this,
+    per_watt: float | None  # and a rate only this.
+    kind: str  # amount | rate
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Measured:
     time_change_high_pct: float | None = None
     energy_change_low_pct: float | None = None
     energy_change_high_pct: float | None = None
+    energy_error_j: float | None = None  # The mean of the runs' own, which only a phase has.
 
     def to_dict(self) -> JsonObject:
         data = fields_of(self)

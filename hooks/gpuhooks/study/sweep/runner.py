@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import sweep as sweep_file
-from gpuhooks.records.sweep import FAILED, Sweep, Trial
+from gpuhooks.records.sweep import FAILED, Point, Sweep, Trial
 from gpuhooks.study.sweep import measure
 from gpuhooks.study.sweep.script import Script
 from gpuhooks.system.errors import Failure
@@ -52,6 +52,10 @@ class Runner(abc.ABC):
         self.search, self.warn = search, warn
         self.live: set[str] = set()  # These jobs are queued or running.
         self._absolute_folder = os.path.abspath(folder)
+
+    @abc.abstractmethod
+    def check(self, points: list[Point]) -> None:
+        """Raise InputError if the job can't be run at these settings."""
 
     @abc.abstractmethod
     def argv(self, trial: Trial) -> list[str]: ...

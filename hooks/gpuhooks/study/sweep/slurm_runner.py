@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.search import Search
-from gpuhooks.records.sweep import DONE, FAILED, Trial
+from gpuhooks.records.sweep import DONE, FAILED, Point, Trial
 from gpuhooks.slurm import sbatch
-from gpuhooks.study.sweep import measure
+from gpuhooks.study.sweep import spoilers
 from gpuhooks.study.sweep.runner import Runner, Warn, progress
 from gpuhooks.study.sweep.script import Script
 from gpuhooks.system.deadline import Deadline
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import Failure, InputError
 
 _WAIT_FOR_RECORDS_S = 60
 _SILENT_CONTROLLER_S = 600
@@ -38,6 +39,13 @@ class SlurmRunner(Runner):
         super().__init__(script, folder, options, search, warn)
         self._sbatch = sbatch.Sbatch(script.command, script.text, options)
         self._same_nodes, self._wait, self._on_submit = same_nodes, wait, on_submit
+        self._own_words = [*sbatch.directives(script.text), *options]
+
+    def check(self, points: list[Point]) -> None:
+        """No request says "leave it alone", so there is none to override the job's with."""
+        asks = (re.search(r"(?i)gpu-clock=|^--gpu-clock$", word) for word in self._own_words)
+        if points[-1].unlocked and any(asks):
+            raise InputError("for --gpu-clock default, take the job's own gpu-clock request out")
 
     def argv(self, trial: Trial) -> list[str]:
         more = []
@@ -45,6 +53,12 @@ class SlurmRunner(Runner):
             more.append(f"--nodelist={self.sweep.nodes}")
         if self._same_nodes and self.live:
             more.append(f"--dependency=afterany:{max(self.live, key=int)}")
+        elif (first := self.sweep.trials[0]).is_warm_up and first.job_id in self.live:
+            # This replaces the job's own dependency. The warm-up run has waited for that.
+            own = sbatch.option(self._own_words, "--dependency", "--dep", "-d") or ""
+            more.append(
+                f"--dependency=afterany:{first.job_id}{',singleton' * ('singleton' in own)}"
+            )
         output = f"{self._absolute_folder.replace('%', '%%')}/{trial.label}.%j.out"
         return self._sbatch.argv(trial.point.requests(), output, more)
 
@@ -60,7 +74,7 @@ class SlurmRunner(Runner):
                     trial.outcome = DONE if state == "COMPLETED" else FAILED
             elif run := self.record(trial):
                 self.sweep.nodes = self.sweep.nodes or run.any_node(lambda node: node.nodelist)
-                trial.outcome = FAILED if measure.failure(report_without_marks(run)) else DONE
+                trial.outcome = FAILED if spoilers.failure(report_without_marks(run)) else DONE
             elif self.search.archive in self.search.roots:  # It was cancelled before it began.
                 trial.outcome = FAILED
 

@@ -16,6 +16,7 @@ from gpuhooks.records.sweep import DONE, FAILED, Point, Sweep, Trial
 from gpuhooks.study.sweep import measure, plan
 from gpuhooks.study.sweep.runner import Runner
 from gpuhooks.system.errors import Failure
+from gpuhooks.system.text import printable
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Order:
     seed: int | None = None
     retry: bool = False  # Also repeat the runs that are spoiled or have no record.
     cooldown_s: float | None = None
+    warm_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Submission:
 
     folder: str
     trials: list[Trial]
+    warm_up: Trial | None
 
     @property
     def done(self) -> bool:
@@ -50,10 +53,11 @@ class Submission:
 
     def to_dict(self) -> JsonObject:
         runs = [
-            {**t.point.swept(), "repeat": t.repeat, "job_id": t.job_id, "outcome": t.outcome}
+            {**t.point.columns(), "repeat": t.repeat, "job_id": t.job_id, "outcome": t.outcome}
             for t in self.trials
         ]
-        return {"format": 1, "dir": self.folder, "runs": runs}
+        warm_up_job_id = self.warm_up and self.warm_up.job_id
+        return {"format": 1, "dir": self.folder, "runs": runs, "warm_up_job_id": warm_up_job_id}
 
 
 def dry_run(runner: Runner, order: Order) -> list[list[str]]:
@@ -73,7 +77,20 @@ def submit(runner: Runner, order: Order) -> Submission:
         except KeyboardInterrupt:
             runner.warn("stopped; the same command resumes the sweep")
             raise
-    return Submission(runner.folder, trials)
+    _tell_of_spoiled(runner, trials)
+    first = runner.sweep.trials[0]
+    return Submission(runner.folder, trials, first if first.is_warm_up else None)
+
+
+def _tell_of_spoiled(runner: Runner, trials: list[Trial]) -> None:
+    """With no archive, a login node has no record to judge by."""
+    found = [measure.measure(trial, runner.search) for trial in trials if trial.outcome == DONE]
+    if spoiled := [run for run in found if run.spoiled and run.nodes]:
+        first = printable(f"{spoiled[0].source} ({spoiled[0].spoiled[0]})")
+        runner.warn(
+            f"{len(spoiled)} of {count(len(trials), 'run')} ended but can't be counted, "
+            f"first {first}: --retry runs them again"
+        )
 
 
 def _new_sweep(runner: Runner, order: Order) -> Sweep:
@@ -93,6 +110,7 @@ def _new_sweep(runner: Runner, order: Order) -> Sweep:
 def _prepare(runner: Runner, order: Order, new: Sweep) -> tuple[list[Trial], list[Trial]]:
     """Give the runner its sweep. Return the ordered runs, and those of them that are to start."""
     points, runner.sweep = order.points, new
+    runner.check(points)
     if os.path.exists(f"{runner.folder}/{sweep_file.FILE}"):
         runner.sweep = sweep_file.load(runner.folder)
         runner.catch_up()
@@ -101,7 +119,11 @@ def _prepare(runner: Runner, order: Order, new: Sweep) -> tuple[list[Trial], lis
     due = [trial for trial in trials if _is_due(trial, runner, order.retry)]
     settings = count(len(points), "setting")
     ends = f"{points[0]} to {points[-1]}" if len(points) > 1 else points[0]
-    runner.warn(f"{settings} ({ends}), {count(len(trials), 'run')}, {len(due)} to start")
+    news = f"{settings} ({ends}), {count(len(trials), 'run')}, {len(due)} to start"
+    if order.warm_up and due and not runner.live:
+        due.insert(0, plan.warm_up(runner.sweep, points[-1]))
+        news += ", after a warm-up run"
+    runner.warn(news)
     return trials, due
 
 
