@@ -51,3 +51,17 @@ def test_a_report_is_not_written_over_the_sweep():
     assert "is the input" in cli(*REPORT, "--csv=sweep.json", status=2).stderr
     assert Path("sweep.json").read_text() == before
     assert "can't write gone/e.csv" in cli(*REPORT, "--csv=gone/e.csv", status=2).stderr
+
+
+def test_a_rate_is_set_against_the_power_of_its_phase_and_unequal_work_is_a_warning():
+    trials = [Trial(Point(1005), job, str(job), START, sweep.DONE) for job in (1, 2)]
+    for trial, steps in zip(trials, (500, 250)):
+        folder = write_node(trial.job_id, [50] * 10 + [300] * 31, late_s=100 * trial.repeat)
+        given = [(20, "start", {}), (30, "stop", {"steps": steps, "images/s": 1500})]
+        found = [marks.Mark(1, kind, at, at, "solve", metrics) for at, kind, metrics in given]
+        marks.append(str(folder), found, files.Readers(os.getuid()))
+    sweep.save(".", Sweep(sweep.FORMAT, ["job.sh"], None, "slurm", [], 1, trials))
+    study = cli_json(*REPORT, "--node-watts=200")
+    rate = study["reference"]["metrics"]["images/s"]
+    assert rate == {"value": 1500, "per_joule": None, "per_watt": pytest.approx(3), "kind": "rate"}
+    assert "the runs' steps goes from 250 to 500" in study["warnings"][-1]

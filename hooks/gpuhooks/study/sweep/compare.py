@@ -57,6 +57,7 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
     if optima:
         warnings += _warnings(optima, measured, settings[-1])
         warnings += doubts.of_hardware(used, optima.reference.point)
+        warnings += doubts.of_work(used)
         warnings += doubts.of_neighbours(runs, used)
         warnings += _of_single_runs(used, outliers)
     return Study(

@@ -48,6 +48,20 @@ def _places(sets: Counter[_Gpus]) -> str:
     return some_of(sorted({place for gpus in sets for place, _ in gpus}))
 
 
+def of_work(used: Sequence[Measurement]) -> Iterator[str]:
+    """A job that runs for a fixed time always takes the least energy at the lowest setting."""
+    amounts: dict[str, list[float]] = {}
+    for run in used:
+        for name in run.metrics.keys() - run.rate_watts.keys():
+            amounts.setdefault(name, []).append(run.metrics[name])
+    if unequal := sorted(n for n, its in amounts.items() if max(its) > 1.01 * min(its) >= 0):
+        name, its = unequal[0], amounts[unequal[0]]
+        yield (
+            f"the runs' {name} goes from {min(its):g} to {max(its):g}: if that counts their work, "
+            f"compare {name}/J, and not their energies"
+        )
+
+
 def of_neighbours(runs: Sequence[Measurement], used: Sequence[Measurement]) -> Iterator[str]:
     """A run that does not count still warms the node. Other jobs' records are private."""
     by_node: dict[str, list[tuple[float, float, str]]] = {}

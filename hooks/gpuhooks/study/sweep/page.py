@@ -1,16 +1,14 @@
-"""A study as text, and as CSV."""
+"""A study as text."""
 
 from __future__ import annotations
 
-import csv
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TextIO
 
 from gpuhooks.analysis.report.formatting import count
-from gpuhooks.records.rows import safe_cell
+from gpuhooks.study.sweep import caption
 from gpuhooks.study.sweep.intervals import CONFIDENCE
-from gpuhooks.study.sweep.result import FIGURES, Measured, Optimum, Setting, Study
+from gpuhooks.study.sweep.result import Measured, Optimum, Setting, Study
 from gpuhooks.system.text import printable, table
 
 _MAX_SPOILED, _MAX_METRICS = 20, 2
@@ -52,6 +50,7 @@ def page(study: Study) -> Iterator[str]:
     elif study.runs:
         yield "With one run a setting there are no confidence intervals."
     if study.optima:
+        yield caption.covers(study)
         yield ""
         rows: list[Sequence[object]] = []
         for title, best in titled_optima(study).items():
@@ -102,11 +101,6 @@ def _table(study: Study) -> list[str]:
             *(_shown(ratio, ".4g") for ratio in _ratios(setting, amounts, rates)),
         ])  # fmt: skip
     return table(rows, right=range(len(heading)))
-
-
-def _metric_names(studies: Sequence[Study]) -> list[str]:
-    names = (name for study in studies for setting in study.measured for name in setting.metrics)
-    return list(dict.fromkeys(names))
 
 
 def _ratios(
@@ -186,26 +180,3 @@ def overview(studies: Sequence[Study]) -> Iterator[str]:
 
 def _starred(optimum: Optimum) -> str:
     return f"{optimum.setting.point}{'*' if optimum.edges else ' '}"
-
-
-def write_csv(studies: Sequence[Study], file: TextIO) -> None:
-    """A setting's columns have the names of its keys in the JSON."""
-    first, writer = studies[0], csv.writer(file, lineterminator="\n")
-    keys, metrics = [*first.swept, "runs", "spoiled_runs", *FIGURES], _metric_names(studies)
-    ratios = [f"{name}_{per}" for per in ("per_joule", "per_watt") for name in metrics]
-    writer.writerow(map(_cell, [*first.group, *keys, *ratios, "best", "simulated", "estimate"]))
-    for study in studies:
-        optima = study.optima.by_name() if study.optima else {}
-        for setting in study.settings:
-            best = [name for name, each in optima.items() if each.setting.point == setting.point]
-            figures = setting.to_dict()
-            row = [*study.group.values(), *(figures[key] for key in keys)]
-            row += _ratios(setting, metrics, metrics)
-            row += [" ".join(best), int(study.simulated), int(study.estimate)]
-            writer.writerow(map(_cell, row))
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    return safe_cell(value)
