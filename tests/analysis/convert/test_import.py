@@ -189,7 +189,7 @@ def test_a_last_row_cut_anywhere_gives_no_wrong_number(column, row):
     ("text", "why"),
     [
         ("\n", "the file is empty"),
-        ("Failed to initialize NVML\n", "not the output of dmon (line 1, not a row: Failed to"),
+        ("Failed to initialize NVML\n", "or of dcgmi dmon (line 1, not a row: Failed to"),
         (HEADER, "no data row"),
         (
             HEADER + "0 100 40\n",

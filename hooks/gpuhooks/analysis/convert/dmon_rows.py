@@ -1,4 +1,4 @@
-"""What a file of dmon's rows adds up to, and those rows under our names."""
+"""The rows of a saved log on one scale of time, and under our names."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import datetime
 import pickle
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import IO, Optional
 
 from gpuhooks.analysis.convert import dmon
+from gpuhooks.analysis.convert.gpu_log import GpuFigures, GpuLog
+from gpuhooks.analysis.convert.log_reader import MAX_COLUMNS, LogReader, Row
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
-from gpuhooks.records.gpu_totals import Stat, gap_limit_s
 from gpuhooks.system.errors import InputError
 
 _OURS = {**FROM_DMON, "temp": "gpu_temp_c"}  # old drivers had one temperature
@@ -24,92 +24,7 @@ _DAY_S = 86400
 _MAX_GPUS, _MAX_PIDS, _MAX_STEPS = 10_000, 500_000, 200_000
 
 # A row's GPU, Unix time, elapsed seconds, seconds since midnight, and readings.
-_Spilled = tuple[int, Optional[float], float, Optional[float], dict[str, Cell]]
-
-
-@dataclass(frozen=True)
-class GpuFigures:
-    nvml_index: int
-    samples: int
-    interval_s: float
-    interval_assumed: bool
-    power_mean_w: float | None
-    energy_j: float | None
-    util_mean_pct: float | None
-    memory_peak_mib: float | None
-    pids: list[int]
-
-
-@dataclass
-class _Gpu:
-    samples: int = 0
-    ticks: int = 0  # pmon's rows, in the same file, are no time spent
-    stats: dict[str, Stat] = field(default_factory=lambda: collections.defaultdict(Stat))
-    pids: set[int] = field(default_factory=set)
-    rounds: int = 0  # of pmon's rows: one ends when a process comes again
-    in_round: set[Cell] = field(default_factory=set)
-    # By the seconds from one time to the next: how often, and with how many rows.
-    steps: collections.Counter[float] = field(default_factory=collections.Counter)
-    step_rows: collections.Counter[float] = field(default_factory=collections.Counter)
-    last: float | None = None
-    rows_at_last: int = 0
-    first_time: bool = True
-
-    def position(self, values: dict[str, Cell]) -> int:
-        """How many intervals have passed before this next row."""
-        if "pid" not in values:
-            return self.ticks
-        pid = values["pid"]  # None in the one row of a round with no process
-        if self.in_round and (pid is None or self.in_round & {pid, None}):
-            self.rounds += 1
-            self.in_round.clear()
-        self.in_round.add(pid)
-        return self.rounds
-
-    def add(self, values: dict[str, Cell], seconds: float | None) -> None:
-        self.samples += 1
-        if "pid" in values:
-            if isinstance(pid := values["pid"], int) and pid > 0:
-                self.pids.add(pid)
-            return
-        self.ticks += 1
-        for name in ("pwr", "sm", "fb"):
-            if isinstance(value := values.get(name), (int, float)):
-                self.stats[name].add(value)
-        if seconds != self.last:
-            if seconds is not None and self.last is not None:
-                # At several rows a second, the first second has only some of them.
-                if seconds > self.last and not (self.first_time and self.rows_at_last > 1):
-                    step = round(seconds - self.last, 3)
-                    self.steps[step] += 1
-                    self.step_rows[step] += self.rows_at_last
-                self.first_time = False
-            self.last, self.rows_at_last = seconds, 0
-        self.rows_at_last += 1
-
-    def interval_s(self) -> float | None:
-        """Times are whole seconds, and a file may hold several runs with gaps between them."""
-        if not self.steps:
-            return None
-        usual = max(self.steps, key=lambda step: (self.steps[step], -step))
-        steps = [step for step in self.steps if step <= gap_limit_s(usual)]
-        mean = sum(s * self.steps[s] for s in steps) / sum(self.step_rows[s] for s in steps)
-        return usual if abs(mean / usual - 1) < 0.02 else round(mean, 4)
-
-    def figures(self, index: int, interval_s: float | None) -> GpuFigures:
-        known = interval_s or self.interval_s()
-        power, util = self.stats["pwr"].mean, self.stats["sm"].mean
-        return GpuFigures(
-            nvml_index=index,
-            samples=self.samples,
-            interval_s=known or 1.0,
-            interval_assumed=known is None,
-            power_mean_w=None if power is None else round(power, 1),
-            energy_j=None if power is None else round(power * self.ticks * (known or 1), 1),
-            util_mean_pct=None if util is None else round(util, 1),
-            memory_peak_mib=self.stats["fb"].peak,
-            pids=sorted(self.pids),
-        )
+_Spilled = tuple[Optional[int], Optional[float], float, Optional[float], dict[str, Cell]]
 
 
 class DmonRows:
@@ -117,14 +32,15 @@ class DmonRows:
 
     def __init__(
         self,
-        path: str,
+        reader: LogReader,
         interval_s: float | None,
         start: datetime.datetime | None,
         spill: IO[bytes] | None,
     ) -> None:
-        self._path = path
+        self._path, self._exact = reader.path, reader.has_exact_times
         self._interval_s, self._start, self._spill = interval_s, start, spill
-        self._gpus: dict[int, _Gpu] = collections.defaultdict(_Gpu)
+        self._gpus: dict[tuple[int | None, str | None], GpuLog] = collections.defaultdict(GpuLog)
+        self._texts = set(dmon.TEXT_COLUMNS)
         self._names: dict[str, None] = {}
         self._batches = 0
         self._kinds: set[tuple[bool, bool]] = set()  # whether a row has a time, and a date
@@ -137,14 +53,14 @@ class DmonRows:
     def dated(self) -> bool:
         return self._kinds == {(True, True)}
 
-    def read(self, rows: Iterable[dmon.Row]) -> None:
+    def read(self, rows: Iterable[Row]) -> None:
         batch: list[_Spilled] = []
         for count, row in enumerate(rows, 1):
             if not count % _BATCH:
                 self._check_limits()
             self._kinds.add((row.time_s is not None, row.date is not None))
             unix_time, seconds = self._times(row)
-            gpu = self._gpus[row.gpu]
+            gpu = self._gpus[row.gpu, row.name]
             if seconds is None:
                 elapsed_s = gpu.position(row.values) * (self._interval_s or 1.0)
                 unix_time = self._start.timestamp() + elapsed_s if self._start else None
@@ -152,6 +68,9 @@ class DmonRows:
                 elapsed_s = seconds - self._first.setdefault(unix_time is None, seconds)
             gpu.add(row.values, seconds)
             if self._spill:
+                if row.name:
+                    row.values["gpu"] = row.name
+                self._texts.update(n for n, cell in row.values.items() if isinstance(cell, str))
                 if not row.values.keys() <= self._names.keys():
                     self._names.update(dict.fromkeys(row.values))
                     self._check_limits()
@@ -166,7 +85,7 @@ class DmonRows:
         gpus = self._gpus.values()
         for what, count, limit in (
             ("GPU numbers", len(gpus), _MAX_GPUS),
-            ("columns", len(self._names), dmon.MAX_COLUMNS),
+            ("columns", len(self._names), MAX_COLUMNS),
             ("processes", sum(max(len(gpu.pids), len(gpu.in_round)) for gpu in gpus), _MAX_PIDS),
             ("lengths of interval", sum(len(gpu.steps) for gpu in gpus), _MAX_STEPS),
         ):
@@ -179,7 +98,7 @@ class DmonRows:
             self._batches += 1
         batch.clear()
 
-    def _times(self, row: dmon.Row) -> tuple[float | None, float | None]:
+    def _times(self, row: Row) -> tuple[float | None, float | None]:
         """The row's Unix time, and its time on any scale."""
         if row.time_s is None:
             return None, None
@@ -200,7 +119,9 @@ class DmonRows:
         return self._unix_time, self._unix_time
 
     def figures(self) -> list[GpuFigures]:
-        return [self._gpus[n].figures(n, self._interval_s) for n in sorted(self._gpus)]
+        """By index, and then as they came."""
+        keys = sorted(self._gpus, key=lambda key: (key[0] is None, key[0] or 0))
+        return [self._gpus[key].figures(*key, self._interval_s, self._exact) for key in keys]
 
     def table(self, source: str, simulated: bool) -> Table:
         stamp = []
@@ -215,8 +136,9 @@ class DmonRows:
         if not self._start and (True, False) in self._kinds:
             columns["time_of_day"] = TEXT
         for name, column in ours.items():
-            columns[column] = TEXT if name in dmon.TEXT_COLUMNS else REAL
-        for_dmon = [] if "pid" in ours else [*stamp, "nvml_index", *dict.fromkeys(ours.values())]
+            columns[column] = TEXT if name in self._texts else REAL
+        readings = dict.fromkeys(column for column in ours.values() if columns[column] == REAL)
+        for_dmon = [] if "pid" in ours else [*stamp, "nvml_index", *readings]
         rows = self._rows([source, int(simulated)], list(columns), ours)
         return Table("processes" if "pid" in ours else "samples", columns, rows, for_dmon)
 

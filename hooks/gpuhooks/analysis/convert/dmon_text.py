@@ -38,6 +38,10 @@ def write(table: Table, file: BinaryIO) -> None:
     at = {name: position for position, name in enumerate(table.columns)}
     positions, simulated = [at[name] for name in wanted], False
     for row in table.rows:
+        if row[positions[0]] is None:
+            raise InputError(
+                "dmon's text needs each GPU's index, which this log lacks: choose another --format"
+            )
         start = " "
         if stamp:
             when = row[at[stamp]] or 0

@@ -1,4 +1,4 @@
-"""Sums up a saved file of dmon's or pmon's output, and converts it if asked."""
+"""Sums up a saved log of nvidia-smi's or dcgmi's, and converts it if asked."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import gzip
 import io
+import itertools
 import sys
 import tempfile
 import zlib
@@ -13,9 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from gpuhooks.analysis.convert import dmon
+from gpuhooks.analysis.convert import dcgm, dmon, log_reader, query_gpu, unnamed_gpus
 from gpuhooks.analysis.convert.destination import Destination
-from gpuhooks.analysis.convert.dmon_rows import DmonRows, GpuFigures
+from gpuhooks.analysis.convert.dmon_rows import DmonRows
+from gpuhooks.analysis.convert.gpu_log import GpuFigures
+from gpuhooks.analysis.convert.log_reader import MAX_LINE, LogReader
 from gpuhooks.analysis.json_form import JsonObject, fields_of
 from gpuhooks.analysis.report.formatting import count
 from gpuhooks.system import decoding
@@ -24,6 +27,8 @@ from gpuhooks.system.text import printable, table
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_NULS = 2**30
+_KINDS = (dmon.Reader, dcgm.Reader, query_gpu.Reader)
+_LOOK_AHEAD = 100
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Source:
     columns: Sequence[str] = ()
     interval_s: float | None = None
     start: datetime.datetime | None = None
+    gpu_count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,18 @@ class ImportSummary:
 def import_file(
     source: Source, destination: Destination | None, warn: Callable[[str], None]
 ) -> ImportSummary:
-    reader = dmon.Reader(printable(source.path), source.columns)
+    reader, lines = _reader_for(source)
+    found = reader.rows(lines)
+    if isinstance(reader, query_gpu.Reader):
+        found = unnamed_gpus.told_apart(found, reader, source.gpu_count, warn)
+    elif source.gpu_count:
+        raise InputError("--gpus is for a log of --query-gpu whose rows name no GPU")
     with contextlib.ExitStack() as stack:
         spill = None
         if destination:
             spill = stack.enter_context(tempfile.TemporaryFile(dir=destination.scratch))
-        rows = DmonRows(reader.path, source.interval_s, source.start, spill)
-        rows.read(reader.rows(_lines(source.path)))
+        rows = DmonRows(reader, source.interval_s, source.start, spill)
+        rows.read(found)
         gpus = rows.figures()
         if reader.skipped:
             why = "; ".join(reader.why_skipped)
@@ -65,11 +76,37 @@ def import_file(
             warn(f"{reader.path}: skipped {count(reader.skipped, 'line')}: {why}")
         if source.start and rows.dated:
             warn("the rows have their own dates, so --start is not used")
-        if any(gpu.interval_assumed and gpu.energy_j for gpu in gpus):
+        if any(
+            gpu.interval_assumed and gpu.energy_j and gpu.energy_source == "power" for gpu in gpus
+        ):
             warn("the rows give no interval, so energy assumes one a second (see --interval)")
         if destination:
             destination.write(rows.table(reader.path, reader.simulated), warn)
     return ImportSummary(sum(gpu.samples for gpu in gpus), reader.skipped, reader.simulated, gpus)
+
+
+def _reader_for(source: Source) -> tuple[LogReader, Iterator[str]]:
+    """The first header tells the kind of log, unless it is a single query ahead of another log."""
+    path, lines = printable(source.path), _lines(source.path)
+    if "gpu" in source.columns:
+        return dmon.Reader(path, source.columns), lines
+    if "entity" in source.columns:
+        return dcgm.Reader(path, source.columns[1:]), lines
+    if source.columns:
+        return query_gpu.Reader(path, source.columns), lines
+    probes, seen = [kind(path) for kind in _KINDS], set()
+    held: list[str] = []
+    chars, last = 0, log_reader.MAX_ROWLESS_LINES
+    for line in lines:
+        held.append(line)
+        bare = log_reader.LITTER.sub("", line).rstrip()
+        if bare and (kinds := [type(probe) for probe in probes if probe.take_header(bare)]):
+            seen.update(kinds)
+            last = min(last, len(held) + (_LOOK_AHEAD if kinds == [query_gpu.Reader] else 0))
+        if len(held) >= last or (chars := chars + len(line)) > log_reader.MAX_ROWLESS_CHARS:
+            break
+    kind = next((kind for kind in _KINDS if kind in seen), dmon.Reader)
+    return kind(path), itertools.chain(held, lines)
 
 
 def _lines(path: str) -> Iterator[str]:
@@ -90,15 +127,15 @@ def _lines(path: str) -> Iterator[str]:
 
 def _within_limits(text: io.TextIOBase, name: str) -> Iterator[str]:
     """logrotate's copytruncate leaves as many NUL bytes as the file was long, which are no line."""
-    hole, nuls = "\0" * dmon.MAX_LINE, 0
-    while line := text.readline(dmon.MAX_LINE):
+    hole, nuls = "\0" * MAX_LINE, 0
+    while line := text.readline(MAX_LINE):
         if line == hole:
             if (nuls := nuls + len(line)) > _MAX_NULS:
                 raise InputError(f"{name}: it has more than the limit of 1 GiB of NUL bytes")
             continue
-        if len(line) == dmon.MAX_LINE and line[-1] != "\n":
-            line = line.replace("\0", "") + text.readline(dmon.MAX_LINE).replace("\0", "")
-            if len(line) >= dmon.MAX_LINE:
+        if len(line) == MAX_LINE and line[-1] != "\n":
+            line = line.replace("\0", "") + text.readline(MAX_LINE).replace("\0", "")
+            if len(line) >= MAX_LINE:
                 raise InputError(f"{name}: a line is longer than the limit of 64 KiB")
         yield line
 
@@ -106,7 +143,7 @@ def _within_limits(text: io.TextIOBase, name: str) -> Iterator[str]:
 def page(summary: ImportSummary) -> list[str]:
     rows: list[Sequence[object]] = [("GPU", "Samples", "Mean W", "~Joules", "Util %", "Peak MiB")]
     rows += [
-        (g.nvml_index, g.samples, g.power_mean_w, g.energy_j, g.util_mean_pct, g.memory_peak_mib)
+        (g.label, g.samples, g.power_mean_w, g.energy_j, g.util_mean_pct, g.memory_peak_mib)
         for g in summary.gpus
     ]
     lines = table(rows, right=range(6))
