@@ -1,120 +1,109 @@
-"""What the columns of someone's own table hold, going by their names, and in which units."""
+"""What the columns of someone's own table hold. A name counts only if all its words are known."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from gpuhooks.study.sweep.numbers import UNITS
 from gpuhooks.system.errors import InputError
-from gpuhooks.system.text import printable
 
-_MHZ = {"mhz": 1.0, "ghz": 1e3, "khz": 1e-3, "hz": 1e-6}
-_WATTS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3, "mw": 1e-3}
-_SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
-    **dict.fromkeys(("ms", "msec", "milliseconds"), 1e-3),
-    **dict.fromkeys(("us", "μs", "usec", "microseconds"), 1e-6),
-    **dict.fromkeys(("minutes", "mins", "min"), 60.0),
-    **dict.fromkeys(("h", "hours"), 3600.0),
-    "ns": 1e-9,
-}
-_JOULES = {"j": 1.0, "joule": 1.0, "joules": 1.0, "kj": 1e3, "mj": 1e-3, "wh": 3600.0, "kwh": 3.6e6}
-UNITS: dict[str, Mapping[str, float]] = {
-    "clock": _MHZ,
-    "limit": {**_WATTS, "pct": 1.0, "percent": 1.0},
-    "observed": _MHZ,
-    "time": _SECONDS,
-    "energy": _JOULES,
-    "power": _WATTS,
-    "nodes": {},
-}
-_CLOCK = {"clock", "clocks", "clk", "pclk", "freq", "frequency", "mhz", "ghz"}
-_OBSERVED = {"measured", "observed", "actual", "real", "mean", "avg", "average"}
-_TIME = {"time", "runtime", "walltime", "duration", "elapsed", "latency", "seconds"}
-_NO_MEASUREMENT = {
-    "ci", "std", "stdev", "stddev", "sd", "err", "error", "change", "edp", "delay", "efficiency",
-    "start", "end", "stamp", "date", "peak", "mem", "memory", "cpu",
+_CLOCK = "clock clocks clk pclk freq frequency mhz ghz"
+_SEEN = "measured observed actual real mean avg average"
+_OF = "gpu gpus total per epoch step iteration iter batch run"
+# For each role, the words that name it, and those that don't change what it means.
+_WORDS = {
+    "observed": (_CLOCK, f"{_SEEN} gpu sm core graphics current"),
+    "clock": (_CLOCK, "gpu sm core graphics gr set locked requested target app application"),
+    "limit": ("limit cap powerlimit powercap", "gpu power pwr set"),
+    "energy": ("energy joules kwh", f"{_SEEN} {_OF} consumed consumption used"),
+    "power": ("power pwr watts", f"{_SEEN} gpu gpus total draw usage consumption"),
+    "time": ("time runtime walltime duration elapsed latency seconds",
+             f"{_SEEN} {_OF} wall exec execution train training kernel"),
+    "nodes": ("count num nnodes", "node nodes"),
 }  # fmt: skip
+NEEDS = {
+    "the setting (such as clock_mhz or power_limit_w)": ("clock", "limit", "memclock"),
+    "the time (such as time_s)": ("time",),
+    "the energy or mean power (such as energy_j or power_w)": ("energy", "power"),
+}
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     at: int
     name: str
     role: str
-    unit: str | None
+    unit: str | None  # as it is written, which may be none that we know
+    is_certain: bool
 
 
 def words_in(name: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).replace("%", " pct")
-    return re.findall(r"[^\W_]+", spaced.casefold())
+    return re.findall(
+        r"[^\W_]+|%", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).replace("/", " per ")
+    )
 
 
-def scale(role: str, unit: str) -> float | None:
-    """To MHz, watts, seconds or joules. None if it is no unit of such a column."""
-    if unit == "MJ" and role == "energy":
-        return 1e6
-    return UNITS[role].get(unit.casefold().replace("%", "pct"))
-
-
-def _role(name: str) -> str | None:
-    has = set(words_in(name))
-    if has & _NO_MEASUREMENT or ("per" in has and has & {"w", "watt", "j", "joule", "s"}):
+def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
+    nouns, plain = (set(words.split()) for words in _WORDS.get(role, _WORDS["clock"]))
+    words = words_in(name)
+    has = {word.casefold() for word in words}
+    is_seen = not has.isdisjoint(_SEEN.split())
+    if not is_chosen and (has.isdisjoint(nouns) or (role == "observed" and not is_seen)):
         return None
-    if has & _CLOCK:
-        return "observed" if has & _OBSERVED else "clock"
-    if has & {"powerlimit", "powercap"} or (has & {"limit", "cap"} and not has & _TIME):
-        return "limit"
-    if has & {"energy", "joules", "kwh"}:
-        return "energy"
-    if has & {"power", "pwr", "watts"}:
-        return "power"
-    if has & _TIME:
-        return "time"
-    return "nodes" if has in ({"node", "count"}, {"num", "nodes"}, {"nnodes"}) else None
-
-
-def _column(at: int, name: str, role: str) -> Column:
-    # "min" is minutes only at the end, as in "time (min)".
-    named = words_in(name)
-    units = [w for w in named if w in UNITS[role] and (w != "min" or w == named[-1])]
+    units = [word for word in words if word.casefold() in UNITS[role]]
+    odd = has - nouns - plain - UNITS[role].keys()
     unit = units[-1] if units else None
-    return Column(at, name, role, "MJ" if unit == "mj" and "MJ" in name else unit)
+    # What stands where a unit would, as in energy_btu or time (10 ms), is not passed over.
+    if (inside := re.search(r"[(\[](.+)[)\]]$", name)) and odd & {*words_in(inside[1].casefold())}:
+        unit = inside[1]
+    elif words and words[-1].casefold() in odd and has & nouns and not unit:
+        unit = words[-1]
+    elif unit and unit.casefold() == "min" and not inside:
+        unit = "min, which may be a minimum"
+    elif unit and name.isupper() and unit in ("MJ", "MW", "MWH"):
+        unit += ", which may be milli or mega"
+    is_vague = has <= {"count", "num"} or ("per" in has and has & {"gpu", "gpus"})
+    return Column(at, name, role, unit, is_chosen or not (odd or is_vague))
 
 
-def candidates(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[Column]]:
-    found: dict[str, list[Column]] = {}
+def candidates(header: Sequence[str], chosen: Mapping[str, str]) -> list[Column]:
     roles = {name.casefold(): role for role, name in chosen.items()}
+    found = []
     for at, name in enumerate(header):
         role = roles.get(name.casefold())
-        if role is None and (role := _role(name)) in chosen:
-            continue
-        if role:
-            found.setdefault(role, []).append(_column(at, name, role))
+        fits = [
+            c for each in ([role] if role else _WORDS) if (c := _column(at, name, each, bool(role)))
+        ]
+        best = sorted(fits, key=lambda column: not column.is_certain)[:1]
+        found += [column for column in best if role or column.role not in chosen]
     return found
 
 
-def lacking(found: Mapping[str, object]) -> list[str]:
-    needs = {
-        "the setting (such as clock_mhz or power_limit_w)": ("clock", "limit", "observed"),
-        "the time (such as time_s)": ("time",),
-        "the energy or mean power (such as energy_j or power_w)": ("energy", "power"),
-    }
-    return [what for what, roles in needs.items() if found.keys().isdisjoint(roles)]
+def lacking(found: Sequence[Column]) -> list[str]:
+    has = {column.role.replace("observed", "clock") for column in found}
+    return [what for what, roles in NEEDS.items() if has.isdisjoint(roles)]
 
 
-def settle(found: dict[str, list[Column]]) -> dict[str, Column]:
-    """One column for each role that is used."""
-    if "energy" in found:
-        found.pop("power", None)
-    if "clock" not in found and "limit" not in found:
-        raise InputError(
-            f"only '{printable(found['observed'][0].name, 80)}' is there, and no setting: "
-            "to take it for the setting, name it with --column clock=NAME"
-        )
-    for role, columns in found.items():
-        if columns[1:]:
-            names = " and ".join(f"'{printable(column.name, 80)}'" for column in columns)
-            raise InputError(f"{names} could each be the {role}: choose with --column {role}=NAME")
-    return {role: columns[0] for role, columns in found.items()}
+def settle(found: Sequence[Column]) -> dict[str, Column]:
+    """One column for each role that is used. One in doubt is refused."""
+    certain = [column for column in found if column.is_certain]
+    used = {column.role: column for column in certain}
+    for roles in NEEDS.values():
+        if used.keys().isdisjoint(roles):
+            near = next(c for c in found if c.role.replace("observed", "clock") in roles)
+            raise InputError(doubt(near))
+    if "energy" in used:
+        used.pop("power", None)
+    for role in used:
+        if (names := [f"'{c.name[:80]}'" for c in certain if c.role == role])[1:]:
+            raise InputError(
+                f"{' and '.join(names)} could each be the {role}: choose with --column {role}=NAME"
+            )
+    return used
+
+
+def doubt(column: Column) -> str:
+    role, name = column.role.replace("observed", "clock"), column.name[:80]
+    what = {"clock": "clock that was set", "power": "mean power"}.get(role, role)
+    return f"'{name}' may not be the {what}: if it is, add --column '{role}={name}'"

@@ -6,9 +6,22 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from gpuhooks.study.sweep import columns
-from gpuhooks.study.sweep.columns import Column
-
+_MHZ = {"mhz": 1.0, "ghz": 1e3, "khz": 1e-3, "hz": 1e-6}
+_WATTS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3, "mw": 1e-3}
+_SECONDS = {
+    "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "ns": 1e-9,
+    "milliseconds": 1e-3, "us": 1e-6, "μs": 1e-6, "usec": 1e-6, "microseconds": 1e-6,
+    "min": 60.0, "mins": 60.0, "minutes": 60.0, "h": 3600.0, "hours": 3600.0,
+}  # fmt: skip
+_JOULES = {
+    "j": 1.0, "joule": 1.0, "joules": 1.0, "kj": 1e3, "mj": 1e-3, "uj": 1e-6, "μj": 1e-6,
+    "wh": 3600.0, "kwh": 3.6e6, "mwh": 3.6,
+}  # fmt: skip
+PERCENT = ("%", "pct", "percent")
+UNITS: dict[str, dict[str, float]] = {
+    "clock": _MHZ, "limit": {**_WATTS, **dict.fromkeys(PERCENT, 1.0)}, "memclock": _MHZ,
+    "observed": _MHZ, "time": _SECONDS, "energy": _JOULES, "power": _WATTS, "nodes": {},
+}  # fmt: skip
 _UNKNOWN = {"", "-", "--", "\u2013", "\u2014", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
 _CELL = re.compile(r"'?\+?(-?[\d.,][\d.,' \u2019]*?)(e[-+]?\d+)? ?([^\W\d]+|%)?", re.IGNORECASE)
 _CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")  # as sacct writes it
@@ -39,12 +52,17 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     return "." if delimiter == "," else None
 
 
-def parse(cell: str, column: Column, mark: str | None) -> float | None:
-    """In the role's own unit. None if the cell says that it is unknown. Raise ValueError."""
-    if is_unknown(text := _normalised(cell)):
-        return None
-    if column.role == "time" and (clock := _CLOCK_TIME.fullmatch(text)):
-        return sum(float(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1)))
+def scale(role: str, unit: str) -> float | None:
+    """To MHz, watts, seconds or joules. None if it is no unit of such a column."""
+    factor = UNITS[role].get(unit.casefold())
+    return factor * 1e9 if factor and unit.startswith(("MJ", "MW", "Mj", "Mw")) else factor
+
+
+def parse(cell: str, role: str, mark: str | None) -> tuple[float, str | None]:
+    """The number, and the unit if the cell has one. Raise ValueError."""
+    text = _normalised(cell)
+    if role == "time" and (clock := _CLOCK_TIME.fullmatch(text)):
+        return sum(float(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1))), "s"
     if not (match := _CELL.fullmatch(text)) or not re.search(r"\d", match[1]):
         raise ValueError("is not a number")
     digits, exponent, unit = match.groups()
@@ -57,9 +75,8 @@ def parse(cell: str, column: Column, mark: str | None) -> float | None:
         raise ValueError(f"is not a number with the decimal mark of the others, '{mark or '.'}'")
     if len(values) > 1:
         raise ValueError("may have a decimal mark or grouped thousands: say which with --decimal")
-    unit = unit or column.unit
-    if (scale := columns.scale(column.role, unit) if unit else 1) is None:
-        raise ValueError(f"has a unit that does not fit the {column.role}")
-    if not 0 <= (value := values.pop() * scale) < 1e30:
+    if unit and not scale(role, unit):
+        raise ValueError(f"has a unit that does not fit the {role}")
+    if not 0 <= (value := values.pop()) < 1e30:
         raise ValueError("is negative" if value < 0 else "is too large")
-    return float(f"{value:.15g}")  # 1.005 GHz is 1005 MHz, exactly
+    return value, unit
