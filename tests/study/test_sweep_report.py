@@ -53,7 +53,7 @@ def test_confidence_intervals():
     quantiles = [student_t(freedom) for freedom in (1, 2, 5, 30)]
     assert quantiles == pytest.approx([12.706, 4.303, 2.571, 2.042], abs=0.001)
     rows = "1,900,9,100\n2,900,10,110\n3,900,11,120\n1,1200,8,130\n"
-    study = cli_json(*table("run,clock,time,energy\n" + rows))
+    study = cli_json(*table("run,clock,time_s,energy_j\n" + rows))
     slow, fast = study["settings"]
     assert (slow["time_ci_s"], slow["energy_ci_j"]) == pytest.approx((2.484, 24.84), rel=0.001)
     assert (slow["runs"], fast["energy_ci_j"]) == (3, None)
@@ -111,9 +111,9 @@ def test_what_is_wrong_is_named(text, options, message):
 
 
 def test_options_settle_what_a_table_leaves_open():
-    command = table("f;t;energy\n1.410;2;3\n")
+    command = table("f;t;energy_j\n1.410;2;300\n")
     study = cli_json(*command, "--column=clock=f", "--column=time=T", "--decimal=,")
-    assert figures(study) == [(1410, 2, 3)]
+    assert figures(study) == [(1410, 2, 300)]
 
 
 def test_experiments_in_one_table_are_kept_apart():
@@ -136,7 +136,7 @@ def test_its_own_csv_reads_back():
 
 def test_a_figure_of_clocks_and_limits_keeps_names_as_text():
     rows = (f"$\\x$,{mhz},{cap},{s},{j + cap}\n" for mhz, s, j in ROWS for cap in (200, 300))
-    cli(*table("app,clock,cap_w,time,energy\n" + "".join(rows)), "--by=app", "--plot=f.svg")
+    cli(*table("app,clock,cap_w,time_s,energy_j\n" + "".join(rows)), "--by=app", "--plot=f.svg")
     drawn = Path("f.svg").read_text()
     assert all(text in drawn for text in ("app=$\\x$", "SM clock (MHz)", "900 MHz, 200 W"))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpuhooks.cli import common
 from gpuhooks.records import sweep as sweep_file
-from gpuhooks.study.sweep import caption, columns, compare, measure, page, plot, result_csv, table
+from gpuhooks.study.sweep import caption, compare, measure, numbers, page, plot, result_csv, table
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.study.sweep.result import FORMAT, Question, Study
 from gpuhooks.system.errors import Failure, InputError
@@ -22,7 +22,7 @@ from gpuhooks.system.text import printable
 HELP = "time and energy for each setting, and the best settings"
 # The options that change the figures, which the CSV records.
 _RECORDED = ("phase", "max_slowdown", "node_watts", "keep_spoiled")
-_FOR_TABLES = ("column", "where", "by", "decimal")
+_FOR_TABLES = ("column", "unit", "where", "by", "decimal")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="ROLE=NAME",
-        help=f"which column has the {', '.join(columns.UNITS)}",
+        help=f"which column has the {', '.join(numbers.UNITS)}",
     )
+    add("--unit", action="append", default=[], metavar="ROLE=UNIT", help="such as energy=Wh")
     add("--where", action="append", default=[], metavar="COLUMN=VALUE", help="only these rows")
     add("--by", metavar="COLUMNS", help="those that tell experiments apart (default: guessed)")
     add("--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: as the cells show)")
@@ -138,10 +139,15 @@ def _pairs(option: str, form: str, pairs: list[str]) -> dict[str, str]:
 
 def _of_table(args: argparse.Namespace, source: str) -> list[Measurement]:
     chosen = _pairs("--column", "ROLE=NAME", args.column)
-    if not chosen.keys() <= columns.UNITS.keys():
-        raise InputError(f"--column: the roles are {', '.join(columns.UNITS)}")
+    if not chosen.keys() <= numbers.UNITS.keys():
+        raise InputError(f"--column: the roles are {', '.join(numbers.UNITS)}")
+    units = _pairs("--unit", "ROLE=UNIT", args.unit)
+    for role, unit in units.items():
+        if role not in numbers.UNITS or not numbers.scale(role, unit):
+            shown = printable(f"{role}={unit}", 40)
+            raise InputError(f"--unit {shown}: give a role and a unit of it, as in time=ms")
     by = None if args.by is None else [name.strip() for name in args.by.split(",") if name.strip()]
-    choices = table.Choices(chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal)
+    choices = table.Choices(chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal, units)
     found, notes = table.read(source, choices)
     for note in notes:
         common.warn(printable(note))

@@ -63,10 +63,9 @@ class Reader(LogReader):
         if ended and self._starts and len(line) > self._starts[-1] and start < self._starts[0]:
             ends = (*self._starts[1:], len(line))
             cells = [line[at:end].rstrip() for at, end in zip(self._starts, ends)]
-            is_aligned = all(line[at - 1] == " " for at in self._starts)
-            if is_aligned and not line[start : self._starts[0]].strip():
-                if not any(cell.startswith(" ") or "  " in cell for cell in cells):
-                    return cells
+            gaps = line[start : self._starts[0]] + "".join(line[at - 1] for at in self._starts)
+            if gaps.isspace() and not any(cell[:1] == " " or "  " in cell for cell in cells):
+                return cells
         cells = line[start:].split()
         return cells if len(cells) == len(self.header) and not _is_prose(cells) else None
 

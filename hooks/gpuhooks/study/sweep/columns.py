@@ -11,7 +11,8 @@ from gpuhooks.system.errors import InputError
 
 _CLOCK = "clock clocks clk pclk freq frequency mhz ghz"
 _SEEN = "measured observed actual real mean avg average"
-_OF = "gpu gpus total per epoch step iteration iter batch run"
+_SPANS = frozenset(("epoch", "step", "iteration", "iter", "batch"))
+_OF = f"gpu gpus total per run {' '.join(_SPANS)}"
 # For each role, the words that name it, and those that don't change what it means.
 _WORDS = {
     "observed": (_CLOCK, f"{_SEEN} gpu sm core graphics current"),
@@ -39,9 +40,8 @@ class Column(NamedTuple):
 
 
 def words_in(name: str) -> list[str]:
-    return re.findall(
-        r"[^\W_]+|%", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).replace("/", " per ")
-    )
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|_", " ", name).replace("/", " per ")
+    return re.findall(r"\w+|%", re.sub(r"(?i)\b([km]|kilo|milli|mega|micro) ", r"\1", spaced))
 
 
 def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
@@ -72,9 +72,9 @@ def candidates(header: Sequence[str], chosen: Mapping[str, str]) -> list[Column]
     found = []
     for at, name in enumerate(header):
         role = roles.get(name.casefold())
-        fits = [
-            c for each in ([role] if role else _WORDS) if (c := _column(at, name, each, bool(role)))
-        ]
+        fits = filter(
+            None, (_column(at, name, r, bool(role)) for r in ([role] if role else _WORDS))
+        )
         best = sorted(fits, key=lambda column: not column.is_certain)[:1]
         found += [column for column in best if role or column.role not in chosen]
     return found
@@ -85,7 +85,7 @@ def lacking(found: Sequence[Column]) -> list[str]:
     return [what for what, roles in NEEDS.items() if has.isdisjoint(roles)]
 
 
-def settle(found: Sequence[Column]) -> dict[str, Column]:
+def settle(found: Sequence[Column], chosen: Mapping[str, str]) -> dict[str, Column]:
     """One column for each role that is used. One in doubt is refused."""
     certain = [column for column in found if column.is_certain]
     used = {column.role: column for column in certain}
@@ -95,6 +95,15 @@ def settle(found: Sequence[Column]) -> dict[str, Column]:
             raise InputError(doubt(near))
     if "energy" in used:
         used.pop("power", None)
+        time, energy = used["time"].name, used["energy"].name
+        if (
+            len({_SPANS & {*words_in(name.casefold())} for name in (time, energy)}) > 1
+            and "time" not in chosen
+        ):
+            raise InputError(
+                f"'{time[:80]}' and '{energy[:80]}' may not cover the same work: "
+                f"if they do, add --column 'time={time[:80]}'"
+            )
     for role in used:
         if (names := [f"'{c.name[:80]}'" for c in certain if c.role == role])[1:]:
             raise InputError(

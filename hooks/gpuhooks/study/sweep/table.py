@@ -19,14 +19,10 @@ from gpuhooks.study.sweep.plan import MAX_RUNS
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
-# A column with no unit is in MHz or watts only if its figures can be in nothing else.
-_LIKELY = {
-    "clock": (100, 5000),
-    "memclock": (100, 20_000),
-    "limit": (10, 10_000),
-    "power": (10, 10_000),
-}
-_LIKELY["observed"] = _LIKELY["clock"]
+# A figure with no unit is in MHz or watts only if it can be in nothing else. No figure shows
+# whether an energy is in joules.
+_MHZ, _WATTS, _ANY = (100, 20_000), (10, 10_000), (0, 1e30)
+_LIKELY = {"limit": _WATTS, "power": _WATTS, "energy": (0, 0), "time": _ANY, "nodes": _ANY}
 _NODE_WATTS = (20, 1200)  # too narrow for both seconds and minutes to fit
 _OF_A_REPEAT = {
     "repeat", "repeats", "repetition", "rep", "replicate", "run", "runs", "trial", "sample", "seed",
@@ -73,26 +69,25 @@ def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]
         known = list(dict.fromkeys(row[at] for _, row in rows))
         if not (rows := [row for row in rows if _folded(row[1][at]) == _folded(wanted)]):
             raise InputError(f"no row has {name}={wanted}: choose from {', '.join(known[:12])}")
-    used = columns.settle(found)
+    used = columns.settle(found, chosen)
     used |= {r: used[r]._replace(unit=unit) for r, unit in choices.units.items() if r in used}
     texts = (row[column.at] for _, row in rows for column in used.values())
     mark = choices.decimal or numbers.decimal_mark(texts, delimiter)
     runs = [_run(row, header, used, mark) for row in rows]
-    caps = [run.point.power_limit_w or 0 for run in runs]
-    if "limit" in used and not used["limit"].unit and 0 < max(caps) <= 100:  # watts, or percent?
-        if all(row[used["limit"].at][-1].isdigit() for _, row in rows):
-            raise _no_unit(used["limit"])
+    if (limit := used.get("limit")) and not limit.unit:
+        is_bare = all(row[limit.at][-1].isdigit() for _, row in rows)
+        if is_bare and max(run.point.power_limit_w or 0 for run in runs) <= 100:  # or percent?
+            raise _no_unit(limit)
     if len({tuple(run.point.columns()) for run in runs}) > 1:
         raise InputError("its power limits are partly watts and partly percentages")
+    by = [_position(header, name) for name in choices.by or ()]
     if choices.by is None:
         spare = sorted({*range(len(header))} - {column.at for column in used.values()})
         by = [at for at in spare if _names_experiments(header[at], [r[at] for _, r in rows], runs)]
-    else:
-        by = [_position(header, name) for name in choices.by]
-    for column in found:  # A second setting, if passed over, would make its rows repeats.
-        is_passed_over = column.role in {"clock", "limit"} - used.keys() and column.at not in by
-        if is_passed_over and not is_ours and len({row[column.at] for _, row in rows}) > 1:
-            if choices.by is None:
+        # A second setting that is passed over would turn its rows into repeats.
+        unused = set() if is_ours else {"clock", "limit"} - used.keys()
+        for column in (each for each in found if each.role in unused and each.at not in by):
+            if len({row[column.at] for _, row in rows}) > 1:
                 raise InputError(f"{columns.doubt(column)}; if not, add --by COLUMN or --by ''")
     for at in by:
         usual = {_folded(c): c for c, _ in Counter(r[at] for _, r in rows).most_common()[::-1]}
@@ -143,9 +138,8 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
     named = dict(zip(header, texts))
     found: dict[str, float] = {}
     units: dict[str, str | None] = {}
-    unlocked = "clock" in used and _folded(
-        texts[used["clock"].at] or named.get("setting", "")
-    ).startswith("default")
+    clock = used.get("clock")
+    unlocked = bool(clock and (texts[clock.at] or named.get("setting", "")).startswith("default"))
     for role, column in used.items():
         cell, is_setting = texts[column.at], role in ("clock", "limit", "memclock")
         if (unlocked and role == "clock") or (numbers.is_unknown(cell) and not is_setting):
@@ -157,21 +151,21 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
         except ValueError as error:
             raise InputError(f"line {number}: '{cell[:40]}' under {column.name} {error}") from None
         units[role] = unit = unit or column.unit
-        low, high = _LIKELY.get(role, (0, 0 if role == "energy" else 1e30))
+        low, high = _LIKELY.get(role, _MHZ)
         factor = numbers.scale(role, unit) if unit and role != "nodes" else low <= value <= high
         if value and not factor:
             raise _no_unit(column)
         found[role] = float(f"{value * (factor or 1):.15g}")  # 1.005 GHz is 1005 MHz, exactly
     time_s, watts, cap = found.get("time"), found.get("power"), found.get("limit")
     energy_j = watts * time_s if watts and time_s else found.get("energy")
-    nodes = round(found.get("nodes") or 1)
-    if time_s and energy_j and not watts and not units["time"]:
-        if not _NODE_WATTS[0] <= energy_j / time_s / nodes < _NODE_WATTS[1]:
-            raise _no_unit(used["time"])
+    nodes = round(found.get("nodes", 1)) or 1
+    implied_w = energy_j / time_s / nodes if energy_j and time_s and not watts else None
+    if implied_w and not units["time"] and not _NODE_WATTS[0] <= implied_w < _NODE_WATTS[1]:
+        raise _no_unit(used["time"])
     percent = (units.get("limit") or "").casefold() in numbers.PERCENT
-    caps = (None, cap) if percent else (cap, None)
+    cap_w, cap_pct = (None, cap) if percent else (cap, None)
     return Measurement(
-        Point(found.get("clock"), *caps, mem_clock_mhz=found.get("memclock"), unlocked=unlocked),
+        Point(found.get("clock"), cap_w, cap_pct, found.get("memclock"), unlocked),
         f"line {number}",
         time_s=time_s,
         energy_j=energy_j,
