@@ -53,6 +53,8 @@ def test_what_is_certain_is_converted(table, text):
         ("clock_mhz,time_s,Energy (kW h) | 900,120,0.01", "Energy (kW h)", "kWh"),
         ("clock_mhz,time_s,Energy (1000 J) | 900,120,36", "Energy (1000 J)", "kJ"),
         ("clock_mhz,time_s,energy_kilo_joules | 900,120,36", "energy_kilo_joules", "kJ"),
+        ("clock_mhz,time_s,Energy (M Wh) | 900,120,1e4", "Energy (M Wh)", "mWh"),
+        ("clock_mhz,time_s,Energy Mwh | 900,120,1e4", "Energy Mwh", "mWh"),
         ("clock_mhz,time_min,power_w | 900,2,300", "time_min", "min"),
         ("clock_mhz,time_ticks,power_w | 900,120000,300", "time_ticks", "ms"),
         ("clock_mhz,time,energy_j | 900,120000,36000", "time", "ms"),

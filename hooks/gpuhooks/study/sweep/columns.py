@@ -40,8 +40,9 @@ class Column(NamedTuple):
 
 
 def words_in(name: str) -> list[str]:
+    """A prefix that stands alone, as in "k J", makes an unknown word of the unit after it."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|_", " ", name).replace("/", " per ")
-    return re.findall(r"\w+|%", re.sub(r"(?i)\b([km]|kilo|milli|mega|micro) ", r"\1", spaced))
+    return re.findall(r"\w+|%", re.sub(r"(?i)\b([km]|kilo|milli|mega|micro) ", r"\1_", spaced))
 
 
 def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
@@ -61,8 +62,8 @@ def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
         unit = words[-1]
     elif unit and unit.casefold() == "min" and not inside:
         unit = "min, which may be a minimum"
-    elif unit and name.isupper() and unit in ("MJ", "MW", "MWH"):
-        unit += ", which may be milli or mega"
+    elif unit in ("MJ", "MW") and name.isupper():
+        unit = f"{unit}, which may be milli or mega"
     is_vague = has <= {"count", "num"} or ("per" in has and has & {"gpu", "gpus"})
     return Column(at, name, role, unit, is_chosen or not (odd or is_vague))
 

@@ -55,7 +55,9 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 def scale(role: str, unit: str) -> float | None:
     """To MHz, watts, seconds or joules. None if it is no unit of such a column."""
     factor = UNITS[role].get(unit.casefold())
-    return factor * 1e9 if factor and unit.startswith(("MJ", "MW", "Mj", "Mw")) else factor
+    if unit in ("Mj", "Mw", "Mwh", "MWH"):  # The case is lost that would tell milli from mega.
+        return None
+    return factor * 1e9 if factor and unit in ("MJ", "MW", "MWh") else factor
 
 
 def parse(cell: str, role: str, mark: str | None) -> tuple[float, str | None]:
