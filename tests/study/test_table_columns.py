@@ -103,3 +103,12 @@ def test_a_sweeps_own_csv_keeps_its_settings_and_stays_simulated(table):
     study = cli_json(*table(text))
     found = [(each["clock_mhz"], each["mem_clock_mhz"]) for each in study["settings"]]
     assert (found, study["simulated"]) == ([(900, 800), (None, 800)], True)
+
+
+def test_an_overlay_reads_back_as_its_sweeps_and_gets_the_nodes_watts_once(table, tmp_path):
+    *command, first = table("clock_mhz,time_s,power_w | 900,12,200 | 1200,10,300")
+    (second := tmp_path / "u.csv").write_text("clock_mhz,time_s,power_w\n900,20,100\n")
+    cli(*command, first, str(second), "--node-watts=100", "--csv", both := f"{tmp_path}/both.csv")
+    studies = cli_json(*command, both)["experiments"]
+    assert [study["least_energy"]["energy_j"] for study in studies] == [3600, 4000]
+    assert "already" in cli(*command, both, "--node-watts=100", status=2).stderr

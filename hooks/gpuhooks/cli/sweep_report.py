@@ -147,8 +147,10 @@ def _of_table(args: argparse.Namespace, source: str) -> list[Measurement]:
             shown = printable(f"{role}={unit}", 40)
             raise InputError(f"--unit {shown}: give a role and a unit of it, as in time=ms")
     by = None if args.by is None else [name.strip() for name in args.by.split(",") if name.strip()]
-    choices = table.Choices(chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal, units)
-    found, notes = table.read(source, choices)
+    choices = table.Choices(
+        chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal, units
+    )
+    found, notes = table.read(source, choices, _amount("--node-watts", args.node_watts, "w", "400"))
     for note in notes:
         common.warn(printable(note))
     return found

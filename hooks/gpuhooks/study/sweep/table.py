@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.records.sweep import Point
-from gpuhooks.study.sweep import cells, columns, numbers
+from gpuhooks.study.sweep import cells, columns, numbers, own_csv
 from gpuhooks.study.sweep.cells import Row
 from gpuhooks.study.sweep.columns import Column
 from gpuhooks.study.sweep.measurement import Measurement
@@ -42,25 +42,23 @@ class Choices:
     units: Mapping[str, str] = field(default_factory=dict)  # by role
 
 
-def read(path: str, choices: Choices) -> tuple[list[Measurement], list[str]]:
+def read(path: str, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
     """Return the runs, and notes on how the table was understood. A dash is standard input."""
     if path != "-" and not os.path.exists(path):
         raise InputError(f"{printable(path)}: no such folder or table")
     with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
         data = file.read(cells.MAX_BYTES + 1)
     try:
-        return _parse(data, choices)
+        return _parse(data, choices, node_watts)
     except InputError as error:
         raise InputError(printable(f"{path}: {error}")) from None
 
 
-def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]:
+def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
     notes: list[str] = []
     delimiter, header, rows = cells.read(data, choices.columns, notes)
-    chosen = dict(choices.columns)
     is_ours = "gpuhooks_version" in header
-    if is_ours and "mem_clock_mhz" in header:
-        chosen.setdefault("memclock", "mem_clock_mhz")
+    chosen = {**(own_csv.columns(header) if is_ours else {}), **choices.columns}
     for name in chosen.values():
         _position(header, name)
     found = _filled(columns.candidates(header, chosen), rows)
@@ -81,11 +79,14 @@ def _parse(data: bytes, choices: Choices) -> tuple[list[Measurement], list[str]]
     if len({tuple(run.point.columns()) for run in runs}) > 1:
         raise InputError("its power limits are partly watts and partly percentages")
     by = [_position(header, name) for name in choices.by or ()]
-    if choices.by is None:
+    if is_ours:
+        own_csv.complete(runs, header, rows, node_watts)
+        by = own_csv.experiments(header, rows) if choices.by is None else by
+    elif choices.by is None:
         spare = sorted({*range(len(header))} - {column.at for column in used.values()})
         by = [at for at in spare if _names_experiments(header[at], [r[at] for _, r in rows], runs)]
         # A second setting that is passed over would turn its rows into repeats.
-        unused = set() if is_ours else {"clock", "limit"} - used.keys()
+        unused = {"clock", "limit"} - used.keys()
         for column in (each for each in found if each.role in unused and each.at not in by):
             if len({row[column.at] for _, row in rows}) > 1:
                 raise InputError(f"{columns.doubt(column)}; if not, add --by COLUMN or --by ''")
