@@ -98,6 +98,9 @@ def test_unnamed_gpus_are_never_mixed_up(run, figures):
     assert "--gpus" in run(untimed).err
     assert figures(untimed, "--gpus=2") == [(100, 400), (200, 800)]
     assert figures(query("power.draw", form="loop")) == [(100, 400), (200, 800)]
+    assert figures(2 * untimed, keys=("gpu",)) == [("all",)]
+    failed = untimed.replace("200.00 W", "Unable to determine the device handle", 1)
+    assert "may have been a GPU's turn" in run(failed, "--gpus=2", status=2).err
     lines = query("timestamp,power.draw", range(40), 3).splitlines(keepends=True)
     for lost, why in ((50, "say so with --gpus"), (100, "don't come in rounds of 3")):
         assert why in run("".join(lines[:lost] + lines[lost + 1 :]), status=2).err

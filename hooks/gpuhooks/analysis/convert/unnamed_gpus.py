@@ -21,23 +21,29 @@ def told_apart(
     rows: Iterator[Row], reader: query_gpu.Reader, count: int | None, warn: Callable[[str], None]
 ) -> Iterator[Row]:
     """Such a GPU is called #1, #2 and so on. Its index stays unknown, since `-i` may choose any."""
-    marked = ((row, reader.headers) for row in rows)
+    marked = ((row, reader.headers, reader.skipped) for row in rows)
     first = list(itertools.islice(marked, _LOOK_AHEAD))
-    unnamed = [(row, header) for row, header in first if row.gpu is None and not row.name]
+    unnamed = [(row, header) for row, header, _ in first if row.gpu is None and not row.name]
     if count and not unnamed:
         raise InputError(f"{reader.path}: its rows name their GPUs, so leave out --gpus")
     if unnamed and not count:
         count = _by_times(unnamed, reader.path) or _by_headers(unnamed)
         if not count:
             warn("the rows name no GPU, so the figures are of all together (see --gpus)")
-    turn, under, odd_rounds = 0, -1, 0
+    turn, under, odd_rounds, skipped_before = 0, -1, 0, 0
     times: collections.deque[float] = collections.deque(maxlen=(count or 0) + 1)
-    for row, header in itertools.chain(first, marked):
+    for row, header, skipped in itertools.chain(first, marked):
         if row.gpu is not None or row.name:
             yield row
             continue
         if header != under:
             turn, under = 0, header
+        elif skipped > skipped_before and row.date is None and (count or 0) > 1:
+            raise InputError(
+                f"{reader.path}: its rows have neither a GPU nor a time, and a line among them may "
+                f"have been a GPU's turn: remove it, or its round ({'; '.join(reader.why_skipped)})"
+            )
+        skipped_before = skipped
         if count and (seconds := _seconds(row)) is not None:
             times.append(seconds)
             if turn >= count > 1 and not turn % count:
@@ -91,4 +97,5 @@ def _by_headers(rows: list[tuple[Row, int]]) -> int | None:
     *sizes, last = collections.Counter(header for _, header in rows).values()
     if len(rows) == 1:
         return 1
-    return sizes[0] if len(set(sizes)) == 1 and last <= sizes[0] <= _MAX_GPUS else None
+    is_loop = len(sizes) > 1 and len(set(sizes)) == 1  # Two headers may be two runs.
+    return sizes[0] if is_loop and last <= sizes[0] <= _MAX_GPUS else None
