@@ -47,7 +47,6 @@ def test_nothing_is_overwritten_and_a_missing_file_loses_nothing_else():
         saved = json.loads((folder / "provenance.json").read_text())
         assert [(folder / file["copy"]).read_text() for file in saved["files"]] == ["a", "b"]
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    monkeypatch.delenv("SLURM_SUBMIT_DIR", raising=False)
     cli("provenance")  # on a laptop, where a script under `set -e` must go on
     assert len(list(Path().glob("provenance-*/provenance.json"))) == 1
 
