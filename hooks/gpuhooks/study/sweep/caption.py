@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from gpuhooks.analysis.report.formatting import count
 from gpuhooks.records.counter import MODULE
+from gpuhooks.records.sweep import WARM_UP
 from gpuhooks.study.sweep.intervals import CONFIDENCE
 from gpuhooks.study.sweep.result import Measured, Study
 from gpuhooks.system.text import printable
@@ -60,7 +61,7 @@ def caption(studies: Mapping[str, Study], relative: bool) -> str:
         )
         parts.append(f"Dots are runs, and bars are {bars}.")
     else:
-        parts.append("With one run a setting, there are no error bars.")
+        parts.append(f"With one {_noun(first)} a setting, there are no error bars.")
     if relative and is_overlay:
         parts.append("Each is set against its own reference.")
     elif is_overlay:
@@ -78,13 +79,13 @@ def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
     used = [run for run in study.each_run if run.used]
     repeats = _span([setting.runs for setting in study.measured])
     of_table = [] if is_overlay else [f"{name}={value}" for name, value in study.group.items()]
-    counts = f"{count(len(used), 'run')} at {count(len(study.measured), 'setting')}"
+    counts = f"{count(len(used), _noun(study))} at {count(len(study.measured), 'setting')}"
     phrases = [*of_table, _hardware(study), f"{counts} ({repeats} each)"]
     yield "; ".join(filter(None, phrases)) + "."
-    spoiled = Counter(run.used for run in study.each_run if run.spoiled and run.repeat != 0)
+    spoiled = Counter(run.used for run in study.each_run if run.spoiled and run.repeat != WARM_UP)
     left_out = {
         "spoiled run": spoiled[False],
-        "warm-up run": sum(run.repeat == 0 for run in study.each_run),
+        "warm-up run": sum(run.repeat == WARM_UP for run in study.each_run),
         "unfinished run": study.waiting,
     }
     if named := [count(number, noun) for noun, number in left_out.items() if number]:
@@ -103,9 +104,14 @@ def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
         yield f"The reference is {_reference(study)}."
     if study.question.phase:
         yield f"Only the phase {study.question.phase} is measured."
-    elif study.gpu_models:
+    elif _noun(study) == "run":
         yield "The whole job is measured."
     yield covers(study)
+
+
+def _noun(study: Study) -> str:
+    """A table's row may be a run, or the mean of many."""
+    return "row" if study.each_run[0].repeat is None else "run"
 
 
 def _hardware(study: Study) -> str:

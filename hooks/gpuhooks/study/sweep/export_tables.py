@@ -67,7 +67,7 @@ class SweepRun:
         return [
             printable(self.sweep), trial.label, str(trial.point),
             *map(trial.point.swept().get, UNITS),
-            trial.repeat, int(trial.repeat == 0), int(bool(verdict.spoiled)), int(verdict.used),
+            trial.repeat, int(trial.is_warm_up), int(bool(verdict.spoiled)), int(verdict.used),
         ]  # fmt: skip
 
     def job_cells(self) -> list[Cell]:
@@ -85,7 +85,7 @@ def _text(text: str | None) -> str | None:
 def _run_rows(run: SweepRun) -> Iterator[list[Cell]]:
     found = run.measurement
     yield [
-        _text("; ".join(found.spoiled)), int(run.verdict.outlier), found.time_s, found.energy_j,
+        _text("; ".join(run.verdict.spoiled)), int(run.verdict.outlier), found.time_s, found.energy_j,
         None if found.energy_j is None else int(found.estimate),
         _text(" ".join(found.energy_covers)), found.observed_clock_mhz,
         found.node_count if found.nodes else None, _text(" ".join(found.nodes)),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from gpuhooks.records.sweep import Point
+from gpuhooks.records.sweep import WARM_UP, Point
 from gpuhooks.study.sweep.caption import missed_clock, reference
 from gpuhooks.study.sweep.result import Measured, Study, StudyRun
 
@@ -105,7 +105,7 @@ def ringed(study: Study, is_overlay: bool) -> list[Measured]:
 
 
 def spoiled_runs(study: Study) -> list[StudyRun]:
-    runs = (run for run in study.each_run if run.spoiled and not run.used and run.repeat != 0)
+    runs = (run for run in study.each_run if run.spoiled and not run.used and run.repeat != WARM_UP)
     return [run for run in runs if run.time_s and run.energy_j]
 
 
