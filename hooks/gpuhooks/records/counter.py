@@ -65,7 +65,7 @@ def leapt(gpu: GpuRecord, seen: GpuTotals, counter_mj: int, at_s: float) -> bool
     before_mj, since_s = seen.counter_mj, seen.counter_s
     if before_mj is None:
         before_mj, since_s = start(gpu, seen)
-    most_j = _most_w(gpu, seen) * (max(0, at_s - since_s) + _UNTIMED_S)
+    most_j = most_w(gpu, seen) * (max(0, at_s - since_s) + _UNTIMED_S)
     return before_mj is not None and (counter_mj - before_mj) / 1000 > most_j
 
 
@@ -97,7 +97,7 @@ def _peak_w(seen: GpuTotals) -> float:
     return max(seen.stats.get("power_w", Stat()).peak or 0, seen.last_power_w or 0)
 
 
-def _most_w(gpu: GpuRecord, seen: GpuTotals) -> float:
+def most_w(gpu: GpuRecord, seen: GpuTotals) -> float:
     limit_w = max([gpu.power_default_w or 0, *[limit.power_w for limit in seen.limits]])
     board_w = _OVER_LIMIT * max(_peak_w(seen), limit_w or _UNRATED_W)
     if not _may_cover_a_module(gpu, seen):
@@ -108,8 +108,8 @@ def _most_w(gpu: GpuRecord, seen: GpuTotals) -> float:
 def _possible_j(
     gpu: GpuRecord, seen: GpuTotals, interval_s: float, span_s: float
 ) -> tuple[float, float]:
-    most_w, peak_w, mean_w = _most_w(gpu, seen), _peak_w(seen), seen.mean_power_w
-    most_j = most_w * (span_s + _UNTIMED_S)
+    limit_w, peak_w, mean_w = most_w(gpu, seen), _peak_w(seen), seen.mean_power_w
+    most_j = limit_w * (span_s + _UNTIMED_S)
     if mean_w is None:
         return _LEAST_W * max(0, span_s - _UNTIMED_S), most_j
     idle_w = min((seen.least_power_w or mean_w) / 2, _IDLE_PART * (gpu.power_default_w or peak_w))
@@ -119,7 +119,8 @@ def _possible_j(
         # Between them, these samples have seen every moment.
         least_j = max(least_j, (1 - _TOLERANCE) * mean_w * sampled_s - 2 * _MEAN_S * peak_w)
         if _may_cover_a_module(gpu, seen):
-            mean_w, peak_w = seen.module_power_w.mean or most_w, seen.module_power_w.peak or most_w
-        unseen_j = most_w * (span_s - sampled_s + _MEAN_S) + peak_w * _UNTIMED_S
+            module = seen.module_power_w
+            mean_w, peak_w = module.mean or limit_w, module.peak or limit_w
+        unseen_j = limit_w * (span_s - sampled_s + _MEAN_S) + peak_w * _UNTIMED_S
         most_j = min(most_j, (1 + _TOLERANCE) * mean_w * sampled_s + unseen_j)
     return least_j, most_j

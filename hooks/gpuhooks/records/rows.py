@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuhooks.system import files
 
@@ -34,7 +34,7 @@ class RowFile:
         self._max_bytes = min(max_bytes, MAX_BYTES)
         self._fd: int | None = None
         self._size = 0
-        self._ticks = 0
+        self._ticks = self._counter_due = 0
         self.thinned = False
 
     def append(self, lines: str) -> None:
@@ -46,7 +46,7 @@ class RowFile:
             if not self._size:
                 self._write(self._fd, f"{FORMAT_LINE}{','.join(self._columns)}\n".encode())
             self._ticks += 1
-            if self._ticks % self._stride() == 0:
+            if self._ticks % self._stride() == 0 or self._has_a_wanted_counter(lines):
                 data = lines.encode()
                 if self._size + len(data) <= self._max_bytes:
                     self._write(self._fd, data)
@@ -60,6 +60,14 @@ class RowFile:
         # Each halving of the room left quarters the rate, so each lasts twice as long.
         halvings = (self._max_bytes // max(1, self._max_bytes - self._size)).bit_length() - 1
         return 1 << 2 * max(0, halvings)
+
+    def _has_a_wanted_counter(self, lines: str) -> bool:
+        """Phases are measured between the counter's readings, so those are the last rows to go."""
+        if self._columns[-1] != "energy_mj" or self._ticks < self._counter_due:
+            return False
+        if found := lines.count(",\n") < lines.count("\n"):
+            self._counter_due = self._ticks + self._stride()
+        return found
 
     def _write(self, fd: int, data: bytes) -> None:
         if os.write(fd, data) < len(data):
@@ -100,11 +108,16 @@ def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int |
     return f"{uuid},{','.join(map(str, cells)).replace('None', '')}"
 
 
-def read(folder: str, name: str, first_lines: int | None = None) -> Iterator[dict[str, str]]:
-    """A record's whole rows, whether it is running or closed. An empty cell is unknown."""
+def read(
+    folder: str, name: str, first_lines: int | None = None, near: Sequence[tuple[float, float]] | None = None
+) -> Iterator[dict[str, str]]:
+    """A record's whole rows, whether it is running or closed. An empty cell is unknown.
+
+    `near` has windows of `elapsed_s`, in order and apart. Outside them most rows are passed over.
+    """
     from gpuhooks.records import row_reader  # the sampler only writes
 
-    return row_reader.read(os.path.join(folder, name), MAX_BYTES, first_lines)
+    return row_reader.read(os.path.join(folder, name), MAX_BYTES, first_lines, near)
 
 
 def plain_bytes(folder: str) -> int:

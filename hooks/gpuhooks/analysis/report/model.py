@@ -271,6 +271,7 @@ class Phase:
     sm_clock_mean_mhz: float | None
     metrics: dict[str, Metric]
     energy_error_j: float | None = None  # The truth is within this of `energy_j`, 19 times in 20.
+    times: int = 1  # More than its spans, if early ones were folded into windows to make room.
 
 
 @dataclass(frozen=True)

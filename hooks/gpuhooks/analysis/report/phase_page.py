@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from gpuhooks.analysis.report.formatting import paragraphs
 from gpuhooks.analysis.report.model import JobReport, Metric, Phase
 from gpuhooks.system.text import table
 
-METRIC_HEADING = ("Metric", "Of", "Value", "Per joule", "If a rate, per watt")
+METRIC_HEADING = ("Metric", "Of", "Value", "Efficiency")
 _MAX_SHOWN = 20
 
 
@@ -20,30 +21,40 @@ def lines(report: JobReport) -> list[str]:
 
 
 def metric_row(name: str, owner: str, metric: Metric) -> Sequence[object]:
-    ratios = (ratio and f"{ratio:.4g}" for ratio in (metric.per_joule, metric.per_watt))
-    return (name, owner, f"{metric.value:.10g}", *ratios)
+    ratio, unit = metric.efficiency, "watt" if metric.is_rate else "joule"
+    efficiency = None if ratio is None else f"{ratio:.4g} per {unit}"
+    return (name, owner, f"{metric.value:.10g}", efficiency)
+
+
+def error_text(phase: Phase) -> str | None:
+    """It is rounded up, so that a phase with `~` never shows 2.0 %."""
+    if phase.energy_error_j is None or not phase.energy_j:
+        return None
+    pct = round(100 * phase.energy_error_j / phase.energy_j, 3)
+    return f"{math.ceil(10 * pct) / 10:.1f} %" if pct < 10 else f"{math.ceil(pct):,} %"
 
 
 def _phase_lines(phases: list[Phase]) -> list[str]:
     if not phases:
         return []
-    rows: list[Sequence[object]] = [("Phase", "Times", "Seconds", "Joules", "Watts", "SM MHz")]
+    rows: list[Sequence[object]] = [("Phase", "Times", "Seconds", "Joules", "Error", "Watts", "SM MHz")]
     rows += [
         (
             phase.name,
-            len(phase.spans),
+            phase.times,
             f"{phase.duration_s:,.1f}",
             _figure(phase.energy_j, phase.energy_estimate),
+            error_text(phase),
             _figure(phase.power_mean_w, phase.energy_estimate),
             _figure(phase.sm_clock_mean_mhz),
         )
         for phase in phases[:_MAX_SHOWN]
     ]
-    text = table(rows, right=range(1, 6))
+    text = table(rows, right=range(1, 7))
     if len(phases) > _MAX_SHOWN:
         text.append(f"and {len(phases) - _MAX_SHOWN} more phases, which --json lists")
     if any(phase.energy_estimate for phase in phases):
-        text.append("~ an estimate: from few samples, a large job's means, or a shared GPU")
+        text.append("~ an estimate, whose error may be over 2 %")
     if phases[0].energy_partial:
         text.append("The energy of some GPUs is unknown, and is left out of the phases.")
     return text
@@ -59,7 +70,7 @@ def _metric_lines(report: JobReport) -> list[str]:
     if not entries:
         return []
     rows = [METRIC_HEADING, *(metric_row(*entry) for entry in entries[:_MAX_SHOWN])]
-    text = table(rows, right=range(2, 5))
+    text = table(rows, right=range(2, 4))
     if len(entries) > _MAX_SHOWN:
         text.append(f"and {len(entries) - _MAX_SHOWN} more metrics, which --json lists")
     return text

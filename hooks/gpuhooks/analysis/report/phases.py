@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
 
-from gpuhooks.analysis.report import power
-from gpuhooks.analysis.report.model import JobReport, Metric, Phase
-from gpuhooks.analysis.report.power import Curve, Span
+from gpuhooks.analysis.report import metrics, power
+from gpuhooks.analysis.report.model import JobReport, Phase
+from gpuhooks.analysis.report.phase_energy import Measured, Meter
+from gpuhooks.analysis.report.phase_marks import Marked, Timed, pair
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import marks
 from gpuhooks.records.marks import Mark
 from gpuhooks.records.summary import Summary
 from gpuhooks.system.errors import Failure
 
-MAX_ROWS = 100_000  # These take under a second to read.
-_MAX_PHASES = 200
-_MAX_MARKS = 20_000
-
-
-@dataclass
-class _Tally:
-    """What has been gathered so far of one phase."""
-
-    name: str
-    spans: list[Span] = field(default_factory=list)  # in Unix time
-    metrics: list[dict[str, float]] = field(default_factory=list)
-    starts: int = 0  # No stop has answered these yet. Every rank may mark the same phase.
-    since: float = 0.0
-    energy_j: float | None = None
-    estimate: bool = False
-    clocks: list[float] = field(default_factory=list)  # each GPU's mean
-    loaded_clocks: list[float] = field(default_factory=list)
+_EXACT = 0.02  # With a larger error, a phase's energy is called an estimate.
+_MAX_MARKS = 100_000
 
 
 def with_marks(report: JobReport, run: Run, exact: bool) -> JobReport:
@@ -41,22 +24,29 @@ def with_marks(report: JobReport, run: Run, exact: bool) -> JobReport:
     found, problems = _read_marks(run)
     if not found:
         return replace(report, marks_read=True)
-    zeros = {node.node: _zero_time(node, run.folders.get(node.node)) for node in run.nodes}
-    timeline = [(zeros[node] + mark.elapsed_s, mark) for node, mark in found]
-    timeline.sort(key=lambda pair: pair[0])
+    unix = {node.node: _zero_time(node, run.folders.get(node.node)) for node in run.nodes}
+    began = min(unix.values())
+    zeros = {node: time - began for node, time in unix.items()}
+    timeline = [Timed(zeros[node] + mark.elapsed_s, node, mark) for node, mark in found]
+    timeline.sort(key=lambda timed: timed.time)
     end = max(zeros[node.node] + (node.duration_s or 0) for node in run.nodes)
-    paired = _pair(timeline, end, problems)
+    if run.running:  # Its totals are saved less often than its marks.
+        end = max(end, timeline[-1].time)
+    paired = pair(timeline, end, problems)
     if not run.running:
         problems += [f"{p.name} was not stopped, and counts to the end" for p in paired if p.starts]
-    if paired:
-        _measure(run, paired, zeros, exact)
-    joules = [gpu.energy.joules for node in run.nodes for gpu in node.gpus if gpu.energy]
-    whole_j = sum(joules) if joules and not report.energy_partial else None
-    folders = (mark.name for _, mark in timeline if mark.kind == marks.PROVENANCE and mark.name)
+    wanted = [*paired, Marked("", [(0, end)])] if run.running else paired
+    measured = Meter(run, zeros, timeline, problems).measure(wanted, exact) if wanted else []
+    whole_j, whole_s = report.energy_j, run.duration_s
+    if run.running:
+        whole_j, whole_s = measured[-1].energy_j, end
+    rates, partial = metrics.rate_names(timeline, problems), report.energy_partial
+    phases = [_phase(*each, began, rates, partial) for each in zip(paired, measured)]
+    folders = (m.name for _, _, m in timeline if m.kind == marks.PROVENANCE and m.name)
     return replace(
         report,
-        phases=[_phase(tally, report.energy_partial) for tally in paired],
-        metrics=_metrics((mark.metrics for _, mark in timeline), whole_j, run.duration_s),
+        phases=phases,
+        metrics=metrics.of_job(timeline, phases, rates, None if partial else whole_j, whole_s),
         provenance=list(dict.fromkeys(folders)),
         mark_problems=list(dict.fromkeys(problems)),
         marks_read=True,
@@ -83,102 +73,22 @@ def _zero_time(node: Summary, folder: str | None) -> float:
         return node.started_at
 
 
-def _pair(timeline: Sequence[tuple[float, Mark]], end: float, problems: list[str]) -> list[_Tally]:
-    found: dict[str, _Tally] = {}
-    for time, mark in timeline:
-        if mark.name is None or mark.kind not in (marks.START, marks.STOP):
-            continue
-        phase = found.setdefault(mark.name, _Tally(mark.name))
-        phase.metrics.append(mark.metrics)
-        if mark.kind == marks.START:
-            if not phase.starts:
-                phase.since = time
-            phase.starts += 1
-        elif not phase.starts:
-            problems.append(f"{mark.name} was stopped without a start")
-        else:
-            phase.starts -= 1
-            if not phase.starts:
-                phase.spans.append((phase.since, time))
-    for phase in found.values():
-        if phase.starts:
-            phase.spans.append((phase.since, max(phase.since, end)))
-    paired = [phase for phase in found.values() if phase.spans]
-    if paired[_MAX_PHASES:]:
-        problems.append(f"only the first {_MAX_PHASES} of {len(paired)} phases are given")
-    return paired[:_MAX_PHASES]
-
-
-def _measure(run: Run, paired: list[_Tally], zeros: dict[str, float], exact: bool) -> None:
-    """Add each GPU's energy and clocks to the phases."""
-    curves: Iterable[tuple[float, Curve]]
-    seen = [gpu for node in run.nodes if node.totals for gpu in node.totals.gpus.values()]
-    if exact or sum(gpu.samples for gpu in seen) <= MAX_ROWS:
-        curves = (
-            (zeros[node.node], curve)
-            for node in run.nodes
-            for curve in _curves(node, run.folders.get(node.node))
-        )
-    else:
-        # One curve for the whole job, or thousands of spans would be looked up for every GPU.
-        each = [(zeros[node.node], curve) for node in run.nodes for curve in _curves(node, None)]
-        curves = [(0.0, power.total(each))] if each else []
-    for zero, curve in curves:
-        for phase in paired:
-            spans = [(start - zero, end - zero) for start, end in phase.spans]
-            phase.energy_j = (phase.energy_j or 0) + curve.energy_j(spans)
-            clocks = curve.clocks_in(spans)
-            loaded = [mhz for _, mhz, under_load in clocks if under_load]
-            if clocks:
-                phase.clocks.append(fmean(mhz for _, mhz, _ in clocks))
-            if loaded:
-                phase.loaded_clocks.append(fmean(loaded))
-            phase.estimate |= curve.estimate or curve.samples_in(spans) < 2 * len(spans)
-
-
-def _curves(node: Summary, folder: str | None) -> Iterator[Curve]:
-    try:
-        sampled = power.from_rows(node, folder) if folder else {}
-    except (Failure, OSError):  # Without samples, the totals still give an estimate.
-        sampled = {}
-    for gpu in node.gpus:
-        if curve := sampled.get(gpu.uuid) or power.from_totals(node, gpu):
-            yield curve
-
-
-def _phase(tally: _Tally, partial: bool) -> Phase:
-    seconds, joules = sum(end - start for start, end in tally.spans), tally.energy_j
-    clocks = tally.loaded_clocks or tally.clocks
+def _phase(marked: Marked, found: Measured, began: float, rates: set[str], partial: bool) -> Phase:
+    seconds, joules = marked.seconds, found.energy_j
+    spans = [(round(began + start, 3), round(began + end, 3)) for start, end in marked.all_spans]
+    clocks = found.loaded_clocks or found.clocks
     return Phase(
-        name=tally.name,
-        started_at=round(tally.spans[0][0], 3),
+        name=marked.name,
+        started_at=spans[0][0],
         duration_s=round(seconds, 3),
-        spans=[(round(start, 3), round(end, 3)) for start, end in tally.spans],
-        stopped=not tally.starts,
+        spans=spans,
+        stopped=not marked.starts,
         energy_j=None if joules is None else round(joules, 3),
-        energy_estimate=tally.estimate,
+        energy_estimate=joules is not None and round(found.error_j - _EXACT * joules, 3) > 0,
         energy_partial=partial,
         power_mean_w=round(joules / seconds, 1) if joules is not None and seconds else None,
         sm_clock_mean_mhz=round(fmean(clocks), 1) if clocks else None,
-        metrics=_metrics(tally.metrics, None if partial else joules, seconds),
+        metrics=metrics.of_phase(marked, rates, None if partial else joules),
+        energy_error_j=None if joules is None else round(found.error_j, 3),
+        times=marked.times,
     )
-
-
-def _metrics(
-    given: Iterable[dict[str, float]], joules: float | None, seconds: float
-) -> dict[str, Metric]:
-    sums: dict[str, float] = {}
-    counts: Counter[str] = Counter()
-    for metrics in given:
-        counts.update(metrics.keys())
-        sums.update({name: sums.get(name, 0) + value for name, value in metrics.items()})
-    return {
-        name: Metric(
-            value=value,
-            marks=counts[name],
-            per_joule=value / joules if joules else None,
-            # Rates that were given one after another don't add up.
-            per_watt=value * seconds / joules if joules and counts[name] == 1 else None,
-        )
-        for name, value in sums.items()
-    }

@@ -1,71 +1,58 @@
-"""A node's energy and clock between any two moments of a job."""
+"""Makes each GPU's curve of energy from a node's record."""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gpuhooks.analysis.report import power_shape
+from gpuhooks.analysis.report.energy_curve import Curve, Reading, Span
 from gpuhooks.analysis.report.gpus import totals_of
+from gpuhooks.analysis.report.power_shape import Samples, Shape
 from gpuhooks.records import counter, rows
 from gpuhooks.records.energy import span
-from gpuhooks.records.gpu_totals import gap_limit_s
-from gpuhooks.records.summary import GpuRecord, Summary
+from gpuhooks.records.gpu_totals import Stat
+from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 
-Span = tuple[float, float]
 Clock = tuple[float, float, bool]  # time, MHz, and whether the GPU was under load
 _LINES_FOR_CLOCK = 36
 _LOADED_PCT = 80
+# A record of version 0.1 does not say whose power reading is a mean.
+_GIVES_MEANS = re.compile(r"\b(G?H[128]00|H20|G?B[23]00|L40?S?|A(2|10|16|40))\b|RTX [345]0\d0")
 
 
 @dataclass
-class Curve:
-    """One GPU's joules so far, at seconds since its node's Prolog."""
+class Rows:
+    """What samples.csv has of one GPU."""
 
-    times: list[float]
-    joules: list[float]
-    estimate: bool = False
+    samples: Samples = field(default_factory=Samples)
+    readings: list[Reading] = field(default_factory=list)
     clocks: list[Clock] = field(default_factory=list)
 
-    def at(self, time: float) -> float:
-        after = bisect.bisect_right(self.times, time)
-        if after in (0, len(self.times)):
-            return self.joules[-1 if after else 0]
-        start, end = self.times[after - 1 : after + 1]
-        low, high = self.joules[after - 1 : after + 1]
-        return low + (high - low) * (time - start) / (end - start)
-
-    def energy_j(self, spans: Sequence[Span]) -> float:
-        return sum(self.at(end) - self.at(start) for start, end in spans)
-
-    def samples_in(self, spans: Sequence[Span]) -> int:
-        times = self.times
-        return sum(bisect.bisect(times, end) - bisect.bisect(times, start) for start, end in spans)
-
-    def clocks_in(self, spans: Sequence[Span]) -> list[Clock]:
-        found = []
+    def mean_mhz(self, spans: Sequence[Span]) -> tuple[float | None, float | None]:
+        """Over all the time, and over that under load. Rows need not be evenly spaced."""
+        clocks, every, loaded = self.clocks, Stat(), Stat()
         for start, end in spans:
-            first, last = (bisect.bisect_left(self.clocks, (time,)) for time in (start, end))
-            found += self.clocks[first:last]
-        return found
-
-
-@dataclass
-class _Samples:
-    times: list[float] = field(default_factory=list)
-    watts: list[float] = field(default_factory=list)
-    counters: dict[int, float] = field(default_factory=dict)  # mJ, by position in `times`
-    clocks: list[Clock] = field(default_factory=list)
+            first, last = (bisect.bisect_left(clocks, (time,)) for time in (start, end))
+            until = [*(time for time, _, _ in clocks[first + 1 : last]), end]
+            for (time, mhz, is_loaded), next_time in zip(clocks[first:last], until):
+                every.add(mhz, next_time - time)
+                if is_loaded:
+                    loaded.add(mhz, next_time - time)
+        return every.mean, loaded.mean
 
 
 def _number(row: dict[str, str], column: str) -> float | None:
-    try:
-        value = float(row[column])
-    except (KeyError, ValueError):
+    if not (text := row.get(column)):
         return None
-    return value if math.isfinite(value) else None
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if 0 <= value < 2**63 else None  # NaN fails this too
 
 
 def zero_time(node: Summary, folder: str | None) -> float:
@@ -76,89 +63,103 @@ def zero_time(node: Summary, folder: str | None) -> float:
     return min((a - b for a, b in pairs if a and b is not None), default=node.started_at)
 
 
-def from_rows(node: Summary, folder: str) -> dict[str, Curve]:
-    """By UUID, for the GPUs that have power samples."""
-    found = {gpu.uuid: _Samples() for gpu in node.gpus}
-    for row in rows.read(folder, rows.SAMPLES):
-        samples, time = found.get(row.get("gpu", "")), _number(row, "elapsed_s")
-        if samples is None or time is None or (samples.times and time <= samples.times[-1]):
+def read_rows(node: Summary, folder: str, windows: Sequence[Span] | None) -> dict[str, Rows]:
+    """By UUID. Outside the `windows`, if there are any, only a row now and then is read."""
+    found = {gpu.uuid: Rows() for gpu in node.gpus}
+    latest = dict.fromkeys(found, -math.inf)
+    for row in rows.read(folder, rows.SAMPLES, near=windows):
+        uuid, time = row.get("gpu", ""), _number(row, "elapsed_s")
+        if time is None or time <= latest.get(uuid, math.inf):
             continue
+        its, util, latest[uuid] = found[uuid], _number(row, "util_pct"), time
         if (mhz := _number(row, "sm_clock_mhz")) is not None:
-            samples.clocks.append((time, mhz, (_number(row, "util_pct") or 0) >= _LOADED_PCT))
+            its.clocks.append((time, mhz, (util or 0) >= _LOADED_PCT))
+        if (counter_mj := _number(row, "energy_mj")) is not None:
+            its.readings.append((time, counter_mj / 1000))
         if (watts := _number(row, "power_w")) is not None:
-            if row.get("energy_mj") and (counter_mj := _number(row, "energy_mj")) is not None:
-                samples.counters[len(samples.times)] = counter_mj
-            samples.times.append(time)
-            samples.watts.append(watts)
-    return {
-        gpu.uuid: _curve(node, gpu, found[gpu.uuid])
-        for gpu in node.gpus
-        if gpu.energy and found[gpu.uuid].times
-    }
+            its.samples.times.append(time)
+            its.samples.watts.append(watts)
+            its.samples.utils.append(util)
+    return found
 
 
-def _curve(node: Summary, gpu: GpuRecord, samples: _Samples) -> Curve:
-    """The power samples say when the energy was used, and the counter how much."""
-    assert gpu.energy
-    seen, is_counted = totals_of(node, gpu), gpu.energy.method == "counter"
-    from_s, until_s = span(node, gpu, seen, is_counted)
-    until_s = until_s if gpu.energy.missing_s else node.duration_s or 0
-    times = [min(from_s, samples.times[0]), *samples.times, max(until_s, samples.times[-1])]
-    watts = [samples.watts[0], *samples.watts, samples.watts[-1]]
-    widths = [end - start for start, end in zip(times, times[1:])]
-    steps = [width * (a + b) / 2 for width, a, b in zip(widths, watts, watts[1:])]
-    if is_counted:
-        counters: dict[int, float | None] = {0: counter.start(gpu, seen)[0]}
-        counters.update({at + 1: mj for at, mj in samples.counters.items()})
-        counters[len(steps)] = gpu.energy_end_mj
-        known = [(at, mj) for at, mj in counters.items() if mj is not None]
-        for (first, low), (last, high) in zip(known, known[1:]):
-            if high >= low and (integrated := sum(steps[first:last])):
-                scale = (high - low) / 1000 / integrated
-                steps[first:last] = [step * scale for step in steps[first:last]]
-    shared = gpu.energy.scope == "share"
-    if shared:
-        steps = _scaled(steps, gpu.energy.joules)
-    widest_s = max(times[1] - max(times[0], node.prolog_s), *widths[1:])
-    estimate = shared or not is_counted or widest_s > gap_limit_s(node.interval_s)
-    return Curve(times, [0.0, *itertools.accumulate(steps)], estimate, samples.clocks)
+def is_counted(gpu: GpuRecord) -> bool:
+    """Whether its counter is believed, though the Epilog's reading may be missing."""
+    return bool(gpu.energy and (gpu.energy.method == "counter" or gpu.energy.counter_j))
 
 
-def from_totals(node: Summary, gpu: GpuRecord) -> Curve | None:
-    """An estimate that reads no rows: the job's energy, spread as its few means of power are."""
-    if not gpu.energy or not node.duration_s:
+def range_w(node: Summary, gpu: GpuRecord) -> tuple[float, float]:
+    """The least and the most that it is likely to have drawn at a moment that no row shows."""
+    seen = totals_of(node, gpu)
+    series = seen.series.get("power_w")
+    known = [mean for mean in (series.means() if series else ()) if mean]
+    known += filter(None, [seen.least_power_w, seen.stats.get("power_w", Stat()).peak])
+    if not known or seen.gap_s or node.state == RUNNING:  # The totals have not seen it all.
+        return 0, max([*known, gpu.power_default_w or 0]) or counter.most_w(gpu, seen)
+    return min(known), max(known)
+
+
+def curve_of(node: Summary, gpu: GpuRecord, its: Rows | None, until_s: float) -> Curve | None:
+    """With no rows it goes by the totals. A running job's is carried on to `until_s`."""
+    if not gpu.energy:
         return None
-    series = totals_of(node, gpu).series.get("power_w")
-    means = series.means() if series else []
-    if not series or series.width_s <= 0 or not (known := [mean for mean in means if mean]):
-        return Curve([0.0, node.duration_s], [0.0, gpu.energy.joules], estimate=True)
-    usual = sum(known) / len(known)
-    times = [min(at * series.width_s, node.duration_s) for at in range(len(means))]
-    times.append(node.duration_s)
-    steps = [(mean or usual) * (end - start) for mean, start, end in zip(means, times, times[1:])]
-    joules = itertools.accumulate(_scaled(steps, gpu.energy.joules))
-    return Curve(times, [0.0, *joules], estimate=True)
+    seen = totals_of(node, gpu)
+    start, end = span(node, gpu, seen, is_counted(gpu))
+    if not gpu.energy.missing_s:
+        end = max(node.duration_s or 0, until_s if node.state == RUNNING else 0)
+    low_w, high_w = range_w(node, gpu)
+    beside_w = counter.beside_the_board_w(gpu, seen) if is_counted(gpu) else 0
+    if its and (watts := its.samples.watts):
+        is_mean = seen.power_is_mean or bool(_GIVES_MEANS.search(gpu.name))
+        samples = Samples(its.samples.times, [w + beside_w for w in watts], its.samples.utils)
+        extremes = min(low_w, *watts) + beside_w, max(high_w, *watts) + beside_w
+        shape = power_shape.from_samples(samples, is_mean, start, end, extremes)
+    elif end > 0:
+        series = seen.series.get("power_w")
+        if series and series.width_s > 0 and any(means := series.means()):
+            levels = [mean and mean + beside_w for mean in means]
+            shape = power_shape.from_means(levels, series.width_s, end, high_w - low_w)
+        else:
+            mean_w = gpu.energy.joules / (node.duration_s or end)
+            spread_w = max(mean_w, high_w)
+            shape = Shape([0, end], [mean_w], [spread_w], [(spread_w * end / 2) ** 2])
+    else:
+        return None
+    curve = Curve(shape, _readings(node, gpu, its) if is_counted(gpu) else ())
+    if gpu.energy.scope == "share":
+        curve.share(gpu.energy.joules)
+    return curve
 
 
-def total(curves: Sequence[tuple[float, Curve]]) -> Curve:
-    """The sum, in Unix time, of curves that each come with their node's `zero_time`."""
+def _readings(node: Summary, gpu: GpuRecord, its: Rows | None) -> list[Reading]:
+    """Root's own: those of the Prolog, the sampler and the Epilog."""
+    seen = totals_of(node, gpu)
+    start_mj, start_s = counter.start(gpu, seen)
+    found = [] if start_mj is None else [(start_s, start_mj / 1000)]
+    found += its.readings if its else []
+    if seen.counter_mj is not None and seen.counter_s:
+        found.append((seen.counter_s, seen.counter_mj / 1000))
+    if gpu.energy_end_mj is not None and not gpu.late_end_s:
+        found.append((node.duration_s or 0, gpu.energy_end_mj / 1000))
+    rising: list[Reading] = []
+    for reading in sorted(found):
+        if not rising or reading[1] >= rising[-1][1]:
+            rising.append(reading)
+    return rising
+
+
+def total(curves: Sequence[tuple[float, Curve]]) -> Shape:
+    """The sum of curves that each come with the time of their node's Prolog."""
     changes: dict[float, float] = {}  # of the watts
     for zero, curve in curves:
-        before = 0.0
-        for start, end, low, high in zip(
-            curve.times, curve.times[1:], curve.joules, curve.joules[1:]
-        ):
-            if end > start:
-                watts = (high - low) / (end - start)
-                changes[zero + start] = changes.get(zero + start, 0) + watts - before
-                before = watts
-        changes[zero + curve.times[-1]] = changes.get(zero + curve.times[-1], 0) - before
-    times = sorted(changes)
-    levels = itertools.accumulate(changes[time] for time in times)
-    steps = (watts * (end - start) for watts, start, end in zip(levels, times, times[1:]))
-    return Curve(times, [0.0, *itertools.accumulate(steps)], estimate=True)
-
-
-def _scaled(steps: list[float], total: float) -> list[float]:
-    scale = total / (sum(steps) or 1)
-    return [step * scale for step in steps]
+        before, edges = 0.0, curve.shape.edges
+        joules = [curve.at(time) * curve.own_part for time in edges]
+        for start, end, low, high in zip(edges, edges[1:], joules, joules[1:]):
+            watts = (high - low) / (end - start)
+            changes[zero + start] = changes.get(zero + start, 0) + watts - before
+            before = watts
+        changes[zero + edges[-1]] = changes.get(zero + edges[-1], 0) - before
+    times, levels = sorted(changes), [0.0]
+    for time in times[:-1]:
+        levels.append(levels[-1] + changes[time])
+    return Shape(times, levels[1:], [], [])

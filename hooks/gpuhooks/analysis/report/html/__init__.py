@@ -108,13 +108,14 @@ def _stragglers(report: JobReport) -> list[str]:
 
 
 def _phase_rows(report: JobReport) -> Rows:
-    rows: Rows = [("Phase", "From", "Times", "Time", "Energy", "Mean W, all GPUs", "SM MHz")]
+    rows: Rows = [("Phase", "From", "Times", "Time", "Energy", "Error", "Mean W, all GPUs", "SM MHz")]
     for phase in report.phases:
         mark, watts = about(phase.energy_estimate), whole(phase.power_mean_w)
         rows.append((
             phase.name, duration(max(0, phase.started_at - report.started_at)),
-            len(phase.spans), duration(phase.duration_s),
-            mark + joules(phase.energy_j), watts and mark + watts, whole(phase.sm_clock_mean_mhz),
+            phase.times, duration(phase.duration_s),
+            mark + joules(phase.energy_j), phase_page.error_text(phase),
+            watts and mark + watts, whole(phase.sm_clock_mean_mhz),
         ))  # fmt: skip
     return rows
 

@@ -1,0 +1,208 @@
+"""Measures a job's phases on each of its GPUs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpuhooks.analysis.report import power
+from gpuhooks.analysis.report.energy_curve import UPDATE_S, Curve, Span
+from gpuhooks.analysis.report.gpus import totals_of
+from gpuhooks.analysis.report.phase_marks import Folded, Marked, Timed
+from gpuhooks.analysis.report.run import Run
+from gpuhooks.records import counter
+from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
+from gpuhooks.system.errors import Failure
+
+# Work is counted in rows parsed, of which 100,000 take about a second.
+ALL_ROWS, MAX_WORK = 20_000, 1_000_000
+_SKIM_WORK, _SPAN_WORK = 0.05, 5  # to pass over a row; to measure a span on one GPU
+_MOST_ROWS = 1_200_000  # Of the default size, a record has room for no more.
+_COUNTER_EVERY_S = 60  # The sampler reads it at least so often.
+_SYNCHRONISED_S = 0.02  # NTP keeps the clocks of one cluster closer than this.
+
+
+@dataclass
+class Measured:
+    """One phase, over the GPUs so far."""
+
+    energy_j: float | None = None
+    error_j: float = 0.0
+    clocks: list[float] = field(default_factory=list)  # each GPU's mean
+    loaded_clocks: list[float] = field(default_factory=list)
+
+    def add(self, joules: float, error_j: float) -> None:
+        # A job's GPUs work in step, so their errors don't cancel.
+        self.energy_j, self.error_j = (self.energy_j or 0) + joules, self.error_j + error_j
+
+
+class Meter:
+    def __init__(
+        self, run: Run, zeros: Mapping[str, float], timeline: Sequence[Timed], problems: list[str]
+    ) -> None:
+        self._run, self._zeros, self._problems = run, zeros, problems
+        self._marks: dict[str, list[Timed]] = {node.node: [] for node in run.nodes}
+        for timed in timeline:
+            self._marks[timed.node].append(timed)
+
+    def measure(self, phases: Sequence[Marked], exact: bool) -> list[Measured]:
+        """With `exact`, every row of every node is read."""
+        results = [Measured() for _ in phases]
+        edges = sorted({time for phase in phases for span in phase.all_spans for time in span})
+        markers = [{timed.node for timed in phase.marks} for phase in phases]
+        rows_left = spans_left = float(MAX_WORK)
+        rest = []
+        nodes = sorted(self._run.nodes, key=lambda node: not self._marks[node.node])
+        for node in nodes:
+            is_due = exact or node is nodes[0]
+            span_work = _SPAN_WORK * len(edges) / 2 * len(node.gpus)
+            if span_work > spans_left and not is_due:
+                rest.append(node)
+                continue
+            spans_left -= span_work
+            windows, work = (None, 0.0) if exact else self._plan(node, edges)
+            found: dict[str, power.Rows] = {}
+            if work <= rows_left or is_due:
+                rows_left -= work
+                found = self._rows(node, windows)
+            offsets = {other.node: self._offset_s(node, other) for other in nodes}
+            for gpu in node.gpus:
+                its = found.get(gpu.uuid)
+                if curve := self._curve(node, gpu, its, edges[-1]):
+                    for phase, marking, result in zip(phases, markers, results):
+                        offset_s = max((offsets[name] for name in marking), default=0)
+                        self._add(result, phase, node, gpu, curve, its, offset_s)
+        self._add_together(results, phases, rest, edges[-1])
+        return results
+
+    def _plan(self, node: Summary, edges: Sequence[float]) -> tuple[list[Span] | None, float]:
+        """Which rows to read, and the work of that. Between two readings of the counter, the rows
+        matter only if a phase begins or ends there."""
+        count = min(_MOST_ROWS, sum(totals_of(node, gpu).samples for gpu in node.gpus))
+        if count <= ALL_ROWS or not all(power.is_counted(g) for g in node.gpus if g.energy):
+            return None, count
+        read = {t.time for t in self._marks[node.node] if len(t.mark.counters_mj) >= len(node.gpus)}
+        zero, windows = self._zeros[node.node], []
+        for time in edges:
+            reach_s = 3 * max(1, node.interval_s) + (0 if time in read else _COUNTER_EVERY_S)
+            windows.append((time - zero - reach_s, time - zero + reach_s))
+        merged: list[Span] = []
+        for start, end in sorted(windows):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
+            else:
+                merged.append((start, end))
+        ticks = sum(end - start for start, end in merged) / (node.interval_s or 1)
+        return merged, _SKIM_WORK * count + min(count, ticks * len(node.gpus))
+
+    def _rows(self, node: Summary, windows: list[Span] | None) -> dict[str, power.Rows]:
+        folder = self._run.folders.get(node.node)
+        try:
+            return power.read_rows(node, folder, windows) if folder else {}
+        except (Failure, OSError):  # Without samples, the totals still give an estimate.
+            return {}
+
+    def _curve(
+        self, node: Summary, gpu: GpuRecord, its: power.Rows | None, until: float
+    ) -> Curve | None:
+        curve = power.curve_of(node, gpu, its, until - self._zeros[node.node])
+        readings = [
+            (mark.elapsed_s, min(mark.counters_mj[gpu.uuid], 2**64) / 1000)
+            for _, _, mark in self._marks[node.node]
+            if gpu.uuid in mark.counters_mj
+        ]
+        if curve and readings:
+            seen = totals_of(node, gpu)
+            least_w = power.range_w(node, gpu)[0] / 2
+            if curve.add_marked(readings, least_w, counter.most_w(gpu, seen)):
+                self._problems.append(
+                    f"some marks on {node.node} have counter readings that its record rules out, "
+                    "so the samples are used there"
+                )
+        return curve
+
+    def _offset_s(self, node: Summary, other: Summary) -> float:
+        """How far apart their clocks may be. Slurm starts and ends a job everywhere at about one
+        moment, so a node that seems late at both may only have a clock that is ahead."""
+        if node is other:
+            return 0
+        began = self._zeros[node.node] - self._zeros[other.node]
+        ended = began + (node.duration_s or 0) - (other.duration_s or 0)
+        if RUNNING in (node.state, other.state):
+            return _SYNCHRONISED_S + min(abs(began), 1)
+        least, most = sorted([abs(began), abs(ended)])
+        return _SYNCHRONISED_S + (min(most, 2 * least) if began * ended > 0 else 0)
+
+    def _add(
+        self,
+        result: Measured,
+        phase: Marked,
+        node: Summary,
+        gpu: GpuRecord,
+        curve: Curve,
+        its: power.Rows | None,
+        offset_s: float,
+    ) -> None:
+        zero = self._zeros[node.node]
+        whole, folds = phase.parts(node.node)
+        spans = [(start - zero, end - zero) for start, end in whole]
+        result.add(*curve.measure(spans, offset_s))
+        for (start, end), fold in folds:
+            spans.append((start - zero, end - zero))
+            folded = Folded(spans[-1], fold)
+            result.add(*_folded_j(folded, gpu.uuid, curve, power.range_w(node, gpu)))
+        mhz, loaded_mhz = its.mean_mhz(spans) if its else (None, None)
+        result.clocks += [] if mhz is None else [mhz]
+        result.loaded_clocks += [] if loaded_mhz is None else [loaded_mhz]
+
+    def _add_together(
+        self, results: list[Measured], phases: Sequence[Marked], nodes: list[Summary], until: float
+    ) -> None:
+        """One curve for all these, or thousands of spans would be looked up for every GPU."""
+        curves, spread_w, width_s = [], 0.0, 0.0
+        for node in nodes:
+            zero = self._zeros[node.node]
+            for gpu in node.gpus:
+                if curve := power.curve_of(node, gpu, None, until - zero):
+                    curves.append((zero, curve))
+                    low_w, high_w = power.range_w(node, gpu)
+                    spread_w += high_w - (0 if curve.own_part < 1 else low_w)
+                    edges = curve.shape.edges
+                    widest_s = max(b - a for a, b in zip(edges, edges[1:]))
+                    width_s = max(width_s, math.inf if curve.own_part < 1 else widest_s)
+        if not curves:
+            return
+        total = power.total(curves)
+        for phase, result in zip(phases, results):
+            spans, folds = phase.parts()
+            for start, end in spans:
+                result.add(total.at(end) - total.at(start), spread_w * min(end - start, width_s))
+            for (start, end), fold in folds:
+                mean_w = (total.at(end) - total.at(start)) / ((end - start) or 1)
+                result.add(mean_w * fold.open_s, spread_w * fold.open_s)
+
+
+def _folded_j(
+    folded: Folded, uuid: str, curve: Curve, range_w: tuple[float, float]
+) -> tuple[float, float]:
+    """The counter's rise where the marks had it. The rest is at the window's mean power."""
+    (start, end), fold = folded
+    low_w, high_w = range_w
+    window_j, error_j = curve.measure([(start, end)])
+    counted_j = min(fold.energy_mj.get(uuid, 0), 2**64) / 1000
+    counted_s = min(fold.open_s, fold.counted_s.get(uuid, 0))
+    if not curve.is_counted or counted_j > window_j + error_j:
+        counted_j = counted_s = 0
+    rest_j, rest_s = max(0, window_j - counted_j), max(0, end - start - counted_s)
+    open_s = min(rest_s, fold.open_s - counted_s)
+    guess_j = rest_j * open_s / (rest_s or 1)
+    low_w = low_w if curve.own_part == 1 else 0
+    least_j = max(low_w * open_s, rest_j - high_w * (rest_s - open_s))
+    most_j = min(high_w * open_s, rest_j - low_w * (rest_s - open_s))
+    error_j = max(0, guess_j - least_j, most_j - guess_j) + error_j * open_s / (rest_s or 1)
+    if counted_s:  # Each reading is a little old, as at any other mark.
+        spans = min(fold.spans, 2**64)
+        gap_w = abs(counted_j / counted_s - rest_j / rest_s) if rest_s > UPDATE_S else 0
+        error_j += UPDATE_S * (spans * gap_w / 2 + high_w * math.sqrt(spans))
+    return counted_j + guess_j, error_j
