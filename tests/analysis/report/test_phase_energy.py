@@ -133,6 +133,9 @@ def trials(folder, is_marking=False, offset_s=0.01, **options):
         for phase in report_of(its, *nodes).phases:
             true_j = recording.true_j(*spans[int(phase.name)])
             assert phase.energy_estimate == (phase.energy_error_j > 0.02 * phase.energy_j + 0.001)
+            if is_marking:
+                start, end = map(recording.counter_mj, spans[int(phase.name)])
+                assert phase.energy_j == pytest.approx((end - start) / 1000, rel=0.001)
             found.append((abs(phase.energy_j - true_j) / true_j, phase.energy_error_j / true_j))
     return found
 
@@ -149,7 +152,6 @@ def judge(found):
 def test_on_the_marking_node_a_phase_of_five_seconds_is_the_counters(tmp_path, options):
     found = trials(tmp_path, is_marking=True, **options)
     covered, usual = judge(found)
-    assert max(real for real, _ in found) < 0.025
     assert covered >= 0.95
     assert usual < 0.02
 

@@ -116,7 +116,7 @@ class Curve:
             lag_variance += (UPDATE_S * math.hypot(*high)) ** 2 / 12
             most_lag_j += UPDATE_S * max(high)
         lag_j = min(most_lag_j, abs(lag_j) + 2 * math.sqrt(lag_variance))
-        return math.hypot(2 * math.sqrt(variance), lag_j, steady_j)
+        return math.hypot(2 * math.sqrt(variance), steady_j, lag_j)
 
     def _open_parts(self, start: float, end: float) -> list[tuple[int, float, float]]:
         """The ends of a span that lie outside its first and last reading."""
@@ -137,7 +137,12 @@ class Curve:
         # The samples missed this much, and not surely in proportion to what they saw.
         missed_j = abs(self._counted[after] - self._counted[after - 1] - sampled_j)
         part = min(1, max(0, part))
-        return inside * (1 - part) ** 2 + outside * part**2, 2 * missed_j * part * (1 - part)
+        if shape.is_seen_whole:
+            steady_j = missed_j * part * (1 - part)
+        else:  # A load with the samples' own period hides between them, all in one place.
+            room_j = shape.peak_w * min(end - start, last - first - (end - start)) / 2
+            steady_j = min(missed_j * max(part, 1 - part), room_j)
+        return inside * (1 - part) ** 2 + outside * part**2, steady_j
 
     def _doubt_j(self, time: float) -> float:
         at = bisect.bisect_right(self._times, time)

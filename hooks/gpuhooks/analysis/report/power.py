@@ -79,7 +79,7 @@ def read_rows(node: Summary, folder: str, windows: Sequence[Span] | None) -> dic
         if (watts := _number(row, "power_w")) is not None:
             its.samples.times.append(time)
             its.samples.watts.append(watts)
-            its.samples.utils.append(util)
+            its.samples.utils.append(100 if util is None else util)
     return found
 
 

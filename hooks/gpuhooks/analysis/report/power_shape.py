@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 MEAN_S = 1.0  # what a mean reading covers, up to the moment at which it is read
 _STEADY_PCT = 95  # A GPU that is less busy than this, and not at rest, works in bursts.
+_RESTING_PART = 0.15  # of the way from its least power to its most
 _NEARBY = 15  # samples on each side, from which the noise of a reading is judged
 _HIDDEN_S = 12.0  # Between samples this far apart, the GPU may have done anything.
 
@@ -28,7 +29,7 @@ class Samples:
 
     times: list[float] = field(default_factory=list)
     watts: list[float] = field(default_factory=list)
-    utils: list[float | None] = field(default_factory=list)
+    utils: list[float] = field(default_factory=list)
 
 
 class Shape:
@@ -41,8 +42,11 @@ class Shape:
         spreads: list[float],  # By how many watts the power may vary within each bin.
         variances: list[float],  # of each bin's joules
         steps: Sequence[bool] = (),  # Which bins were measured whole, as their neighbours were.
+        peak_w: float = 0,
     ) -> None:
         self.edges, self._watts, self._spreads = edges, watts, spreads
+        self.peak_w = max(peak_w, *watts)
+        self.is_seen_whole = sum(steps) > 0.9 * (len(steps) - 6) > 0
         self._variances = [0.0, *itertools.accumulate(variances)]
         self.times, self.joules = [edges[0]], [0.0]
         for at, (start, end, mean) in enumerate(zip(edges, edges[1:], watts)):
@@ -70,11 +74,12 @@ class Shape:
         """How many of a bin's joules may lie on the other side of this moment."""
         at = self._bin(time)
         start, end = self.edges[at : at + 2]
-        return max(0, self._spreads[at] * (time - start) * (end - time) / (end - start))
+        return self._spreads[at] * math.sqrt(max(0, (time - start) * (end - time))) / 2
 
     def highest_w(self, time: float) -> float:
         at = self._bin(time)
-        return max(self._watts[max(0, at - 1) : at + 2])
+        within_w = min(self.peak_w, self._watts[at] + self._spreads[at])
+        return max(within_w, *self._watts[max(0, at - 1) : at + 2])
 
     def _bin(self, time: float) -> int:
         return min(max(0, bisect.bisect_right(self.edges, time) - 1), len(self._watts) - 1)
@@ -104,21 +109,22 @@ def from_samples(
     is_whole = [is_mean and b - a < 1.25 * MEAN_S and b <= times[-1] for a, b in bins]
     noise = _noise(readings)
     spreads, variances = [], []
+    resting_w = range_w[0] + _RESTING_PART * (range_w[1] - range_w[0])
     for at, ((first, last), mean) in enumerate(zip(bins, watts)):
         near = watts[max(0, at - 1) : at + 2] if is_whole[at] else readings[at : at + 2]
         spread, reach = max(near) - min(near), max(range_w[1] - mean, mean - range_w[0])
-        before, after = utils[at : at + 2]
-        if is_mean and (0 < (before or 0) < _STEADY_PCT or 0 < (after or 0) < _STEADY_PCT):
-            spread = max(spread, reach / 2)
+        # Utilisation is a glance, and may always fall between two bursts. The power shows them.
+        if mean > resting_w and any(pct < _STEADY_PCT for pct in utils[at : at + 2]):
+            spread = max(spread, reach * 2 / 3)
         unseen_s = max(0, last - first - (seen_s if last <= times[-1] else 0))
         hidden = min(1, max(0, unseen_s - MEAN_S) / _HIDDEN_S)
         if last > times[-1] or first < times[0]:  # It has a sample on one side only.
             hidden = min(1, unseen_s / MEAN_S)
         spreads.append(max(spread, 4 * math.sqrt(noise[at]), reach * hidden))
         # A change may have come at any moment of the unseen time.
-        variances.append(unseen_s**2 * (spread**2 / 12 + noise[at] + reach**2 * hidden / 4))
+        variances.append(unseen_s**2 * (spread**2 / 9 + noise[at] + (reach * hidden / 2) ** 2))
     steps = [False, *map(all, zip(is_whole, is_whole[1:], is_whole[2:])), False]
-    return Shape(edges, watts, spreads, variances, steps)
+    return Shape(edges, watts, spreads, variances, steps, range_w[1])
 
 
 def _noise(watts: Sequence[float]) -> list[float]:
