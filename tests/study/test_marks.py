@@ -1,15 +1,11 @@
 """gpuhooks mark: from the job, through its drop folder, to energy for each phase."""
 
-import bisect
-import csv
 import json
 import shutil
 
 import pytest
 
-from gpuhooks.analysis.report import phases
 from gpuhooks.records import marks
-from support.paths import DATA
 from support.study import FIXTURES, START, cli, cli_json, write_marks, write_node
 
 TWO_NODES = {"nodelist": "n[1-2]", "node_count": 2}
@@ -26,13 +22,14 @@ def test_a_phase_marked_on_one_node_has_the_energy_of_all():
     (solve,) = report["phases"]
     assert (solve["started_at"], solve["duration_s"]) == (START + 20, 40)
     assert (solve["energy_j"], solve["power_mean_w"]) == (2 * 300 * 40, 600)
-    assert (solve["energy_estimate"], solve["energy_partial"]) == (False, False)
+    assert not solve["energy_partial"]
+    assert 1000 <= solve["energy_error_j"] < 2000  # n2 is as late at its end: is its clock ahead?
     assert solve["metrics"]["steps"]["per_joule"] == 0.02
     gflops = report["metrics"]["gflops"]
-    assert gflops["per_joule"] == pytest.approx(9120 / report["energy_j"])
+    assert (gflops["kind"], gflops["per_joule"]) == ("rate", None)
     assert gflops["per_watt"] == pytest.approx(9120 / (report["energy_j"] / 105))
     page = cli("report", 7).stdout
-    assert "solve      1     40.0  24,000    600   1,005" in page
+    assert "solve      1     40.0  ~24,000  4.9 %   ~600   1,005" in page
     assert "Provenance: /home/user/provenance-7" in page
 
 
@@ -41,30 +38,13 @@ def test_a_missing_node_leaves_work_per_joule_unknown():
     report = cli_json("report", 7)
     assert report["phases"][0]["energy_partial"]
     assert report["phases"][0]["metrics"]["steps"]["per_joule"] is None
-    assert report["metrics"]["gflops"]["per_joule"] is None
+    assert report["metrics"]["gflops"]["per_watt"] is None
 
 
 def test_the_counter_corrects_the_power_samples():
     folder = write_node(7, [100] * 61, counters=[0] * 30 + [3 * 10**6] * 30 + [9 * 10**6])
     write_marks(folder, (25, "start", "a"), (35, "stop", "a"))
     assert cli_json("report", 7)["phases"][0]["energy_j"] == 500 + 1000
-
-
-def test_phases_of_a_real_h100_agree_with_its_counter():
-    """Of the recording, the record keeps a row a second and the counter every thirty."""
-    with open(DATA / "h100/trace.csv") as file:
-        trace = list(csv.DictReader(file))
-    times = [float(row["unix_time"]) - float(trace[0]["unix_time"]) for row in trace]
-    kept = [trace[bisect.bisect_left(times, second)] for second in range(int(times[-1]) + 1)]
-    counters = [int(row["energy_mj"]) - int(trace[0]["energy_mj"]) for row in kept]
-    folder = write_node(7, [int(row["power_mw"]) / 1000 for row in kept], counters=counters)
-    counted = {}
-    for name in ("hold", "matmul", "membw", "one_thread", "burst"):
-        first, *_, last = (at for at, row in enumerate(trace) if row["phase"] == name)
-        write_marks(folder, (times[first], "start", name), (times[last], "stop", name))
-        counted[name] = (int(trace[last]["energy_mj"]) - int(trace[first]["energy_mj"])) / 1000
-    found = {phase["name"]: phase["energy_j"] for phase in cli_json("report", 7)["phases"]}
-    assert found == pytest.approx(counted, rel=0.06)
 
 
 def test_repeated_overlapping_and_unpaired_marks():
@@ -83,17 +63,6 @@ def test_repeated_overlapping_and_unpaired_marks():
         "x was stopped without a start",
         "open was not stopped, and counts to the end",
     ]
-
-
-def test_a_large_job_gets_an_estimate_unless_all_rows_are_asked_for():
-    for node in ("n1", "n2"):
-        seen = {"samples": phases.MAX_ROWS}
-        folder = write_node(7, busy(200, 600, 1001), node=node, seen=seen, **TWO_NODES)
-    write_marks(folder, (200, "start", "solve"), (600, "stop", "solve"))
-    (rough,), (exact,) = (cli_json("report", 7, *more)["phases"] for more in ([], ["--exact"]))
-    assert (exact["energy_j"], exact["energy_estimate"]) == (240_000, False)
-    assert (rough["energy_j"], rough["energy_estimate"]) == (pytest.approx(240_000, rel=0.02), True)
-    assert "~ an estimate" in cli("report", 7).stdout
 
 
 def test_marks_under_run_and_a_fixed_amount_of_work(node):

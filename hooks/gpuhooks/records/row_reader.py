@@ -30,7 +30,9 @@ class _OverLimit(Exception):
     pass
 
 
-def read(path: str, max_bytes: int, first_lines: int | None, near: Windows | None) -> Iterator[dict[str, str]]:
+def read(
+    path: str, max_bytes: int, first_lines: int | None, near: Windows | None
+) -> Iterator[dict[str, str]]:
     # The packed file is in place before the plain one goes.
     for suffix in ("", ".gz"):
         try:

@@ -109,7 +109,10 @@ def sample_cells(uuid: str, values: Mapping[str, float | None], energy_mj: int |
 
 
 def read(
-    folder: str, name: str, first_lines: int | None = None, near: Sequence[tuple[float, float]] | None = None
+    folder: str,
+    name: str,
+    first_lines: int | None = None,
+    near: Sequence[tuple[float, float]] | None = None,
 ) -> Iterator[dict[str, str]]:
     """A record's whole rows, whether it is running or closed. An empty cell is unknown.
 

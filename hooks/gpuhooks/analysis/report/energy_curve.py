@@ -9,13 +9,14 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 
-from gpuhooks.analysis.report.power_shape import Shape
+from gpuhooks.analysis.report.power_shape import MEAN_S, Shape
 
 Span = tuple[float, float]
 Reading = tuple[float, float]  # a time, and the counter's joules
 UPDATE_S = 0.1  # The driver renews the counter this often, so a reading is up to this old.
 _SENSOR = 0.05  # the error of power samples that no counter checks
 _SPLIT = 0.1  # the error of a job's share of a GPU
+_MISSED = 1.25  # Samples miss more than the counter shows, since some of it cancels.
 _UNTIMED_S = 2.0  # A busy node reads the counter and the clock up to this far apart.
 
 
@@ -49,10 +50,19 @@ class Curve:
                 all(may_follow(other, reading, _UNTIMED_S) for other in own[max(0, at - 1) : at])
                 and all(may_follow(reading, other, _UNTIMED_S) for other in own[at : at + 1])
                 and all(may_follow(other, reading, 3 * UPDATE_S) for other in taken[-1:])
+                and self._fits_samples(reading, own[max(0, at - 1)][0])
             ):
                 taken.append(reading)
         self._pin([*own, *taken])
         return len(readings) - len(taken)
+
+    def _fits_samples(self, reading: Reading, since: float) -> bool:
+        """Only samples that miss nothing can tell. `since` is the time of root's last reading."""
+        time, joules = reading
+        if not self.shape.is_seen_whole(since, time):
+            return True
+        allowed_j = 3 * self._error_j([(since, time)]) + self.shape.highest_w(time) * MEAN_S
+        return abs(joules - self.at(time)) <= allowed_j
 
     def share(self, job_j: float) -> None:
         """Of all that the GPU drew, only so much was this job's."""
@@ -71,17 +81,28 @@ class Curve:
         if after in (0, len(self._times)):
             nearest = -1 if after else 0
             return self._counted[nearest] + sampled - self._sampled[nearest]
-        low, high = self._counted[after - 1 : after + 1]
-        return low + (high - low) * self._part(after, self._times[after - 1], time)
+        since_j = sampled - self._sampled[after - 1]
+        part = self._part(after, self._times[after - 1], time)
+        return self._counted[after - 1] + since_j + part * self._missed_j(after)
+
+    def _missed_j(self, after: int) -> float:
+        """What the counter has and the samples lack, between this reading and the one before."""
+        counted, sampled = (j[after] - j[after - 1] for j in (self._counted, self._sampled))
+        return counted - sampled
 
     def _part(self, after: int, start: float, end: float) -> float:
-        """Of the energy between the reading `after` and the one before."""
+        """How much of what the samples missed belongs between these two moments."""
+        shape, (first, last) = self.shape, self._times[after - 1 : after + 1]
+        if shape.has_gap(first, last):
+            return shape.variance(start, end) / shape.variance(first, last)
         if whole_j := self._sampled[after] - self._sampled[after - 1]:
             return (self.shape.at(end) - self.shape.at(start)) / whole_j
         return (end - start) / (self._times[after] - self._times[after - 1])
 
     def _drawn_j(self, spans: Iterable[Span], shift_s: float = 0) -> float:
-        return max(0, sum(self.at(end + shift_s) - self.at(start + shift_s) for start, end in spans))
+        return max(
+            0, sum(self.at(end + shift_s) - self.at(start + shift_s) for start, end in spans)
+        )
 
     def measure(self, spans: Sequence[Span], offset_s: float = 0) -> tuple[float, float]:
         """The joules and their error. The spans' clock may be `offset_s` from this GPU's."""
@@ -133,18 +154,19 @@ class Curve:
             return inside, _SENSOR * (shape.at(end) - shape.at(start))
         part, (first, last) = self._part(after, start, end), self._times[after - 1 : after + 1]
         outside = max(0, shape.variance(first, last) - inside)
-        sampled_j = self._sampled[after] - self._sampled[after - 1]
-        # The samples missed this much, and not surely in proportion to what they saw.
-        missed_j = abs(self._counted[after] - self._counted[after - 1] - sampled_j)
-        part = min(1, max(0, part))
-        if shape.is_seen_whole:
+        missed_j = abs(self._missed_j(after))
+        if shape.has_gap(first, last):
+            steady_j = 2 * missed_j * part * (1 - part)
+        elif shape.is_seen_whole(first, last):
             steady_j = missed_j * part * (1 - part)
         else:  # A load with the samples' own period hides between them, all in one place.
             room_j = shape.peak_w * min(end - start, last - first - (end - start)) / 2
-            steady_j = min(missed_j * max(part, 1 - part), room_j)
+            steady_j = min(_MISSED * missed_j * max(part, 1 - part), room_j)
         return inside * (1 - part) ** 2 + outside * part**2, steady_j
 
     def _doubt_j(self, time: float) -> float:
         at = bisect.bisect_right(self._times, time)
-        away_s = min((abs(time - t) for t in self._times[max(0, at - 1) : at + 1]), default=math.inf)
+        away_s = min(
+            (abs(time - t) for t in self._times[max(0, at - 1) : at + 1]), default=math.inf
+        )
         return min(self.shape.doubt_j(time), away_s * self.shape.highest_w(time))

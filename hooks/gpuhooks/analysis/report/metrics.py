@@ -85,7 +85,7 @@ def _plain(
 
 
 def _count(mark: Mark, name: str) -> int:
-    return min(mark.fold.given[name], 2**53) if mark.fold else 1
+    return mark.fold.given[name] if mark.fold else 1
 
 
 def _rate(value: float, marks: int, joules: float | None, seconds: float) -> Metric:

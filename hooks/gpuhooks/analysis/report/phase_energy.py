@@ -108,7 +108,7 @@ class Meter:
     ) -> Curve | None:
         curve = power.curve_of(node, gpu, its, until - self._zeros[node.node])
         readings = [
-            (mark.elapsed_s, min(mark.counters_mj[gpu.uuid], 2**64) / 1000)
+            (mark.elapsed_s, mark.counters_mj[gpu.uuid] / 1000)
             for _, _, mark in self._marks[node.node]
             if gpu.uuid in mark.counters_mj
         ]
@@ -190,7 +190,7 @@ def _folded_j(
     (start, end), fold = folded
     low_w, high_w = range_w
     window_j, error_j = curve.measure([(start, end)])
-    counted_j = min(fold.energy_mj.get(uuid, 0), 2**64) / 1000
+    counted_j = fold.energy_mj.get(uuid, 0) / 1000
     counted_s = min(fold.open_s, fold.counted_s.get(uuid, 0))
     if not curve.is_counted or counted_j > window_j + error_j:
         counted_j = counted_s = 0
@@ -202,7 +202,6 @@ def _folded_j(
     most_j = min(high_w * open_s, rest_j - low_w * (rest_s - open_s))
     error_j = max(0, guess_j - least_j, most_j - guess_j) + error_j * open_s / (rest_s or 1)
     if counted_s:  # Each reading is a little old, as at any other mark.
-        spans = min(fold.spans, 2**64)
         gap_w = abs(counted_j / counted_s - rest_j / rest_s) if rest_s > UPDATE_S else 0
-        error_j += UPDATE_S * (spans * gap_w / 2 + high_w * math.sqrt(spans))
+        error_j += UPDATE_S * (fold.spans * gap_w / 2 + high_w * math.sqrt(fold.spans))
     return counted_j + guess_j, error_j

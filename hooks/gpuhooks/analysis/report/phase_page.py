@@ -37,7 +37,9 @@ def error_text(phase: Phase) -> str | None:
 def _phase_lines(phases: list[Phase]) -> list[str]:
     if not phases:
         return []
-    rows: list[Sequence[object]] = [("Phase", "Times", "Seconds", "Joules", "Error", "Watts", "SM MHz")]
+    rows: list[Sequence[object]] = [
+        ("Phase", "Times", "Seconds", "Joules", "Error", "Watts", "SM MHz")
+    ]
     rows += [
         (
             phase.name,

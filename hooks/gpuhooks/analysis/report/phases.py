@@ -62,7 +62,7 @@ def _read_marks(run: Run) -> tuple[list[tuple[str, Mark]], list[str]]:
             break
         found += [(node, mark) for mark in marks.read(folder)]
         if found and found[-1][1].kind == marks.FULL:
-            problems.append("there were too many marks, and the later ones were not kept")
+            problems.append("there were too many marks, and some were not kept")
     return found, problems
 
 

@@ -46,7 +46,8 @@ class Shape:
     ) -> None:
         self.edges, self._watts, self._spreads = edges, watts, spreads
         self.peak_w = max(peak_w, *watts)
-        self.is_seen_whole = sum(steps) > 0.9 * (len(steps) - 6) > 0
+        whole_s = ((b - a) * is_whole for a, b, is_whole in zip(edges, edges[1:], steps))
+        self._whole_s = [0.0, *itertools.accumulate(whole_s)] if steps else [0.0] * len(edges)
         self._variances = [0.0, *itertools.accumulate(variances)]
         self.times, self.joules = [edges[0]], [0.0]
         for at, (start, end, mean) in enumerate(zip(edges, edges[1:], watts)):
@@ -69,6 +70,16 @@ class Shape:
         """Of the joules of the bins between two moments."""
         low, high = (interpolate(self.edges, self._variances, time) for time in (start, end))
         return max(0, high - low)
+
+    def is_seen_whole(self, start: float, end: float) -> bool:
+        """Whether the samples are means that cover all this time, but for a record's two ends."""
+        low, high = (interpolate(self.edges, self._whole_s, time) for time in (start, end))
+        return high > low and high - low >= 0.9 * (end - start) - 3 * MEAN_S
+
+    def has_gap(self, start: float, end: float) -> bool:
+        """Whether they cover some of this time whole, and leave the rest open."""
+        low, high = (interpolate(self.edges, self._whole_s, time) for time in (start, end))
+        return high > low and not self.is_seen_whole(start, end) and self.variance(start, end) > 1
 
     def doubt_j(self, time: float) -> float:
         """How many of a bin's joules may lie on the other side of this moment."""
@@ -115,7 +126,7 @@ def from_samples(
         spread, reach = max(near) - min(near), max(range_w[1] - mean, mean - range_w[0])
         # Utilisation is a glance, and may always fall between two bursts. The power shows them.
         if mean > resting_w and any(pct < _STEADY_PCT for pct in utils[at : at + 2]):
-            spread = max(spread, reach * 2 / 3)
+            spread = max(spread, reach * 0.85)
         unseen_s = max(0, last - first - (seen_s if last <= times[-1] else 0))
         hidden = min(1, max(0, unseen_s - MEAN_S) / _HIDDEN_S)
         if last > times[-1] or first < times[0]:  # It has a sample on one side only.

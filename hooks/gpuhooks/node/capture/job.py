@@ -256,6 +256,15 @@ class JobCapture:
         if self._collect_marks in self._queued:  # The spool hangs, and /run must not fill up.
             drop.sweep(self._drop)
         self._once(self._collect_marks)
+        if os.path.lexists(
+            f"{self._drop}/{drop.REFRESH}"
+        ):  # a report in the job waits for the totals
+            self.save()
+            self._once(self._answer_refresh)
+
+    def _answer_refresh(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self._drop}/{drop.REFRESH}")
 
     def _collect_marks(self) -> None:
         drop.collect_marks(self._drop, self.claim, self.summary.started_boot_s)

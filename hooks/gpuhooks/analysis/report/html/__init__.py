@@ -108,7 +108,9 @@ def _stragglers(report: JobReport) -> list[str]:
 
 
 def _phase_rows(report: JobReport) -> Rows:
-    rows: Rows = [("Phase", "From", "Times", "Time", "Energy", "Error", "Mean W, all GPUs", "SM MHz")]
+    rows: Rows = [
+        ("Phase", "From", "Times", "Time", "Energy", "Error", "Mean W, all GPUs", "SM MHz")
+    ]
     for phase in report.phases:
         mark, watts = about(phase.energy_estimate), whole(phase.power_mean_w)
         rows.append((
