@@ -256,9 +256,7 @@ class JobCapture:
         if self._collect_marks in self._queued:  # The spool hangs, and /run must not fill up.
             drop.sweep(self._drop)
         self._once(self._collect_marks)
-        if os.path.lexists(
-            f"{self._drop}/{drop.REFRESH}"
-        ):  # a report in the job waits for the totals
+        if os.path.lexists(f"{self._drop}/{drop.REFRESH}"):  # A report in the job waits.
             self.save()
             self._once(self._answer_refresh)
 
