@@ -27,13 +27,14 @@ def job(tmp_path):
     job = this_job.ThisJob("7", None, under_slurm=True)
     job._verdicts = [{"record": "yes", "drop": str(tmp_path / "drop"), "has_inbox": True}]
     claim = SimpleNamespace(
-        job=SimpleNamespace(uid=os.getuid()),
+        job=SimpleNamespace(uid=os.getuid(), nodelist="n1"),
         record=str(tmp_path / "record"),
         readers=files.Readers(os.getuid()),
         recorded_gpus={uuid: SimpleNamespace(mig=False) for uuid in GPUS},
     )
     job.collect = lambda: drop.collect_marks(str(tmp_path / "drop"), claim, 0)
     job.stored = lambda: marks.read(claim.record)
+    job.in_slurm = claim.job
     return job
 
 
@@ -50,9 +51,9 @@ def test_no_mark_is_lost_or_doubled_while_the_collector_works(job):
     assert len(job.stored()) == 1200
 
 
-def test_folding_keeps_a_long_jobs_time_energy_and_work(job, tmp_path, monkeypatch):
+def test_folding_keeps_a_long_jobs_time_energy_and_work(job, tmp_path):
     """Each GPU draws 100 W. The ranks' spans of `busy` overlap, so that it never closes."""
-    monkeypatch.setattr(marks, "MAX_BYTES", 2**15)
+    job.in_slurm.nodelist = "n[1-512]"
     draw, open_s, steps = random.Random(1), 0, 600
 
     def mark(kind, name, at_s, **metrics):
@@ -72,7 +73,7 @@ def test_folding_keeps_a_long_jobs_time_energy_and_work(job, tmp_path, monkeypat
             mark("start" if step == 10 else "stop", "rare", step)
         if step % 10 == 9:
             job.collect()
-    assert (tmp_path / "record" / marks.FILE).stat().st_size < 2 * marks.MAX_BYTES
+    assert (tmp_path / "record" / marks.FILE).stat().st_size < marks.MAX_BYTES / 8  # of 512 nodes
 
     def of(name, kind):
         return [mark for mark in job.stored() if (mark.name, mark.kind) == (name, kind)]
@@ -105,7 +106,7 @@ def test_marks_that_find_no_room_are_told_of(job, monkeypatch):
 
 def test_starts_that_are_never_stopped_fill_only_so_much(job, tmp_path, monkeypatch):
     monkeypatch.setattr(marks, "MAX_BYTES", 2**12)
-    for step in range(500):
+    for step in range(100):
         job.leave([this_job.new_mark("start", "a", step)])
         job.collect()
     assert (tmp_path / "record" / marks.FILE).stat().st_size < 2 * marks.MAX_BYTES

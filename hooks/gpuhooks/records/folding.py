@@ -22,11 +22,12 @@ def folded(lines: Iterable[bytes], room: int) -> list[bytes]:
     found = [(mark, line) for line in dict.fromkeys(lines) if (mark := marks.parse(line))]
     found.sort(key=lambda pair: pair[0].elapsed_s)
     since_s = found[-1][0].elapsed_s - _RECENT_S if found else 0
+    most_recent = min(_MAX_RECENT, room // 2**10)
     kept: list[tuple[Mark, bytes]] = []
     phases: dict[str | None, list[tuple[Mark, bytes]]] = {}
     lost: Mark | None = None
     for position, (mark, line) in enumerate(found):
-        is_recent = mark.elapsed_s > since_s and len(found) - position <= _MAX_RECENT
+        is_recent = mark.elapsed_s > since_s and len(found) - position <= most_recent
         if mark.kind == marks.FULL:
             lost = lost or mark
         elif mark.kind == marks.PROVENANCE or (is_recent and not mark.fold):

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from gpuhooks.records import marks
 from gpuhooks.records.marks import Mark
+from gpuhooks.slurm import hostlist
 from gpuhooks.system import files, schema
+from gpuhooks.system.errors import InputError
 
 if TYPE_CHECKING:
     from gpuhooks.node.control.claims import Claim
 
+_WIDE = 16  # nodes
 _MAX_LINES = 2**14  # More than the inbox has room for, if `gpuhooks` wrote them.
 # Ends a file that folding can't shrink, such as one of starts that are never stopped.
 _CLOSED = schema.dumps(Mark(marks.FORMAT, marks.FULL, 0)).encode()
@@ -31,13 +34,22 @@ def keep(lines: list[bytes], claim: Claim, started_boot_s: float, *, some_lost: 
     if found and some_lost:
         found.insert(0, Mark(marks.FORMAT, marks.FULL, found[0].elapsed_s))
     path = os.path.join(claim.record, marks.FILE)
-    if found and os.path.exists(path) and os.path.getsize(path) > marks.MAX_BYTES:
-        _fold_and_add(path, found, claim.readers)
+    if found and os.path.exists(path) and os.path.getsize(path) > (room := _room(claim)):
+        _fold_and_add(path, found, room, claim.readers)
     elif found:
         marks.append(claim.record, found, claim.readers)
 
 
-def _fold_and_add(path: str, found: Iterable[Mark], readers: files.Readers) -> None:
+def _room(claim: Claim) -> int:
+    """A report reads the marks of all nodes, so each node of a wide job keeps fewer."""
+    try:
+        nodes = hostlist.count(claim.job.nodelist or "")
+    except InputError:
+        nodes = 1
+    return marks.MAX_BYTES * _WIDE // min(max(nodes, _WIDE), _WIDE**2)
+
+
+def _fold_and_add(path: str, found: Iterable[Mark], room: int, readers: files.Readers) -> None:
     from gpuhooks.records.folding import folded
 
     if (earlier := files.read(path, marks.MAX_STORED_BYTES)).endswith(_CLOSED):
@@ -46,7 +58,7 @@ def _fold_and_add(path: str, found: Iterable[Mark], readers: files.Readers) -> N
     # A killed collector may have stored the new lines before. Once folded, they would count twice.
     new = set(lines)
     old = [line for line in earlier.splitlines(keepends=True) if line not in new]
-    kept = folded(old, marks.MAX_BYTES // 2)
+    kept = folded(old, room // 2)
     if sum(map(len, kept)) > marks.MAX_BYTES:
         lines = [_CLOSED]
     with files.replacing(path, readers) as fd, open(fd, "wb", closefd=False) as file:
