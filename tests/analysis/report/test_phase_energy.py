@@ -269,13 +269,21 @@ def test_a_long_jobs_phases_are_those_of_all_its_rows(tmp_path, monkeypatch, has
     assert len(list(rows.read(run.folders["n1"], rows.SAMPLES, near=spans[:1]))) < 2000
 
 
-def test_nodes_for_which_there_is_no_time_are_estimated(tmp_path, monkeypatch):
-    monkeypatch.setattr(phase_energy, "MAX_WORK", 0)
-    nodes = [record(tmp_path / name, h100(), 0.3, node=name) for name in ("n1", "n2", "n3")]
+@pytest.mark.parametrize("most_work", [0, 100], ids=["together", "each from its totals"])
+def test_nodes_for_which_there_is_no_time_are_estimated(tmp_path, monkeypatch, most_work):
+    """The one that works as the first does is taken to have its phases."""
+    monkeypatch.setattr(phase_energy, "MAX_WORK", most_work)
+    other = made_up((50, 200), (63.3, 600))
+    names = {"n1": h100(), "n2": h100(), "n3": other}
+    nodes = [record(tmp_path / name, its, 0.3, node=name) for name, its in names.items()]
     mark(tmp_path / "n2", h100().phases(), h100().counter_mj)
+    for phase, span in zip(report_of(tmp_path, *nodes[:2]).phases, h100().phases()):
+        assert phase.energy_j == pytest.approx(2 * h100().true_j(*span), rel=0.01)
+        assert 0.025 < phase.energy_error_j / phase.energy_j < 0.05
     for phase, span in zip(report_of(tmp_path, *nodes).phases, h100().phases()):
-        assert phase.energy_j == pytest.approx(3 * h100().true_j(*span), rel=0.15)
-        assert abs(phase.energy_j - 3 * h100().true_j(*span)) < phase.energy_error_j
+        true_j = 2 * h100().true_j(*span) + other.true_j(*span)
+        assert phase.energy_j == pytest.approx(true_j, rel=0.02)
+        assert abs(phase.energy_j - true_j) < phase.energy_error_j
 
 
 def test_thinning_keeps_the_counters_readings(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.report import power
+from gpuhooks.analysis.report.alike import Models
 from gpuhooks.analysis.report.energy_curve import UPDATE_S, Curve, Span
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.phase_marks import Folded, Marked, Timed
@@ -16,7 +17,7 @@ from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
 from gpuhooks.system.errors import Failure
 
 # Work is counted in rows parsed, of which 100,000 take about a second.
-ALL_ROWS, MAX_WORK = 20_000, 1_000_000
+ALL_ROWS, MAX_WORK = 20_000, 400_000
 _SKIM_WORK, _SPAN_WORK = 0.05, 5  # to pass over a row; to measure a span on one GPU
 _MOST_ROWS = 1_200_000  # Of the default size, a record has room for no more.
 _COUNTER_EVERY_S = 60  # The sampler reads it at least so often.
@@ -52,27 +53,39 @@ class Meter:
         edges = sorted({time for phase in phases for span in phase.all_spans for time in span})
         markers = [{timed.node for timed in phase.marks} for phase in phases]
         rows_left = spans_left = float(MAX_WORK)
-        rest = []
+        models, rest = Models(), []
         nodes = sorted(self._run.nodes, key=lambda node: not self._marks[node.node])
         for node in nodes:
-            is_due = exact or node is nodes[0]
-            span_work = _SPAN_WORK * len(edges) / 2 * len(node.gpus)
-            if span_work > spans_left and not is_due:
-                rest.append(node)
-                continue
-            spans_left -= span_work
-            windows, work = (None, 0.0) if exact else self._plan(node, edges)
+            windows, row_work = (None, 0.0) if exact else self._plan(node, edges)
+            span_work = _SPAN_WORK * len(edges) / 2
+            # The first node is always read, and so is the next if that one has no GPU.
+            is_due = exact or results[0].energy_j is None
             found: dict[str, power.Rows] = {}
-            if work <= rows_left or is_due:
-                rows_left -= work
+            if is_due or (row_work <= rows_left and span_work <= spans_left):
+                rows_left -= row_work
                 found = self._rows(node, windows)
             offsets = {other.node: self._offset_s(node, other) for other in nodes}
+            offsets_s = [max(map(offsets.__getitem__, its), default=0) for its in markers]
             for gpu in node.gpus:
                 its = found.get(gpu.uuid)
-                if curve := self._curve(node, gpu, its, edges[-1]):
-                    for phase, marking, result in zip(phases, markers, results):
-                        offset_s = max((offsets[name] for name in marking), default=0)
-                        self._add(result, phase, node, gpu, curve, its, offset_s)
+                has_time = is_due or span_work <= spans_left
+                has_readings = any(gpu.uuid in t.mark.counters_mj for t in self._marks[node.node])
+                is_own = found or (has_readings and has_time)
+                figures = None if is_own else models.estimate(node, gpu)
+                if not (figures or its or has_time):
+                    rest.append((node, gpu))
+                elif not figures and (curve := self._curve(node, gpu, its, edges[-1])):
+                    spans_left -= span_work
+                    figures = [
+                        self._figure(phase, node, gpu, curve, offset_s)
+                        for phase, offset_s in zip(phases, offsets_s)
+                    ]
+                    if its and its.samples.times:
+                        models.add(node, gpu, figures)
+                    if its:
+                        self._add_clocks(results, phases, node, its)
+                for result, figure in zip(results, figures or ()):
+                    result.add(*figure)
         self._add_together(results, phases, rest, edges[-1])
         return results
 
@@ -134,43 +147,44 @@ class Meter:
         least, most = sorted([abs(began), abs(ended)])
         return _SYNCHRONISED_S + (min(most, 2 * least) if began * ended > 0 else 0)
 
-    def _add(
-        self,
-        result: Measured,
-        phase: Marked,
-        node: Summary,
-        gpu: GpuRecord,
-        curve: Curve,
-        its: power.Rows | None,
-        offset_s: float,
+    def _figure(
+        self, phase: Marked, node: Summary, gpu: GpuRecord, curve: Curve, offset_s: float
+    ) -> tuple[float, float]:
+        zero = self._zeros[node.node]
+        spans, folds = phase.parts(node.node)
+        parts = [curve.measure([(start - zero, end - zero) for start, end in spans], offset_s)]
+        for (start, end), fold in folds:
+            folded = Folded((start - zero, end - zero), fold)
+            parts.append(_folded_j(folded, gpu.uuid, curve, power.range_w(node, gpu)))
+        return sum(joules for joules, _ in parts), sum(error_j for _, error_j in parts)
+
+    def _add_clocks(
+        self, results: list[Measured], phases: Sequence[Marked], node: Summary, its: power.Rows
     ) -> None:
         zero = self._zeros[node.node]
-        whole, folds = phase.parts(node.node)
-        spans = [(start - zero, end - zero) for start, end in whole]
-        result.add(*curve.measure(spans, offset_s))
-        for (start, end), fold in folds:
-            spans.append((start - zero, end - zero))
-            folded = Folded(spans[-1], fold)
-            result.add(*_folded_j(folded, gpu.uuid, curve, power.range_w(node, gpu)))
-        mhz, loaded_mhz = its.mean_mhz(spans) if its else (None, None)
-        result.clocks += [] if mhz is None else [mhz]
-        result.loaded_clocks += [] if loaded_mhz is None else [loaded_mhz]
+        for phase, result in zip(phases, results):
+            mhz, loaded_mhz = its.mean_mhz([(a - zero, b - zero) for a, b in phase.all_spans])
+            result.clocks += [] if mhz is None else [mhz]
+            result.loaded_clocks += [] if loaded_mhz is None else [loaded_mhz]
 
     def _add_together(
-        self, results: list[Measured], phases: Sequence[Marked], nodes: list[Summary], until: float
+        self,
+        results: list[Measured],
+        phases: Sequence[Marked],
+        gpus: Sequence[tuple[Summary, GpuRecord]],
+        until: float,
     ) -> None:
         """One curve for all these, or thousands of spans would be looked up for every GPU."""
         curves, spread_w, width_s = [], 0.0, 0.0
-        for node in nodes:
+        for node, gpu in gpus:
             zero = self._zeros[node.node]
-            for gpu in node.gpus:
-                if curve := power.curve_of(node, gpu, None, until - zero):
-                    curves.append((zero, curve))
-                    low_w, high_w = power.range_w(node, gpu)
-                    spread_w += high_w - (0 if curve.own_part < 1 else low_w)
-                    edges = curve.shape.edges
-                    widest_s = max(b - a for a, b in zip(edges, edges[1:]))
-                    width_s = max(width_s, math.inf if curve.own_part < 1 else widest_s)
+            if curve := power.curve_of(node, gpu, None, until - zero):
+                curves.append((zero, curve))
+                low_w, high_w = power.range_w(node, gpu)
+                spread_w += high_w - (0 if curve.own_part < 1 else low_w)
+                edges = curve.shape.edges
+                widest_s = max(b - a for a, b in zip(edges, edges[1:]))
+                width_s = max(width_s, math.inf if curve.own_part < 1 else widest_s)
         if not curves:
             return
         total = power.total(curves)
