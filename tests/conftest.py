@@ -5,14 +5,17 @@ import sys
 import pytest
 
 from gpuhooks.cli.main import main
-from support import cluster
+from support import cluster, depth
 from support.installation import Installation
 from support.node import SimulatedNode
 from support.slurm_site import open_lab
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if left_out := depth.left_out(items):
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         if "installation" in item.fixturenames:
             item.add_marker("installed")

@@ -20,6 +20,7 @@ def run(*argv, cwd):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.long(but=1)
 def test_a_fresh_installation_runs_and_reports(tmp_path, origin):
     # A repository of its own, so that what is tested is the working tree, committed or not.
     source, venv = tmp_path / "source", tmp_path / "venv"

@@ -1,10 +1,12 @@
 """A task whose container has nothing but /bin/sh is told what a task on the host is."""
 
+import contextlib
 import os
 import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
@@ -105,6 +107,7 @@ def test_a_task_lets_the_prolog_know_that_its_jobs_namespace_is_ready(node):
 @pytest.mark.slow
 @pytest.mark.installed
 @pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.long(but=1)
 def test_an_earlier_releases_launcher_reads_todays_verdicts(version):
     with public_folder() as home, public_folder() as folder:
         release = Release(home, version)
@@ -121,6 +124,7 @@ def test_an_earlier_releases_launcher_reads_todays_verdicts(version):
 
 
 @pytest.mark.parametrize("also", [[], ["/proc"]])
+@pytest.mark.long(but=1)
 def test_a_request_that_is_never_settled_stops_the_task_and_no_other_does(node, also):
     node.configure(deadline="2s")
     node.layout().create()
@@ -132,7 +136,8 @@ def test_a_request_that_is_never_settled_stops_the_task_and_no_other_does(node, 
             verdict_of(node, job)
             prolog.kill()
             for process in node.processes():
-                process.send_signal(signal.SIGSTOP)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGSTOP)
     node.end_processes()
     container = Container(node)
     tasks = [container.start(job, also=also) for job in (7, 8)]

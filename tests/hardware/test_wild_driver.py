@@ -121,6 +121,7 @@ def test_in_the_sampler(seed, tmp_path, cli):
 
 
 @pytest.mark.parametrize("seed", range(4 * MORE))
+@pytest.mark.long(but=2)
 def test_through_the_hooks(seed, node, cli, monkeypatch):
     dice = random.Random(seed)
     node.configure(simulate="h100,gh200,a100,display", summary="always", deadline="20s")

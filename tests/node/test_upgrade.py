@@ -168,6 +168,7 @@ def without_added_keys(new, old):
     return new
 
 
+@pytest.mark.long(but=1)
 def test_its_records_ledgers_and_sweeps_give_the_same_reports(node, release):
     work = f"{release.gpuhooks} simulate load --seconds 0.5"
     script = node.folder / "job.sh"

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slurm
 
 
 @pytest.mark.parametrize("by_file", [False, True])
+@pytest.mark.long(but=1)
 def test_jobs_that_fill_a_gpu_with_shards_have_all_of_it_between_them(installation, by_file):
     """Slurm's releases differ in how they spread shards, so its own scheduling is the witness."""
     with public_folder() as folder:

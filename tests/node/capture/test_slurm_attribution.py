@@ -103,6 +103,7 @@ def test_an_outsider_with_the_jobs_variables_and_a_stepds_name_is_foreign(lab):
     assert not {outsider, poser.pid} & set(found)
 
 
+@pytest.mark.long(but=1)
 def test_the_time_for_which_a_job_is_suspended_is_counted_and_a_sleep_is_not(lab):
     job = lab.start("-wn1", "--gres=gpu:1", script="srun sleep 600 & sleep 600")
     (record,) = lab.records(job)

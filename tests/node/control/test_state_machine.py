@@ -221,7 +221,7 @@ def test_any_sequence_keeps_the_invariants(node, installation):
         return Hooks(folder, installation)
 
     limits = settings(
-        max_examples=int(os.environ.get("GPUHOOKS_TEST_EXAMPLES", 20 if IS_LONG else 5)),
+        max_examples=int(os.environ.get("GPUHOOKS_TEST_EXAMPLES", 20 if IS_LONG else 3)),
         stateful_step_count=25,
         deadline=None,
         database=None,

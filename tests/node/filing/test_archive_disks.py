@@ -214,6 +214,7 @@ def test_admins_read_an_archive_that_squashes_root_and_has_no_acls(node):
         assert not reads(ADMIN, summary)
 
 
+@pytest.mark.long
 def test_a_set_gid_archive_serves_where_the_server_refuses_our_group(node):
     refuse = "def _refuse(*_): raise PermissionError(errno.EPERM, '')\nos.fchown = _refuse"
     node.add_to_module("node/filing/access.py", refuse)

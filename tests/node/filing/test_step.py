@@ -119,7 +119,7 @@ def test_a_filing_killed_at_any_step_loses_and_doubles_nothing(node, archive):
     site.slurm_conf = node.env["SLURM_CONF"]
     with ForkServer(node) as server:
         wanted = []
-        for step in kill_steps(1, 3):
+        for step in kill_steps(1, 5):
             run_job(node, step)
             kill = {"victim": "any", "step": step, "arguments": [Request(site).argument()]}
             killed_at = server.run("filing", {}, **kill)

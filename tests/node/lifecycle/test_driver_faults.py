@@ -67,6 +67,7 @@ def test_a_reset_that_hangs_spares_the_other_gpus_and_yields_to_the_next_job(nod
 
 
 @pytest.mark.parametrize("call", ["nvmlInit*", "*GetCount*", "*GetHandleByIndex*"])
+@pytest.mark.long(but=1)
 def test_a_driver_that_hangs_as_a_whole(node, call):
     hang(node, call)
     with node.start("prolog", node.variables(8, "1")) as observed:
@@ -115,6 +116,7 @@ def test_without_persistence_mode_the_counter_still_serves(node):
 
 
 @pytest.mark.parametrize("code", [GPU_IS_LOST, UNKNOWN])
+@pytest.mark.long(but=1)
 def test_a_lost_gpu(node, code):
     node.configure(health={"drain": False})
     node.prolog(7, "0,1", REQUEST)
@@ -185,6 +187,7 @@ def test_no_driver(node):
         ("*GetMemoryInfo_v2", set()),
     ],
 )
+@pytest.mark.long(but=2)
 def test_a_missing_symbol_loses_only_its_own_values(node, symbol, lost):
     node.sim().set_faults(Fault(symbol, "missing"))
     with node.sim().changing(node.index(0)) as state:
@@ -223,6 +226,7 @@ def test_a_driver_reload_loses_neither_the_settings_nor_the_energy(node):
 
 
 @pytest.mark.parametrize(("at_end", "finding"), [("5", "went backwards"), ("900000", "differ by")])
+@pytest.mark.long(but=1)
 def test_a_counter_that_goes_backwards_or_stands_still(node, at_end, finding):
     def pin(millijoules):
         with node.sim().changing(node.index(0)) as state:

@@ -46,6 +46,7 @@ def jobs(victim=None):
 
 
 @pytest.mark.parametrize(("victim", "least"), [("hook", 5), ("worker", 30), ("both", 30)])
+@pytest.mark.long(but=2)
 def test_a_killed_prolog(node, hooks, victim, least):
     hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
     for step, job, following in jobs(victim):
@@ -76,6 +77,7 @@ def test_a_killed_prolog(node, hooks, victim, least):
 
 
 @pytest.mark.parametrize(("victim", "least"), [("hook", 1), ("worker", 30), ("both", 30)])
+@pytest.mark.long(but=2)
 def test_a_killed_epilog(node, hooks, victim, least):
     hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
     for step, job, following in jobs(victim):
@@ -97,6 +99,7 @@ def test_a_killed_epilog(node, hooks, victim, least):
     assert node.written() == {0, 3}
 
 
+@pytest.mark.long
 def test_a_prolog_killed_while_it_starts_the_sampler(node, hooks):
     for step, job, following in jobs():
         kill = {"victim": "both", "step": step, "only": "sampler"}
@@ -111,6 +114,7 @@ def test_a_prolog_killed_while_it_starts_the_sampler(node, hooks):
     assert step > 3
 
 
+@pytest.mark.long
 def test_a_killed_sampler_is_back_by_the_next_hook_and_the_total_is_whole(node, hooks):
     with ForkServer(node) as sampler:
         for step, job, _ in jobs():

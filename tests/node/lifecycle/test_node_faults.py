@@ -208,6 +208,7 @@ def fill(folder):
 @pytest.mark.root
 @pytest.mark.parametrize("when", ["before", "during"])
 @pytest.mark.parametrize("fault", ["full", "read-only"])
+@pytest.mark.long(but=2)
 def test_a_spool_and_log_that_cannot_be_written(node, fault, when):
     node.configure(paths={"spool": f"{node.folder}/disk/spool", "log": f"{node.folder}/disk/log"})
     disk = node.folder / "disk"
@@ -271,6 +272,7 @@ def state_on_tmpfs(node):
 
 @pytest.mark.root
 @pytest.mark.parametrize("fault", ["full", "read-only"])
+@pytest.mark.long(but=1)
 def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(node, fault):
     with state_on_tmpfs(node) as (run, remount):
         node.prolog(7, "0", REQUEST)
@@ -292,6 +294,7 @@ def test_a_state_folder_that_cannot_be_written_stops_changes_but_not_restores(no
 
 @pytest.mark.root
 @pytest.mark.parametrize("mode", ["enforce", "observe"])
+@pytest.mark.long(but=1)
 def test_a_state_folder_that_fills_at_any_point_of_a_prolog(node, mode):
     node.configure(mode=mode)
     with state_on_tmpfs(node) as (run, _):
@@ -321,6 +324,7 @@ def test_a_state_folder_that_fills_at_any_point_of_a_prolog(node, mode):
 
 @pytest.mark.root
 @pytest.mark.parametrize("what", ["log", "spool", "config"])
+@pytest.mark.long(but=1)
 def test_a_hung_mount_delays_no_restore(node, what):
     mount, node.waits_for_workers = node.folder / "hung", False
     if what == "config":
@@ -443,6 +447,7 @@ def test_a_vanished_config_strands_nothing_and_leaves_observing(node):
         ["**/verdicts/7.*", "**/public.*", "**/totals.json", "**/deadline"],
     ],
 )
+@pytest.mark.long(but=6)
 def test_a_torn_state_file(node, patterns, torn):
     with node.sim().changing(node.index(0)) as state:
         state.power_limit_mw = 555_000
@@ -519,6 +524,7 @@ def test_a_prolog_that_cannot_work_stops_only_a_job_that_may_be_enforced(node, m
 
 
 @pytest.mark.alone
+@pytest.mark.long
 def test_64_prologs_and_epilogs_at_once(node):
     node.configure(simulate="32xh100", deadline="10m", capture={"interval": "5s"})
     node.set_gres(count=32, extra_lines="Name=shard Count=128", extra_gres=",shard:128")

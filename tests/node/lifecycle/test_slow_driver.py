@@ -39,6 +39,7 @@ def billed_gpus(node, job):
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 def test_eight_jobs_start_and_end_together_on_a_slow_driver(installation):
     with public_folder() as folder:
         gres = f"Name=gpu File={folder}/dev/nvidia[0-7]"
@@ -142,6 +143,7 @@ Library._nvmlInitWithFlags, Library._nvmlDeviceGetHandleByIndex_v2 = noting, ref
     ],
     ids=["slow GPU", "slow driver", "lost GPU", "no driver"],
 )
+@pytest.mark.long(but=2)
 def test_a_gpu_that_misses_the_prolog_is_taken_up_when_it_answers(node, fault, is_a_fault):
     node.add_to_module("node/lifecycle/worker.py", "METERING_S = 1.5")
     # A job that asks for nothing is not held that long.
@@ -241,6 +243,7 @@ def test_a_counter_that_is_late_is_read_later(node):
 
 
 @pytest.mark.parametrize("then", ["succeeds", "fails", "hangs"])
+@pytest.mark.long(but=2)
 def test_a_restore_that_is_late_makes_its_gpu_sick_only_if_it_fails(node, then):
     if then == "hangs":
         node.add_to_module("node/lifecycle/late_end.py", "_HUNG_S = 1")

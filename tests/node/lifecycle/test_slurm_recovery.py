@@ -121,6 +121,7 @@ def test_the_next_job_finds_its_gpu_put_back_after_a_skipped_epilog(lab):
 
 
 @pytest.mark.parametrize("option", ["ro", "nr_inodes=1"])
+@pytest.mark.long(but=1)
 def test_a_job_that_cannot_be_claimed_is_cancelled_if_it_has_a_request(lab, option):
     with tmpfs(Path(lab.layout().claims)) as remount:
         remount(option)

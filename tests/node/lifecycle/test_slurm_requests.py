@@ -138,6 +138,7 @@ def check_stopped(lab, job, output, reason=N2S_REASON):
 
 
 @pytest.mark.parametrize("script", ["srun ./hold", "./hold"], ids=["srun", "as-mpirun"])
+@pytest.mark.long(but=1)
 def test_one_nodes_refusal_stops_the_whole_batch_job(lab, script):
     lab.configure(rules=N2_REFUSES)
     job = lab.submit("-N2", "--ntasks-per-node=2", "--gres=gpu:1", "--gpu-power=300", script=script)
@@ -157,6 +158,7 @@ def test_a_refusal_by_every_node_is_not_told_by_each_task(lab):
     [["srun", "./hold"], ["salloc", "srun", "./hold"], ["salloc", "./hold"]],
     ids=["srun", "salloc-srun", "salloc"],
 )
+@pytest.mark.long(but=1)
 def test_one_nodes_refusal_stops_an_interactive_job(lab, command, request):
     lab.configure(rules=N2_REFUSES)
     name = request.node.callspec.id
@@ -174,6 +176,7 @@ def test_one_nodes_refusal_stops_an_interactive_job(lab, command, request):
 
 
 @pytest.mark.parametrize("script", ["srun --het-group=0,1 ./hold", "./hold"], ids=["srun", "idle"])
+@pytest.mark.long(but=1)
 def test_one_components_refusal_stops_a_heterogeneous_job(lab, script):
     lab.configure(rules=N2_REFUSES)
     parts = ("-wn1", "--gres=gpu:1", ":", "-wn2", "--gres=gpu:1", "--comment=gpu-power=300")
@@ -181,6 +184,7 @@ def test_one_components_refusal_stops_a_heterogeneous_job(lab, script):
     check_stopped(lab, job, lambda: lab.slurm.output(job))
 
 
+@pytest.mark.long
 def test_a_refusal_waits_for_the_slowest_components_prolog(lab):
     lab.configure(rules=N2_REFUSES)
     lab.sim("n1").set_faults(Fault("nvmlInit*", "delay", seconds=7 * SLOWNESS))

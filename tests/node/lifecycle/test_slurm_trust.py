@@ -53,6 +53,7 @@ LITTER = {
 
 
 @pytest.mark.parametrize("litter", LITTER)
+@pytest.mark.long(but=3)
 def test_litter_in_the_drop_folder_is_removed_unread(lab, roots_files, litter):
     lab.configure(capture={"interval": "60s"})
     enter = f'private={roots_files}; cd {lab.layout().drop}/"$SLURM_JOB_ID".*'

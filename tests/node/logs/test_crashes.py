@@ -59,6 +59,7 @@ def ledger_jobs(node):
         ("filing", "records/rows.py", "compress"),
     ],
 )
+@pytest.mark.long(but=3)
 def test_a_bug_is_told_and_the_job_is_still_put_back_and_billed(node, hook, module, name):
     bug, at_the_start = f"{name} = {BUG}", hook in ("prolog", "sampler")
     node.add_to_module(module, bug if at_the_start else "")

@@ -21,6 +21,7 @@ def node(node):
 
 
 @pytest.mark.parametrize("role", ["prolog", "epilog"])
+@pytest.mark.long(but=1)
 def test_a_hook_killed_at_each_step_leaves_the_next_job_no_daemon(node, role):
     bystander = daemons(node)
     with ForkServer(node) as hooks:
