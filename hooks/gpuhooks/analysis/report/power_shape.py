@@ -45,7 +45,7 @@ class Shape:
         peak_w: float = 0,
     ) -> None:
         self.edges, self._watts, self._spreads = edges, watts, spreads
-        self.peak_w = max(peak_w, *watts)
+        self.peak_w = max([peak_w, *watts])
         whole_s = ((b - a) * is_whole for a, b, is_whole in zip(edges, edges[1:], steps))
         self._whole_s = [0.0, *itertools.accumulate(whole_s)] if steps else [0.0] * len(edges)
         self._variances = [0.0, *itertools.accumulate(variances)]
