@@ -82,12 +82,16 @@ def _lines(text: io.TextIOBase) -> Iterator[str]:
 
 def _lines_near(text: io.TextIOBase, windows: Windows) -> Iterator[str]:
     """Of a block that touches no window, only one tick is parsed. That is twenty times as quick."""
+    head = list(itertools.islice(_lines(text), 2))
+    yield from head
+    if not any(line.startswith("time,elapsed_s,") for line in head):  # Its columns were moved.
+        yield from _lines(text)
     ends = [end for _, end in windows]
     while block := text.read(_BLOCK):
         lines = io.StringIO(block + text.readline(_MAX_LINE), newline="\n").readlines()
         try:
             first, last = (float(line.split(",", 2)[1]) for line in (lines[0], lines[-1]))
-        except (IndexError, ValueError):  # It has the header, or was edited.
+        except (IndexError, ValueError):  # It was edited.
             yield from lines
             continue
         at = bisect.bisect_left(ends, first)
