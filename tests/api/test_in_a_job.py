@@ -84,7 +84,8 @@ def test_the_manuals_example_with_two_ranks(lab):
     # Rank 0 kept one GPU busy, and its phases lie within the job's.
     joules = [float(text) for text in re.findall(r"epoch \d: ([\d.]+) J", output)]
     assert (len(joules), min(joules) > 0.4 * 500) == (3, True)
-    assert sum(joules) <= 1.05 * epoch["energy_j"] <= 1.05 * report["energy_j"]
+    assert sum(joules) <= 1.05 * epoch["energy_j"] + epoch["energy_error_j"]
+    assert epoch["energy_j"] <= report["energy_j"]
 
 
 PROGRAM = """

@@ -48,6 +48,10 @@ def measure(during=lambda: None, seconds=0.0):
     return p
 
 
+def readings(at_s, counter_mj, late_s=0):
+    return counters.Readings(at_s, {"GPU-a": counters.Reading(counter_mj, 300, 700, at_s + late_s)})
+
+
 def test_importing_loads_next_to_nothing():
     code = """if True:
         import os, sys
@@ -74,15 +78,19 @@ def test_the_joules_are_the_rise_of_the_visible_gpus_counter(gpus):
     pin(1_000_000)
     p = measure(lambda: pin(1_050_000), 0.21)
     assert (p.energy_j, p.energy_by_gpu, p.energy_partial) == (50, {node.uuids[1]: 50}, False)
-    assert (p.energy_error_j, p.metrics()["a/energy_j"], p.simulated) == (70, 50, True)
+    assert (p.energy_error_j >= 70, p.metrics()["a/energy_j"], p.simulated) == (True, 50, True)
     assert pickle.loads(pickle.dumps(p)).metrics() == p.metrics()
     assert measure(lambda: pin(5), 0.21).energy_j is None  # as when the driver is reloaded
 
 
 def test_a_phase_between_two_steps_of_the_counter_is_not_free():
-    reading = counters.Reading(7, 300, 700)
-    first, last = (counters.Readings(at_s, {"GPU-a": reading}) for at_s in (1, 1.04))
-    assert counters.used_between(first, last) == ({"GPU-a": 12}, 23)
+    assert counters.used_between(readings(1, 7), readings(1.04, 7)) == ({"GPU-a": 12}, 23)
+
+
+def test_a_counter_that_answers_late_widens_the_error_and_is_not_marked():
+    late = readings(10, 3_000_000, late_s=1)
+    assert counters.used_between(readings(0, 0), late) == ({"GPU-a": 3000}, 70 + 700)
+    assert (late.counters_mj, readings(0, 5).counters_mj) == ({}, {"GPU-a": 5})
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gpuhooks.study.this_job import ThisJob
 
 _CONNECT_S = 5.0  # Without persistence mode, the driver takes seconds to attach a GPU.
-_ANSWER_S = 0.5
+_ANSWER_S, _LATE_S = 2.0, 0.5
 _STEP_S = 0.1  # A counter moves this seldom on an H100, and about as often on other models.
 _OVER_LIMIT, _UNRATED_W, _CPU_W = 1.25, 1000.0, 500.0  # The counter of a module has its CPU too.
 
@@ -27,6 +27,7 @@ class Reading(NamedTuple):
     counter_mj: int
     power_w: float | None
     limit_w: float
+    at_s: float  # when the counter answered
 
 
 class Readings(NamedTuple):
@@ -35,7 +36,9 @@ class Readings(NamedTuple):
 
     @property
     def counters_mj(self) -> dict[str, int]:
-        return {uuid: its.counter_mj for uuid, its in self.gpus.items() if its}
+        """Those that answered in time to stand for this moment."""
+        answered = ((uuid, its) for uuid, its in self.gpus.items() if its)
+        return {uuid: its.counter_mj for uuid, its in answered if its.at_s < self.at_s + _LATE_S}
 
 
 class Counters:
@@ -48,6 +51,7 @@ class Counters:
         self._own = OwnGpus([], {})
         self._limits_w: dict[str, float] = {}  # of the GPUs that have answered
         self._calls: dict[str, Call[Reading | None]] = {}
+        self._alone_until: dict[str, float] = {}
         self._given_up: set[str] = set()
         self._neighbours: tuple[int, set[str]] = (0, set())
         self.simulated = False
@@ -119,11 +123,14 @@ class Counters:
             device = self._backend.device(uuid)
             if (counter_mj := device.energy_mj()) is None:
                 raise errors.DriverError("its driver gives no energy counter")
-            if any(map(is_a_stranger, device.processes(computing=True) or ())):
-                raise errors.DriverError("another user's process computes on it")
+            at_s = boot_time()
+            if at_s >= self._alone_until.get(uuid, 0):
+                if any(map(is_a_stranger, device.processes(computing=True) or ())):
+                    raise errors.DriverError("another user's process computes on it")
+                self._alone_until[uuid] = at_s + _STEP_S  # Quick marks can't afford a look each.
             if uuid not in self._limits_w:
                 self._limits_w[uuid] = device.enforced_limit_w() or _UNRATED_W
-            return Reading(counter_mj, device.power_w(), self._limits_w[uuid])
+            return Reading(counter_mj, device.power_w(), self._limits_w[uuid], at_s)
         except (errors.NotFound, errors.NotPermitted):  # It is bound to another task.
             self._given_up.add(uuid)
         except errors.Disconnected:  # The program has shut NVML down, or the driver was reloaded.
@@ -141,7 +148,8 @@ def used_between(first: Readings, last: Readings) -> tuple[dict[str, float | Non
         start = first.gpus.get(uuid)
         if start and end and (used := _used(start, end, last.at_s - first.at_s)):
             by_gpu[uuid] = round(used[0], 3)
-            error_j += used[1]
+            late_s = max(start.at_s - first.at_s, end.at_s - last.at_s)
+            error_j += used[1] + late_s * end.limit_w
     return by_gpu, round(error_j, 3)
 
 
@@ -154,7 +162,7 @@ def _used(start: Reading, end: Reading, seconds: float) -> tuple[float, float] |
         joules = seconds * sum(powers_w) / len(powers_w)
         return joules, max(joules, most_w * seconds - joules)
     # The limit may have been raised since we asked. A counter that falls has been reset.
-    if not 0 < joules <= (3 * most_w + _CPU_W) * (seconds + _STEP_S):
+    if not 0 < joules <= (3 * most_w + _CPU_W) * (seconds + _ANSWER_S):
         return None
     # Each reading is up to a step old. Power is a mean over a second, and hides a new burst,
     # so only the limit says what the GPU can have drawn in that step.
