@@ -10,6 +10,7 @@ import pytest
 
 from gpuhooks.records import marks, sweep
 from gpuhooks.records.sweep import Point, Sweep, Trial
+from gpuhooks.system import schema
 from support.study import START, cli, cli_json, write_marks, write_node
 
 INNER = "=step, 'é'"
@@ -113,6 +114,20 @@ def test_the_samples_of_a_requeued_job_have_every_attempt_with_its_own_phases():
     of_attempts = "SELECT attempt, count(*), min(phase), max(used) FROM samples WHERE job_id = '2'"
     assert query(f"{of_attempts} GROUP BY 1") == [(0, 11, INNER, 0), (1, 5, "again", 0)]
     assert query("SELECT attempt, spoiled FROM runs WHERE job_id = '2'") == [(1, 1)]
+
+
+def test_a_sample_among_folded_marks_has_no_phase_of_its_own():
+    folder = write_node(8, [92] * 9, 1200)
+    write_marks(folder, (0, "start", "all"), (6, "start", "a"), (7, "stop", "a"), (8, "stop", "all"))
+    fold = marks.Mark(1, marks.FOLD, 1, 0, "a", fold=marks.Fold(5, spans=20, open_s=2))
+    with open(folder / marks.FILE, "a") as file:
+        file.write(schema.dumps(fold))
+    cli("export", "s", "-o", "s.db")
+    outer, unknown = ("all", "all"), (None, "all > ?")
+    assert query("SELECT phase, all_phases FROM samples WHERE job_id = '8' ORDER BY time") == (
+        [outer] + [unknown] * 4 + [outer, ("a", "all > a"), outer, (None, None)]
+    )
+    assert query("SELECT times, time_s FROM phases WHERE job_id = '8' AND phase = 'a'") == [(21, 3)]
 
 
 def test_a_folder_that_is_named_after_a_job_does_not_hide_it():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ from dataclasses import dataclass
 from gpuhooks.analysis.convert import record_rows
 from gpuhooks.analysis.convert.record_rows import Record
 from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Cell, Table
-from gpuhooks.analysis.report import power
 from gpuhooks.analysis.report.job import build_report
 from gpuhooks.analysis.report.model import Metric, Phase
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records.sweep import UNITS, Trial
 from gpuhooks.study.sweep.measurement import Measurement
+from gpuhooks.study.sweep.open_phases import OpenPhases
 from gpuhooks.study.sweep.result import StudyRun
 from gpuhooks.system.text import printable
 
@@ -35,7 +34,7 @@ _RUNS = {
     "gpu_count": INTEGER, "gpus": TEXT, "gpu_uuids": TEXT, "gpu_model": TEXT,
 }  # fmt: skip
 _PHASES = {
-    "phase": TEXT, "phase_started_at": REAL, "spans": INTEGER, "stopped": INTEGER, "time_s": REAL,
+    "phase": TEXT, "phase_started_at": REAL, "times": INTEGER, "stopped": INTEGER, "time_s": REAL,
     "energy_j": REAL, "energy_error_j": REAL, "estimate": INTEGER, "partial": INTEGER,
     "power_mean_w": REAL, "observed_clock_mhz": REAL,
 }  # fmt: skip
@@ -57,6 +56,10 @@ class SweepRun:
         """For each attempt, its phases and the metrics of the whole job."""
         reports = (build_report(attempt, exact=True) for attempt in self.attempts)
         return [(report.phases, report.metrics) for report in reports]
+
+    @functools.cached_property
+    def timelines(self) -> list[OpenPhases]:
+        return [OpenPhases(run, phases) for run, (phases, _) in zip(self.attempts, self.marked)]
 
     @property
     def phases(self) -> list[Phase]:
@@ -97,7 +100,7 @@ def _run_rows(run: SweepRun) -> Iterator[list[Cell]]:
 def _phase_rows(run: SweepRun) -> Iterator[list[Cell]]:
     for phase in run.phases:
         yield [
-            _text(phase.name), phase.started_at, len(phase.spans), int(phase.stopped),
+            _text(phase.name), phase.started_at, phase.times, int(phase.stopped),
             phase.duration_s, phase.energy_j, phase.energy_error_j, int(phase.energy_estimate),
             int(phase.energy_partial), phase.power_mean_w, phase.sm_clock_mean_mhz,
         ]  # fmt: skip
@@ -135,32 +138,10 @@ def series(
 
     def rows() -> Iterator[list[Cell]]:
         for run, (attempt, node) in records:
-            phases, _ = run.marked[[each is attempt for each in run.attempts].index(True)]
-            edges, names = _timeline(phases)
-            zero, setting = power.zero_time(node, attempt.folders[node.node]), run.setting_cells()
+            timeline = run.timelines[[each is attempt for each in run.attempts].index(True)]
+            setting = run.setting_cells()
             for row in record_rows.table_of([(attempt, node)], name, warn, numbers).rows:
-                elapsed_s = row[elapsed_at]
-                is_timed = isinstance(elapsed_s, (int, float))
-                at = bisect.bisect_right(edges, zero + float(elapsed_s or 0)) if is_timed else 0
-                yield [*row, *setting, *names[at]]
+                yield [*row, *setting, *timeline.at(node.node, row[elapsed_at])]
 
     columns = plain.columns | _SETTING | {"phase": TEXT, "all_phases": TEXT}
     return Table(plain.name, columns, rows(), plain.for_dmon)
-
-
-def _timeline(phases: Sequence[Phase]) -> tuple[list[float], list[tuple[Cell, Cell]]]:
-    """When the open phases change. Before and after each change: the innermost, and all."""
-    spans = [(a, b, printable(phase.name)) for phase in phases for a, b in phase.spans if a < b]
-    # Of two phases that start together, the longer is the outer one.
-    changes = sorted(
-        [(a, 1, -b, name) for a, b, name in spans] + [(b, 0, 0, n) for _, b, n in spans]
-    )
-    names: list[tuple[Cell, Cell]] = [(None, None)]
-    open_now: list[str] = []
-    for _, is_start, _, name in changes:
-        if is_start:
-            open_now.append(name)
-        else:
-            open_now.remove(name)
-        names.append((open_now[-1], " > ".join(open_now)) if open_now else (None, None))
-    return [change[0] for change in changes], names

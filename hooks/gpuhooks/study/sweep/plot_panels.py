@@ -123,7 +123,7 @@ def against_setting(
     width = (values[-1] - values[0] or values[0] / 2) if values else 1
     apart = max(values, default=0) + (0.36 if is_narrow else 0.25) * width
 
-    aside = min([0.028 * width, *(0.3 * (b - a) for a, b in zip(values, values[1:]))])
+    aside = min([0.045 * width, *(0.3 * (b - a) for a, b in zip(values, values[1:]))])
 
     def x(point: Point) -> float:
         return point.swept().get(axis, apart)
@@ -145,7 +145,7 @@ def against_setting(
     is_unlocked = any(axis not in point.swept() for point in points)
     panel.set_xlim(
         min(values, default=apart) - 0.08 * width,
-        (apart if is_unlocked else values[-1]) + 0.09 * width,
+        (apart if is_unlocked else values[-1]) + 0.1 * width,
     )
     ticks = _ticks(values, 3 if is_narrow else 5)
     labels = {tick: f"{tick:g}" for tick in ticks}
