@@ -118,7 +118,9 @@ def test_the_samples_of_a_requeued_job_have_every_attempt_with_its_own_phases():
 
 def test_a_sample_among_folded_marks_has_no_phase_of_its_own():
     folder = write_node(8, [92] * 9, 1200)
-    write_marks(folder, (0, "start", "all"), (6, "start", "a"), (7, "stop", "a"), (8, "stop", "all"))
+    write_marks(
+        folder, (0, "start", "all"), (6, "start", "a"), (7, "stop", "a"), (8, "stop", "all")
+    )
     fold = marks.Mark(1, marks.FOLD, 1, 0, "a", fold=marks.Fold(5, spans=20, open_s=2))
     with open(folder / marks.FILE, "a") as file:
         file.write(schema.dumps(fold))
