@@ -88,8 +88,8 @@ def _text(text: str | None) -> str | None:
 def _run_rows(run: SweepRun) -> Iterator[list[Cell]]:
     found = run.measurement
     yield [
-        _text("; ".join(run.verdict.spoiled)), int(run.verdict.outlier), found.time_s, found.energy_j,
-        None if found.energy_j is None else int(found.estimate),
+        _text("; ".join(run.verdict.spoiled)), int(run.verdict.outlier),
+        found.time_s, found.energy_j, None if found.energy_j is None else int(found.estimate),
         _text(" ".join(found.energy_covers)), found.observed_clock_mhz,
         found.node_count if found.nodes else None, _text(" ".join(found.nodes)),
         len(found.gpus) or None, _text(" ".join(found.gpus)), _text(" ".join(found.gpu_uuids)),
