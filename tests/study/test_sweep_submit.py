@@ -117,6 +117,7 @@ def test_a_warm_up_run_an_unlocked_clock_and_a_memory_clock():
     assert sorted(others) == ["705MHz-405MHzmemory-1", "default-405MHzmemory-1"]
     study = cli_json("sweep", "report", "sweep-job")
     assert (study["runs"], study["spoiled"]) == (2, [])
+    assert [warning for warning in study["warnings"] if "on the edge" not in warning] == []
     assert study["reference"]["setting"] == "default, 405 MHz memory"
     gpu = cli_json("report", study["reference"]["job_ids"][0])["gpus"][0]
     assert [(e["clock_mhz"], e["mem_clock_mhz"]) for e in gpu["timeline"]] == [(None, 405)]

@@ -36,7 +36,7 @@ def failure(report: JobReport) -> str | None:
 
 def predates_slurms_word(run: Run) -> bool:
     """Versions 0.1 and 0.2 never asked Slurm, and only they have a job's name without doing so."""
-    return bool(run.name) and not run.slurm
+    return run.job_id.isdecimal() and bool(run.name) and not run.slurm
 
 
 def reasons(trial: Trial, run: Run, report: JobReport) -> list[str]:
