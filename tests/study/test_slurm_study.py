@@ -129,7 +129,7 @@ def test_the_guide_names_four_spoiled_runs_and_then_finds_the_simulators_optimum
         ("default", 1): "it was requeued",
     }
     assert {run: len(its) for run, its in spoiled.items()} == dict.fromkeys(expected, 1), spoiled
-    assert all(spoiled[run][0].startswith(why) for run, why in expected.items())
+    assert {run: its[0][: len(expected[run])] for run, its in spoiled.items()} == expected, spoiled
     assert (len(study["spoiled"]), study["least_energy"]["clock_mhz"] != 510) == (4, True)
     assert any("shared a node" in warning for warning in study["warnings"])
 

@@ -94,8 +94,13 @@ class SlurmRunner(Runner):
             Deadline(_WAIT_FOR_RECORDS_S).poll(lambda: self._have_come(done), every=1)
 
     def _have_come(self, trials: Sequence[Trial]) -> bool:
-        found = map(self.record, trials)
-        return all(run and not run.running and not run.missing_count for run in found)
+        """These jobs have completed, so a record that says otherwise is an earlier attempt's."""
+        return all(
+            run
+            and not (run.running or run.missing_count or run.is_completing)
+            and (not run.slurm or run.slurm.state in (None, "COMPLETED"))
+            for run in map(self.record, trials)
+        )
 
     def _run_one(self, trial: Trial) -> None:
         self._submit(trial)

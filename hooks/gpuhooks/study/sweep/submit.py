@@ -94,6 +94,7 @@ def _tell_of_spoiled(runner: Runner, trials: list[Trial]) -> None:
 
 
 def _new_sweep(runner: Runner, order: Order) -> Sweep:
+    runner.check(order.points)
     path, *arguments = runner.script.command
     sweep = Sweep(
         format=sweep_file.FORMAT,
@@ -110,7 +111,6 @@ def _new_sweep(runner: Runner, order: Order) -> Sweep:
 def _prepare(runner: Runner, order: Order, new: Sweep) -> tuple[list[Trial], list[Trial]]:
     """Give the runner its sweep. Return the ordered runs, and those of them that are to start."""
     points, runner.sweep = order.points, new
-    runner.check(points)
     if os.path.exists(f"{runner.folder}/{sweep_file.FILE}"):
         runner.sweep = sweep_file.load(runner.folder)
         runner.catch_up()
