@@ -1,14 +1,21 @@
 import fcntl
 import os
+import signal
 import sys
 
 import pytest
 
 from gpuhooks.cli.main import main
+from gpuhooks.system import deadline
 from support import cluster, depth
 from support.installation import Installation
 from support.node import SimulatedNode
 from support.slurm_site import open_lab
+
+
+def pytest_configure():
+    """A shell starts a background command with Ctrl-C ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,6 +70,7 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUHOOKS_ROOT", str(tmp_path / "root"))
     for name in ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "GPUHOOKS_SIMULATOR"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(deadline, "_unfinished", set())  # An earlier test's call may still hang.
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from gpuhooks.hardware.simulator.node import Fault, Node
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import marks
 from gpuhooks.study import counters
+from gpuhooks.system.deadline import any_call_is_unfinished
 from support.study import cli_json, write_marks, write_node
 
 COUNTER = "nvmlDeviceGetTotalEnergyConsumption"
@@ -137,7 +138,7 @@ def test_a_gpu_that_hangs_keeps_one_thread_and_comes_back(gpus, caplog, monkeypa
     assert "does not answer" in caplog.text
 
     monkeypatch.setattr(threading.Thread, "start", lambda _: 1 / 0)
-    assert measure().energy_j is None
+    assert (measure().energy_j, any_call_is_unfinished()) == (None, False)
 
 
 def test_each_call_of_a_decorated_function_is_a_phase(gpus):

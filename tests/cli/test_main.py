@@ -140,7 +140,6 @@ def test_ctrl_c_is_130():
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
         [*GPUHOOKS, "devices", "-f", "-"],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **pipes,
     ) as process:
         process.stdin.write(b"#")

@@ -118,7 +118,6 @@ def started_run(node, *argv):
         stdout=subprocess.PIPE,
         start_new_session=True,
         # A shell has its background jobs ignore it, and pytest may be one.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     return process, int(process.stdout.readline())
 

@@ -83,7 +83,6 @@ def test_an_interrupted_sweep_resumes_and_runs_only_what_is_not_done():
         [sys.executable, "-m", "gpuhooks", *argv],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             until(

@@ -62,8 +62,12 @@ class Call(Generic[T]):
         self.took_s = 0.0
         self._finished = threading.Event()
         _unfinished.add(self)
-        if start:
-            threading.Thread(target=self._run, daemon=True).start()
+        try:
+            if start:
+                threading.Thread(target=self._run, daemon=True).start()
+        except Exception:  # as at the limit of threads
+            _unfinished.discard(self)
+            raise
 
     def _run(self) -> None:
         began = time.monotonic()
