@@ -112,13 +112,16 @@ def test_what_is_wrong_is_named(text, options, message):
 
 def test_options_settle_what_a_table_leaves_open():
     command = table("f;t;energy_j\n1.410;2;300\n")
-    study = cli_json(*command, "--column=clock=f", "--column=time=T", "--decimal=,")
+    study = cli_json(
+        *command, "--column=clock=f", "--column=time=T", "--decimal=,", "--unit=time=s"
+    )
     assert figures(study) == [(1410, 2, 300)]
 
 
 def test_experiments_in_one_table_are_kept_apart():
     rows = "=a,100,20,90\n=A,200,10,190\nb,100,30,100\nb,200,10,150\nb,300,n/a,150\n"
     command = table("model,power_limit,time_per_epoch,average_power\n" + rows)
+    command += ("--unit=time=s",)
     studies = cli_json(*command)["experiments"]
     found = {s["group"]["model"]: s["least_energy"]["power_limit_w"] for s in studies}
     assert found == {"=a": 100, "b": 200}

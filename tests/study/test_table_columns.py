@@ -28,8 +28,8 @@ def figures(study):
         "clock_mhz,time_s,Energy (MWh) | 900,120,1e-5",
         "Frequency (GHz),time (min),kWh | 0.9,2,0.01",
         "clock_mhz,time_ms,energy_mj | 900,120000,36e6",
-        "clock_mhz,elapsed,Energy [MJ] | 900,120,0.036",
-        "power_limit,runtime,average_power | 900,120,300",
+        "clock_mhz,elapsed_sec,Energy [MJ] | 900,120,0.036",
+        "power_limit,runtime_s,average_power | 900,120,300",
         "cap_w,time,energy | 900,00:02:00,10 Wh",
         "clock,time,energy | MHz,min,Wh | 900,2,10",
         "clock_mhz,time_s,time_limit,max_power_w,power_w,cpu_energy_j | 900,120,600,700,300,5",
@@ -59,6 +59,9 @@ def test_what_is_certain_is_converted(table, text):
         ("clock_mhz,time_ticks,power_w | 900,120000,300", "time_ticks", "ms"),
         ("clock_mhz,time,energy_j | 900,120000,36000", "time", "ms"),
         ("clock_mhz,time,energy_j | 900,2,36000", "time", "min"),
+        ("clock_mhz,time,energy_j | 900,120,36000", "time", "s"),
+        ("power_limit,runtime,average_power | 900,120000,300", "runtime", "ms"),
+        ("clock_mhz,time_100_ms,power_w | 900,120,300", "time_100_ms", "s"),
         ("clock_mhz,time_s,power | 900,120,300000", "power", "mW"),
         ("freq,time_s,power_w | 0.9,120,300", "freq", "GHz"),
         ("clock,time,energy | MHz,s,kilojoules | 900,120,36", "energy", "kJ"),
@@ -74,6 +77,10 @@ def test_what_is_not_is_refused_with_the_option_that_settles_it(table, text, nam
         said = cli(*command, status=2).stderr
         command += ("--unit", re.search(rf"'{re.escape(name)}' .*--unit (\w+=)", said)[1] + unit)
     assert figures(cli_json(*command)) == pytest.approx((900, 120, 36_000))
+
+
+def test_a_small_boards_milliwatts_are_not_taken_for_a_nodes_watts(table):
+    assert "--unit power=" in cli(*table("clock,time_s,power | 900,120,5000"), status=2).stderr
 
 
 def test_a_limit_up_to_100_may_be_watts_or_percent(table):

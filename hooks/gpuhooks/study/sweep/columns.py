@@ -24,6 +24,7 @@ _WORDS = {
              f"{_SEEN} {_OF} wall exec execution train training kernel"),
     "nodes": ("count num nnodes", "node nodes"),
 }  # fmt: skip
+_FACTOR = re.compile(r"(?i)\b([km]|kilo|milli|mega|micro|\d+) ")
 NEEDS = {
     "the setting (such as clock_mhz or power_limit_w)": ("clock", "limit", "memclock"),
     "the time (such as time_s)": ("time",),
@@ -40,9 +41,9 @@ class Column(NamedTuple):
 
 
 def words_in(name: str) -> list[str]:
-    """A prefix that stands alone, as in "k J", makes an unknown word of the unit after it."""
+    """A factor that stands alone, as in "k J" or "10 ms", makes an unknown word of its unit."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|_", " ", name).replace("/", " per ")
-    return re.findall(r"\w+|%", re.sub(r"(?i)\b([km]|kilo|milli|mega|micro) ", r"\1_", spaced))
+    return re.findall(r"\w+|%", _FACTOR.sub(r"\1_", spaced))
 
 
 def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
@@ -55,7 +56,7 @@ def _column(at: int, name: str, role: str, is_chosen: bool) -> Column | None:
     units = [word for word in words if word.casefold() in UNITS[role]]
     odd = has - nouns - plain - UNITS[role].keys()
     unit = units[-1] if units else None
-    # What stands where a unit would, as in energy_btu or time (10 ms), is not passed over.
+    # What stands where a unit would, as in power_hp or Energy (J/image), is not passed over.
     if (inside := re.search(r"[(\[](.+)[)\]]$", name)) and odd & {*words_in(inside[1].casefold())}:
         unit = inside[1]
     elif words and words[-1].casefold() in odd and has & nouns and not unit:

@@ -19,11 +19,10 @@ from gpuhooks.study.sweep.plan import MAX_RUNS
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
-# A figure with no unit is in MHz or watts only if it can be in nothing else. No figure shows
-# whether an energy is in joules.
-_MHZ, _WATTS, _ANY = (100, 20_000), (10, 10_000), (0, 1e30)
-_LIKELY = {"limit": _WATTS, "power": _WATTS, "energy": (0, 0), "time": _ANY, "nodes": _ANY}
-_NODE_WATTS = (20, 1200)  # too narrow for both seconds and minutes to fit
+# A figure with no unit is in MHz or watts only where it can be in nothing else. A time or an energy
+# can always be in something else.
+_MHZ, _WATTS, _NEVER = (100, 20_000), (10, 1500), (0, 0)
+_CERTAIN = {"limit": _WATTS, "power": _WATTS, "energy": _NEVER, "time": _NEVER, "nodes": (0, 1e30)}
 _OF_A_REPEAT = {
     "repeat", "repeats", "repetition", "rep", "replicate", "run", "runs", "trial", "sample", "seed",
     "iteration", "iter", "id", "job", "index", "date", "timestamp", "host", "node", "temp",
@@ -99,8 +98,7 @@ def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measu
     if settings < len(runs):
         notes.append("rows with the same setting are taken as repeats; --by COLUMN parts them")
     names = (f"{role}={column.name}" for role, column in used.items())
-    unsaid = "" if used["time"].unit else "; a time with no unit is in seconds (see --unit)"
-    return runs, [f"columns: {', '.join(names)}{unsaid}", *notes]
+    return runs, [f"columns: {', '.join(names)}", *notes]
 
 
 def _folded(cell: str) -> str:
@@ -152,17 +150,13 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
         except ValueError as error:
             raise InputError(f"line {number}: '{cell[:40]}' under {column.name} {error}") from None
         units[role] = unit = unit or column.unit
-        low, high = _LIKELY.get(role, _MHZ)
+        low, high = _CERTAIN.get(role, _MHZ)
         factor = numbers.scale(role, unit) if unit and role != "nodes" else low <= value <= high
         if value and not factor:
             raise _no_unit(column)
         found[role] = float(f"{value * (factor or 1):.15g}")  # 1.005 GHz is 1005 MHz, exactly
     time_s, watts, cap = found.get("time"), found.get("power"), found.get("limit")
     energy_j = watts * time_s if watts and time_s else found.get("energy")
-    nodes = round(found.get("nodes", 1)) or 1
-    implied_w = energy_j / time_s / nodes if energy_j and time_s and not watts else None
-    if implied_w and not units["time"] and not _NODE_WATTS[0] <= implied_w < _NODE_WATTS[1]:
-        raise _no_unit(used["time"])
     percent = (units.get("limit") or "").casefold() in numbers.PERCENT
     cap_w, cap_pct = (None, cap) if percent else (cap, None)
     return Measurement(
@@ -171,7 +165,7 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
         time_s=time_s,
         energy_j=energy_j,
         observed_clock_mhz=found.get("observed"),
-        node_count=nodes,
+        node_count=round(found.get("nodes", 1)) or 1,
         simulated=named.get("simulated") == "1",
         estimate=named.get("estimate") == "1",
         spoiled=[
