@@ -52,11 +52,13 @@ class Meter:
         results = [Measured() for _ in phases]
         edges = sorted({time for phase in phases for span in phase.all_spans for time in span})
         markers = [{timed.node for timed in phase.marks} for phase in phases]
-        rows_left = spans_left = float(MAX_WORK)
         models, rest = Models(), []
         nodes = sorted(self._run.nodes, key=lambda node: not self._marks[node.node])
-        for node in nodes:
-            windows, row_work = (None, 0.0) if exact else self._plan(node, edges)
+        plans = [(None, 0.0) if exact else self._plan(node, edges) for node in nodes]
+        rows_left = spans_left = float(MAX_WORK)
+        if sum(work for _, work in plans) > MAX_WORK:  # The rest are estimated either way.
+            rows_left /= 8
+        for node, (windows, row_work) in zip(nodes, plans):
             span_work = _SPAN_WORK * len(edges) / 2
             # The first node is always read, and so is the next if that one has no GPU.
             is_due = exact or results[0].energy_j is None
