@@ -73,8 +73,13 @@ exec $load {AMOUNT_S}
 
 def requeue(lab, job):
     lab.slurm.run("scontrol", "requeue", job, check=True)
-    lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the requeue")
-    # Slurm would wait two minutes. Within two seconds, slurmd takes the Prolog for done.
+
+
+def restart_last(lab, job):
+    """Slurm would wait two minutes. 22.05 runs this Prolog only on a node that has been quiet."""
+    queue = ("squeue", "--noheader", "--format=%i %T")
+    alone = [job, "PENDING"]
+    lab.slurm.until(lambda: lab.slurm.run(*queue).stdout.split() == alone, "the others' end", 180)
     time.sleep(2.1)
     lab.slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=True)
 
@@ -97,6 +102,7 @@ def spoil_the_held_runs(lab):
     while todo:
         name, *_ = lab.until(lambda: [n for n in todo if (lab.work / n).exists()], "a held run")
         todo.pop(name)(lab, lab.noted(name))
+    restart_last(lab, lab.noted("default-1.held"))
 
 
 def test_the_guide_names_four_spoiled_runs_and_then_finds_the_simulators_optimum(lab):

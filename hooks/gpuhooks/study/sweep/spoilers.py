@@ -25,6 +25,8 @@ _SAME_W = 0.5
 def failure(report: JobReport) -> str | None:
     if report.refusals:
         return f"refused: {report.refusals[0]}"
+    if report.ended_by == "REQUEUED":
+        return "it was requeued, and no later attempt has a record"
     if report.ended_by:
         return f"ended by Slurm: {report.ended_by}"
     if report.exit_signal:
