@@ -52,7 +52,7 @@ def limited(watts, capped):
 
 SPOILED = {
     "ended by Slurm: TIMEOUT": {"slurm": completed(state="TIMEOUT")},
-    "ended by Slurm: REQUEUED": {"slurm": SlurmFacts(state="REQUEUED")},
+    "it was requeued, and no later": {"slurm": SlurmFacts(state="REQUEUED")},
     "it was requeued": {"attempt": 1},
     "a step failed": {"slurm": completed(steps_failed=True)},
     "it was suspended for 4": {"slurm": completed(suspended_s=4)},

@@ -180,7 +180,8 @@ def test_every_job_of_a_mixed_day_is_as_sacct_has_it(lab, cli):
             assert report["ended_by"] is None
             # The database misses the failure of a lone srun's step if its job ends first.
             if state == "COMPLETED":
-                assert report["steps_failed"] == (row["DerivedExitCode"] != "0:0"), row
+                failed = row["DerivedExitCode"] != "0:0"
+                assert report["steps_failed"] == (None if failed and report["attempt"] else failed)
         else:
             assert (report["ended_by"], report["exit_code"]) == (state, None)
         # A record begins with its Prolog, which a busy machine starts late.
@@ -214,5 +215,5 @@ def test_every_job_of_a_mixed_day_is_as_sacct_has_it(lab, cli):
     assert [(each["name"], each["array_task_id"]) for each in elements] == [
         ("train", n) for n in "012"
     ]
-    assert sum(report["steps_failed"] and report["exit_code"] == 0 for report in listed) == 1
+    assert [report["exit_code"] for report in listed if report["steps_failed"]].count(0) == 1
     assert sum(report["name"] == "evaluate" for report in listed) == 3

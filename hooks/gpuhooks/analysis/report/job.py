@@ -93,7 +93,8 @@ def report_without_marks(run: Run) -> JobReport:
         processes=processes,
         findings=found,
         state=facts.state,
-        steps_failed=facts.steps_failed,
+        # Slurm keeps the worst code over all attempts, and a requeue kills the running steps.
+        steps_failed=None if run.attempt and facts.steps_failed else facts.steps_failed,
         qos=facts.qos,
         het_job_id=facts.het_job_id,
         het_job_offset=facts.het_job_offset,
