@@ -49,8 +49,9 @@ def run(args: argparse.Namespace) -> int:
     if output_options.any_given(args):
         destination = output_options.given(args)
         _check_output(args, destination.path)
+    is_bare = bool(args.interval) and not args.interval.strip()[-1].isalpha()
     source = importing.Source(
-        args.file, _columns(args.columns), interval_s, _start(args.start), args.gpus
+        args.file, _columns(args.columns), interval_s, _start(args.start), args.gpus, is_bare
     )
     summary = importing.import_file(source, destination, common.warn)
     if args.json:

@@ -154,6 +154,7 @@ def test_dcgms_names_and_ratios_become_ours(run, rows, figures):
     assert [gpu[key] for key in wanted] == ["NVIDIA A30", "87.3", "", "77"]
     assert (instance["power_w"], instance["board_power_w"]) == ("", "120.5")
     assert "assumes one a second" in run(text).err
+    assert "needs a unit" in run(text, "--interval=2000", status=2).err
     old = "# Entity    POWER  GPUTL\n      Id        W\n   GPU 0   50.000    100\n"
     assert figures(old) == figures("GPU 0 50.000\n", "--columns=entity,POWER") == [(50, 50)]
 

@@ -40,6 +40,7 @@ class Source:
     interval_s: float | None = None
     start: datetime.datetime | None = None
     gpu_count: int | None = None
+    interval_is_bare: bool = False  # dmon's is in seconds, and dcgmi's in milliseconds.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def import_file(
     source: Source, destination: Destination | None, warn: Callable[[str], None]
 ) -> ImportSummary:
     reader, lines = _reader_for(source)
+    if source.interval_is_bare and not isinstance(reader, dmon.Reader):
+        raise InputError("--interval needs a unit for this log, as in 2000ms or 2s")
     found = reader.rows(lines)
     if isinstance(reader, query_gpu.Reader):
         found = unnamed_gpus.told_apart(found, reader, source.gpu_count, warn)
