@@ -171,3 +171,41 @@ def test_format_2():
     found = [(s["setting"], s["mem_clock_mhz"], s["runs"]) for s in study["settings"]]
     assert found == [("705 MHz, 1215 MHz memory", 1215, 0), ("default, 1215 MHz memory", 1215, 1)]
     assert (study["swept"], study["waiting"]) == (["clock_mhz", "mem_clock_mhz"], 1)
+
+
+def test_a_run_whose_srun_never_started_is_spoiled():
+    busy, idle = ({"seen": {"stats": {"util_pct": Stat(pct, 1, pct)}}} for pct in (90, 0))
+    study = study_of((600, 50, idle), (600, 150, busy), (900, 100, busy))
+    (spoiled,) = study["spoiled"]
+    assert spoiled["reasons"] == ["its GPUs did no work, though those of other runs did"]
+    assert study["least_energy"]["clock_mhz"] == 900
+
+
+def test_replaced_runs_are_counted_in_the_text_and_the_caption():
+    study_of((600, 50, {}), (900, 100, {}))
+    saved = sweep.load(".")
+    saved.trials[0].earlier_job_ids = ["31", "32"]
+    sweep.save(".", saved)
+    said = cli(*REPORT, "--plot=f.svg", "--caption=c.txt").stdout
+    assert (cli_json(*REPORT)["replaced"], "replaced, and are left out: 2" in said) == (2, True)
+    assert "Left out: 2 replaced runs." in Path("c.txt").read_text()
+
+
+def test_settings_that_became_one_clock_are_named():
+    study = study_of((1000, 99, {"clock": 1005}), (1005, 100, {}), (1410, 200, {}))
+    assert [text[:43] for text in doubts(study)] == ["1000 MHz and 1005 MHz became the same clock"]
+
+
+def test_a_clock_below_an_unlocked_one_is_not_on_the_edge():
+    study = study_of((900, 120, {}), (1200, 100, {}), (DEFAULT, 200, {}))
+    assert (study["least_energy"]["clock_mhz"], study["warnings"]) == (1200, [])
+
+
+def test_the_exported_runs_read_back_without_those_that_did_not_count():
+    spoiled = {"slurm": completed(state="TIMEOUT")}
+    study_of(
+        (DEFAULT, 900, {"repeat": WARM_UP}), (600, 1, spoiled), (600, 50, {}), (DEFAULT, 99, {})
+    )
+    cli("export", "./", "--runs", "-o", "runs.csv")
+    study = cli_json("sweep", "report", "runs.csv")
+    assert [(s["runs"], s["energy_j"]) for s in study["settings"]] == [(1, 500), (1, 990)]

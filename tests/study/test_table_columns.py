@@ -119,3 +119,13 @@ def test_an_overlay_reads_back_as_its_sweeps_and_gets_the_nodes_watts_once(table
     studies = cli_json(*command, both)["experiments"]
     assert [study["least_energy"]["energy_j"] for study in studies] == [3600, 4000]
     assert "already" in cli(*command, both, "--node-watts=100", status=2).stderr
+
+
+def test_a_measured_column_that_is_mostly_zero_does_not_split_a_table(table):
+    rows = [
+        f"app{app},{mhz},10,100,{0 if app else mhz / 9000}"
+        for app in range(6)
+        for mhz in (600, 900, 1200)
+    ]
+    studies = cli_json(*table(" | ".join(["app,clock_mhz,time_s,power_w,fp64", *rows])))
+    assert [len(study["settings"]) for study in studies["experiments"]] == [3] * 6

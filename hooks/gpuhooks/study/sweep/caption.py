@@ -86,6 +86,7 @@ def _sentences(study: Study, is_overlay: bool) -> Iterator[str]:
     left_out = {
         "spoiled run": spoiled[False],
         "warm-up run": sum(run.repeat == WARM_UP for run in study.each_run),
+        "replaced run": study.replaced,
         "unfinished run": study.waiting,
     }
     if named := [count(number, noun) for noun, number in left_out.items() if number]:

@@ -57,6 +57,7 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
     if optima:
         warnings += _warnings(optima, measured, settings[-1])
         warnings += doubts.of_hardware(used, optima.reference.point)
+        warnings += doubts.of_rounding(used)
         warnings += doubts.of_work(used)
         warnings += doubts.of_neighbours(runs, used)
         warnings += _of_single_runs(used, outliers)
@@ -68,6 +69,7 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
         estimate=any(run.estimate for run in used),
         runs=len(used),
         waiting=sum(run.waiting for run in wanted),
+        replaced=sum(run.replaced for run in runs),
         settings=settings,
         optima=optima,
         spoiled=[
@@ -208,7 +210,7 @@ def _optima(measured: list[Measured], question: Question) -> Optima:
 def _edges(setting: Measured, measured: list[Measured]) -> list[str]:
     edges = []
     for axis, value in setting.point.swept().items():
-        values = [other.point.swept()[axis] for other in measured if axis in other.point.swept()]
+        values = [other.point.swept().get(axis, math.inf) for other in measured]  # if unlocked
         ends = {min(values): "lowest", max(values): "highest"}
         if len(ends) > 1 and value in ends:
             edges.append(f"the {ends[value]} {_AXES[axis]}")

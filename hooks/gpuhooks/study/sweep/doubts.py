@@ -48,6 +48,18 @@ def _places(sets: Counter[_Gpus]) -> str:
     return some_of(sorted({place for gpus in sets for place, _ in gpus}))
 
 
+def of_rounding(used: Sequence[Measurement]) -> Iterator[str]:
+    """A request becomes the nearest clock that the GPU supports."""
+    asked: dict[tuple[float | None, ...], set[Point]] = {}
+    for run in used:
+        key = (*run.applied, run.point.power_limit_w, run.point.power_limit_pct)
+        if run.applied and not run.point.unlocked:
+            asked.setdefault(key, set()).add(run.point)
+    if same := next((points for points in asked.values() if len(points) > 1), None):
+        names = " and ".join(map(str, sorted(same, key=Point.rank)[:2]))
+        yield f"{names} became the same clock, so they differ only by chance"
+
+
 def of_work(used: Sequence[Measurement]) -> Iterator[str]:
     """A job that runs for a fixed time always takes the least energy at the lowest setting."""
     amounts: dict[str, list[float]] = {}

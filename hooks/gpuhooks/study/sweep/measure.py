@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.job import build_report
 from gpuhooks.analysis.report.model import JobReport, Metric
 from gpuhooks.analysis.report.run import Run
@@ -22,9 +23,17 @@ _CLOCK_SLACK_S = 600
 
 
 def measure_sweep(folder: str, search: Search, phase: str | None) -> list[Measurement]:
-    found = [measure(trial, search, phase) for trial in sweep_file.load(folder).trials]
+    found = measure_all(sweep_file.load(folder).trials, search, phase)
     if not any(each.nodes for each in found) and not search.archive:
         search.warn("with no archive in the site's config, records stay on the jobs' nodes")
+    return found
+
+
+def measure_all(
+    trials: Iterable[Trial], search: Search, phase: str | None = None
+) -> list[Measurement]:
+    found = [measure(trial, search, phase) for trial in trials]
+    spoilers.spoil_the_idle(found)
     return found
 
 
@@ -49,6 +58,7 @@ def find(trial: Trial, search: Search) -> Run | None:
 def measure(trial: Trial, search: Search, phase: str | None = None) -> Measurement:
     source = f"job {trial.job_id}" if trial.job_id else f"repeat {trial.repeat}"
     found = Measurement(trial.point, source, trial.job_id, trial.repeat)
+    found.replaced = len(trial.earlier_job_ids)
     run = find(trial, search)
     if run and run.is_completing:
         found.waiting = True
@@ -69,6 +79,15 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
         for window in report.node_windows
     }
     found.unswept = _unswept(trial.point, report)
+    found.applied = tuple(
+        its.applied.max_mhz
+        for gpu in report.gpus[:1]
+        for name in ("clock", "mem_clock")
+        if (its := gpu.settings.get(name)) and its.applied
+    )
+    seen = [totals_of(node, gpu) for node in run.nodes for gpu in node.gpus]
+    found.samples = max((each.samples for each in seen), default=0)
+    found.saw_work = any(each.stats.get("util_pct", Stat()).peak for each in seen)
     found.steps_unknown = spoilers.predates_slurms_word(run)
     found.gpus = [gpu.place for gpu in report.gpus]
     found.gpu_uuids = [gpu.uuid for gpu in report.gpus]

@@ -29,6 +29,10 @@ class Measurement:
     rate_watts: dict[str, float | None] = field(default_factory=dict)
     windows: dict[str, tuple[float, float]] = field(default_factory=dict)  # When it had each node.
     unswept: dict[str, str] = field(default_factory=dict)  # Such as {"power limit": "400 W"}.
+    applied: tuple[float | None, ...] = ()  # The clocks that its requests became.
+    samples: int = 0
+    saw_work: bool = False  # in any sample of any GPU
+    replaced: int = 0  # How many earlier jobs were run in its place.
     steps_unknown: bool = False  # Its record is too old to say whether a step failed.
     estimate: bool = False
     simulated: bool = False

@@ -1,4 +1,4 @@
-"""What a CSV of `sweep report` says of itself, so that nothing is guessed when it is read back."""
+"""What a CSV of `sweep report` or `export` says of itself, so that nothing in it is guessed."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.errors import InputError
 
 
+def is_ours(header: list[str]) -> bool:
+    return "gpuhooks_version" in header or {"sweep", "run", "warm_up", "used"} <= {*header}
+
+
 def columns(header: list[str]) -> dict[str, str]:
     names = {"time": "time_s", "energy": "energy_j", "memclock": "mem_clock_mhz"}
     return {role: name for role, name in names.items() if name in header}
 
 
 def experiments(header: list[str], rows: list[Row]) -> list[int]:
-    """The columns ahead of the setting, and the source if sweeps were overlaid."""
+    """The columns ahead of the setting, and those that tell sweeps or phases apart."""
     by = list(range(next((at for at, name in enumerate(header) if name in UNITS), 0)))
-    if "source" in header and len({row[header.index("source")] for _, row in rows}) > 1:
-        by.append(header.index("source"))
+    for at, name in enumerate(header):
+        if name in ("source", "sweep", "phase") and len({row[at] for _, row in rows}) > 1:
+            by += [] if at in by else [at]
     return by
 
 
@@ -26,6 +31,10 @@ def complete(
 ) -> None:
     for run, (_, row) in zip(runs, rows):
         named = dict(zip(header, row))
+        if named.get("used") == "0":
+            run.spoiled = [named.get("why_spoiled") or "its sweep did not count it"]
+        if phase := named.get("option_phase"):
+            run.group["phase"] = phase
         run.gpu_models = [name for name in named.get("gpu_model", "").split("; ") if name]
         if not named.get("option_node_watts", "").strip("0.,"):
             run.energy_covers = sorted({"board", "module"} & {*named.get("covers", "").split()})

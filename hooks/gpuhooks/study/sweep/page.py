@@ -72,6 +72,8 @@ def notes(studies: Sequence[Study]) -> list[str]:
         found.append(f"Warning: experiments with only one setting: {len(alone)}, such as {names}")
     if any(run.job_id for run in first.spoiled):
         found.append("To run the spoiled ones again, add --retry to the same `sweep submit`.")
+    if first.replaced:
+        found.append(f"Earlier runs that were replaced, and are left out: {first.replaced}")
     if first.waiting:
         found.append(f"Runs that are still to end, or whose records are to come: {first.waiting}")
     return [printable(note) for note in found]

@@ -155,6 +155,7 @@ class Study:
     estimate: bool
     runs: int
     waiting: int
+    replaced: int  # Earlier jobs that `sweep submit` has run again.
     settings: list[Setting]  # From the lowest to the highest.
     optima: Optima | None  # None if no setting is measured.
     spoiled: list[SpoiledRun]
@@ -183,6 +184,7 @@ class Study:
             "estimate": self.estimate,
             "runs": self.runs,
             "waiting": self.waiting,
+            "replaced": self.replaced,
             "settings": [setting.to_dict() for setting in self.settings],
             **(fields_of(self.optima) if self.optima else no_optima),
             "spoiled": [fields_of(run) for run in self.spoiled],

@@ -14,6 +14,7 @@ from gpuhooks.analysis.report.formatting import count
 from gpuhooks.records import sweep as sweep_file
 from gpuhooks.records.sweep import DONE, FAILED, Point, Sweep, Trial
 from gpuhooks.study.sweep import measure, plan
+from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.study.sweep.runner import Runner
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
@@ -84,7 +85,7 @@ def submit(runner: Runner, order: Order) -> Submission:
 
 def _tell_of_spoiled(runner: Runner, trials: list[Trial]) -> None:
     """With no archive, a login node has no record to judge by."""
-    found = [measure.measure(trial, runner.search) for trial in trials if trial.outcome == DONE]
+    found = measure.measure_all((t for t in trials if t.outcome == DONE), runner.search)
     if spoiled := [run for run in found if run.spoiled and run.nodes]:
         first = printable(f"{spoiled[0].source} ({spoiled[0].spoiled[0]})")
         runner.warn(
@@ -116,7 +117,8 @@ def _prepare(runner: Runner, order: Order, new: Sweep) -> tuple[list[Trial], lis
         runner.catch_up()
         runner.sweep = plan.resumed(runner.sweep, new, points[0], runner.folder)
     trials = plan.add_trials(runner.sweep, points, order.repeats)
-    due = [trial for trial in trials if _is_due(trial, runner, order.retry)]
+    judged = measure.measure_all(trials, runner.search) if order.retry else [None] * len(trials)
+    due = [trial for trial, found in zip(trials, judged) if _is_due(trial, runner, found)]
     settings = count(len(points), "setting")
     ends = f"{points[0]} to {points[-1]}" if len(points) > 1 else points[0]
     news = f"{settings} ({ends}), {count(len(trials), 'run')}, {len(due)} to start"
@@ -127,13 +129,14 @@ def _prepare(runner: Runner, order: Order, new: Sweep) -> tuple[list[Trial], lis
     return trials, due
 
 
-def _is_due(trial: Trial, runner: Runner, retry: bool) -> bool:
+def _is_due(trial: Trial, runner: Runner, found: Measurement | None) -> bool:
+    """Only --retry measures the runs."""
     if trial.job_id is None or trial.outcome == FAILED:
         return True
     if trial.job_id in runner.live:
         return False
-    if retry:
-        return bool(measure.measure(trial, runner.search).spoiled) or not runner.record(trial)
+    if found:
+        return bool(found.spoiled) or not runner.record(trial)
     if trial.outcome is None:
         runner.warn(f"nothing tells how job {trial.job_id} ended; --retry would run it again")
     return False

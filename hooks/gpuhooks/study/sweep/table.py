@@ -56,7 +56,7 @@ def read(path: str, choices: Choices, node_watts: float) -> tuple[list[Measureme
 def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
     notes: list[str] = []
     delimiter, header, rows = cells.read(data, choices.columns, notes)
-    is_ours = "gpuhooks_version" in header
+    is_ours = own_csv.is_ours(header)
     chosen = {**(own_csv.columns(header) if is_ours else {}), **choices.columns}
     for name in chosen.values():
         _position(header, name)
@@ -186,5 +186,7 @@ def _names_experiments(name: str, texts: list[str], runs: list[Measurement]) -> 
     texts = [_folded(cell) for cell in texts]
     for cell, run in zip(texts, runs):
         swept.setdefault(cell, set()).add(run.point)
-    in_sweeps = sum(len(swept[cell]) >= max(2, len(points) / 2) for cell in texts)
-    return len(swept) > 1 and in_sweeps >= 0.8 * len(texts)
+    sweeps = {cell for cell, its in swept.items() if len(its) >= max(2, len(points) / 2)}
+    # A measured column can be 0 in most rows, and have a value of its own in each of the others.
+    is_most = sum(cell in sweeps for cell in texts) >= 0.8 * len(texts)
+    return len(swept) > 1 and is_most and 2 * len(sweeps) >= len(swept)
