@@ -95,8 +95,10 @@ with gpuhooks.phase("outer") as p:
     if child := os.fork():
         os.waitpid(child, 0)
     else:
+        p.count(n2=5)
         with gpuhooks.phase("child") as inner:
-            inner.rate(speed=3)
+            for speed in (1, 2, 6):
+                inner.rate(speed=speed)
     time.sleep(0.2)
 if child:
     p.count(n1=1)
@@ -138,5 +140,5 @@ def test_a_node_of_the_release_before_takes_the_marks(installation):
     assert ([joules > 0 for joules in by_gpu.values()], names) == ([True], ["outer", "child"])
     outer, child = report["phases"]
     values = [outer["metrics"][f"n{number}"]["value"] for number in range(10)]
-    assert (values, len(outer["spans"])) == ([0, 2, *range(2, 10)], 1)
+    assert (values, len(outer["spans"])) == ([0, 2, 7, *range(3, 10)], 1)
     assert (child["metrics"]["speed"]["value"], report["mark_problems"], said) == (3, [], "")

@@ -84,6 +84,13 @@ def test_the_joules_are_the_rise_of_the_visible_gpus_counter(gpus):
     assert measure(lambda: pin(5), 0.21).energy_j is None  # as when the driver is reloaded
 
 
+def test_rates_are_averaged_and_named_as_trackers_allow():
+    with gpuhooks.phase("a") as p:
+        for rate in (400, 400, 400, 40):
+            p.rate(**{"images/s": rate})
+    assert (p.rates, p.metrics()["a/images_per_s"]) == ({"images/s": 310}, 310)
+
+
 def test_a_phase_between_two_steps_of_the_counter_is_not_free():
     assert counters.used_between(readings(1, 7), readings(1.04, 7)) == ({"GPU-a": 12}, 23)
 

@@ -54,6 +54,7 @@ class Phase:
         self.duration_s = self.energy_j = self.energy_error_j = None
         self.energy_partial = self.simulated = False
         self.energy_by_gpu, self.counts, self.rates = {}, {}, {}
+        self._times_rated: dict[str, int] = {}
 
     def __repr__(self) -> str:
         return f"<Phase {self.name!r} duration_s={self.duration_s} energy_j={self.energy_j}>"
@@ -79,19 +80,23 @@ class Phase:
     def rate(self, /, **rates: SupportsFloat) -> None:
         """Note a speed of the whole job, such as `tflops=410`. Rates are averaged, never added."""
         given = _numbers(rates)
-        self.rates.update(given)
+        for name, rate in given.items():
+            self._times_rated[name] = times = self._times_rated.get(name, 0) + 1
+            self.rates[name] = (mean := self.rates.get(name, 0)) + (rate - mean) / times
         self._add_late({}, given)
 
     def _add_late(self, counts: dict[str, float], rates: dict[str, float]) -> None:
-        if self._span and self.duration_s is not None:
+        """What no stop will carry: it has been, or it is the parent's to make."""
+        if self._span and (not self._is_open or self._pid != os.getpid()):
             with Guard("a mark is not kept"):
                 self._span.add(counts, rates)
 
     def metrics(self) -> dict[str, float]:
         """The known figures, under names such as `epoch/energy_j`, for an experiment tracker."""
+        noted = {**self.counts, **self.rates}
         figures = {
-            **self.counts,
-            **self.rates,
+            # MLflow makes a folder of what stands before a slash.
+            **{name.replace("/", "_per_"): value for name, value in noted.items()},
             "duration_s": self.duration_s,
             "energy_j": self.energy_j,
             "energy_error_j": self.energy_error_j,

@@ -38,8 +38,9 @@ class Span:
     def __init__(self, name: str) -> None:
         self._name = name
         self._job, self._counters = _place()
-        self._first = self._read()
-        self._last_s = self._first.at_s
+        # The time that the driver takes is ours, and no part of the phase.
+        self._first = self._read()._replace(at_s=boot_time())
+        self._last_s: float | None = None  # before the stop
         self._is_marked = False  # A stop with no start would end another rank's span.
         with Guard(_NOT_KEPT):
             if self._job:
@@ -75,13 +76,14 @@ class Span:
 
     def _carrying(self, groups: list[tuple[dict[str, float], list[str]]]) -> list[marks.Mark]:
         """Only a start or a stop can give a phase metrics. Inside the span, these add no time."""
-        found = []
+        found, at_s = [], self._last_s or boot_time()
         for metrics, rates in groups:
-            self._last_s -= 2 * _TICK_S
+            at_s -= 2 * _TICK_S
             found += [
-                this_job.new_mark(marks.START, self._name, self._last_s),
-                this_job.new_mark(marks.STOP, self._name, self._last_s + _TICK_S, metrics, rates),
+                this_job.new_mark(marks.START, self._name, at_s),
+                this_job.new_mark(marks.STOP, self._name, at_s + _TICK_S, metrics, rates),
             ]
+        self._last_s = self._last_s and at_s
         return found
 
 

@@ -38,7 +38,7 @@ class Readings(NamedTuple):
     def counters_mj(self) -> dict[str, int]:
         """Those that answered in time to stand for this moment."""
         answered = ((uuid, its) for uuid, its in self.gpus.items() if its)
-        return {uuid: its.counter_mj for uuid, its in answered if its.at_s < self.at_s + _LATE_S}
+        return {u: its.counter_mj for u, its in answered if abs(its.at_s - self.at_s) < _LATE_S}
 
 
 class Counters:
@@ -148,7 +148,7 @@ def used_between(first: Readings, last: Readings) -> tuple[dict[str, float | Non
         start = first.gpus.get(uuid)
         if start and end and (used := _used(start, end, last.at_s - first.at_s)):
             by_gpu[uuid] = round(used[0], 3)
-            late_s = max(start.at_s - first.at_s, end.at_s - last.at_s)
+            late_s = max(abs(start.at_s - first.at_s), end.at_s - last.at_s)
             error_j += used[1] + late_s * end.limit_w
     return by_gpu, round(error_j, 3)
 
