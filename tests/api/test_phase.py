@@ -74,7 +74,7 @@ def test_the_joules_are_the_rise_of_the_visible_gpus_counter(gpus):
 
     def pin(millijoules):
         with node.changing(1) as state:
-            state.pinned = {"energy_mj": millijoules}
+            state.pinned = {"energy_mj": millijoules, "power_mw": 0}
 
     pin(1_000_000)
     p = measure(lambda: pin(1_050_000), 0.21)
@@ -89,6 +89,12 @@ def test_rates_are_averaged_and_named_as_trackers_allow():
         for rate in (400, 400, 400, 40):
             p.rate(**{"images/s": rate})
     assert (p.rates, p.metrics()["a/images_per_s"]) == ({"images/s": 310}, 310)
+
+
+def test_the_time_of_the_first_reading_is_no_part_of_a_phase():
+    first = readings(1, 7000).carried_to(1.01)
+    assert (first.at_s, first.counters_mj) == (1.01, {"GPU-a": 10_000})
+    assert readings(1, 7000).carried_to(3) == readings(1, 7000)  # A GPU kept us waiting.
 
 
 def test_a_phase_between_two_steps_of_the_counter_is_not_free():

@@ -39,7 +39,7 @@ class Span:
         self._name = name
         self._job, self._counters = _place()
         # The time that the driver takes is ours, and no part of the phase.
-        self._first = self._read()._replace(at_s=boot_time())
+        self._first = self._read().carried_to(boot_time())
         self._last_s: float | None = None  # before the stop
         self._is_marked = False  # A stop with no start would end another rank's span.
         with Guard(_NOT_KEPT):

@@ -38,7 +38,18 @@ class Readings(NamedTuple):
     def counters_mj(self) -> dict[str, int]:
         """Those that answered in time to stand for this moment."""
         answered = ((uuid, its) for uuid, its in self.gpus.items() if its)
-        return {u: its.counter_mj for u, its in answered if abs(its.at_s - self.at_s) < _LATE_S}
+        return {uuid: its.counter_mj for uuid, its in answered if its.at_s < self.at_s + _LATE_S}
+
+    def carried_to(self, at_s: float) -> Readings:
+        """As they would be a moment later, at the present power. Any longer would be a guess."""
+        if (later_s := at_s - self.at_s) > _STEP_S:
+            return self
+
+        def carried(its: Reading) -> Reading:
+            more_mj = round(1000 * later_s * (its.power_w or 0))
+            return its._replace(counter_mj=its.counter_mj + more_mj, at_s=its.at_s + later_s)
+
+        return Readings(at_s, {uuid: its and carried(its) for uuid, its in self.gpus.items()})
 
 
 class Counters:
@@ -148,7 +159,7 @@ def used_between(first: Readings, last: Readings) -> tuple[dict[str, float | Non
         start = first.gpus.get(uuid)
         if start and end and (used := _used(start, end, last.at_s - first.at_s)):
             by_gpu[uuid] = round(used[0], 3)
-            late_s = max(abs(start.at_s - first.at_s), end.at_s - last.at_s)
+            late_s = max(start.at_s - first.at_s, end.at_s - last.at_s)
             error_j += used[1] + late_s * end.limit_w
     return by_gpu, round(error_j, 3)
 
