@@ -74,17 +74,18 @@ def replacing(
     remove(temporary)
     fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        if readers:
-            grant(fd, readers)
-        yield fd
-        if sync:
-            os.fsync(fd)
+        try:
+            if readers:
+                grant(fd, readers)
+            yield fd
+            if sync:
+                os.fsync(fd)
+        finally:
+            os.close(fd)  # Linux won't run a launcher that is still open for writing.
         os.rename(temporary, path)
     except BaseException:
         remove(temporary)
         raise
-    finally:
-        os.close(fd)
 
 
 def write(
