@@ -32,6 +32,11 @@ def reason(lab, node="n1"):
     return "" if text == "none" else text
 
 
+def reason_soon(lab, node="n1"):
+    """A Prolog sends its job away and drains its node at the same time."""
+    return lab.until(lambda: reason(lab, node), f"{node} to drain")
+
+
 def drain(lab, node, why):
     lab.slurm.run(
         "scontrol", "update", f"NodeName={node}", "State=drain", f"Reason={why}", check=True
@@ -57,7 +62,7 @@ def test_two_nodes_drain_the_waiting_job_runs_elsewhere_and_they_come_back_once_
     lab.sim("n1").sicken(lab.index(0), "remap_failed")
     job = lab.submit("--gres=gpu:1", REQUEST, script=WHERE)
     lab.until(lambda: lab.slurm.job(job)["Restarts"] == "1", "the requeue")
-    assert re.match(f"gpuhooks: GPU {lab.index(0)}: .*remap.*replace", reason(lab))
+    assert re.match(f"gpuhooks: GPU {lab.index(0)}: .*remap.*replace", reason_soon(lab))
     for node in NODES:
         assert "is sick" in lab.cli("recover", node=node).stdout
         assert lab.cli("health", node=node, check=False).returncode == 1
@@ -89,14 +94,14 @@ def test_a_job_that_cannot_be_requeued_is_stopped_with_the_reason(lab, how):
         assert state in ("FAILED", "CANCELLED")
     assert re.search(f"GPU {lab.index(3)} of n1 is sick: Xid 79.*submit it again", output)
     assert "began" not in output
-    assert "Xid 79" in reason(lab)
+    assert "Xid 79" in reason_soon(lab)
 
 
 def test_only_the_element_of_an_array_that_met_a_lost_gpu_is_requeued(lab):
     lab.sim("n2").sicken(lab.index(0, "n2"), "lost")  # for the last, which has the array's own id
     array = lab.submit("--array=0-1", "--gres=gpu:4", script=f"{WHERE}\n./hold")
     lab.until(lambda: lab.slurm.job(array)["Restarts"] == "1", "the requeue")
-    assert "lost" in reason(lab, "n2")
+    assert "lost" in reason_soon(lab, "n2")
     [first] = set(lab.slurm.run("squeue", "-hr", "-o%A", check=True).stdout.split()) - {array}
     for job in (first, array):
         (lab.work / f"{job}.go").touch()
@@ -151,7 +156,7 @@ def test_no_job_runs_at_the_clock_of_one_that_had_no_epilog(lab):
     lab.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
     job = lab.submit("--gres=gpu:4", "--comment=gpu-power=300", script=WHERE)
     assert (lab.slurm.wait(job)["JobState"], ran_on(lab, job)) == ("COMPLETED", ["n2"])
-    assert "could not be put back" in reason(lab)
+    assert "could not be put back" in reason_soon(lab)
 
 
 @pytest.mark.parametrize("chosen", [None, True, False])
