@@ -117,7 +117,6 @@ def started_run(node, *argv):
         env=env,
         stdout=subprocess.PIPE,
         start_new_session=True,
-        # A shell has its background jobs ignore it, and pytest may be one.
     )
     return process, int(process.stdout.readline())
 

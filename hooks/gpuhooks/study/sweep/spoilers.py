@@ -78,10 +78,10 @@ def _of_its_course(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
         is_told = report.exit_code is not None
     if trial.outcome == FAILED:
         yield "it failed"
+    elif report.complete and not is_told and not report.attempt:
+        yield "Slurm has not said how it ended"
     if report.attempt:
         yield "it was requeued, so its last attempt may have done only part of the work"
-    elif report.complete and not is_told and trial.outcome != FAILED:
-        yield "Slurm has not said how it ended"
     if report.steps_failed:
         yield "a step failed, though the script exited with 0"
     paused_s = report.suspended_s
