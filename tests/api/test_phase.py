@@ -91,6 +91,20 @@ def test_rates_are_averaged_and_named_as_trackers_allow():
     assert (p.rates, p.metrics()["a/images_per_s"]) == ({"images/s": 310}, 310)
 
 
+def test_a_rate_does_not_replace_a_count_of_its_name(caplog):
+    with gpuhooks.phase("a") as p:
+        p.count(tokens=500)
+        p.rate(tokens=7)
+    assert (p.metrics()["a/tokens"], "need different names" in caplog.text) == (500, True)
+
+
+def test_a_phase_that_one_worker_never_stopped_is_not_called_exact():
+    marked = [(1, "start", "a"), (2, "start", "a"), (30, "stop", "a"), (1, "start", "b")]
+    write_marks(write_node(7, [100] * 101), *marked)
+    a, b = gpuhooks.report(7).phases
+    assert (a.energy_estimate, a.energy_error_j, b.energy_estimate) == (True, a.energy_j, False)
+
+
 def test_the_time_of_the_first_reading_is_no_part_of_a_phase():
     first = readings(1, 7000).carried_to(1.01)
     assert (first.at_s, first.counters_mj) == (1.01, {"GPU-a": 10_000})

@@ -72,14 +72,14 @@ class Phase:
 
     def count(self, /, **amounts: SupportsFloat) -> None:
         """Note work that this process did, such as `images=256`. Amounts of one name add up."""
-        given = _numbers(amounts)
+        given = _numbers(amounts, self.rates)
         for name, amount in given.items():
             self.counts[name] = self.counts.get(name, 0) + amount
         self._add_late(given, {})
 
     def rate(self, /, **rates: SupportsFloat) -> None:
         """Note a speed of the whole job, such as `tflops=410`. Rates are averaged, never added."""
-        given = _numbers(rates)
+        given = _numbers(rates, self.counts)
         for name, rate in given.items():
             self._times_rated[name] = times = self._times_rated.get(name, 0) + 1
             self.rates[name] = (mean := self.rates.get(name, 0)) + (rate - mean) / times
@@ -206,12 +206,14 @@ def _check_name(name: object) -> None:
         raise ValueError(f"{name!r:.80} is not a name of 1 to 64 printable characters")
 
 
-def _numbers(given: Mapping[str, SupportsFloat]) -> dict[str, float]:
+def _numbers(given: Mapping[str, SupportsFloat], taken: Mapping[str, float]) -> dict[str, float]:
     """A figure that has turned to NaN must not end a long job."""
     numbers = {}
     for name, value in given.items():
         with Guard(f"the metric {name!r:.80} is left out"):
             _check_name(name)
+            if name in taken:
+                raise ValueError("a count and a rate need different names")
             if not abs(number := float(value)) <= _MAX_VALUE:
                 raise ValueError("it is not a finite number of up to 1e100")
             numbers[name] = number

@@ -41,6 +41,14 @@ def with_marks(report: JobReport, run: Run, exact: bool) -> JobReport:
     if run.running:
         whole_j, whole_s = measured[-1].energy_j, end
     rates, partial = metrics.rate_names(timeline, problems), report.energy_partial
+    for phase, found_of_it in zip(paired, measured):
+        # Some stopped it and one did not, as when a worker is killed. Its true end is unknown.
+        if (
+            not run.running
+            and phase.starts
+            and any(t.mark.kind != marks.START for t in phase.marks)
+        ):
+            found_of_it.error_j = max(found_of_it.error_j, found_of_it.energy_j or 0)
     phases = [_phase(*each, began, rates, partial) for each in zip(paired, measured)]
     folders = (m.name for _, _, m in timeline if m.kind == marks.PROVENANCE and m.name)
     return replace(
