@@ -10,7 +10,7 @@ import pytest
 from support.installation import Installation
 from support.paths import CHECKOUT
 
-RELEASES = {"0.1.0": "d4a65ec", "0.2.0": "1e4c1f4", "0.3.0": "f518dbc"}
+RELEASES = {"0.1.0": "d4a65ec", "0.2.0": "1e4c1f4", "0.3.0": "f518dbc", "0.4.0": "a161d35"}
 
 
 def _archive(commit):
