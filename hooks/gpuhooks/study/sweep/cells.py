@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from gpuhooks.study.sweep import columns
 from gpuhooks.system import decoding
@@ -13,26 +14,30 @@ from gpuhooks.system.errors import InputError
 
 Row = tuple[int, list[str]]  # with the number of its line
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 100
 MAX_BYTES, _MAX_ROWS, _MAX_COLUMNS, _MAX_CELLS = 16 * 2**20, 50_000, 1000, 2_000_000
+_HEADER_WITHIN = 100
 _MAX_CELL_CHARS = 1000  # the rest of a longer cell, such as a remark, tells us nothing
-_SUMMARY_ROW = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
+_TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average):*")
 
 
-def read(
-    data: bytes, chosen: Mapping[str, str], notes: list[str]
-) -> tuple[str, list[str], list[Row]]:
-    """The delimiter, the header and the rows of data."""
+def read(data: bytes, chosen: Mapping[str, str]) -> tuple[str, list[str], list[Row], list[str]]:
+    """The delimiter, the header, the rows of data, and the lines that are totals or remarks."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("it is a workbook or an archive: save the table as CSV")
     if len(data) > MAX_BYTES:
         raise InputError("it is larger than the limit of 16 MiB")
-    text = decoding.decode(data).replace("\0", "").rstrip("\x1a")
-    delimiter, header, rows = _split(text, chosen)
-    if not (rows := list(_data_rows(rows, header, notes))):
-        raise InputError("it has a header, but no rows")
-    return delimiter, header, rows
+    if not (text := decoding.decode(data).replace("\0", "").rstrip("\x1a")).strip():
+        raise InputError("it is empty")
+    # The header is the first row, under any delimiter, that names all that is needed.
+    where, nearest = "it has no header", list(columns.NEEDS)
+    for delimiter in sorted(",;\t|", key=text.count, reverse=True):
+        for number, cells in islice(rows := _rows(text, delimiter), _HEADER_WITHIN):
+            header = [cell.lstrip("# ") for cell in cells]
+            if not (lacks := columns.lacking(columns.candidates(header, chosen))):
+                return delimiter, header, *_data(rows, header)
+            if len(lacks) < len(nearest) and header[1:]:
+                where, nearest = f"the header on line {number} has no column", lacks
+    raise InputError(f"{where} for {', nor for '.join(nearest)}; see --column ROLE=NAME")
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
@@ -47,50 +52,23 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
         raise InputError(f"line {reader.line_num}: {error}") from None
 
 
-def _split(text: str, chosen: Mapping[str, str]) -> tuple[str, list[str], list[Row]]:
-    """The header is the first row, under any delimiter, that names all that is needed."""
-    nearest: tuple[int, list[str]] = (0, list(columns.NEEDS))
-    for delimiter in sorted(_DELIMITERS, key=text.count, reverse=True):
-        rows = _rows(text, delimiter)
-        for _, (number, cells) in zip(range(_HEADER_WITHIN), rows):
-            header = [cell.lstrip("# ") for cell in cells]
-            if not (lacks := columns.lacking(columns.candidates(header, chosen))):
-                return delimiter, header, _within_limits(rows, len(header))
-            if len(lacks) < len(nearest[1]) and header[1:]:
-                nearest = number, lacks
-    if not text.strip():
-        raise InputError("it is empty")
-    where = f"the header on line {nearest[0]} has no column" if nearest[0] else "it has no header"
-    raise InputError(f"{where} for {', nor for '.join(nearest[1])}; see --column ROLE=NAME")
-
-
-def _within_limits(rows: Iterator[Row], width: int) -> list[Row]:
-    kept, size = [], 0
+def _data(rows: Iterator[Row], header: list[str]) -> tuple[list[Row], list[str]]:
+    kept, skipped, size = [], [], 0
     for number, cells in rows:
-        if (size := size + max(width, len(cells))) > _MAX_CELLS:
+        if (size := size + max(len(header), len(cells))) > _MAX_CELLS:
             raise InputError(f"it has more than the limit of {_MAX_CELLS:,} cells")
-        if any(cells):
-            kept.append((number, cells))
-        if len(kept) > _MAX_ROWS:
-            raise InputError(f"it has more than the limit of {_MAX_ROWS:,} rows")
-    return kept
-
-
-def _data_rows(rows: list[Row], header: list[str], notes: list[str]) -> Iterator[Row]:
-    skipped = []
-    for number, cells in rows:
         filled = [cell for cell in cells if cell.strip("-=: ")]
-        if not filled or filled[0].startswith("#") or filled == [name for name in header if name]:
+        if not filled or filled[0].startswith("#") or filled == [*filter(None, header)]:
             continue
-        is_prose = len(filled) == 1 and not filled[0][0].isdigit()
-        if is_prose or _SUMMARY_ROW.fullmatch(filled[0].rstrip(":")):
+        if not (filled[1:] or filled[0][0].isdigit()) or _TOTAL.fullmatch(filled[0]):
             skipped.append(str(number))
         elif any(cells[len(header) :]):
-            raise InputError(
-                f"line {number} has {len(cells)} cells, and the header {len(header)}: "
-                "a cell with the delimiter in it needs quotes"
-            )
+            counts = f"line {number} has {len(cells)} cells, and the header {len(header)}"
+            raise InputError(f"{counts}: a cell with the delimiter in it needs quotes")
         else:
-            yield number, cells + [""] * (len(header) - len(cells))
-    if skipped:
-        notes.append(f"skipped as totals or remarks: line {', '.join(skipped[:20])}")
+            kept.append((number, cells + [""] * (len(header) - len(cells))))
+        if len(kept) + len(skipped) > _MAX_ROWS:
+            raise InputError(f"it has more than the limit of {_MAX_ROWS:,} rows")
+    if not kept:
+        raise InputError("it has a header, but no rows")
+    return kept, skipped

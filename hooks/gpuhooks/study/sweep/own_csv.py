@@ -31,6 +31,7 @@ def complete(
 ) -> None:
     for run, (_, row) in zip(runs, rows):
         named = dict(zip(header, row))
+        run.simulated, run.estimate = named.get("simulated") == "1", named.get("estimate") == "1"
         if named.get("used") == "0":
             run.spoiled = [named.get("why_spoiled") or "its sweep did not count it"]
         if phase := named.get("option_phase"):

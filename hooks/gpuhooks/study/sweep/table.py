@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
+from unicodedata import normalize
 
 from gpuhooks.records.sweep import Point
 from gpuhooks.study.sweep import cells, columns, numbers, own_csv
@@ -23,22 +24,20 @@ from gpuhooks.system.text import printable
 # can always be in something else.
 _MHZ, _WATTS, _NEVER = (100, 20_000), (10, 1500), (0, 0)
 _CERTAIN = {"limit": _WATTS, "power": _WATTS, "energy": _NEVER, "time": _NEVER, "nodes": (0, 1e30)}
-_OF_A_REPEAT = {
-    "repeat", "repeats", "repetition", "rep", "replicate", "run", "runs", "trial", "sample", "seed",
-    "iteration", "iter", "id", "job", "index", "date", "timestamp", "host", "node", "temp",
-    "temperature", "note", "notes", "comment", "comments",
-}  # fmt: skip
+_OF_A_REPEAT = re.compile(
+    "repeats?|rep|repetition|replicate|runs?|trial|sample|seed|iter|iteration|id|job|index|date"
+    "|timestamp|host|node|temp|temperature|notes?|comments?"
+)
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     """What the user says of a table, where its header would not tell."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)  # names, by role
-    where: Mapping[str, str] = field(default_factory=dict)
-    by: Sequence[str] | None = None
-    decimal: str | None = None
-    units: Mapping[str, str] = field(default_factory=dict)  # by role
+    columns: Mapping[str, str]  # names, by role
+    where: Mapping[str, str]
+    by: Sequence[str] | None
+    decimal: str | None
+    units: Mapping[str, str]  # by role
 
 
 def read(path: str, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
@@ -54,13 +53,12 @@ def read(path: str, choices: Choices, node_watts: float) -> tuple[list[Measureme
 
 
 def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
-    notes: list[str] = []
-    delimiter, header, rows = cells.read(data, choices.columns, notes)
+    delimiter, header, rows, skipped = cells.read(data, choices.columns)
     is_ours = own_csv.is_ours(header)
     chosen = {**(own_csv.columns(header) if is_ours else {}), **choices.columns}
     for name in chosen.values():
         _position(header, name)
-    found = _filled(columns.candidates(header, chosen), rows)
+    found = _filled([*columns.candidates(header, chosen)], rows)
     for name, wanted in choices.where.items():
         at = _position(header, name)
         known = list(dict.fromkeys(row[at] for _, row in rows))
@@ -69,7 +67,7 @@ def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measu
     used = columns.settle(found, chosen)
     used |= {r: used[r]._replace(unit=unit) for r, unit in choices.units.items() if r in used}
     texts = (row[column.at] for _, row in rows for column in used.values())
-    mark = choices.decimal or numbers.decimal_mark(texts, delimiter)
+    mark = choices.decimal or numbers.decimal_mark(texts) or ("." if delimiter == "," else None)
     runs = [_run(row, header, used, mark) for row in rows]
     if (limit := used.get("limit")) and not limit.unit:
         is_bare = all(row[limit.at][-1].isdigit() for _, row in rows)
@@ -85,24 +83,24 @@ def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measu
         spare = sorted({*range(len(header))} - {column.at for column in used.values()})
         by = [at for at in spare if _names_experiments(header[at], [r[at] for _, r in rows], runs)]
         # A second setting that is passed over would turn its rows into repeats.
-        unused = {"clock", "limit"} - used.keys()
-        for column in (each for each in found if each.role in unused and each.at not in by):
-            if len({row[column.at] for _, row in rows}) > 1:
+        for column in (c for c in found if c.role in {"clock", "limit"} - used.keys()):
+            if column.at not in by and len({row[column.at] for _, row in rows}) > 1:
                 raise InputError(f"{columns.doubt(column)}; if not, add --by COLUMN or --by ''")
-    for at in by:
-        usual = {_folded(c): c for c, _ in Counter(r[at] for _, r in rows).most_common()[::-1]}
-        for run, (_, row) in zip(runs, rows):
-            run.group[header[at]] = usual[_folded(row[at])]
+    spelling: dict[tuple[int, str], str] = {}
+    for run, (_, row) in zip(runs, rows):
+        run.group |= {header[at]: spelling.setdefault((at, _folded(row[at])), row[at]) for at in by}
     if (settings := len({(*run.group.values(), run.point) for run in runs})) > MAX_RUNS:
         raise InputError(f"it has more than the limit of {MAX_RUNS:,} settings")
+    notes = [f"columns: {', '.join(f'{role}={column.name}' for role, column in used.items())}"]
+    if skipped:
+        notes.append(f"skipped as totals or remarks: line {', '.join(skipped[:20])}")
     if settings < len(runs):
         notes.append("rows with the same setting are taken as repeats; --by COLUMN parts them")
-    names = (f"{role}={column.name}" for role, column in used.items())
-    return runs, [f"columns: {', '.join(names)}", *notes]
+    return runs, notes
 
 
 def _folded(cell: str) -> str:
-    return unicodedata.normalize("NFKC", cell).casefold().rstrip(".")
+    return normalize("NFKC", cell).casefold().rstrip(".")
 
 
 def _filled(found: list[Column], rows: list[Row]) -> list[Column]:
@@ -111,8 +109,10 @@ def _filled(found: list[Column], rows: list[Row]) -> list[Column]:
     has_units = any(numbers.scale(column.role, cell) for column, cell in first.items())
     if rows[1:] and has_units and not any(cell[:1].isdigit() for cell in first.values()):
         del rows[0]
-        found = [c if numbers.is_unknown(u) else c._replace(unit=u) for c, u in first.items()]
-    found = [c for c in found if not all(numbers.is_unknown(row[c.at]) for _, row in rows)]
+        found = [
+            c if numbers.UNKNOWN.fullmatch(u) else c._replace(unit=u) for c, u in first.items()
+        ]
+    found = [c for c in found if not all(numbers.UNKNOWN.fullmatch(row[c.at]) for _, row in rows)]
     if lacks := columns.lacking(found):
         raise InputError(f"the column for {lacks[0]} is empty")
     return found
@@ -141,7 +141,7 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
     unlocked = bool(clock and (texts[clock.at] or named.get("setting", "")).startswith("default"))
     for role, column in used.items():
         cell, is_setting = texts[column.at], role in ("clock", "limit", "memclock")
-        if (unlocked and role == "clock") or (numbers.is_unknown(cell) and not is_setting):
+        if (unlocked and role == "clock") or (numbers.UNKNOWN.fullmatch(cell) and not is_setting):
             continue
         try:
             value, unit = numbers.parse(cell, role, mark)
@@ -166,8 +166,6 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
         energy_j=energy_j,
         observed_clock_mhz=found.get("observed"),
         node_count=round(found.get("nodes", 1)) or 1,
-        simulated=named.get("simulated") == "1",
-        estimate=named.get("estimate") == "1",
         spoiled=[
             f"it has no {used[role].name}"
             for role in ("time", "energy", "power")
@@ -178,15 +176,12 @@ def _run(row: Row, header: list[str], used: Mapping[str, Column], mark: str | No
 
 def _names_experiments(name: str, texts: list[str], runs: list[Measurement]) -> bool:
     """Whether each value of a column, such as a model's name, was swept on its own."""
-    points = {run.point for run in runs}
-    words = {word.casefold() for word in columns.words_in(name)}
-    if not name or words & _OF_A_REPEAT or len(points) == len(runs):
+    points, texts = {run.point for run in runs}, [*map(_folded, texts)]
+    words = (word.casefold() for word in columns.words_in(name))
+    if len(points) == len(runs) or any(map(_OF_A_REPEAT.fullmatch, words)):
         return False
-    swept: dict[str, set[Point]] = {}
-    texts = [_folded(cell) for cell in texts]
-    for cell, run in zip(texts, runs):
-        swept.setdefault(cell, set()).add(run.point)
-    sweeps = {cell for cell, its in swept.items() if len(its) >= max(2, len(points) / 2)}
+    swept = Counter(cell for cell, _ in {*zip(texts, (run.point for run in runs))})
+    sweeps = {cell for cell, count in swept.items() if count >= max(2, len(points) / 2)}
     # A measured column can be 0 in most rows, and have a value of its own in each of the others.
     is_most = sum(cell in sweeps for cell in texts) >= 0.8 * len(texts)
-    return len(swept) > 1 and is_most and 2 * len(sweeps) >= len(swept)
+    return bool(name) and is_most and 2 * len(sweeps) >= len(swept) > 1
