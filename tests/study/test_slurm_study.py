@@ -14,6 +14,7 @@ from gpuhooks.hardware.simulator import physics
 from gpuhooks.hardware.simulator.models import MODELS
 from support import spank
 from support.cluster import PATH, SLOWNESS, public_folder
+from support.depth import IS_LONG
 from support.paths import CHECKOUT
 from support.slurm_site import USER, open_lab
 
@@ -217,3 +218,19 @@ def test_with_the_plugin_a_setting_overrules_the_scripts_own_and_runs_cool_down(
         watts = report["gpus"][0]["settings"]["power"]["applied"]["watts"]
         assert watts == 4 * run["power_limit_pct"]
     assert reports[1]["started_at"] >= reports[0]["started_at"] + reports[0]["duration_s"] + 1
+
+
+@pytest.mark.skipif(not IS_LONG, reason="only `make test-long` runs this")
+def test_a_run_in_which_slurm_refused_one_of_two_sruns_does_not_win(lab):
+    load = f"gpuhooks simulate load --amount {AMOUNT_S}"
+    lab.write_command(
+        "two-steps",
+        "#SBATCH --gres=gpu:1\n"
+        '[ "$GPUHOOKS_SWEEP_RUN" = 1410MHz-2 ] && more=--nodes=9\n'
+        f"srun $more {load}\nsrun {load}\n",
+    )
+    shell(lab, "gpuhooks sweep submit --gpu-clock 1005,1410 --repeat 2 --wait two-steps || :")
+    study = json.loads(shell(lab, "gpuhooks sweep report sweep-two-steps --json").stdout)
+    (spoiled,) = (run for run in study["each_run"] if not run["used"])
+    assert (spoiled["setting"], spoiled["repeat"]) == ("1410 MHz", 2)
+    assert spoiled["spoiled"][0].startswith("it left out some of the work")

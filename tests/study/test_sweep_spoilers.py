@@ -29,9 +29,9 @@ def study_of(*runs):
     trials = []
     for job, (point, watts, fields) in enumerate(runs, 1):
         point = point if isinstance(point, Point) else Point(point)
-        fields = {"late_s": 20 * job, "clock": point.clock_mhz or 1410, **fields}
+        fields = {"late_s": 200 * job, "clock": point.clock_mhz or 1410, **fields}
         trials.append(Trial(point, fields.pop("repeat", job), str(job), START, sweep.DONE))
-        write_node(job, [watts] * 11, **fields)
+        write_node(job, [watts] * (fields.pop("seconds", 10) + 1), **fields)
     sweep.save(".", Sweep(sweep.FORMAT, ["job.sh"], None, "slurm", [], 1, trials))
     return cli_json(*REPORT)
 
@@ -179,6 +179,33 @@ def test_a_run_whose_srun_never_started_is_spoiled():
     (spoiled,) = study["spoiled"]
     assert spoiled["reasons"] == ["its GPUs did no work, though those of other runs did"]
     assert study["least_energy"]["clock_mhz"] == 900
+
+
+def worked(clock, seconds, busy_s=None):
+    pct = 100 * (busy_s or seconds) / seconds
+    stats = {"util_pct": Stat(pct, 1, 100), "sm_clock_mhz": Stat(clock, 1)}
+    return clock, 100, {"seconds": seconds, "seen": {"stats": stats}}
+
+
+@pytest.mark.parametrize(
+    ("runs", "short"),
+    [
+        ([(600, 50), (600, 100), (600, 101), (900, 70), (900, 71), (900, 70)], ["1"]),
+        ([(600, 85), (600, 100), (600, 101), (900, 70), (900, 71), (900, 70)], ["1"]),
+        ([(600, 100), (600, 101), (900, 70), (900, 35), (1200, 60), (1200, 60)], ["4"]),
+        ([(600, 40), (900, 70), (1200, 60)], ["1"]),  # faster than at higher clocks
+        ([(600, 100), (900, 70), (1200, 25)], ["3"]),  # faster than its clock can explain
+        ([(600, 100), (900, 67), (1200, 50)], []),
+        ([(600, 50), (900, 50), (1200, 50)], []),
+        ([(600, 100), (600, 100), (600, 190), (900, 70), (900, 70), (900, 70)], []),
+        ([(600, 50, 40), (600, 100, 40), (600, 100, 40), (900, 90, 30), (900, 90, 30)], []),
+        ([(600, 70), (600, 100), (600, 120), (900, 50), (900, 70), (900, 85)], []),
+    ],
+)
+def test_a_run_that_left_out_one_of_its_steps_is_spoiled(runs, short):
+    study = study_of(*(worked(*run) for run in runs))
+    assert [run["job_id"] for run in study["spoiled"]] == short
+    assert all("left out some of the work" in run["reasons"][0] for run in study["spoiled"])
 
 
 def test_replaced_runs_are_counted_in_the_text_and_the_caption():

@@ -15,7 +15,7 @@ from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import sweep as sweep_file
 from gpuhooks.records.gpu_totals import Stat
 from gpuhooks.records.sweep import DONE, FAILED, Point, Trial
-from gpuhooks.study.sweep import spoilers
+from gpuhooks.study.sweep import less_work, spoilers
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.errors import InputError
 
@@ -33,7 +33,7 @@ def measure_all(
     trials: Iterable[Trial], search: Search, phase: str | None = None
 ) -> list[Measurement]:
     found = [measure(trial, search, phase) for trial in trials]
-    spoilers.spoil_the_idle(found)
+    less_work.spoil(found)
     return found
 
 
@@ -88,6 +88,8 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     seen = [totals_of(node, gpu) for node in run.nodes for gpu in node.gpus]
     found.samples = max((each.samples for each in seen), default=0)
     found.saw_work = any(each.stats.get("util_pct", Stat()).peak for each in seen)
+    found.busy_s = fmean([(each.util_mean_pct or 0) / 100 * each.last_s for each in seen] or [0])
+    found.sample_s = report.duration_s / max(found.samples, 1)
     found.steps_unknown = spoilers.predates_slurms_word(run)
     found.gpus = [gpu.place for gpu in report.gpus]
     found.gpu_uuids = [gpu.uuid for gpu in report.gpus]

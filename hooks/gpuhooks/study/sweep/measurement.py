@@ -32,6 +32,8 @@ class Measurement:
     applied: tuple[float | None, ...] = ()  # The clocks that its requests became.
     samples: int = 0
     saw_work: bool = False  # in any sample of any GPU
+    busy_s: float = 0.0  # the mean of its GPUs' utilisation, times the whole run's seconds
+    sample_s: float = 0.0  # between two samples
     replaced: int = 0  # How many earlier jobs were run in its place.
     steps_unknown: bool = False  # Its record is too old to say whether a step failed.
     estimate: bool = False

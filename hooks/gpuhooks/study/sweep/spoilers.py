@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gpuhooks.analysis.report.evidence import some_of
 from gpuhooks.analysis.report.formatting import count, known
@@ -13,7 +13,6 @@ from gpuhooks.hardware.readings import Reason
 from gpuhooks.records import suspension
 from gpuhooks.records.summary import CONFIG, HAND
 from gpuhooks.records.sweep import FAILED, Point, Trial
-from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.system.text import duration
 
 _FINDINGS = ("fault", "xid", "foreign", "drift")
@@ -21,7 +20,6 @@ _FINDINGS = ("fault", "xid", "foreign", "drift")
 _EXCUSED_SAMPLES = {Reason.HEAT.value: 0, Reason.HARDWARE_SLOWDOWN.value: 1}
 _NEAR = 0.05  # A request becomes the nearest clock that the GPU supports.
 _SAME_W = 0.5
-_ENOUGH_SAMPLES = 10
 
 
 def failure(report: JobReport) -> str | None:
@@ -56,18 +54,6 @@ def reasons(trial: Trial, run: Run, report: JobReport) -> list[str]:
         *_capping(trial.point, gpus),
         *_of_settings(trial.point, gpus),
     ]
-
-
-def spoil_the_idle(runs: Sequence[Measurement]) -> None:
-    """An srun that Slurm refuses leaves no step, and so no failed one."""
-    sound = [run for run in runs if run.time_s is not None and not run.spoiled]
-    if not (busy_s := [run.time_s or 0 for run in sound if run.saw_work]):
-        return
-    for run in sound:
-        # A few samples can miss all the work of a run that is as short as the others.
-        is_sure = run.samples >= _ENOUGH_SAMPLES or (run.time_s or 0) < min(busy_s) / 2
-        if is_sure and not run.saw_work:
-            run.spoiled.append("its GPUs did no work, though those of other runs did")
 
 
 def _of_its_course(trial: Trial, run: Run, report: JobReport) -> Iterator[str]:
