@@ -11,6 +11,8 @@ from gpuhooks.hardware.simulator.ills import CURES, ILLS, parse_ill
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.overview import overview
 from gpuhooks.hardware.simulator.physics import WORK
+from gpuhooks.hardware.simulator.playing import play
+from gpuhooks.hardware.simulator.programs import Course, phases_of, read_table
 from gpuhooks.hardware.simulator.workload import Workload, carry_out, tasks_gpus
 from gpuhooks.hardware.vendors import has_simulator, open_backend
 from gpuhooks.policy.purpose import Purpose
@@ -32,6 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ills", nargs="*", metavar="ILL[=N]", help="for sicken, which lists them if given none"
     )
     parser.add_argument("--work", choices=WORK, default="matmul", help="default: matmul")
+    parser.add_argument(
+        "--table", metavar="CSV", help="for load: play a program of this table, in place of --work"
+    )
+    parser.add_argument(
+        "--phases",
+        metavar="NAME[:SECONDS],...",
+        help="the table's programs to play in turn, over and over; `checkpoint` is a wait",
+    )
+    parser.add_argument(
+        "--noise", type=float, default=0, metavar="PCT", help="of each second's speed (default: 0)"
+    )
+    parser.add_argument(
+        "--sync", metavar="DIR", help="loads that name this folder all wait for the slowest"
+    )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=2, help="at any clock (default: 2)")
     length.add_argument(
@@ -98,7 +114,16 @@ def _load(node: Node, args: argparse.Namespace) -> None:
     seconds = args.seconds if args.amount is None else args.amount
     if not seconds >= 0 or args.memory < 0:
         raise InputError("--seconds, --amount and --memory can't be negative")
-    carry_out(node, gpus, Workload(args.work, args.memory, seconds, args.amount is not None))
+    workload = Workload(args.work, args.memory, seconds, args.amount is not None)
+    if not 0 <= args.noise <= 50:
+        raise InputError("--noise must be from 0 to 50")
+    if args.table:
+        course = Course(phases_of(read_table(args.table), args.phases), args.noise / 100, seed=0)
+        play(node, gpus, workload, course, args.sync)
+    elif args.phases or args.noise or args.sync:
+        raise InputError("--phases, --noise and --sync need --table")
+    else:
+        carry_out(node, gpus, workload)
 
 
 def _show(node: Node, as_json: bool) -> None:

@@ -58,7 +58,8 @@ class Telemetry(Protocol):
     def find_slices(self, uuids: Iterable[str]) -> None:
         """Slices can be made while jobs run on others."""
 
-    def allow_gpm(self, allowed: bool) -> None: ...
+    def allow_gpm(self, allowed: bool, *, progress: bool = False) -> None:
+        """With `progress`, readings also have `pipe_pct` and `dram_pct`, which are not rounded."""
 
     def close(self) -> None: ...
 

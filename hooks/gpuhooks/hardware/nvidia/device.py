@@ -59,6 +59,7 @@ class NvidiaDevice(Handle):
             driver_version=text(nvml.optional(lambda: nvml.call("nvmlSystemGetDriverVersion"))),
             vbios_version=text(self.get("VbiosVersion")),
             vendor="nvidia",
+            gpm=self.has_gpm(),
             **vars(nvml.traits_of(name, device_id)),
         )
 

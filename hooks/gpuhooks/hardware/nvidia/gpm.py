@@ -6,19 +6,18 @@ import contextlib
 import math
 
 from gpuhooks.hardware.errors import DriverError
-from gpuhooks.hardware.nvidia.nvml import Handle, call, optional, pynvml
+from gpuhooks.hardware.nvidia.nvml import Handle, call, pynvml
 
 METRICS = {"sm_active_pct": 2, "tensor_active_pct": 5, "dram_active_pct": 10}
+_FLOAT_PIPES = (11, 12, 13)  # FP64, FP32 and FP16. The integer pipe also counts NCCL's spinning.
+_NOT_SUPPORTED = 3
 _MIN_APART_S = 0.15  # NVML wants more than 100 ms
 
 
-def is_supported(device: Handle) -> bool:
-    support = optional(lambda: call("nvmlGpmQueryDeviceSupport", device.handle))
-    return bool(support and support.isSupportedDevice)
-
-
 class Gpm:
-    def __init__(self, device: Handle, gpu_instance_id: int | None = None) -> None:
+    def __init__(
+        self, device: Handle, gpu_instance_id: int | None = None, *, progress: bool = False
+    ) -> None:
         self._take: tuple[str, object] | tuple[str, object, int] = (
             ("nvmlGpmSampleGet", device.handle)
             if gpu_instance_id is None
@@ -28,10 +27,13 @@ class Gpm:
         self._taken_at: float | None = None
         self._query = pynvml.c_nvmlGpmMetricsGet_t()
         self._query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        self._query.numMetrics = len(METRICS)
-        self._metrics = list(zip(METRICS, self._query.metrics))
-        for column, metric in self._metrics:
-            metric.metricId = METRICS[column]
+        ids = [*METRICS.values(), *(_FLOAT_PIPES if progress else ())]
+        self._query.numMetrics = len(ids)
+        asked = self._query.metrics[: len(ids)]
+        for metric, number in zip(asked, ids):
+            metric.metricId = number
+        self._metrics = list(zip(METRICS, asked))
+        self._pipes = [asked[1], *asked[len(METRICS) :]] if progress else []
 
     def read(self, now: float, values: dict[str, float | None]) -> None:
         """Add the activity since the last call to `values`."""
@@ -51,6 +53,11 @@ class Gpm:
         for column, metric in self._metrics:
             if metric.nvmlReturn == 0 and math.isfinite(metric.value):  # an H100 does answer NaN
                 values[column] = round(metric.value, 1)
+        if self._pipes:
+            pipes = [metric for metric in self._pipes if metric.nvmlReturn != _NOT_SUPPORTED]
+            dram = self._metrics[-1][1]
+            if all(not each.nvmlReturn and 0 <= each.value <= 100 for each in (*pipes, dram)):
+                values["pipe_pct"], values["dram_pct"] = sum(m.value for m in pipes), dram.value
 
     def free(self) -> None:
         with contextlib.suppress(DriverError):

@@ -106,6 +106,10 @@ class Handle:
         memory = self.get("MemoryInfo")
         return (mib(memory.total) or None) if adds_up(memory) else None
 
+    def has_gpm(self) -> bool:
+        support = optional(lambda: call("nvmlGpmQueryDeviceSupport", self.handle))
+        return bool(support and support.isSupportedDevice)
+
     def power_range_w(self) -> tuple[float, float] | None:
         if self._power_range_w is None:
             low, high = self.get("PowerManagementLimitConstraints") or (None, None)

@@ -131,7 +131,7 @@ class Slice(_Source):
 class NvidiaTelemetry(_Source):
     def __init__(self, device: Handle) -> None:
         super().__init__(device)
-        self._may_use_gpm, self._probed = True, False
+        self._may_use_gpm, self._wants_progress, self._probed = True, False, False
         self._slices: list[Slice] = []
         self._now, self._has_process_util = 0.0, True
         self._util_since_us = time.time_ns() // 1000
@@ -241,8 +241,10 @@ class NvidiaTelemetry(_Source):
     def _probe(self) -> None:
         device = self.device
         slices = [Slice(handle) for handle in device.mig()[1]]
-        if self._may_use_gpm and gpm.is_supported(device):
-            self.gpm = None if slices else optional(lambda: gpm.Gpm(device))
+        if self._may_use_gpm and device.has_gpm():
+            self.gpm = (
+                None if slices else optional(lambda: gpm.Gpm(device, progress=self._wants_progress))
+            )
             for part in slices:
                 part.gpm = optional(lambda part=part: gpm.Gpm(device, part.gpu_instance_id))  # type: ignore[misc]
         self._slices, self._probed = slices, True
@@ -251,9 +253,9 @@ class NvidiaTelemetry(_Source):
         if self._probed and set(uuids) - {part.uuid for part in self._slices}:
             self.close()
 
-    def allow_gpm(self, allowed: bool) -> None:
-        if allowed != self._may_use_gpm:
-            self._may_use_gpm = allowed
+    def allow_gpm(self, allowed: bool, *, progress: bool = False) -> None:
+        if allowed != self._may_use_gpm or progress != self._wants_progress:
+            self._may_use_gpm, self._wants_progress = allowed, progress
             self.close()
 
     def _counters(self, reading: Reading) -> None:

@@ -249,9 +249,12 @@ class Library:
             raise Refused(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         shown = device.shown()
         for metric in query.metrics[: query.numMetrics]:
-            name = {2: "sm_active", 5: "tensor_active", 10: "dram_bw"}.get(metric.metricId)
+            name = _GPM_METRICS.get(metric.metricId)
             metric.nvmlReturn = 0 if name else pynvml.NVML_ERROR_NOT_SUPPORTED
             metric.value = shown[name] if name else 0
+
+
+_GPM_METRICS = {2: "sm_active", 5: "tensor_active", 10: "dram_bw", 11: "fp64", 12: "fp32"}
 
 
 def _lie(faults: list[Fault], name: str, args: tuple[Any, ...]) -> None:

@@ -224,7 +224,7 @@ class Node:
                 continue
             path = f"{self.folder}/loads/{name}"
             with contextlib.suppress(OSError, ValueError):  # any user can write here
-                load = schema.loads(Load, files.read(path, 4096))
+                load = schema.loads(Load, files.read(path, 2**16))
                 if load.end is None and not (load.outlives or _has_memory(load.pid)):
                     load.end = load.seen  # killed
                 if load.work in physics.WORK:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.simulator.models import Model
 from gpuhooks.system.data import dataclass
+
+if TYPE_CHECKING:
+    from gpuhooks.hardware.simulator.curves import Row
 
 IDLE, POWER_CAP = 0x1, 0x4
 MEAN_S = 1.0  # what a mean power reading covers
@@ -22,13 +26,14 @@ class Work:
     dram_active: float
     power: float  # as a part of Model.matmul_w
     duty: float = 1  # the part of each second in which it draws that power
+    follows_clock: bool = True  # else it waits for memory
 
 
 # Each but the last is a phase of the H100 recording.
 WORK = {
-    "hold": Work(0, 0, 0, 0, 0, 0),
+    "hold": Work(0, 0, 0, 0, 0, 0, follows_clock=False),
     "matmul": Work(100, 34, 95, 92, 25, 1.0),
-    "membw": Work(100, 100, 98, 0, 89, 0.215),
+    "membw": Work(100, 100, 98, 0, 89, 0.215, follows_clock=False),
     "one_thread": Work(100, 0, 0.8, 0, 0, 0),
     "burst": Work(20, 7, 22, 20, 6, 0.125),
     "periodic": Work(50, 17, 47, 46, 12, 1.0, duty=0.5),
@@ -48,6 +53,9 @@ class Load:
     mps_server: int | None = None  # the PID of the MPS server that it is a client of
     mig: int | None = None  # the number of its MIG device, from 1
     outlives: bool = False  # the driver keeps its memory after it has died, as a zombie's
+    curve: list[list[float]] | None = None  # the Rows of a program that stands in for `work`
+    pace: float = 1.0  # the part of its time in which that is not waiting for other ranks
+    wander: float = 1.0  # its speed at the moment, as a part of the usual
 
 
 @dataclass
@@ -93,7 +101,17 @@ def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> di
     power = max(drawing, default=0)
     floor, top = model.sm_clocks[0], model.sm_clocks[-1]
 
+    played = next((load for load in loads if load.curve), None)
+
+    def row(load: Load, mhz: int) -> Row:
+        from gpuhooks.hardware.simulator import curves
+
+        rows = [curves.Row(*numbers) for numbers in load.curve or []]
+        return curves.paced(curves.at(rows, mhz / top), load.pace, model.idle_w)
+
     def watts(mhz: int) -> float:
+        if played:
+            return row(played, mhz).power_w
         awake = model.context_w * (mhz - floor) / (top - floor)
         return model.idle_w + awake + power * model.matmul_w * (mhz / top) ** 2
 
@@ -106,6 +124,18 @@ def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> di
     mem_mhz = (state.memory_lock or state.application_clocks[:1])[-1]
     os_mib = model.os_pages_mib if state.os_pages_mib is None else state.os_pages_mib
     shown = work or WORK["hold"]
+    activities = {"sm_active": shown.sm_active, "tensor_active": shown.tensor_active}
+    activities |= {"dram_bw": shown.dram_active, "fp64": 0, "fp32": 0}
+    if played:
+        its = row(played, mhz)
+        parts = (its.sm, its.tensor, its.dram, its.fp64, its.fp32)
+        activities = {n: min(100, 100 * part * played.wander) for n, part in zip(activities, parts)}
+    elif shown.follows_clock and (
+        state.gpu_lock or state.limit_mw < model.power_limits_w[1] * 1000
+    ):
+        activities["dram_bw"] *= (
+            mhz / readings(model, default_state(model, at), loads, at)["sm_mhz"]
+        )
     return {
         "power_mw": watts(mhz) * 1000,
         "gpu_util": shown.util,
@@ -115,9 +145,7 @@ def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> di
         "mem_mhz": model.mem_clocks[0] if model.mem_clock_is_fixed else mem_mhz,
         "temp_c": 40 + 24 * (watts(mhz) - model.idle_w) / (model.power_limits_w[1] - model.idle_w),
         "event_reasons": reasons,
-        "sm_active": shown.sm_active,
-        "tensor_active": shown.tensor_active,
-        "dram_bw": shown.dram_active,
+        **activities,
     }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gpuhooks.hardware.simulator import mps_client
 from gpuhooks.hardware.simulator.node import Node
-from gpuhooks.hardware.simulator.physics import Load, readings
+from gpuhooks.hardware.simulator.physics import WORK, Load, readings
 from gpuhooks.system.errors import InputError
 
 _STEP_S = 0.25
@@ -63,7 +63,7 @@ def carry_out(node: Node, gpus: Mapping[int, str], workload: Workload) -> None:
 
 def _speed(node: Node, index: int, workload: Workload) -> float:
     """As a part of that at the top clock. Work that waits for memory does not follow the SMs."""
-    if not workload.follows_clock or workload.work in ("hold", "membw"):
+    if not workload.follows_clock or not WORK[workload.work].follows_clock:
         return 1
     model = node.cards[index].model
     shown = readings(model, node.state(index), node.running(index), time.monotonic())

@@ -1,0 +1,134 @@
+"""Programs for the simulator to play: read from a table, and put in phases, with noise."""
+
+from __future__ import annotations
+
+import csv
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from gpuhooks.hardware.simulator.curves import Row
+from gpuhooks.system import decoding
+from gpuhooks.system.errors import InputError
+from gpuhooks.system.text import printable
+
+CHECKPOINT = "checkpoint"  # the phase in which every rank waits
+_NEEDED = ("clock_mhz", "time_s", "power_w")
+_ACTIVITIES = ("tensor_active", "fp64_active", "fp32_active", "dram_active", "sm_active")
+_MAX_BYTES, _MAX_CLOCKS = 16 * 2**20, 200
+
+
+@dataclass(frozen=True)
+class Program:
+    rows: list[Row]
+    clocks_mhz: list[float]
+    has_counters: bool  # else they are made up from its times, and so are exact
+
+
+@dataclass(frozen=True)
+class Phase:
+    rows: list[Row] | None  # None: a checkpoint
+    seconds: float  # at the top clock
+
+
+def read_table(path: str) -> dict[str, Program]:
+    """By the column `workload`. Rows of one clock are repeats."""
+    with open(path, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    try:
+        if len(data) > _MAX_BYTES:
+            raise ValueError("it is larger than the limit of 16 MiB")
+        return _parse(decoding.decode(data))
+    except (ValueError, csv.Error) as error:
+        raise InputError(printable(f"{path}: {error}")) from None
+
+
+def _parse(text: str) -> dict[str, Program]:
+    lines = csv.reader(text.splitlines(), skipinitialspace=True)
+    rows = (cells for cells in lines if any(cell.strip() for cell in cells))
+    header = [name.strip().lower() for name in next(rows, [])]
+    if lacking := [name for name in _NEEDED if name not in header]:
+        raise ValueError(f"its first line has no column {lacking[0]}, between commas")
+    found: dict[str, dict[float, list[list[float]]]] = {}
+    for cells in rows:
+        named = dict(zip(header, map(str.strip, cells)))
+        if any(cells[len(header) :]):
+            raise ValueError(f"line {lines.line_num} has more cells than the header")
+        numbers = []
+        for name in (*_NEEDED, *_ACTIVITIES):
+            cell, most = (
+                named.get(name, "" if name in header else "0"),
+                1 if name in _ACTIVITIES else 1e9,
+            )
+            try:
+                numbers.append(float(cell))
+            except ValueError:
+                numbers.append(math.nan)
+            if not 0 <= numbers[-1] <= most or (name in _NEEDED and not numbers[-1]):
+                span = "from 0 to 1" if name in _ACTIVITIES else "above 0"
+                raise ValueError(f"line {lines.line_num}: {name} '{cell[:40]}' is no number {span}")
+        found.setdefault(named.get("workload", ""), {}).setdefault(numbers[0], []).append(numbers)
+    if not found:
+        raise ValueError("it has a header, but no rows")
+    has_counters = not {*header}.isdisjoint(_ACTIVITIES[:-1])
+    return {name: _program(by_clock, has_counters) for name, by_clock in found.items()}
+
+
+def _program(by_clock: dict[float, list[list[float]]], has_counters: bool) -> Program:
+    if len(by_clock) > _MAX_CLOCKS:
+        raise ValueError(f"a program has more than the limit of {_MAX_CLOCKS} clocks")
+    means = [[*map(fmean, zip(*by_clock[mhz]))] for mhz in sorted(by_clock)]
+    top_mhz, top_s = means[-1][:2]
+    rows = []
+    for mhz, seconds, watts, *activities in means:
+        clock, time = mhz / top_mhz, seconds / top_s
+        activities = activities if has_counters else [min(1, 0.4 / time / clock), 0, 0, 0, 0.9]
+        rows.append(Row(*(round(each, 6) for each in (clock, time, watts, *activities))))
+    return Program(rows, sorted(by_clock), has_counters)
+
+
+def phases_of(programs: dict[str, Program], plan: str | None) -> list[Phase]:
+    """`plan` is as in `train:60,checkpoint:10`, which then repeats."""
+    if plan is None and len(programs) == 1:
+        return [Phase(next(iter(programs.values())).rows, math.inf)]
+    phases = []
+    for name, _, seconds in (part.partition(":") for part in (plan or "").split(",")):
+        if name not in programs and name != CHECKPOINT:
+            raise InputError(
+                f"--phases: choose from {printable(', '.join([*programs, CHECKPOINT]), 400)}"
+            )
+        if seconds and not (seconds.replace(".", "", 1).isdecimal() and float(seconds) > 0):
+            raise InputError(f"--phases: '{printable(seconds, 40)}' is no number of seconds")
+        rows = programs[name].rows if name in programs else None
+        phases.append(Phase(rows, float(seconds or math.inf)))
+    return phases
+
+
+class Course:
+    """How far a job has come through its phases, and how its speed wanders by chance."""
+
+    def __init__(self, phases: Sequence[Phase], noise: float, seed: int) -> None:
+        self._phases, self._noise, self._seed = phases, noise, seed
+        self._at, self._left_s = 0, phases[0].seconds
+        self._wander = -1, 1.0
+        self.done_s = 0.0
+
+    @property
+    def phase(self) -> Phase:
+        return self._phases[self._at % len(self._phases)]
+
+    def wander(self, now: float) -> float:
+        """A factor on its speed and its activities, which is new each second."""
+        if self._wander[0] != (second := int(now)):
+            drawn = random.Random(f"{self._seed} {second}").gauss(1, self._noise)
+            self._wander = second, max(0.1, drawn)
+        return self._wander[1]
+
+    def go(self, seconds_at_top: float) -> None:
+        self.done_s += seconds_at_top
+        self._left_s -= seconds_at_top
+        while self._left_s <= 0:
+            self._at += 1
+            self._left_s += self.phase.seconds
