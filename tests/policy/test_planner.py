@@ -12,6 +12,7 @@ from gpuhooks.policy.plan import Asked
 from gpuhooks.policy.planner import make_plan
 from gpuhooks.policy.request import parse_request
 from gpuhooks.slurm.job import Job
+from gpuhooks.system.errors import InputError
 
 H100 = Gpu(
     *(0, 2, "GPU-h", "0x233010DE", "H100"),
@@ -360,3 +361,71 @@ def test_gres_mps_needs_no_rule_but_only_enforce_mode_starts_a_daemon():
 def test_a_jobs_own_compute_mode_comes_before_that_of_its_daemon():
     result = plan("gpu-mps gpu-compute-mode=default", permissive())
     assert result.with_mps(result.gpus[0]).settings == Settings(compute_mode="default")
+
+
+GPM = replace(H100, gpm=True)
+AUTO_BY_DEFAULT = "rules: [{match: {}, defaults: {clock: auto, slowdown: 3%}}]"
+
+
+def test_auto_gets_the_rules_range_one_clock_and_a_sample_each_second():
+    gpus = [GPM, replace(GPM, uuid="GPU-i"), DISPLAY]
+    job = replace(JOB, nodelist="n03")
+    result = plan("gpu-clock=AUTO gpu-sample=10s", gpus=gpus, job=job)
+    terms = result.governing
+    assert (terms.gpus, terms.slowdown, terms.has_other_nodes) == (["GPU-h", "GPU-i"], 0.05, False)
+    assert (terms.clocks_mhz[0], terms.clocks_mhz[-1], terms.top_mhz) == (345, 1410, 1980)
+    assert (result.gpus[0].settings, result.interval_s) == (Settings(power=500), 1)
+    for wide in (replace(job, nodelist="n[03-04]"), replace(job, het_leader="6")):
+        assert plan("gpu-clock=auto", gpus=[GPM], job=wide).governing.has_other_nodes
+
+
+@pytest.mark.parametrize(
+    ("comment", "slowdown"),
+    [
+        ("", 0.03),
+        ("gpu-slowdown=12.5%", 0.125),
+        ("gpu-clock=default", None),
+        ("gpu-slowdown=0", None),
+        ("gpu-clock=auto gpu-slowdown=0%", None),
+    ],
+)
+def test_a_job_can_change_or_decline_a_default_of_auto(comment, slowdown):
+    result = plan(comment, AUTO_BY_DEFAULT, [GPM])
+    assert (result.governing and result.governing.slowdown) == slowdown
+    assert (result.notices, result.refusals, "clock" in result.gpus[0].asked) == (
+        [],
+        [],
+        bool(slowdown),
+    )
+
+
+def test_to_decline_is_no_way_round_a_fixed_default():
+    result = plan("gpu-clock=default", "rules: [{match: {}, defaults: {clock: 1005}}]", [GPM])
+    assert result.gpus[0].settings.clock == mhz(1005)
+
+
+@pytest.mark.parametrize(
+    ("comment", "config", "gpus", "facts", "why"),
+    [
+        ("gpu-clock=auto", SITE, [H100], {}, "no GPM counters to tell a job's speed by: find"),
+        ("gpu-clock=auto", SITE + "capture: {gpm: false}", [GPM], {}, "`gpuhooks sweep`"),
+        ("gpu-clock=auto", SITE, [GPM], {"shared": ["GPU-h"]}, "shares its GPU"),
+        ("gpu-clock=auto", "rules: [{match: {}}]", [GPM], {}, "allows no GPU settings"),
+        ("gpu-clock=900", "rules: [{match: {}, allow: {clock: auto}}]", [GPM], {}, "is auto"),
+        ("gpu-clock=auto", SITE, [GPM, replace(GPM, sm_clocks_mhz=[900])], {}, "different models"),
+        ("gpu-clock=auto gpu-slowdown=5", SITE, [GPM], {}, "such as 5%"),
+        ("gpu-clock=auto gpu-slowdown=51%", SITE, [GPM], {}, "0% to 50%"),
+        ("gpu-mem-clock=auto", SITE, [GPM], {}, "is not a clock"),
+    ],
+)
+def test_auto_is_refused_with_its_reason(comment, config, gpus, facts, why):
+    result = plan(comment, config, gpus, **facts)
+    assert (result.governing, [why in refusal for refusal in result.refusals]) == (None, [True])
+
+
+def test_a_default_of_auto_stops_no_job():
+    result = plan("", AUTO_BY_DEFAULT)
+    assert (result.governing, result.refusals, len(result.notices)) == (None, [], 1)
+    assert "it is for gpu-clock=auto" in plan("gpu-slowdown=5%").notices[0]
+    with pytest.raises(InputError, match="a baseline can't be auto"):
+        site("baseline: [{clock: auto}]")

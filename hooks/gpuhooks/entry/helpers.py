@@ -79,6 +79,13 @@ def follow(root: str, node: str) -> int:
     return int(result.failed or not result.done)
 
 
+def govern(root: str, node: str, claim_id: str) -> int:
+    from gpuhooks.node.lifecycle.governing import run
+
+    run(Layout(root, node), claim_id)
+    return 0
+
+
 def expiry(root: str, node: str) -> int:
     from gpuhooks.node.lifecycle.expiry import run
 

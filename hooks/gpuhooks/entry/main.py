@@ -12,7 +12,7 @@ _ROLES = {
     "task_prolog": "task_prolog",
     "task_epilog": "task_epilog",
     **dict.fromkeys(("sampler", "bridge", "filing", "cancel", "drain", "idle"), "helpers"),
-    **dict.fromkeys(("recover", "follow", "expiry", "hold", "snapshots"), "helpers"),
+    **dict.fromkeys(("recover", "follow", "expiry", "hold", "snapshots", "govern"), "helpers"),
 }
 
 

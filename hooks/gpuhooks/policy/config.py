@@ -95,6 +95,7 @@ class Config:
     kill_leftovers: bool = False
     summary: str = "always"
     admin_group: str | None = None
+    governor_window_s: float = 5.0
     sacct: bool = False  # accounting.sacct
     paths: Paths = Paths()
     capture: Capture = Capture()

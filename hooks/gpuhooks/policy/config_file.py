@@ -63,7 +63,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
 
     sections = (
         "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
-        "usage", "health", "ceiling", "accounting",
+        "usage", "health", "ceiling", "accounting", "governor",
     )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
@@ -93,6 +93,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
             for number, node in enumerate(section["rules"].items(), 1)
         ),
         **_section(section["accounting"], _ACCOUNTING),
+        **_section(section["governor"], _GOVERNOR),
         **general,
     )
 
@@ -266,6 +267,7 @@ _IDLE: Keys = {
     name: (f"{name}_s", _idle_time) for name in ("warn_after", "cancel_after", "warn_unused_after")
 }
 _ACCOUNTING: Keys = {"sacct": ("sacct", Node.boolean)}
+_GOVERNOR: Keys = {"window": ("governor_window_s", lambda node: _duration(node, "1s", "5m"))}
 _USAGE: Keys = {
     "price_per_kwh": ("price_per_kwh", _factor),
     "currency": ("currency", lambda node: "" if node.value is None else _text(node)),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuhooks.hardware.device import ClockRange, Gpu
 from gpuhooks.policy.rules import Limit
-from gpuhooks.policy.values import Frequencies, Power, Value
+from gpuhooks.policy.values import AUTO, Frequencies, Power, Value
 
 # In MHz or watts, where the driver names no range. NVML's unsigned arguments would wrap round.
 _PLAUSIBLE = (1.0, 100_000.0)
@@ -23,6 +23,8 @@ def fit(setting: str, value: Value, gpu: Gpu, limit: Limit = None) -> ClockRange
         if limit and value not in limit:
             raise Unmet(f"the allowed compute mode is {limit[0]}")
         return value
+    if limit == (AUTO,):
+        raise Unmet("the only clock that the site allows is auto")
     supported = gpu.sm_clocks_mhz if setting == "clock" else gpu.mem_clocks_mhz
     fitted = _fit_clock(value, sorted(supported), gpu.name, limit)
     top = max(supported, default=None)
@@ -41,7 +43,7 @@ def was_snapped(value: Value, fitted: object) -> bool:
 def _fit_clock(
     value: Frequencies | str, supported: Sequence[int], model: str, limit: Limit
 ) -> ClockRange:
-    low, high = [end.min_mhz for end in limit or () if isinstance(end, Frequencies)] or _PLAUSIBLE
+    low, high = _ends_mhz(limit)
     if not supported:
         if isinstance(value, str):
             raise Unmet(f"{model} does not list its clocks, so give one in MHz")
@@ -50,9 +52,7 @@ def _fit_clock(
             raise _outside(low, high, "MHz", model)
         return ClockRange(round(value.min_mhz), round(value.max_mhz))
 
-    clocks = [clock for clock in supported if low <= clock <= high]
-    if not clocks:
-        raise Unmet(f"{model} supports no clock in the allowed {_span(low, high, 'MHz')}")
+    clocks = allowed_clocks(supported, model, limit)
     if isinstance(value, str):  # the same three as Slurm's --gpu-freq
         clock = clocks[{"low": 0, "medium": len(clocks) // 2, "high": -1}[value]]
         return ClockRange(clock, clock)
@@ -61,6 +61,17 @@ def _fit_clock(
     if not (reachable and low <= value.min_mhz and value.max_mhz <= high):
         raise _outside(clocks[0], clocks[-1], "MHz", model)
     return ClockRange(_nearest(clocks, value.min_mhz), _nearest(clocks, value.max_mhz))
+
+
+def _ends_mhz(limit: Limit) -> Sequence[float]:
+    return [end.min_mhz for end in limit or () if isinstance(end, Frequencies)] or _PLAUSIBLE
+
+
+def allowed_clocks(supported: Sequence[int], model: str, limit: Limit) -> list[int]:
+    low, high = _ends_mhz(limit)
+    if not (clocks := [clock for clock in supported if low <= clock <= high]):
+        raise Unmet(f"{model} supports no clock in the allowed {_span(low, high, 'MHz')}")
+    return clocks
 
 
 def _nearest(clocks: Sequence[int], wanted: float) -> int:

@@ -44,6 +44,18 @@ class Policing:
 
 
 @dataclass(frozen=True)
+class Governing:
+    """The terms of `gpu-clock=auto`, for all of a job's GPUs on one node."""
+
+    gpus: list[str]
+    clocks_mhz: list[int]  # those that the rule allows, ascending
+    top_mhz: int
+    slowdown: float  # 0.05 for 5 %
+    window_s: float
+    has_other_nodes: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     gpus: list[GpuPlan]
     interval_s: float
@@ -54,10 +66,11 @@ class Plan:
     gres_mps: Asked | None = None  # set if the job is to join its GPUs' shared daemons
     mps_exclusive: bool = False  # whether either kind puts its GPUs in exclusive mode
     slices: dict[str, list[str]] = field(default_factory=dict)  # its MIG UUIDs, by their GPU's
+    governing: Governing | None = None
 
     def refused(self, refusals: list[str]) -> Plan:
         gpus = [replace(gpu, settings=Settings()) for gpu in self.gpus]
-        return replace(self, gpus=gpus, mps=None, gres_mps=None, refusals=refusals)
+        return replace(self, gpus=gpus, mps=None, gres_mps=None, governing=None, refusals=refusals)
 
     def with_mps(self, gpu: GpuPlan) -> GpuPlan:
         """Under MPS only the server should get a context, unless the job says otherwise."""

@@ -12,14 +12,15 @@ from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.policy.baseline import baseline_profiles, fit_baseline
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.limits import Unmet, fit, was_snapped
-from gpuhooks.policy.plan import Asked, GpuPlan, Plan, Policing
+from gpuhooks.policy.plan import Asked, Governing, GpuPlan, Plan, Policing
 from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
 from gpuhooks.policy.rules import Limit, Rule
-from gpuhooks.policy.values import Value, suggestion
+from gpuhooks.policy.values import AUTO, Value, suggestion
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.data import dataclass, field, replace
 
 GRES_MPS = "MPS for --gres=mps"
+_TICKS = 5  # in each window of the governor, at least
 _SHARED = "the job shares its GPU, and this would affect the others on it"
 
 
@@ -67,6 +68,7 @@ class _Planner:
         profile = self.request.profile
         self.profile = self.config.profiles.get(profile.value, {}) if profile else {}
         self.strict = False  # whether a request that can't be met stops the job
+        self.governing: Governing | None = None
 
     def plan(self, gpus: Sequence[Gpu]) -> Plan:
         targets = [self._target(gpu) for gpu in gpus]
@@ -78,18 +80,59 @@ class _Planner:
         self._check_profile()
         self._apply_filter(targets)
         self._report_unreached(targets, modes)
-        plans = [self._plan_gpu(target) for target in targets]
         shown = [target for target in targets if target.shown]
+        self.governing = governing = self._governing(shown)
+        plans = [self._plan_gpu(target) for target in targets]
         mps, gres_mps = self._mps(shown), self._gres_mps(shown, modes)
         interval_s = self._interval(modes)
+        if governing and interval_s > (longest_s := governing.window_s / _TICKS):
+            if self.request.sample:
+                self.notices.append(f"gpu-sample becomes {longest_s:g} s, for gpu-clock=auto")
+            interval_s = longest_s
         if self.refusals:
             plans = [replace(plan, settings=Settings()) for plan in plans]
-            mps = gres_mps = None
+            mps = gres_mps = governing = None
         notices, refusals = (list(dict.fromkeys(said)) for said in (self.notices, self.refusals))
         sliced = any(target.gpu.mig_enabled for target in shown)
         exclusive = self.config.mps.compute_mode == "exclusive" and not sliced
         policing = self._policing(targets)
-        return Plan(plans, interval_s, mps, notices, refusals, policing, gres_mps, exclusive)
+        return Plan(
+            plans, interval_s, mps, notices, refusals, policing, gres_mps, exclusive, {}, governing
+        )
+
+    def _governing(self, shown: Sequence[_Target]) -> Governing | None:
+        firsts = [next(iter(self._wishes("clock", target)), None) for target in shown]
+        wish = next((wish for wish in firsts if wish and wish.value == AUTO), None)
+        if wish is None and self.request.slowdown and shown:
+            self._skip(f"gpu-slowdown={self.request.slowdown.text}", "it is for gpu-clock=auto")
+        if wish is None or all(target.mode != "enforce" for target in shown):
+            return None
+        from gpuhooks.policy import governing
+
+        slowdowns = [t.rule.slowdown for t in shown if t.rule and t.rule.slowdown]
+        slowdowns = [self.request.slowdown.value] if self.request.slowdown else slowdowns
+        try:
+            gpus = []
+            for target, first in zip(shown, firsts):
+                if target.mode != "enforce" or not (first and first.value == AUTO):
+                    raise Unmet("the site's rules give it to only some of the job's GPUs on a node")
+                allowed = target.rule.allow.settings.get("clock") if target.rule else None
+                gpus.append((target.gpu, self._limit("clock", first, target) or allowed))
+            slowdown = min(slowdowns, default=governing.DEFAULT_SLOWDOWN)
+            return governing.terms_for(self.config, self.job, gpus, slowdown)
+        except Unmet as reason:
+            what = self._describe("clock", wish)
+            (self._skip if wish.source == "default" else self._unmet)(what, reason)
+            return None
+
+    def _wishes(self, setting: str, target: _Target) -> list[Wish[Value]]:
+        """The one that should win comes first."""
+        # A request is for the GPUs that tasks see: a hidden display card must not refuse it.
+        layers = [self.request.settings, self.profile] if target.shown else []
+        layers.append(target.rule.defaults if target.rule else {})
+        may_be_auto = target.shown and not self.request.declines_auto
+        wishes = (layer[setting] for layer in layers if setting in layer)
+        return [wish for wish in wishes if may_be_auto or wish.value != AUTO]
 
     def _policing(self, targets: Sequence[_Target]) -> Policing:
         if self.job.runner_pid or {target.mode for target in targets} != {"enforce"}:
@@ -204,15 +247,11 @@ class _Planner:
                 self.notices.append(f"{what} is not applied{part}: {self._why_passive(mode)}")
 
     def _plan_gpu(self, target: _Target) -> GpuPlan:
-        # A request is for the GPUs that tasks see: a hidden display card must not refuse it.
-        layers = [self.request.settings, self.profile] if target.shown else []
-        layers.append(target.rule.defaults if target.rule else {})
         enforced = target.mode == "enforce"
         asked = {}
         fitted: dict[str, Any] = {}
         for setting in SETTINGS:
-            wishes = [layer[setting] for layer in layers if setting in layer]
-            if wishes:
+            if wishes := self._wishes(setting, target):
                 required = enforced and self.strict and wishes[0].source != "default"
                 asked[setting] = Asked(wishes[0].text, wishes[0].source, required)
             if enforced:
@@ -239,6 +278,10 @@ class _Planner:
     ) -> object:
         """Fall back, or an impossible optional request would be a way round the site's default."""
         for wish in wishes:
+            if wish.value == AUTO:
+                if self.governing:
+                    return None
+                continue
             what = self._describe(setting, wish)
             try:
                 fitted = fit(setting, wish.value, target.gpu, self._limit(setting, wish, target))

@@ -17,7 +17,7 @@ MAX_NOTICES = 5
 
 # By the field of Settings that each becomes.
 SETTINGS: dict[str, Callable[[str], values.Value]] = {
-    "clock": values.parse_clock,
+    "clock": values.parse_sm_clock,
     "mem_clock": values.parse_clock,
     "power": values.parse_power,
     "compute_mode": values.parse_compute_mode,
@@ -25,6 +25,7 @@ SETTINGS: dict[str, Callable[[str], values.Value]] = {
 FLAGS = ("gpu-mps", "gpu-optional")
 NAMES = (
     "gpu-clock",
+    "gpu-slowdown",
     "gpu-mem-clock",
     "gpu-power",
     "gpu-compute-mode",
@@ -50,6 +51,8 @@ class Request:
     filter: Wish[str] | None = None
     mps: Wish[bool] | None = None  # only if wanted
     sample: Wish[float] | None = None
+    slowdown: Wish[float] | None = None
+    declines_auto: bool = False  # by gpu-clock=default, or gpu-slowdown=0
     optional: bool = False
     malformed: list[str] = field(default_factory=list)  # a message for each bad value
     notices: list[str] = field(default_factory=list)
@@ -80,6 +83,10 @@ def parse_request(comment: str, options: Mapping[str, str]) -> Request:
             return None
 
     settings = {key: wish(request_name(key), parse) for key, parse in SETTINGS.items()}
+    clock, slowdown = settings["clock"], wish("gpu-slowdown", values.parse_slowdown)
+    declines = bool((clock and clock.value == values.NO_AUTO) or (slowdown and not slowdown.value))
+    if declines and clock and clock.value in (values.AUTO, values.NO_AUTO):
+        settings["clock"] = None
     mps, optional = (wish(name, values.parse_flag) for name in FLAGS)
     return Request(
         settings={key: value for key, value in settings.items() if value},
@@ -87,6 +94,8 @@ def parse_request(comment: str, options: Mapping[str, str]) -> Request:
         filter=wish("gpu-filter", values.parse_name),
         mps=mps if mps and mps.value else None,
         sample=wish("gpu-sample", values.parse_sample),
+        slowdown=slowdown if slowdown and slowdown.value else None,
+        declines_auto=declines,
         optional=bool(optional and optional.value),
         malformed=malformed,
         notices=notices,

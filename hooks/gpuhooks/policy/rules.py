@@ -21,7 +21,7 @@ JOB_KEYS = ("partition", "account", "qos", "user", "group", "reservation")
 _CASELESS = ("account", "qos")  # slurmdbd stores them in lower case
 
 Wishes = dict[str, Wish[Value]]  # by Settings field
-# The least and greatest clock or power, or the compute modes. None: all that the GPU can do.
+# The least and greatest clock or power, the compute modes, or `auto`. None: all that a GPU can do.
 Limit = Optional[tuple[Value, ...]]
 
 
@@ -63,6 +63,7 @@ class Rule:
     allow: Allow = field(default_factory=Allow)
     hide: bool = False
     line: int | None = None
+    slowdown: float | None = None  # the default bound of gpu-clock=auto
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ def parse_settings(
     for key, parse in SETTINGS.items():
         if key in fields:
             wishes[key] = Wish(fields[key].text(), fields[key].parse(parse), source)
+    if (clock := wishes.get("clock")) and clock.value == values.NO_AUTO:
+        raise fields["clock"].error("to leave the clock alone, leave out this key")
+    if clock and clock.value == values.AUTO and source == "baseline":
+        at_fault = fields.get("clock") or fields["profile"]
+        raise at_fault.error("a baseline can't be auto, which needs a job: use a rule's defaults")
     return wishes
 
 
@@ -111,7 +117,8 @@ def parse_rule(
 ) -> Rule:
     fields = node.fields("match", "mode", "defaults", "allow", "hide", required=["match"])
     match = parse_match(fields["match"], filters)
-    defaults = fields["defaults"].fields("profile", *SETTINGS) if "defaults" in fields else {}
+    keys = ("profile", "slowdown", *SETTINGS)
+    defaults = fields["defaults"].fields(*keys) if "defaults" in fields else {}
     return Rule(
         number=number,
         match=match,
@@ -120,7 +127,14 @@ def parse_rule(
         allow=_parse_allow(fields["allow"], profiles) if "allow" in fields else Allow(),
         hide="hide" in fields and fields["hide"].boolean(),
         line=node.line,
+        slowdown=_parse_slowdown(defaults["slowdown"]) if "slowdown" in defaults else None,
     )
+
+
+def _parse_slowdown(node: Node) -> float:
+    if not (slowdown := node.parse(values.parse_slowdown)):
+        raise node.error("must be above 0%: for no governor, leave out `clock: auto`")
+    return slowdown
 
 
 def parse_mode(node: Node) -> str:
@@ -189,6 +203,8 @@ def _parse_allow(node: Node, profiles: Mapping[str, Wishes]) -> Allow:
 def _parse_limit(node: Node, key: str) -> tuple[Value, ...]:
     if key == "compute_mode":
         return tuple(item.parse(values.parse_compute_mode) for item in node.one_or_more())
+    if key == "clock" and isinstance(node.value, str) and node.text().lower() == values.AUTO:
+        return (values.AUTO,)
     wrong = node.error("expected [LEAST, GREATEST] in numbers, true or false")
     if not isinstance(node.value, list) or len(node.value) != 2:
         raise wrong

@@ -14,6 +14,11 @@ MAX_VALUE_CHARS = 64
 MIN_SAMPLE_S = 0.1
 MAX_SAMPLE_S = 60.0
 CLOCK_LEVELS = ("low", "medium", "high")
+AUTO, NO_AUTO = (
+    "auto",
+    "default",
+)  # of the SM clock. The second declines a site's default of `auto`.
+MAX_SLOWDOWN_PCT = 50
 COMPUTE_MODES = ("default", "exclusive")
 
 _NUMBER = r"([0-9]+(?:\.[0-9]+)?)"
@@ -51,6 +56,22 @@ def parse_clock(text: str) -> Frequencies | str:
     if low == 0:
         raise _not(text, "a clock", "a frequency above 0")
     return Frequencies(low, high)
+
+
+def parse_sm_clock(text: str) -> Frequencies | str:
+    if _match(f"{AUTO}|{NO_AUTO}", text):
+        return text.lower()
+    if _match("[a-z]+", text) and text.lower() not in CLOCK_LEVELS:
+        raise _not(text, "a clock", "1320, 1.32GHz, 1005-1410, low, medium, high or auto")
+    return parse_clock(text)
+
+
+def parse_slowdown(text: str) -> float:
+    """Return 0.05 for 5%. A bare 0.05 could be meant either way."""
+    match = _match(rf"{_NUMBER}( ?%)?", text)
+    if not match or float(match[1]) > (MAX_SLOWDOWN_PCT if match[2] else 0):
+        raise _not(text, "a slowdown", f"0% to {MAX_SLOWDOWN_PCT}%, such as 5%")
+    return float(match[1]) / 100
 
 
 def parse_power(text: str) -> Power:

@@ -10,7 +10,8 @@ FORMAT = 1
 RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
 # Whose word a setting is. Of those that have a value for it, the first in PRECEDENCE decides.
 DEFAULT, BASELINE, JOB, HAND, CEILING = "default", "baseline", "job", "hand", "ceiling"
-PRECEDENCE = (CEILING, HAND, JOB, BASELINE)
+GOVERNOR = "governor"
+PRECEDENCE = (CEILING, HAND, GOVERNOR, JOB, BASELINE)
 CAP, CONFIG = "cap", "config"  # where a ceiling comes from
 
 
@@ -19,7 +20,7 @@ class Applied:
     min_mhz: int | None = None
     max_mhz: int | None = None
     watts: float | None = None
-    mode: str | None = None
+    mode: str | None = None  # the compute mode; or `auto`, for a clock in that range
     enforced_watts: float | None = None  # if the GPU was held to less, as by its BMC
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuhooks.records.governor import Receipt
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
 from gpuhooks.system.data import dataclass, field
 
@@ -102,6 +103,7 @@ class Totals:
     host: HostTotals | None = None  # not in a record before 0.4
     recent: dict[str, Recent] = field(default_factory=dict)  # by UUID; not before 0.4
     pids: list[int] | None = None  # of the processes alive at elapsed_s; the same
+    governor: Receipt | None = None  # only under gpu-clock=auto
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

@@ -3,7 +3,7 @@
 import os
 import time
 
-from gpuhooks.hardware.device import Settings
+from gpuhooks.hardware.device import ClockRange, Settings
 from gpuhooks.hardware.simulator.node import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.node.control import timeline
@@ -82,3 +82,19 @@ def test_a_setting_that_is_lost_and_cannot_be_set_again_is_drift(node):
     node.epilog(7)
     assert in_force(node, 7) == [("job", None, 300), ("default", None, None)]
     assert "power did not hold" in said(node.report(7), "drift")
+
+
+def test_a_governors_old_entries_become_one_range_and_spare_the_ceilings():
+    gpu = GpuRecord("GPU-1", "H100", 0, sm_clock_max_mhz=1980)
+    for minute in range(1000):
+        journal = Journal(holder="7.1", ceiling_w=500 if 300 <= minute < 400 else None)
+        if minute % 2:
+            journal.in_force, journal.sources = (
+                Settings(ClockRange(900, 900)),
+                {"clock": "governor"},
+            )
+        timeline.add(gpu, journal, 60 * minute)
+    assert len(gpu.timeline) == 48
+    assert (gpu.timeline[1].clock_min_mhz, gpu.timeline[1].clock_mhz) == (900, 1980)
+    assert next(entry.at_s for entry in gpu.timeline if entry.ceiling_w) == 300 * 60
+    assert [entry.clock_mhz for entry in gpu.timeline[-2:]] == [None, 900]

@@ -16,8 +16,8 @@ class Helpers:
         spawn.python_command()  # looked up now, since the package may be replaced later
 
     def start(self, role: str, *arguments: str) -> None:
-        """One of each role at a time, but one for each idle job and for each edit of the config."""
+        """One of each role at a time, but one for each idle job, new clock and edited config."""
         self._running = [(its, helper) for its, helper in self._running if helper.poll() is None]
-        if role in ("idle", "follow") or all(its != role for its, _ in self._running):
+        if role in ("idle", "follow", "govern") or all(its != role for its, _ in self._running):
             with contextlib.suppress(OSError):  # in mid-upgrade, say; it is tried again later
                 self._running.append((role, spawn.detached(role, self._layout, *arguments)))

@@ -39,6 +39,7 @@ class Needs:
     """What the jobs on a GPU need of its readings."""
 
     gpm: bool = False
+    progress: bool = False  # its job has a governor
     cuts: bool = False  # they share it
     counter: bool = False  # one of them has no reading of it yet
     slices: tuple[str, ...] = ()
@@ -84,7 +85,7 @@ class Reader:
 
     def prepare(self, now: float, needs: Needs) -> None:
         telemetry, _ = self._opened()
-        telemetry.allow_gpm(needs.gpm)
+        telemetry.allow_gpm(needs.gpm, progress=needs.progress)
         self._pids = telemetry.read(now).process_memory_mib or ()
 
     def read(self, now: float, needs: Needs) -> Reading:
@@ -112,7 +113,7 @@ class Reader:
 
     def _read(self, now: float, needs: Needs) -> Reading:
         telemetry, health = self._opened()
-        telemetry.allow_gpm(needs.gpm)
+        telemetry.allow_gpm(needs.gpm, progress=needs.progress)
         if needs.slices != self._slices:
             self._slices = needs.slices
             telemetry.find_slices(needs.slices)

@@ -55,6 +55,7 @@ class SampledGpu:
         self.meter.regroup([job_gpu for job_gpu in job_gpus if not job_gpu.passive], reading, now)
         self.needs = Needs(
             gpm=all(job_gpu.claim.site.gpm for job_gpu in job_gpus),
+            progress=any(job_gpu.claim.governing for job_gpu in job_gpus),
             cuts=bool(self.meter.members),
             counter=self._lacks_a_counter(),
             slices=tuple(uuid for job_gpu in job_gpus for uuid in job_gpu.gpu.mig_uuids),
@@ -107,6 +108,11 @@ class SampledGpu:
             or any(map((self._utils or {}).get, self._others.servers))
             or any(map(self._reading.values.get, tally.VIDEO_ENGINES))
         )
+
+    @property
+    def has_others(self) -> bool:
+        """Whether a change of its clock could slow anyone but its one job."""
+        return len(self.claims) > 1 or self._others.may_work()
 
     def _has_company(self, job_gpu: JobGpu, instance: int | None) -> bool:
         elsewhere = {other.claim.id for other in self.job_gpus if not other.is_on(instance)}

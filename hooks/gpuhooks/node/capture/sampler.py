@@ -36,6 +36,7 @@ from gpuhooks.system.layout import Layout
 from gpuhooks.system.proc import is_running
 
 if TYPE_CHECKING:
+    from gpuhooks.node.capture.governing import JobGovernor
     from gpuhooks.node.filing.exporters.publish import Refresher
 
 _CHORES_EVERY_S = 1.0
@@ -51,6 +52,7 @@ class Sampler:
     def __init__(self, layout: Layout, start_helper: Callable[..., None]) -> None:
         self._layout, self._claims, self._start_helper = layout, Claims(layout), start_helper
         self._jobs: dict[str, JobCapture] = {}
+        self._governors: dict[str, JobGovernor] = {}  # of those jobs that have one
         self._sampled: dict[str, SampledGpu] = {}
         self._runners: dict[int, str] = {}
         self._owners, self._spool = Owners(), Spool()
@@ -122,6 +124,8 @@ class Sampler:
         while self.step(boot_time()):
             self._let_go_of_gpus(boot_time())
             wake_at = min([self._chores_at, *[job.due for job in self._jobs.values()]])
+            for governor in self._governors.values():
+                wake_at = min(wake_at, governor.due)
             if select.select([fifo], [], [], max(0, wake_at - boot_time()))[0]:
                 os.read(fifo, 2**16)
                 return
@@ -160,6 +164,8 @@ class Sampler:
         if self._threads:
             self._regroup(self._threads, live, now)
         for job in ended:
+            if governor := self._governors.pop(job.claim.id, None):
+                governor.close(now)
             job.close()
             del self._last_sign_of_life[job.claim.id]
         self._spool.flush()
@@ -182,6 +188,12 @@ class Sampler:
             if self._claims.is_live(claim.id):  # else it has only just ended
                 self._complain(claim, "take it up", error)
             return False
+        if claim.governing:
+            from gpuhooks.node.capture.governing import JobGovernor
+
+            job = self._jobs[claim.id]
+            governor = JobGovernor(self._claims, job, claim.governing, self._start_helper)
+            self._governors[claim.id] = governor
         self._last_sign_of_life[claim.id] = now
         self._filing_at = self._filing_at or now + _FILING_EVERY_S
         self._snapshots_at = self._snapshots_at or draft.started_boot_s + SNAPSHOT_AFTER_S
@@ -217,6 +229,8 @@ class Sampler:
     def step(self, now: float) -> bool:
         """Do what is due. Return False if the claims need another look."""
         live = self._tick(now)
+        for governor in self._governors.values():
+            governor.step(now)
         self._spool.flush()
         if now >= self._chores_at:
             self._do_chores(now)
@@ -258,6 +272,8 @@ class Sampler:
                 live.add(job.claim.id)
                 if job.sample(now, unix_time, readings, self._sampled, self._owners):
                     self._last_sign_of_life[job.claim.id] = now
+                if governor := self._governors.get(job.claim.id):
+                    governor.take(now, readings, self._sampled)
                 if job.claim.ended_boot_s:
                     job.due = math.inf  # the Epilog's wait is no part of the job
                 elif job.awaits_a_gpu:

@@ -18,7 +18,7 @@ from gpuhooks.node.control import verdict
 from gpuhooks.node.control.drafts import CLAIM, Drafts, is_format_1, read_state
 from gpuhooks.node.control.journal import Journal, Journals
 from gpuhooks.node.site import Site
-from gpuhooks.policy.plan import Policing
+from gpuhooks.policy.plan import Governing, Policing
 from gpuhooks.records.summary import Note, Summary
 from gpuhooks.slurm.job import Job
 from gpuhooks.system import files, schema
@@ -63,6 +63,7 @@ class Claim:
     follows_same_id: bool = False  # it evicted an earlier attempt, whose Epilog may yet come
     policing: Policing = field(default_factory=Policing)
     ended_boot_s: float | None = None  # the job is over, and its Epilog waits for the driver
+    governing: Governing | None = None
 
     @property
     def readers(self) -> files.Readers:
@@ -80,6 +81,9 @@ class Claim:
     def follows_config(self) -> bool:
         """False for a `gpuhooks run` that has a config of its own."""
         return not self.job.runner_pid or self.site.config_path is not None
+
+    def governs(self, uuid: str) -> bool:
+        return self.governing is not None and uuid in self.governing.gpus
 
     def gpu(self, uuid: str) -> ClaimedGpu | None:
         return next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)

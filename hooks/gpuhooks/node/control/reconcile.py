@@ -61,12 +61,12 @@ def reconcile(
     with files.locked(claims.journals.lock(uuid), patience):
         while True:
             with claims.lock():
-                target = target_for(uuid, claims.on(uuid), baseline, claims.orders())
+                target = _target(claims, uuid, baseline)
                 claims.journals.mark_dirty(uuid)
             outcome = _carry_out(claims, backend, uuid, log, target, spare)
             # A driver call may take any time, so the claims may be different by now.
             with claims.lock():
-                if target_for(uuid, claims.on(uuid), baseline, claims.orders()) != target:
+                if _target(claims, uuid, baseline) != target:
                     continue
                 unsaved = _tell_jobs(claims, uuid, outcome)
                 if outcome.stuck:
@@ -80,6 +80,15 @@ def reconcile(
             if outcome.over_ceiling:
                 log.error("gpu_over_ceiling", watts=target.ceiling_w, error=outcome.over_ceiling)
             return outcome
+
+
+def _target(claims: Claims, uuid: str, baseline: Settings | None) -> Target:
+    on_gpu, mhz = claims.on(uuid), None
+    if on_gpu and on_gpu[0][0].governing:
+        from gpuhooks.node.control import governed
+
+        mhz = governed.clock_mhz(claims.layout, on_gpu[0][0].id)
+    return target_for(uuid, on_gpu, baseline, claims.orders(), mhz)
 
 
 def _tell_jobs(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
@@ -156,6 +165,8 @@ class _Pass:
             self._set(setting, target, earlier, outcome)
         if not journal.in_force:
             self._in_use.clear()
+        if target.governor is not None:  # To turn it off between probes could void the handles.
+            self._keep("persistence")
         if outcome.over_ceiling and self._power.would_rise_above(target.ceiling_w):
             self._keep("power")
             if self._power.is_below(target.ceiling_w):  # an ended job's limit is still there

@@ -1,12 +1,12 @@
-"""What a GPU's settings should be: a pure function of its baseline, claims and ceiling."""
+"""A GPU's target: a pure function of its baseline, claims, governor and ceiling."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gpuhooks.hardware.device import Settings
-from gpuhooks.records.summary import BASELINE, CEILING, HAND, JOB
+from gpuhooks.hardware.device import ClockRange, Settings
+from gpuhooks.records.summary import BASELINE, CEILING, GOVERNOR, HAND, JOB
 from gpuhooks.system.data import dataclass
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Target:
     ceiling_by: str | None = None
     running: tuple[str, ...] = ()  # the claims on the GPU whose Prologs are done
     off: bool = False
+    governor: Settings | None = None  # None: the holder has none. Empty: it is at the reference
 
     @property
     def is_frozen(self) -> bool:
@@ -47,7 +48,8 @@ class Target:
         With none, the setting goes back to what it was before we changed it.
         """
         baseline = journalled_baseline if self.baseline is None else self.baseline
-        layers = {JOB: self.job.given(), BASELINE: baseline.given()}
+        governor = self.governor.given() if self.governor else {}
+        layers = {GOVERNOR: governor, JOB: self.job.given(), BASELINE: baseline.given()}
         return [(source, given[setting]) for source, given in layers.items() if setting in given]
 
     def limit_power(self, wanted: Choices, found: Found | None, journal: Journal) -> Choices:
@@ -83,18 +85,23 @@ def target_for(
     on_gpu: Sequence[tuple[Claim, ClaimedGpu]],
     baseline: Settings | None,
     orders: Orders | None,
+    governed_mhz: int | None = None,
 ) -> Target:
     """`baseline` is what an ended claim, or the config, knows. A live claim's word comes first."""
     baseline = next((gpu.baseline for _, gpu in on_gpu if gpu.baseline is not None), baseline)
     holder, job = None, Settings()
     if has_job_settings(on_gpu):
         holder, job = on_gpu[0][0].id, on_gpu[0][1].settings
+    governor = None
+    if len(on_gpu) == 1 and on_gpu[0][0].governs(uuid):
+        mhz = None if orders and orders.off else governed_mhz
+        holder, governor = on_gpu[0][0].id, Settings(ClockRange(mhz, mhz) if mhz else None)
     running = tuple(claim.id for claim, _ in on_gpu if claim.started)
     if orders is None:
-        return Target(holder, job, baseline, running=running)
+        return Target(holder, job, baseline, running=running, governor=governor)
     baseline = Settings() if orders.off else baseline
     ceiling = orders.ceiling_w(uuid), orders.ceiling_by(uuid)
-    return Target(holder, job, baseline, *ceiling, running, orders.off)
+    return Target(holder, job, baseline, *ceiling, running, orders.off, governor)
 
 
 def has_job_settings(on_gpu: Sequence[tuple[Claim, ClaimedGpu]]) -> bool:

@@ -61,6 +61,9 @@ class Application:
         self.refusals = refusals
         for claimed in self.claim.gpus:
             self._withdraw(claimed, *claimed.settings.given())
+            if self.claim.governs(claimed.uuid):
+                self.recorded[claimed.uuid].settings["clock"].applied = None
+        self.claim.governing = None
 
     def _take_in(
         self, claimed: ClaimedGpu, outcome: Outcome | None, asked: dict[str, Asked]

@@ -75,6 +75,7 @@ def _enter(
         changed_before = gpu.uuid in journals.journalled() and _is_outdated(claims, gpu)
         dirty = not claim.job.runner_pid and gpu.uuid in journals.dirty()
         capped = orders and orders.ceiling_w(gpu.uuid)
+        lapses |= not gpu.passive and any(c.governing for c, _ in claims.on(gpu.uuid))
         if gpu.settings or gpu.baseline or lapses or changed_before or dirty or capped:
             affected.add(gpu.uuid)
     if draft:

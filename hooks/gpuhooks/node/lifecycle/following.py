@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.hardware.errors import NotInstalled
-from gpuhooks.node.control import orders
+from gpuhooks.node.control import orders, wake
 from gpuhooks.node.control.claims import Claim, ClaimedGpu, Claims
 from gpuhooks.node.control.orders import ALL, Orders
 from gpuhooks.node.control.reconcile import Outcome, why_not_restored
@@ -104,18 +104,20 @@ def has_left_enforce(config: Config | None, claim: Claim) -> bool:
 
 
 def lift_baselines(worker: Worker, config: Config | None) -> dict[str, ClaimedGpu]:
-    """Return the GPUs that are to lose theirs at their next reconcile."""
+    """Return the GPUs that are to lose theirs, and their governor, at their next reconcile."""
     claims, lifted = worker.claims, []
     with claims.lock():
         for claim in claims.live():
-            gpus = [gpu for gpu in claim.gpus if gpu.baseline]
+            gpus = [gpu for gpu in claim.gpus if gpu.baseline or claim.governs(gpu.uuid)]
             # A Prolog that is still at work would write its own copy of the claim over ours.
             if gpus and claim.started and has_left_enforce(config, claim):
                 for gpu in gpus:
                     gpu.baseline = Settings()
                     claims.journals.mark_dirty(gpu.uuid)
                     lifted.append(gpu.uuid)
+                claim.governing = None
                 claims.save(claim)
+                wake.poke(worker.layout)
                 worker.expect(gpus)
     if config and config.is_given and not config.may_enforce_on(worker.layout.node):
         lifted += [uuid for uuid, journal in claims.journals.readable() if journal.baseline]
@@ -171,11 +173,11 @@ def reconcile_all(
         if why := (outcome and outcome.over_ceiling) or why_not_restored(outcome):
             troubles.append(f"{names.get(uuid, uuid)} may not have the limit that it should: {why}")
     _close(worker, config, unreached)
-    _update_records(worker, started)
+    update_records(worker, started)
     return troubles
 
 
-def _update_records(worker: Worker, uuids: Collection[str]) -> None:
+def update_records(worker: Worker, uuids: Collection[str]) -> None:
     """So that the report of a job that is still running has its new timeline."""
 
     def update() -> None:

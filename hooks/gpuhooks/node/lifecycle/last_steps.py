@@ -9,6 +9,7 @@ import time
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.lifecycle import unfinished
 from gpuhooks.node.lifecycle.worker import Worker
+from gpuhooks.records.summary import GOVERNOR
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline
 
@@ -20,6 +21,8 @@ def run(worker: Worker, *, after_return: bool, refused: bool = False) -> None:
     if after_return:
         worker.link.done()
         worker.link.extend(worker.site.deadline_s)
+    with worker.trying("take back the clocks of a governor that has died"):
+        _end_orphaned_locks(worker)
     with worker.trying("start the sampler"):
         from gpuhooks.node.capture import service
 
@@ -33,6 +36,19 @@ def run(worker: Worker, *, after_return: bool, refused: bool = False) -> None:
         _file(worker, seconds if after_return else None, refused)
     worker.events.flush()
     worker.link.done()
+
+
+def _end_orphaned_locks(worker: Worker) -> None:
+    for claim in worker.claims.live():
+        if claim.governing and claim.started:
+            from gpuhooks.node.control import governed
+
+            if not governed.clock_mhz(worker.layout, claim.id):
+                journals = ((u, worker.claims.journals.load(u)) for u in claim.governing.gpus)
+                worker.expect(claim.gpus)
+                worker.start_reconcile(
+                    u for u, j in journals if j and GOVERNOR in j.sources.values()
+                )
 
 
 def _follow(worker: Worker) -> None:

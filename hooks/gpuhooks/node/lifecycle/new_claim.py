@@ -11,8 +11,9 @@ from gpuhooks.node.site import Site
 from gpuhooks.policy.baseline import baseline_for
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.plan import GpuPlan, Plan
+from gpuhooks.policy.values import AUTO
 from gpuhooks.records import store
-from gpuhooks.records.summary import GpuRecord, Note, Setting, Summary
+from gpuhooks.records.summary import GOVERNOR, Applied, GpuRecord, Note, Setting, Summary
 from gpuhooks.slurm.mapping import Slot
 from gpuhooks.system.data import replace
 
@@ -24,6 +25,7 @@ def claim_and_draft(
     job, plan = hook.job, found.plan
     claim = Claim(Claim.FORMAT, hook.claim_id, replace(job, comment="", options={}), site)
     claim.run_in_job, claim.policing = found.in_job, plan.policing
+    claim.governing = plan.governing
     summary = new_summary(hook, site)
     summary.interval_s = plan.interval_s
     summary.config_path, summary.config_sha256 = config.path, config.sha256
@@ -39,6 +41,10 @@ def claim_and_draft(
             summary.gpus.append(_record(gpu_plan, slots[0].gpu, slots))
             summary.gpus[-1].shareable = claimed.shareable and not job.gres_mps
             claimed.recorded = True
+            if (terms := plan.governing) and claim.governs(claimed.uuid):
+                setting = summary.gpus[-1].settings["clock"]
+                setting.applied = Applied(terms.clocks_mhz[0], terms.top_mhz, mode=AUTO)
+                setting.method, setting.restore = GOVERNOR, "pending"
     summary.gpus += [unidentified_gpu(at, " ".join(doubts)) for at in found.allocation.unidentified]
     if config.all_off or not (summary.gpus or summary.notes or summary.refusals):
         return claim, None
@@ -53,7 +59,7 @@ def _claimed(
     # A job that is only observed leaves alone the baseline that is enforced for jobs in general.
     if plan.mode == "observe" and (gpu := slots[0].gpu):
         baseline = baseline if baseline_for(config, gpu, hook.job.node) is None else None
-    watches = hook.job.runner_pid is not None and not plan.settings
+    watches = hook.job.runner_pid is not None and not (plan.settings or whole.governing)
     return ClaimedGpu(
         uuid=plan.uuid,
         settings=plan.settings,

@@ -220,6 +220,7 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
     out.allocated = list(slots)
     out.hidden = [uuid for uuid, gpu in slots.items() if gpu.uuid in hidden]
     out.locks_clocks = any(gpu.settings.clock or gpu.settings.mem_clock for gpu in claim.gpus)
+    out.locks_clocks |= claim.governing is not None
     out.record, out.exports = claim.record or None, exports
     if claim.site.simulation:
         out.exports["GPUHOOKS_SIMULATOR"] = claim.site.simulation.folder

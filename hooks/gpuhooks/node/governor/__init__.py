@@ -1,0 +1,1 @@
+"""`gpu-clock=auto`: from readings to a clock. Nothing in this folder does any I/O."""
