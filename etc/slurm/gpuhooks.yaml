@@ -40,6 +40,8 @@ mode: observe
 #  checks: {}               # other levels, such as {pcie_width: sick}: sick | degraded | ignore
 #  xids: {}                 # the same for Xids, such as {109: ignore}
 
+#governor: {window: 5s}     # how long gpu-clock=auto measures each clock
+
 #mps:
 #  gres: true               # in enforce mode, start a daemon for jobs with --gres=mps
 #  compute_mode: exclusive  # of the GPUs under such a daemon: exclusive | leave
