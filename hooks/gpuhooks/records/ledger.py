@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpuhooks.records import energy, faults, ledger_use, suspension
+from gpuhooks.records import energy, faults, ledger_use, receipts, suspension
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
@@ -47,6 +47,7 @@ def entry_for(summary: Summary) -> Entry:
     metered = [gpu.energy for gpu in summary.gpus if gpu.energy]
     unmetered_s = sum(_unmetered_s(summary, gpu, billed_s or 0) for gpu in summary.gpus)
     identified = [(gpu, seen) for gpu, seen in gpus if not gpu.unidentified]
+    receipt = receipts.receipt_of(summary)
 
     def gpu_seconds(of: Iterable[GpuRecord]) -> float | None:
         return billed_s and billed_s * sum(energy.weight(summary, gpu) for gpu in of)
@@ -80,6 +81,9 @@ def entry_for(summary: Summary) -> Entry:
         "unmetered_s": unmetered_s or None,
         "estimated_j": sum(_joules(used) for used in metered if used.method != "counter") or None,
         "estimated_s": gpu_seconds(g for g in summary.gpus if share_is_unknown(summary, g)) or None,
+        "saved_j": receipt.saved_j if receipt else None,
+        "saved_error_j": receipt.saved_error_j if receipt else None,
+        "saved_partial": receipts.is_partial(summary) or None,
         **ledger_use.figures(summary),
         **ledger_use.labels(summary),
         "written_at": 0,
@@ -120,8 +124,10 @@ def _joules(used: Energy) -> float:
 
 def _gpu_entry(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> Entry:
     interval_s = summary.interval_s
+    # A governor's clock depends on the program, so it says nothing of the GPU beside its peers.
+    stats = {} if receipts.was_locked(gpu) else seen.stats
     clock, temperature = (
-        seen.stats.get(f"loaded_{column}", Stat()) for column in ("sm_clock_mhz", "gpu_temp_c")
+        stats.get(f"loaded_{column}", Stat()) for column in ("sm_clock_mhz", "gpu_temp_c")
     )
     slowed = [samples for cause, samples in seen.throttled.items() if cause != "power cap"]
     applied = [

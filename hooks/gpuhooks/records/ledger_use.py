@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gpuhooks.records import efficiency, energy, quiet
+from gpuhooks.records import efficiency, energy, quiet, receipts
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
-from gpuhooks.records.summary import GpuRecord, InForce, Summary
+from gpuhooks.records.summary import JOB, GpuRecord, InForce, Summary
 
 NO_PROFILE, UNLOCKED = "(none)", "unlocked"  # no profile's name has a bracket
 JOINT = " + "  # between the labels of GPUs that differ
@@ -71,11 +71,15 @@ def _profiles(gpu: GpuRecord, in_force: InForce | None) -> Sequence[str | None]:
     if gpu.profiles is None:
         return [None]
     sources = in_force.sources if in_force else {}
+    if receipts.is_governed(gpu):  # whichever clock the governor had chosen
+        sources = {**sources, "clock": JOB}
     names = (gpu.profiles.get(f"{source} {setting}") for setting, source in sources.items())
     return list(filter(None, names)) or [NO_PROFILE]
 
 
 def _clock(gpu: GpuRecord, in_force: InForce | None) -> str:
+    if receipts.is_governed(gpu):
+        return receipts.AUTO
     if in_force:
         ends = in_force.clock_min_mhz, in_force.clock_mhz
     else:  # version 0.1 kept no timeline

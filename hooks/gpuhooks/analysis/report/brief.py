@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from gpuhooks.analysis.report.evidence import mib
 from gpuhooks.analysis.report.formatting import count, joules, known, mean
+from gpuhooks.analysis.report.governor_text import brief_line
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.heading import ceiling_lines, power_cap_line
 from gpuhooks.analysis.report.job import report_without_marks
@@ -90,6 +91,8 @@ def brief(report: JobReport, extra: Extra) -> list[str]:
         lines.append(host)
     lines += ceiling_lines(report)[:2]
     lines += lock_sentences(report.gpus)[:1]
+    if report.governor:
+        lines.append(brief_line(report.governor, is_whole_job=not extra.other_nodes))
     if capped := power_cap_line(report.gpus):
         lines.append(capped)
     for finding in report.warnings[:_MAX_FINDINGS]:

@@ -12,11 +12,12 @@ from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.system.text import printable, terminal_width
 
 
-def joules(value: float | None) -> str:
+def joules(value: float | None, beside: float = 0) -> str:
+    """It has the unit of the figure that it stands `beside`, if that is larger."""
     if value is None:
         return "unknown"
     for unit, size in (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3)):
-        if value >= 10 * size:
+        if max(abs(value), abs(beside)) >= 10 * size:
             return f"{value / size:,.1f} {unit}"
     return f"{value:,.0f} J"
 
@@ -88,6 +89,19 @@ def about(estimated: bool) -> str:
 def by_number(gpus: Sequence[GpuReport]) -> list[GpuReport]:
     """A report has each node's GPUs in Slurm's order, which need not be NVML's."""
     return sorted(gpus, key=lambda gpu: (natural(gpu.node), gpu.nvml_index))
+
+
+def sparkline(values: Sequence[float | None], top: float, bars: str, most: int = 14) -> str:
+    """From zero to `top`. A blank is a stretch with no samples."""
+    width, line = min(len(values), most), ""
+    for at in range(width):
+        stretch = values[at * len(values) // width : (at + 1) * len(values) // width]
+        if (level := mean(stretch)) is None:
+            line += " "
+        else:
+            height = min(1, max(0, level / top)) if top > 0 else 0
+            line += bars[round(height * (len(bars) - 1))]
+    return line
 
 
 def wrapped(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpuhooks.analysis.report import next_time, use
 from gpuhooks.analysis.report.findings import earns_all_clear, findings
 from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.report.governor import governor_report
 from gpuhooks.analysis.report.gpus import gpu_report
 from gpuhooks.analysis.report.model import (
     ACCOUNTING,
@@ -115,6 +116,7 @@ def report_without_marks(run: Run) -> JobReport:
         process_groups=process_groups(nodes, processes, gpus),
         cost=None,
         all_clear=earns_all_clear(nodes, found),
+        governor=governor_report(run, max(known(suspended), default=0)),
         marks_read=False,
     )
     return replace(report, next_time=next_time.for_job(run, report))

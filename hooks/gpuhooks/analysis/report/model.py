@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
+from gpuhooks.analysis.report.governor_model import GovernorReport
 from gpuhooks.analysis.report.use_model import (
     Cost,
     Efficiency,
@@ -18,7 +19,7 @@ from gpuhooks.analysis.report.use_model import (
     Speed,
     TimeSplit,
 )
-from gpuhooks.records.summary import CEILING
+from gpuhooks.records.summary import CEILING, GOVERNOR
 
 FORMAT = 1
 RECORDS, ACCOUNTING = "records", "accounting"  # What a report was made from.
@@ -26,7 +27,10 @@ RECORDS, ACCOUNTING = "records", "accounting"  # What a report was made from.
 
 @dataclass(frozen=True)
 class AppliedValue:
-    """A clock has the two frequencies, a power limit the watts, and a compute mode the mode."""
+    """A clock has the two frequencies, a power limit the watts, and a compute mode the mode.
+
+    A clock with the mode `auto` is not locked: the governor may choose between the two.
+    """
 
     min_mhz: int | None
     max_mhz: int | None
@@ -53,7 +57,7 @@ class TimelineEntry:
     """What gpuhooks had set on a GPU, until the next entry. None means that it had not set that."""
 
     at_s: float  # Seconds since the node's Prolog.
-    source: str  # ceiling | hand | job | baseline | default: the highest of `sources`
+    source: str  # ceiling | hand | governor | job | baseline | default: the highest of `sources`
     clock_mhz: int | None
     clock_min_mhz: int | None
     mem_clock_mhz: int | None
@@ -139,6 +143,11 @@ class GpuReport:
         """The lowest limit to which a ceiling held it, at any time."""
         held = (entry.power_w for entry in self.timeline if entry.source == CEILING)
         return min(filter(None, held), default=None)
+
+    @property
+    def is_governed(self) -> bool:
+        setting = self.settings.get("clock")
+        return bool(setting and setting.applied and setting.method == GOVERNOR)
 
     @property
     def sm_clock_working_mhz(self) -> float | None:
@@ -368,6 +377,7 @@ class JobReport:
     process_groups: list[ProcessGroup]
     cost: Cost | None  # None if the site has set no factor.
     all_clear: bool  # Its GPUs were well used. To have no finding is not enough for that.
+    governor: GovernorReport | None  # None without gpu-clock=auto.
     # A list of jobs leaves out the marks and the attempts, and its JSON has no keys for them.
     marks_read: bool
     attempts: list[Attempt] = field(default_factory=list)

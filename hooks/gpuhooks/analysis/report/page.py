@@ -10,8 +10,8 @@ from gpuhooks.analysis.report.formatting import (
     by_number,
     joules,
     known,
-    mean,
     paragraphs,
+    sparkline,
     whole,
     wrapped,
 )
@@ -23,7 +23,6 @@ from gpuhooks.system.text import paint, table
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-:=+*#"
-_SPARK_WIDTH = 14
 _TOP_GROUPS = 8
 _MAX_GPU_ROWS = 32
 
@@ -32,6 +31,7 @@ def page(report: JobReport, *, unicode: bool = True, everything: bool = False) -
     title, *rest, energy = heading(report)
     settings = setting_rows(report)
     totals = [energy, *filter(None, [cost_line(report)]), *remarks(report)]
+    bars = _BARS if unicode else _PLAIN_BARS
     blocks = [
         [*(paint(line, "bold") for line in wrapped([title])), *wrapped(rest)],
         [paint(line, "red") for line in wrapped(f"Refused: {t}" for t in report.refusals)],
@@ -39,8 +39,9 @@ def page(report: JobReport, *, unicode: bool = True, everything: bool = False) -
         [] if report.refusals else use_page.next_time_lines(report.next_time),
         use_page.time_lines(report) + use_page.speed_lines(report),
         wrapped(totals + setup(report)),
+        *use_page.governor_blocks(report, bars),
         table(settings, right=[5]) if settings[1:] else [],
-        _gpus(report, _BARS if unicode else _PLAIN_BARS, None if everything else _MAX_GPU_ROWS),
+        _gpus(report, bars, None if everything else _MAX_GPU_ROWS),
         phase_page.lines(report),
         _processes(report, everything),
         wrapped(f"Notice: {text}" for text in report.notices) + _finding_lines(report),
@@ -73,6 +74,8 @@ def _applied(setting: SettingReport) -> str:
         return "no"
     if applied.max_mhz is not None:
         ends = "-".join(dict.fromkeys(map(str, (applied.min_mhz, applied.max_mhz))))
+        if applied.mode:
+            return f"{applied.mode}, within {ends} MHz"
         method = " (application clocks)" if setting.method == "application_clocks" else ""
         return f"{ends} MHz{method}"
     if applied.watts is not None:
@@ -113,9 +116,9 @@ def _gpus(report: JobReport, bars: str, limit: int | None) -> list[str]:
             gpu.place,
             about(gpu.energy_estimated) + joules(gpu.energy_j),
             whole(gpu.power_mean_w),
-            _sparkline(gpu.series.get("power_w", []), top_w, bars),
+            sparkline(gpu.series.get("power_w", []), top_w, bars),
             whole(gpu.util_mean_pct),
-            _sparkline(gpu.series.get("util_pct", []), 100, bars),
+            sparkline(gpu.series.get("util_pct", []), 100, bars),
             whole(gpu.memory_peak_mib),
         )
         for gpu in gpus
@@ -125,19 +128,6 @@ def _gpus(report: JobReport, bars: str, limit: int | None) -> list[str]:
         rows = [(row[0], row[4], row[6]) for row in rows]
         return table(rows, right=[1, 2]) + _more(gpus, limit) if gpus else []
     return table(rows, right=[1, 2, 4, 6]) + _more(gpus, limit) if gpus else []
-
-
-def _sparkline(values: Sequence[float | None], top: float, bars: str) -> str:
-    """From zero to `top`. A blank is a stretch with no samples."""
-    width, line = min(len(values), _SPARK_WIDTH), ""
-    for at in range(width):
-        stretch = values[at * len(values) // width : (at + 1) * len(values) // width]
-        if (level := mean(stretch)) is None:
-            line += " "
-        else:
-            height = min(1, max(0, level / top)) if top > 0 else 0
-            line += bars[round(height * (len(bars) - 1))]
-    return line
 
 
 def _processes(report: JobReport, everything: bool) -> list[str]:

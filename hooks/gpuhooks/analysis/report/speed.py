@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpuhooks.analysis.report.evidence import some_of
 from gpuhooks.analysis.report.formatting import mean, rounded
-from gpuhooks.analysis.report.model import GpuReport
+from gpuhooks.analysis.report.model import GpuReport, TimelineEntry
 from gpuhooks.analysis.report.use_model import Speed
-from gpuhooks.records.summary import BASELINE, CEILING, HAND, JOB
+from gpuhooks.records.summary import BASELINE, CEILING, GOVERNOR, HAND, JOB
 
 _WHOSE = {
     JOB: "as the job asked",
@@ -78,7 +78,7 @@ def _sentences(
 
 def _lock_reasons(gpu: GpuReport) -> Iterator[str]:
     (lock_mhz, source), top_mhz = _lock(gpu), gpu.sm_clock_max_mhz
-    varied = len({entry.clock_mhz for entry in gpu.timeline}) > 1
+    varied = len({entry.clock_mhz for entry in _ungoverned(gpu)}) > 1
     # A lock at the top slowed nothing. One that did not hold is a finding.
     if not lock_mhz or (top_mhz and lock_mhz >= _LOCKED_PART * top_mhz):
         return
@@ -97,13 +97,20 @@ def _other_reasons(gpu: GpuReport) -> Iterator[str]:
     if gpu.slowed_by:
         yield f"clock was lowered by {' and '.join(gpu.slowed_by)}"
     # Only the clock under load counts, since a GPU with light work lowers its own.
-    is_low = 0 < (gpu.sm_clock_loaded_mhz or 0) < _UNEXPLAINED_PART * (gpu.sm_clock_max_mhz or 0)
+    governed = (e.clock_min_mhz for e in gpu.timeline if e.sources.get("clock") == GOVERNOR)
+    expected_mhz = min(filter(None, governed), default=gpu.sm_clock_max_mhz or 0)
+    is_low = 0 < (gpu.sm_clock_loaded_mhz or 0) < _UNEXPLAINED_PART * expected_mhz
     if is_low and not (is_capped or gpu.slowed_by or any(_lock_reasons(gpu))):
         yield "clock was low under load, and gpuhooks had not set it so: ask the admins why"
 
 
+def _ungoverned(gpu: GpuReport) -> list[TimelineEntry]:
+    """The governor's clocks are no lock that slowed the job. Its receipt says what they cost."""
+    return [entry for entry in gpu.timeline if entry.sources.get("clock") != GOVERNOR]
+
+
 def _lock(gpu: GpuReport) -> tuple[float | None, str]:
-    locks = [(e.clock_mhz, e.sources.get("clock", JOB)) for e in gpu.timeline if e.clock_mhz]
+    locks = [(e.clock_mhz, e.sources.get("clock", JOB)) for e in _ungoverned(gpu) if e.clock_mhz]
     setting = gpu.settings.get("clock")
     if not gpu.timeline and setting and setting.applied and setting.applied.max_mhz:
         locks = [(setting.applied.max_mhz, JOB)]

@@ -85,7 +85,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Suggestion:
-    resource: str  # gpus | cpus | memory | time
+    resource: str  # gpus | cpus | memory | time, or clock in a governor's receipt
     line: str  # As it goes into the job script: #SBATCH --mem=40G
     reason: str
 

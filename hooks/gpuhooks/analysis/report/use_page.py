@@ -1,15 +1,16 @@
-"""The head of a report as text: the bars, next time, where the time went, and the speed."""
+"""The bars, next time, where the time went, the speed and the governor's receipt, as text."""
 
 from __future__ import annotations
 
-from gpuhooks.analysis.report import use_text
-from gpuhooks.analysis.report.formatting import wrapped
+from gpuhooks.analysis.report import governor_text, use_text
+from gpuhooks.analysis.report.formatting import sparkline, wrapped
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.use_model import NextTime
-from gpuhooks.system.text import duration, paint, terminal_width
+from gpuhooks.system.text import duration, paint, table, terminal_width
 
 _COLUMNS = 80  # These lines keep to it also in a pipe, as they are often pasted.
 _LABEL, _BAR, _FIGURE = 11, 16, 7
+_CLOCKS_WIDTH = 48
 
 
 def _width() -> int:
@@ -43,11 +44,11 @@ def bar_lines(report: JobReport, unicode: bool) -> list[str]:
     return [line for bar in bars for line in _row(bar, unicode)]
 
 
-def next_time_lines(advice: NextTime) -> list[str]:
+def next_time_lines(advice: NextTime, title: str = use_text.NEXT_TIME) -> list[str]:
     """A line starts at the margin and its reason is a comment, so that it can be pasted whole."""
     lines = []
     if advice.lines:
-        lines = [paint(line, "bold") for line in wrapped([use_text.NEXT_TIME], width=_width())]
+        lines = [paint(line, "bold") for line in wrapped([title], width=_width())]
     widest = max((len(found.line) for found in advice.lines), default=0)
     for found in advice.lines:
         whole = f"{found.line:{widest}}  # {found.reason}"
@@ -73,3 +74,22 @@ def speed_lines(report: JobReport) -> list[str]:
     for reason in report.speed.reasons:
         lines += [paint(line, "yellow") for line in _hanging(f"{'Slowed':{_LABEL}}  ", reason)]
     return lines
+
+
+def governor_blocks(report: JobReport, bars: str) -> list[list[str]]:
+    if not (its := report.governor):
+        return []
+    lines = []
+    for label, text in governor_text.facts(report, its):
+        lines += _hanging(f"{label:{_LABEL}}  ", text)
+        if label == "Clocks" and (gpu := governor_text.shown_gpu(report, its.nodes[0])):
+            seen, top_mhz = gpu.series.get("sm_clock_mhz", []), gpu.sm_clock_max_mhz or 0
+            width = min(_CLOCKS_WIDTH, max(1, _width() - _LABEL - 2))
+            if line := sparkline(seen, top_mhz, bars, width):
+                lines.append(f"{'Over time':{_LABEL}}  {line}")
+    rows, fixed = governor_text.curve_rows(its), governor_text.suggestion(report, its)
+    return [
+        lines,
+        table(rows, right=range(1, 5)) if rows else [],
+        next_time_lines(NextTime([fixed]), governor_text.NEXT_TIME) if fixed else [],
+    ]

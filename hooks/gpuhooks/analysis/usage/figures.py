@@ -9,8 +9,10 @@ from gpuhooks.analysis.json_form import JsonObject
 _NUMBERS = (
     "gpu_s", "measured_s", "wasted_s", "unused_s", "unmetered_s", "estimated_s", "energy_j",
     "estimated_j", "util_pct", "gpu_memory_pct", "cpu_s", "given_cpu_s", "peak_mib", "given_mib",
+    "saved_j", "saved_error_j",
 )  # fmt: skip
-COLUMNS = {**dict.fromkeys(_NUMBERS, "DOUBLE"), "incomplete": "BOOLEAN", "running": "BOOLEAN"}
+_FLAGS = ("incomplete", "running", "saved_partial")
+COLUMNS = {**dict.fromkeys(_NUMBERS, "DOUBLE"), **dict.fromkeys(_FLAGS, "BOOLEAN")}
 
 
 @dataclass
@@ -45,6 +47,9 @@ class Figures:
     cost_partial: bool
     co2_partial: bool
     running_gpu_hours: float
+    saved_kwh: float | None  # The governors' estimate, for the GPUs. It can be negative.
+    saved_error_kwh: float | None
+    saved_partial: bool
 
     def to_dict(self) -> JsonObject:
         return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}
@@ -91,6 +96,9 @@ _SQL = {
     "cost_partial": f"cost IS NOT NULL AND ({_partial('price_per_kwh')})",
     "co2_partial": f"co2_kg IS NOT NULL AND ({_partial('co2_g_per_kwh')})",
     "running_gpu_hours": "coalesce(sum(if(running, gpu_s, 0)), 0) / 3600",
+    "saved_kwh": "sum(saved_j) / 3.6e6",
+    "saved_error_kwh": "sum(saved_error_j) / 3.6e6",
+    "saved_partial": "coalesce(bool_or(lines.saved_partial), false)",
 }
 NAMES = [field.name for field in fields(Figures)]
 # Quiet time is unused, and lines from before 0.4 have that much.

@@ -103,6 +103,8 @@ def _columns(report: UsageReport, figures: Figures) -> list[_Cell]:
         _Cell("Mem %", figures.memory_pct),
         _Cell("kWh", figures.energy_kwh, 1, figures.energy_partial),
     ]
+    if report.total.saved_kwh is not None:
+        columns.append(_Cell("~Saved kWh", figures.saved_kwh, 1, figures.saved_partial))
     if by & _COMPARED:
         columns.append(_Cell("W/GPU", figures.mean_power_w))
     if by & _COMPARED and "job" not in by:
@@ -120,7 +122,7 @@ def _decimals(least: int, total: float | None) -> int:
     """As many as a trial's few seconds need, and no more than a year's total does."""
     if not least or not total:
         return least
-    enough = (places for places in range(least, _MAX_DECIMALS) if total * 10**places >= 100)
+    enough = (places for places in range(least, _MAX_DECIMALS) if abs(total) * 10**places >= 100)
     return next(enough, _MAX_DECIMALS)
 
 
@@ -153,5 +155,11 @@ def notes(total: Figures, tariff: Tariff) -> Iterator[str]:
     if total.energy_kwh and total.estimated_kwh:
         part_text = _percent(total.estimated_kwh / total.energy_kwh)
         yield f"For want of a counter, {part_text} of the energy is estimated from power samples."
+    if total.saved_kwh is not None:
+        error = f"{total.saved_error_kwh or 0:,.{_decimals(1, total.saved_kwh)}f} kWh"
+        yield f"What gpu-clock=auto saved is an estimate (+/- {error}), and is that of the GPUs."
+    if total.saved_partial:
+        mark = " (+)" * (total.saved_kwh is not None)
+        yield f"For some jobs with gpu-clock=auto, all or part of the saving is unknown{mark}."
     if count := total.incomplete_records:
         yield f"Records that had no Epilog, and so an estimated end: {count}."

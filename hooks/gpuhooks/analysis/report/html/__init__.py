@@ -10,6 +10,7 @@ from gpuhooks.analysis import pages
 from gpuhooks.analysis.report import heading, listing, page, phase_page, use_text
 from gpuhooks.analysis.report.formatting import about, by_number, count, joules, known, mean, whole
 from gpuhooks.analysis.report.html import heat
+from gpuhooks.analysis.report.html.governor import Receipt
 from gpuhooks.analysis.report.html.lanes import Lanes
 from gpuhooks.analysis.report.html.over_time import OverTime
 from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
@@ -44,6 +45,7 @@ def job_html(run: Run, report: JobReport) -> str:
         remarks=heading.remarks(report),
         setup=heading.setup(report),
         drawn=OverTime(run, report, stragglers),
+        receipt=report.governor and Receipt(report, report.governor),
         lanes=Lanes(report),
         maps=maps,
         first_map=max(maps, key=lambda found: found.contrast, default=None),

@@ -71,6 +71,7 @@ def _totals(report: UsageReport) -> list[tuple[str, str]]:
     rows, first = sums_page.cells(report)
     total = {title or "": text for title, text in zip(rows[0][first:], rows[-1][first:])}
     names = {"Unused": "Unused GPU-hours", "Wasted": "Wasted GPU-hours"}
+    names["~Saved kWh"] = "kWh saved by gpu-clock=auto, estimated"
     if (pct := report.total.unused_pct) is not None:
         names["Unused"] += f" ({pct:.0f} %)"
     return [(names.get(t, t), text or "unknown") for t, text in total.items() if "%" not in t]
