@@ -280,6 +280,7 @@ class _Planner:
         for wish in wishes:
             if wish.value == AUTO:
                 if self.governing:
+                    target.profiles |= {"job clock": wish.profile} if wish.profile else {}
                     return None
                 continue
             what = self._describe(setting, wish)
