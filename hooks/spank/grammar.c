@@ -22,6 +22,7 @@ struct quantity {
 
 static const struct unit frequency_units[] = {{"mhz", 0, 1}, {"ghz", 3, 1}, {NULL, 0, 1}};
 static const struct unit power_units[] = {{"w", 0, 1}, {"kw", 3, 1}, {"%", 0, 1}, {NULL, 0, 1}};
+static const struct unit percent_units[] = {{"%", 0, 1}, {NULL, 0, 1}};
 static const struct unit time_units[] = {
 	{"ms", -3, 1}, {"min", 0, 60}, {"m", 0, 60}, {"s", 0, 1}, {NULL, 0, 1},
 };
@@ -100,6 +101,20 @@ bool is_clock(const char *text)
 	if (!low.unit->name)
 		low.unit = high.unit;
 	return amount(&low) > 0 && amount(&low) <= amount(&high);
+}
+
+bool is_sm_clock(const char *text)
+{
+	return at_end(after(text, "auto")) || at_end(after(text, "default")) || is_clock(text);
+}
+
+/* Only 0 may lack its %, since a bare 0.05 could be meant either way. */
+bool is_slowdown(const char *text)
+{
+	struct quantity slowdown;
+
+	return fits(text) && at_end(read_quantity(text, percent_units, &slowdown)) &&
+	       amount(&slowdown) <= (slowdown.unit->name ? MAX_SLOWDOWN_PCT : 0);
 }
 
 bool is_power(const char *text)

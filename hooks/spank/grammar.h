@@ -5,8 +5,11 @@
 #include <stdbool.h>
 
 #define MAX_VALUE_CHARS 64
+#define MAX_SLOWDOWN_PCT 50
 
 bool is_clock(const char *text);
+bool is_sm_clock(const char *text);
+bool is_slowdown(const char *text);
 bool is_power(const char *text);
 bool is_sample(const char *text);
 bool is_compute_mode(const char *text);

@@ -35,10 +35,14 @@ struct request {
 
 static const struct request requests[] = {
 	{"gpu-clock", "CLOCK",
-	 "Lock the SM clock of the job's GPUs: MHz, MIN-MAX, low, medium or high",
-	 is_clock, CLOCK_FORMS},
+	 "Lock the SM clock of the job's GPUs: MHz, MIN-MAX, low, medium or high. "
+	 "With auto it is lowered where that saves energy, and default declines a site's auto",
+	 is_sm_clock, "auto, default, " CLOCK_FORMS},
+	{"gpu-slowdown", "PERCENT",
+	 "The most that an auto clock may slow the job, such as 5%; 0 declines auto",
+	 is_slowdown, "a percentage from 0% to " TEXT(MAX_SLOWDOWN_PCT) "%, such as 5%"},
 	{"gpu-mem-clock", "CLOCK",
-	 "Lock their memory clock, written the same way",
+	 "Lock their memory clock: MHz, MIN-MAX, low, medium or high",
 	 is_clock, CLOCK_FORMS},
 	{"gpu-power", "LIMIT",
 	 "Limit each GPU's power: watts, or a percentage of its default limit",

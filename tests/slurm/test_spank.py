@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slurm
 
 EVERYTHING = {
     "gpu-clock": "1.2-1.4 GHz",
+    "gpu-slowdown": "7.5%",
     "gpu-mem-clock": "High",
     "gpu-power": "70%",
     "gpu-profile": "eco",
@@ -100,10 +101,10 @@ def test_options_reach_both_hooks_on_every_node(lazy_lab, command):
 
 def test_the_command_line_beats_the_script(lab):
     script = "#SBATCH --gpu-clock=900 --gpu-power=300\ntrue"
-    job_id = lab.sbatch("-wn1", "--gpu-clock=1320", script=script)
+    job_id = lab.sbatch("-wn1", "--gpu-clock=auto", script=script)
     lab.wait(job_id)
 
-    assert seen(lab, "n1", job_id) == {"gpu-clock": "1320", "gpu-power": "300"}
+    assert seen(lab, "n1", job_id) == {"gpu-clock": "auto", "gpu-power": "300"}
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,8 @@ def test_the_command_line_beats_the_script(lab):
         ("sbatch", "--gpu-clock=fast", "1.32GHz"),
         ("srun", "--gpu-clock=1410-1005", "from low to high"),
         ("salloc", "--gpu-mem-clock=300W", "1.32GHz"),
+        ("sbatch", "--gpu-mem-clock=auto", "1.32GHz"),
+        ("sbatch", "--gpu-slowdown=5", "0% to 50%, such as 5%"),
         ("sbatch", "--gpu-power=high", "70%"),
         ("sbatch", "--gpu-sample=61", "0.1s to 60s"),
         ("sbatch", "--gpu-compute-mode=prohibited", "default or exclusive"),
@@ -221,7 +224,8 @@ def test_only_what_slurm_needs_is_exported(plugin):
 
 
 CHECKS = {
-    "gpu-clock": "is_clock",
+    "gpu-clock": "is_sm_clock",
+    "gpu-slowdown": "is_slowdown",
     "gpu-mem-clock": "is_clock",
     "gpu-power": "is_power",
     "gpu-sample": "is_sample",
@@ -229,7 +233,7 @@ CHECKS = {
     "gpu-profile": "is_name",
     "gpu-filter": "is_name",
 }
-WORDS = ["low", "Medium", "HIGH", "default", "Exclusive", "eco_1.5+x"]
+WORDS = ["low", "Medium", "HIGH", "Auto", "default", "Exclusive", "eco_1.5+x"]
 UNITS = ["", "", "MHz", "ghz", "GHZ", "W", "kW", "%", "ms", "S", "m", "Min", "h", "\u212aW"]
 EDGES = ["0", "0.0", "0.1", "0.0999", "99.9", "100", "60", "60.01", "60000", "1", "1.005", "1005"]
 NOISE = [" ", "-", ".", "+", "e3", "0x", "\n", "\t", "\u0661", "/", "0" * 58]
@@ -272,6 +276,13 @@ def grammar(tmp_path_factory):
 @example("1.2-1.4GHz")
 @example("1200-1.4GHz")
 @example("100ms")
+@example("AUTO")
+@example("default")
+@example("0")
+@example("0 ")
+@example("0.05")
+@example("50 %")
+@example("50.01%")
 @example("0.0016666666666666666min")
 @example("1".zfill(64))
 @example("1".zfill(65))
