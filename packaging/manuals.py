@@ -49,6 +49,7 @@ _JOB_START = """\
 
     #SBATCH --gpu-clock=1320 --gpu-power=300
     #SBATCH --comment="gpu-clock=1320 gpu-power=300"
+    #SBATCH --gpu-clock=auto --gpu-slowdown=5%
 
 ## Description
 

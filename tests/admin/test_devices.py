@@ -59,6 +59,8 @@ def test_the_table_shows_slices_clocks_and_that_it_is_simulated(devices):
     assert (text.count("(simulated)"), text.count(" MIG-")) == (4, 3)
     assert "345-1980 MHz in steps of 15" in text
     assert "200-700 W, default 700 W" in text
+    assert "default 700 W\n  GPM        yes" in text
+    assert "default 400 W\n  GPM        no, so gpu-clock=auto is refused" in text
 
 
 def test_a_gpu_that_two_entries_select_is_listed_once(devices):

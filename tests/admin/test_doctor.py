@@ -417,3 +417,26 @@ def test_rules_that_name_what_the_cluster_lacks(node):
     expect(doctor(node), *[("warn rules", "is not checked", "no way to slurmdbd")] * 2)
     node.set_gres()
     expect(doctor(node), ("warn rules", "QOS 'long', which this cluster lacks"))
+
+
+def test_rules_whose_auto_clock_these_gpus_cannot_have(node):
+    node.set_gres(extra_conf="NodeName=n2\nPartitionName=far Nodes=n2\n")
+    auto, mixed = {"clock": "auto"}, {**node.config["simulate"], "gpus": "2xh100,2xa100"}
+    rules = [
+        {"match": {"partition": "far"}, "defaults": auto},
+        {"match": {"user": "root"}, "defaults": {"profile": "eco"}},
+        {"match": {"user": "nobody"}, "allow": {**auto, "profiles": "eco"}},
+        {"match": {"user": "daemon"}, "defaults": {"slowdown": "5%"}},
+        {"match": {"devices": "a100"}, "allow": {"clock": True}},
+        {"match": {}, "defaults": auto},
+    ]
+    config = {"filters": {"a100": {"name": "*A100*"}}, "profiles": {"eco": auto}, "rules": rules}
+    node.configure(simulate=mixed, **config)
+    expect(
+        doctor(node),
+        ("warn governor: rule 2", "has the default clock auto, but NVIDIA A100", "no GPM"),
+        ("warn governor: rule 3", "allows only the clock auto and allows the profile eco", "GPM"),
+        ("warn governor: rule 4", "gives no job an auto clock"),
+    )
+    node.configure(rules=rules[-1:], capture={"gpm": False})
+    expect(doctor(node), ("warn governor: rule 1", "does not sample the GPM counters"))

@@ -94,3 +94,40 @@ def test_bad_input_is_one_line_and_exit_2(gpuhooks, saved, args, said):
     [line] = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (2, "")
     assert said in line
+
+
+AUTO_SITE = """\
+rules:
+  - match: {}
+    defaults: {clock: auto, slowdown: 7%}
+    allow: {clock: [900, 1500], power: true}
+"""
+
+
+def test_auto_is_shown_with_its_range_and_bound_or_why_it_is_refused(gpuhooks, tmp_path):
+    (tmp_path / "site.yaml").write_text(AUTO_SITE)
+    assert gpuhooks("explain", "--simulate=h100", "--gpu-power=300").stdout.splitlines()[5:8] == [
+        "  asked     clock auto (default), power 300 (option)",
+        "  set       clock auto, power 300 W",
+        "  governor  may lock 900-1500 MHz, for a slowdown of up to 7 %",
+    ]
+    asked = ("explain", "--gpu-clock=auto", "--gpu-slowdown=10%")
+    terms = json.loads(gpuhooks(*asked, "--simulate=h100", "--json").stdout)["governing"]
+    assert (terms["clocks_mhz"][0], terms["slowdown"], terms["has_other_nodes"]) == (
+        900,
+        0.1,
+        False,
+    )
+    refused = gpuhooks(*asked, "--simulate=a100")
+    assert (refused.returncode, "has no GPM counters" in refused.stdout) == (1, True)
+    declined = gpuhooks("explain", "--simulate=h100", "--gpu-clock=default").stdout
+    assert ("set       nothing" in declined, "governor " in declined) == (True, False)
+
+
+def test_a_list_saved_by_an_older_version_is_not_taken_to_deny_gpm(gpuhooks, tmp_path):
+    (tmp_path / "site.yaml").write_text(AUTO_SITE)
+    (gpu,) = json.loads(gpuhooks("devices", "--simulate=h100", "--json").stdout)
+    assert "may lock" in gpuhooks("explain", "--devices=-", stdin=json.dumps([gpu])).stdout
+    del gpu["gpm"]
+    older = gpuhooks("explain", "--devices=-", stdin=json.dumps([gpu]))
+    assert (older.returncode, "the saved list does not say if" in older.stdout) == (0, True)

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.node.control import governed
+from gpuhooks.node.control.claims import Claims
+from support.forkserver import ForkServer
 from support.site import until
 
 
@@ -80,3 +83,16 @@ def test_a_user_is_not_told_that_a_node_they_cannot_see_is_idle(node):
     done = node.cli("status", user="nobody", check=False)
     assert (done.returncode, done.stdout) == (1, "")
     assert "only root" in done.stderr
+
+
+def test_a_governed_job_is_shown_with_its_bound_and_its_clock(node):
+    node.prolog(7, "0", "gpu-clock=auto gpu-slowdown=7%")
+    assert status(node)["claims"][0]["auto_slowdown_pct"] == 7
+    node.end_processes()  # This process chooses in the sampler's place.
+    (claim,) = Claims(node.layout()).live_ids()
+    governed.choose(node.layout(), claim, 1200, until_boot_s=10**9)
+    with ForkServer(node) as hooks:
+        hooks.run("govern", {}, arguments=[claim])
+    text = node.cli("status", check=False).stdout
+    assert "Job 7 has gpu-clock=auto, for a slowdown of up to 7 %" in text
+    assert "clock 1200 MHz for job 7, whose governor chose the clock" in text

@@ -24,6 +24,7 @@ class ClaimStatus:
     state: str  # starting | running | unreadable
     gpus: list[str]
     problem: str | None  # why its file is refused
+    auto_slowdown_pct: float | None = None  # the bound, if it has gpu-clock=auto
 
 
 @dataclass
@@ -124,7 +125,8 @@ def _claim(claims: Claims, name: str) -> ClaimStatus:
     if (claim := claims.load(name)) is None:
         return ClaimStatus(job_id, None, "unreadable", [], claims.problem(name))
     state = "running" if claim.started else "starting"
-    return ClaimStatus(job_id, claim.job.user, state, [gpu.uuid for gpu in claim.gpus], None)
+    bound = round(100 * claim.governing.slowdown, 6) if claim.governing else None
+    return ClaimStatus(job_id, claim.job.user, state, [gpu.uuid for gpu in claim.gpus], None, bound)
 
 
 def _gpu(claims: Claims, uuid: str) -> GpuStatus:

@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from gpuhooks.policy.config import Config
 
 _REQUESTS = {
-    "gpu-clock": ("MHZ", "lock the SM clock: 1320, 1.32GHz, 900-1320, low, medium or high"),
+    "gpu-clock": (
+        "MHZ",
+        "lock the SM clock: 1320, 1.32GHz, 900-1320, low, medium or high; auto lowers it where "
+        "that saves energy, and default declines a site's auto",
+    ),
+    "gpu-slowdown": ("PERCENT", "the most that an auto clock may slow the job: 0%% to 50%%"),
     "gpu-mem-clock": ("MHZ", "lock the memory clock"),
     "gpu-power": ("WATTS", "limit power: 300, 300W or 70%%"),
     "gpu-profile": ("NAME", "use a profile from the config"),

@@ -17,6 +17,7 @@ from gpuhooks.system.text import paint, printable
 HELP = "dry run: the rule and the plan, or the refusal, that a job would get"
 EXAMPLE = """\
 gpuhooks explain --partition gpu --gpu-clock 1320
+gpuhooks explain --partition gpu --gpu-clock auto --gpu-slowdown 10%
 gpuhooks explain --config new.yaml --simulate 4xh100 --comment gpu-power=70%"""
 
 

@@ -17,6 +17,7 @@ from gpuhooks.system.errors import InputError
 HELP = "put the hooks around one command, without Slurm"
 EXAMPLE = """\
 gpuhooks run --gpu-power 300 -- python train.py
+gpuhooks run --gpu-clock auto --gpu-slowdown 5% -- python train.py
 gpuhooks run --simulate 4xh100 --gpu-clock 1320 -- gpuhooks simulate load"""
 
 

@@ -13,7 +13,7 @@ from gpuhooks.node.logs import crashes
 from gpuhooks.node.site import is_disabled
 from gpuhooks.policy import loader
 from gpuhooks.policy.health import SICK
-from gpuhooks.records.summary import CEILING, HAND
+from gpuhooks.records.summary import CEILING, GOVERNOR, HAND
 from gpuhooks.system import files
 from gpuhooks.system.text import paint, printable, table
 
@@ -62,6 +62,9 @@ def _print(status: Status, log_folder: str) -> None:
     rows = [(c.job_id, c.user, c.state, " ".join(c.gpus)) for c in status.claims]
     common.print_lines(table([("Job", "User", "Claim", "GPUs"), *rows]) if rows else ["No claims"])
     common.print_lines(paint(printable(c.problem), "red") for c in status.claims if c.problem)
+    for claim in status.claims:
+        if bound := claim.auto_slowdown_pct:
+            print(f"Job {claim.job_id} has gpu-clock=auto, for a slowdown of up to {bound:g} %")
     common.print_lines([_gpu_line(gpu) for gpu in status.gpus] or ["No settings in force"])
     for ailment in status.ailments:
         line = f"{ailment.gpu} is {ailment.level}: {ailment.cause}. The cure: {ailment.cure}"
@@ -91,6 +94,8 @@ def _print(status: Status, log_folder: str) -> None:
 
 def _gpu_line(gpu: GpuStatus) -> str:
     whose = f"for job {gpu.job_id}" if gpu.job_id else "as the baseline"
+    if gpu.sources.get("clock") == GOVERNOR:
+        whose += ", whose governor chose the clock"
     if held := _HELD.get(gpu.sources.get("power", "")):
         whose = f"{whose}, but its power is {held}" if gpu.job_id or len(gpu.sources) > 1 else held
     line = f"{gpu.in_force} {whose}" if gpu.in_force else gpu.problem or "nothing in force"

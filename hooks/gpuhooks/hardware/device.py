@@ -50,7 +50,7 @@ class Gpu:
     driver_version: str | None = None
     vbios_version: str | None = None
     vendor: str = "nvidia"  # version 0.1 wrote no such key, and knew no other
-    gpm: bool = False  # it has the counters that `gpu-clock=auto` needs
+    gpm: bool | None = None  # the counters that `gpu-clock=auto` needs; 0.4 wrote no such key
     # The fields of Traits.
     energy_covers: str = "board"
     power_is_mean: bool = False

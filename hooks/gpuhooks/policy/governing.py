@@ -23,6 +23,8 @@ def terms_for(
     """Raise Unmet."""
     first = gpus[0][0]
     for gpu, _ in gpus:
+        if gpu.gpm is None:
+            raise Unmet(f"the saved list does not say if {gpu.name} has GPM counters: save it anew")
         if not gpu.gpm:
             raise Unmet(f"{gpu.name} has no GPM counters to tell a job's speed by: {_SWEEP}")
         if not (config.capture.gpm and config.capture.devices.matches(gpu)):

@@ -41,6 +41,7 @@ def valid_settings(gpus: Sequence[Gpu]) -> list[str]:
             f"  clock      {_steps(gpu.sm_clocks_mhz)}",
             f"  mem_clock  {_steps(gpu.mem_clocks_mhz)}",
             f"  power      {_power(gpu)}",
+            f"  GPM        {'yes' if gpu.gpm else 'no, so gpu-clock=auto is refused'}",
         )
         alike.setdefault(facts, []).append(str(gpu.nvml_index))
     lines = []

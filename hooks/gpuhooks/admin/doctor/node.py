@@ -11,6 +11,7 @@ from gpuhooks.admin.doctor.access import closed_to_users, nearest_existing
 from gpuhooks.admin.doctor.archive import check_archive
 from gpuhooks.admin.doctor.containers import check_containers
 from gpuhooks.admin.doctor.driver import check_driver
+from gpuhooks.admin.doctor.governor import check_governor
 from gpuhooks.admin.doctor.mapping import check_mapping
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
@@ -62,6 +63,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     inventory = check_driver(site, results)
     if conf and inventory:
         results += check_mapping(conf, layout.node, inventory)
+        results += check_governor(conf, config, layout.node, inventory.gpus)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)

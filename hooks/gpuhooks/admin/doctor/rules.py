@@ -42,6 +42,11 @@ def check_rules(conf: SlurmConf, config: Config) -> Iterator[Result]:
         yield Result(OK, "rules", "a job can reach each")
 
 
+def reaches_node(conf: SlurmConf, match: Match, node: str) -> bool:
+    """False only if it is sure that no job on this node can match."""
+    return match.fits_node(node) and not _Cluster(conf).is_apart(Match(match.job, (node,)))
+
+
 class _Cluster:
     """Slurm's daemons are asked once, and only about what slurm.conf does not settle."""
 
@@ -63,7 +68,7 @@ class _Cluster:
             if not any(hostlist.contains(hosts, node) for node in self._nodes):
                 fix = "correct it, unless they are dynamic nodes"
                 yield f"names the nodes {quoted(hosts)}, which slurm.conf lacks", fix
-        if match.nodes and self._is_apart(match):
+        if match.nodes and self.is_apart(match):
             yield "can match no job: none of its nodes is in its partitions", "correct one of them"
 
     def _names(self, key: str, pattern: str) -> Collection[str] | None:
@@ -122,7 +127,7 @@ class _Cluster:
     def _partitions(self) -> dict[str, str]:
         return self.conf.partitions()
 
-    def _is_apart(self, match: Match) -> bool:
+    def is_apart(self, match: Match) -> bool:
         """Only where slurm.conf gives the partitions plain host lists."""
         patterns = match.job.get("partition", ())
         lists = [

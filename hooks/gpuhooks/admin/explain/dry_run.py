@@ -83,6 +83,7 @@ def _job(submission: Submission) -> Job:
     return Job(
         id="0",
         node=submission.node,
+        nodelist=submission.node,
         uid=uid,
         gid=_UNKNOWN if submission.groups else gid,
         user=user,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuhooks.admin.explain.dry_run import DryRun
+from gpuhooks.hardware.device import ClockRange
 from gpuhooks.policy.config import Config
-from gpuhooks.policy.plan import GpuPlan
+from gpuhooks.policy.plan import Governing, GpuPlan
 
 
 def describe(config: Config, outcome: DryRun) -> Iterator[str]:
@@ -17,7 +18,7 @@ def describe(config: Config, outcome: DryRun) -> Iterator[str]:
     alike: dict[tuple[str, ...], list[str]] = {}
     for gpu, gpu_plan in zip(gpus, plan.gpus):
         model = gpu.name + (" (simulated)" if gpu.simulated else "")
-        lines = [*_describe_gpu(config, gpu_plan)]
+        lines = [*_describe_gpu(config, gpu_plan, plan.governing)]
         if ceiling := config.ceiling_of(gpu, job.node):
             unit = "%" if ceiling.percent else " W"
             lines.append(f"ceiling   {ceiling.amount:g}{unit}, which outranks any higher limit")
@@ -37,7 +38,7 @@ def describe(config: Config, outcome: DryRun) -> Iterator[str]:
     yield f"The job would run, {sampled}{mps}."
 
 
-def _describe_gpu(config: Config, plan: GpuPlan) -> Iterator[str]:
+def _describe_gpu(config: Config, plan: GpuPlan, governing: Governing | None) -> Iterator[str]:
     if plan.rule is None:
         yield f"no rule matches, mode {plan.mode}"
     else:
@@ -45,7 +46,12 @@ def _describe_gpu(config: Config, plan: GpuPlan) -> Iterator[str]:
     if plan.asked:
         asked = (f"{name} {ask.text} ({ask.source})" for name, ask in plan.asked.items())
         yield f"asked     {', '.join(asked)}"
-    yield f"set       {plan.settings or 'nothing'}"
+    if governing and plan.uuid in governing.gpus:
+        yield f"set       {', '.join(filter(None, ['clock auto', str(plan.settings)]))}"
+        clocks = ClockRange(governing.clocks_mhz[0], governing.clocks_mhz[-1])
+        yield f"governor  may lock {clocks}, for a slowdown of up to {100 * governing.slowdown:g} %"
+    else:
+        yield f"set       {plan.settings or 'nothing'}"
     if plan.baseline:
         yield f"baseline  {plan.baseline}"
     if not plan.shown:
