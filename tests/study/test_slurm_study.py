@@ -204,6 +204,17 @@ def test_with_no_plugin_the_comment_is_kept_and_a_cancelled_run_is_resumed(lab):
         assert clock["applied"]["max_mhz"] == run["clock_mhz"]
 
 
+def test_a_run_that_locks_no_clock_declines_auto_unless_the_job_asks_for_it(lab):
+    submit = "gpuhooks sweep submit --dry-run"
+    lab.write_command("plain.sh", "#SBATCH --comment=gpu-clock=default\ntrue")
+    lab.write_command("auto.sh", "#SBATCH --comment=gpu-clock=auto\ntrue")
+    declined = shell(lab, f"{submit} --gpu-clock default plain.sh").stdout
+    assert "'--comment=gpu-clock=default gpu-slowdown=0'" in declined
+    assert "auto gpu-clock=705'" in shell(lab, f"{submit} --gpu-clock 705 auto.sh").stdout
+    refused = shell(lab, f"{submit} --gpu-power 200 auto.sh", status=2)
+    assert "the job asks for gpu-clock=auto" in refused.stderr
+
+
 def test_with_the_plugin_a_setting_overrules_the_scripts_own_and_runs_cool_down(lab):
     plugstack = lab.folder / "plugstack.conf"
     plugstack.write_text(f"optional {spank.build(lab.folder)}\n")

@@ -50,6 +50,7 @@ def test_each_round_has_every_setting_in_an_order_of_its_own():
         (["--gpu-clock=705:1410:0", "job.sh"], "above 0"),
         (["--gpu-clock=705-1410", "job.sh"], "is not one clock"),
         (["--gpu-clock=705:default:105", "job.sh"], "not in a range"),
+        (["--gpu-clock=705,Auto", "job.sh"], "a sweep compares fixed settings"),
         (["--gpu-mem-clock=default", "job.sh"], "only --gpu-clock takes default"),
         (["--gpu-clock=1:4000:1", "--gpu-mem-clock=1:4000:1", "job.sh"], "over the 5000"),
         (["--gpu-power=200,70%", "job.sh"], "all as percentages"),
@@ -153,3 +154,20 @@ def test_the_copy_of_a_private_script_is_private():
     Path("job.sh").write_text("#!/bin/sh\nTOKEN=made-up\n")
     cli("sweep", "submit", "--simulate=a100", "--gpu-clock=1005", "job.sh")
     assert stat.S_IMODE(Path("sweep-job/job-script").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("setting", ["--gpu-clock=default", "--gpu-power=300"])
+def test_a_run_that_locks_no_clock_declines_the_sites_auto(setting):
+    Path("site.yaml").write_text(
+        "rules: [{match: {}, defaults: {clock: auto}, allow: {power: true}}]"
+    )
+    site = ("--simulate=h100", "--config=site.yaml")
+    (run,) = json.loads(cli("sweep", "submit", *site, "--json", setting, "job.sh").stdout)["runs"]
+    assert "clock" not in cli_json("report", run["job_id"])["gpus"][0]["settings"]
+    assert cli_json("sweep", "report", "sweep-job")["spoiled"] == []
+
+    # The same job outside the sweep is governed, and can't stand in for that run.
+    governed = json.loads(cli("run", *site, "--json", "--", "true").stdout)["job_id"]
+    listed = Path("sweep-job/sweep.json")
+    listed.write_text(listed.read_text().replace(run["job_id"], governed))
+    assert "it ran with gpu-clock=auto" in cli("sweep", "report", "sweep-job", status=1).stdout

@@ -77,16 +77,19 @@ class Sbatch:
             raise InputError("there is no sbatch here: add --local to run on this machine's GPUs")
 
     @functools.cached_property
-    def _has_plugin(self) -> bool:
-        return "--gpu-clock" in _run(["sbatch", "--help"])
+    def _help(self) -> str:
+        return _run(["sbatch", "--help"])
 
     def argv(self, requests: Mapping[str, str], output: str, more: Sequence[str]) -> list[str]:
         """With the plugin it must be options, since one in the script would outrank a comment."""
-        words = [f"{name}={value}" for name, value in requests.items()]
-        if self._has_plugin:
-            ours = [f"--{word}" for word in words]
-        else:  # ours replaces the user's; in a comment, later words win
-            ours = ["--comment=" + " ".join(filter(None, [self._comment, *words]))]
+        ours, words = [], []
+        for name, value in requests.items():
+            if f"--{name}=" in self._help:  # an older plugin lacks some
+                ours.append(f"--{name}={value}")
+            else:
+                words.append(f"{name}={value}")
+        if words:  # ours replaces the user's; in a comment, later words win
+            ours.append("--comment=" + " ".join(filter(None, [self._comment, *words])))
         if not self._has_output:
             ours.append(f"--output={output}")
         return ["sbatch", "--parsable", *self._options, *ours, *more, *self._command]

@@ -36,7 +36,7 @@ class LocalRunner(Runner):
         """Here a script has no way to make requests of its own."""
 
     def argv(self, trial: Trial) -> list[str]:
-        requests = [f"--{name}={value}" for name, value in trial.point.requests().items()]
+        requests = [f"--{name}={value}" for name, value in self._requests(trial).items()]
         return ["gpuhooks", "run", *self.sweep.options, *requests, "--", *self._command]
 
     def catch_up(self) -> None:

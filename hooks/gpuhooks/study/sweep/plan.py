@@ -50,6 +50,11 @@ def _sm_clocks(text: str | None) -> list[float | None]:
 def _mhz(text: str) -> float:
     if text.lower() == "default":
         raise InputError("only --gpu-clock takes default, and not in a range: 705:1410:105,default")
+    if text.lower() == values.AUTO:
+        raise InputError(
+            "a sweep compares fixed settings, and auto changes the clock during a run: "
+            "submit the job itself with gpu-clock=auto, and read its report"
+        )
     clock = values.parse_clock(text)
     if isinstance(clock, str) or clock.min_mhz != clock.max_mhz:
         raise InputError(f"{values.quoted(text)} is not one clock: write 1005, or 705:1410:105")

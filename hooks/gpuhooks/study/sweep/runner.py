@@ -73,6 +73,14 @@ class Runner(abc.ABC):
     def record(self, trial: Trial) -> Run | None:
         return measure.find(trial, self.search)
 
+    def _requests(self, trial: Trial) -> dict[str, str]:
+        """A run that locks no clock declines the governor, which may be the site's default.
+
+        A node of version 0.4 would refuse `gpu-clock=default`, but passes over this with a notice.
+        """
+        requests = trial.point.requests()
+        return requests if "gpu-clock" in requests else {**requests, "gpu-slowdown": "0"}
+
     def _variables(self, trial: Trial) -> dict[str, str]:
         return {
             sweep_file.FOLDER_VARIABLE: self._absolute_folder,

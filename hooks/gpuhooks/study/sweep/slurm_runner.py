@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.search import Search
+from gpuhooks.policy.request import parse_request
+from gpuhooks.policy.values import AUTO
 from gpuhooks.records.sweep import DONE, FAILED, Point, Trial
 from gpuhooks.slurm import sbatch
 from gpuhooks.study.sweep import spoilers
@@ -42,10 +43,17 @@ class SlurmRunner(Runner):
         self._own_words = [*sbatch.directives(script.text), *options]
 
     def check(self, points: list[Point]) -> None:
-        """No request says "leave it alone", so there is none to override the job's with."""
-        asks = (re.search(r"(?i)gpu-clock=|^--gpu-clock$", word) for word in self._own_words)
-        if points[-1].unlocked and any(asks):
+        """Only a locked clock overrides the job's own request on a node of any version."""
+        comment = sbatch.option(self._own_words, "--comment", "--com") or ""
+        option = sbatch.option(self._own_words, "--gpu-clock", "--gpu-cl")
+        own = parse_request(comment, {"gpu-clock": option} if option else {}).settings.get("clock")
+        if own and points[-1].unlocked:
             raise InputError("for --gpu-clock default, take the job's own gpu-clock request out")
+        if own and own.value == AUTO and points[-1].clock_mhz is None:
+            raise InputError(
+                "the job asks for gpu-clock=auto, and runs whose clock changes can't be compared: "
+                "take that request out"
+            )
 
     def argv(self, trial: Trial) -> list[str]:
         more = []
@@ -60,7 +68,7 @@ class SlurmRunner(Runner):
                 f"--dependency=afterany:{first.job_id}{',singleton' * ('singleton' in own)}"
             )
         output = f"{self._absolute_folder.replace('%', '%%')}/{trial.label}.%j.out"
-        return self._sbatch.argv(trial.point.requests(), output, more)
+        return self._sbatch.argv(self._requests(trial), output, more)
 
     def catch_up(self) -> None:
         unsettled = {t.job_id: t for t in self.sweep.trials if t.job_id and t.outcome is None}

@@ -11,7 +11,7 @@ from gpuhooks.analysis.report.model import AppliedValue, GpuReport, JobReport
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.hardware.readings import Reason
 from gpuhooks.records import suspension
-from gpuhooks.records.summary import CONFIG, HAND
+from gpuhooks.records.summary import CONFIG, GOVERNOR, HAND
 from gpuhooks.records.sweep import FAILED, Point, Trial
 from gpuhooks.system.text import duration
 
@@ -20,6 +20,7 @@ _FINDINGS = ("fault", "xid", "foreign", "drift")
 _EXCUSED_SAMPLES = {Reason.HEAT.value: 0, Reason.HARDWARE_SLOWDOWN.value: 1}
 _NEAR = 0.05  # A request becomes the nearest clock that the GPU supports.
 _SAME_W = 0.5
+_GOVERNED = "it ran with gpu-clock=auto, so its clock was not fixed"
 
 
 def failure(report: JobReport) -> str | None:
@@ -52,7 +53,7 @@ def reasons(trial: Trial, run: Run, report: JobReport) -> list[str]:
         *_throttling(run),
         *_sharing(run),
         *_capping(trial.point, gpus),
-        *_of_settings(trial.point, gpus),
+        *([_GOVERNED] if _is_governed(run) else _of_settings(trial.point, gpus)),
     ]
 
 
@@ -130,6 +131,11 @@ def _capping(point: Point, gpus: list[GpuReport]) -> Iterator[str]:
 def _is_below_its_own(gpu: GpuReport) -> bool:
     own_w = (setting := gpu.settings.get("power")) and setting.applied and setting.applied.watts
     return not own_w or (gpu.ceiling_w or own_w) < own_w - _SAME_W
+
+
+def _is_governed(run: Run) -> bool:
+    clocks = (gpu.settings.get("clock") for node in run.nodes for gpu in node.gpus)
+    return any(clock and clock.method == GOVERNOR for clock in clocks)
 
 
 def _of_settings(point: Point, gpus: list[GpuReport]) -> Iterator[str]:
