@@ -1,4 +1,4 @@
-"""Checks gpuhooks on one idle GPU, in about five minutes. It changes no setting.
+"""Checks gpuhooks on one idle GPU, in about six minutes. It changes no setting.
 
 It exits 1 if a check fails, and 2 if there is no GPU that it can use.
 """
@@ -14,7 +14,18 @@ import traceback
 from pathlib import Path
 
 try:
-    from . import aftermath, figures, findings, hold, launchers, mps, recovery, sampler, table
+    from . import (
+        aftermath,
+        figures,
+        findings,
+        hold,
+        launchers,
+        mps,
+        recovery,
+        sampler,
+        speed,
+        table,
+    )
     from .gpu import Gpu, Unusable
     from .node import OBSERVE, Node, until
 except ModuleNotFoundError as error:
@@ -23,7 +34,7 @@ except ModuleNotFoundError as error:
 
 SUBJECTS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (launchers, figures, recovery, findings, hold, sampler, mps)
+    for module in (launchers, figures, recovery, findings, hold, sampler, speed, mps)
 }
 
 

@@ -1,7 +1,8 @@
 """A load for the first visible GPU, which needs only libcuda: load.py SOCKET MIB
 
 It keeps MIB of memory, connects, and says its PID and its number of SMs. For each line "WORK
-SECONDS" it then does that work, and answers with its rate. It ends when the socket is closed.
+SECONDS DUTY" it then does that work for that part of the time, and answers with its rate. It ends
+when the socket is closed.
 """
 
 import contextlib
@@ -131,11 +132,18 @@ def serve(path, work):
         link.connect(path)
         link.sendall(f"{os.getpid()} {work.sms}\n".encode())
         for line in link.makefile():
-            name, seconds = line.split()
-            step, done, start = getattr(work, name), 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < float(seconds):
-                done += step()
-            link.sendall(f"{done / elapsed}\n".encode())
+            name, seconds, duty = line.split()
+            link.sendall(f"{_rate(getattr(work, name), float(seconds), float(duty))}\n".encode())
+
+
+def _rate(step, seconds, duty):
+    """Each step waits for its kernels, so the GPU is idle during the pause that follows."""
+    done, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        done += step()
+        if duty < 1:
+            time.sleep((time.perf_counter() - start - elapsed) * (1 / duty - 1))
+    return done / elapsed
 
 
 if __name__ == "__main__":

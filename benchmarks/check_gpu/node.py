@@ -51,15 +51,15 @@ class Load:
         self._link, self._answers = link, link.makefile()
         self.pid, self.sms = map(int, self._answer().split())
 
-    def begin(self, work, seconds):
-        self._link.sendall(f"{work} {seconds}\n".encode())
+    def begin(self, work, seconds, duty=1):
+        self._link.sendall(f"{work} {seconds} {duty}\n".encode())
 
     def rate(self):
         """Wait for the work that was begun."""
         return float(self._answer())
 
-    def do(self, work, seconds):
-        self.begin(work, seconds)
+    def do(self, work, seconds, duty=1):
+        self.begin(work, seconds, duty)
         return self.rate()
 
     def close(self):

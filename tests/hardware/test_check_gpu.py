@@ -14,7 +14,7 @@ from support.paths import CHECKOUT
 
 sys.path.append(str(CHECKOUT))
 
-from benchmarks.check_gpu import mps, sampler, table
+from benchmarks.check_gpu import mps, sampler, speed, table
 from benchmarks.check_gpu.gpu import dmon_rows
 from benchmarks.check_gpu.node import MPS, NAME, OBSERVE, Node
 
@@ -28,7 +28,7 @@ def simulated():
         simulator = Simulator(Simulation(Layout(str(folder), NAME).simulator, NAME, "h100"))
         with simulator.changing(0) as state:
             state.persistence = 0
-        gpu = SimpleNamespace(uuid=simulator.uuids[0], minor=0)
+        gpu = SimpleNamespace(uuid=simulator.uuids[0], minor=0, index="0", has_gpm=True)
         made.append(Node(folder, gpu, f"{config}simulate: h100\n"))
         return made[0], simulator
 
@@ -67,6 +67,39 @@ def test_it_starts_no_mps_job_that_would_call_a_setter(simulated, monkeypatch):
     with pytest.raises(table.Failed, match="SetComputeMode"):
         next(mps.check(node, node.gpu))
     assert node.jobs == []
+
+
+def speed_checks(simulated, monkeypatch, counters):
+    node, simulator = simulated(OBSERVE)
+    load = [sys.executable, str(CHECKOUT / "tests/support/check_load.py")]
+    monkeypatch.setattr("benchmarks.check_gpu.node.LOAD", [*load, simulator.folder, counters])
+    monkeypatch.setattr(speed, "TICKS", 1)
+    monkeypatch.setattr(speed, "TICK_S", 0.16)
+    checks = [*speed.check(node, node.gpu)]
+    assert simulator.writes() == []
+    return checks
+
+
+def test_a_speed_estimate_that_follows_the_load_passes_and_calls_no_setter(simulated, monkeypatch):
+    checks = speed_checks(simulated, monkeypatch, "true")
+    assert [check.result for check in checks] == ["pass"] * 8
+    assert checks[-1][:3] == (
+        "copy for 40% of the time, by memory",
+        "40.0 % of full speed",
+        "40.0 (iterations)",
+    )
+
+
+@pytest.mark.parametrize(("counters", "failures"), [("spinning", 2), ("blind", 1)])
+def test_counters_that_do_not_follow_the_load_fail(simulated, monkeypatch, counters, failures):
+    monkeypatch.setattr(speed, "WORKS", {"copy": "memory"})
+    checks = speed_checks(simulated, monkeypatch, counters)
+    assert [check.has_failed for check in checks] == [True] * failures
+
+
+def test_the_speed_estimate_is_skipped_without_gpm():
+    with pytest.raises(table.Skip, match="no GPM"):
+        next(speed.check(None, SimpleNamespace(has_gpm=False)))
 
 
 def test_without_a_gpu_it_says_so_and_exits_2():
