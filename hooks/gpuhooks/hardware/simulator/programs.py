@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import io
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 
 from gpuhooks.hardware.simulator.curves import Row
@@ -15,9 +18,11 @@ from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
 CHECKPOINT = "checkpoint"  # the phase in which every rank waits
-_NEEDED = ("clock_mhz", "time_s", "power_w")
+_NEEDED = {"clock_mhz": (100, 20_000), "time_s": (1e-9, 1e9), "power_w": (1, 20_000)}
 _ACTIVITIES = ("tensor_active", "fp64_active", "fp32_active", "dram_active", "sm_active")
-_MAX_BYTES, _MAX_CLOCKS = 16 * 2**20, 200
+_RANGES: dict[str, tuple[float, float]] = {**_NEEDED, **dict.fromkeys(_ACTIVITIES, (0, 1))}
+_MAX_BYTES, _MAX_CLOCKS, _MAX_FACTOR = 16 * 2**20, 200, 1000
+_LEAST_PHASE_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,34 +51,41 @@ def read_table(path: str) -> dict[str, Program]:
 
 
 def _parse(text: str) -> dict[str, Program]:
-    lines = csv.reader(text.splitlines(), skipinitialspace=True)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows = (cells for cells in lines if any(cell.strip() for cell in cells))
     header = [name.strip().lower() for name in next(rows, [])]
     if lacking := [name for name in _NEEDED if name not in header]:
-        raise ValueError(f"its first line has no column {lacking[0]}, between commas")
+        raise ValueError(f"its first line must be the header, and has no column {lacking[0]}")
+    if twice := [name for name in ("workload", *_RANGES) if header.count(name) > 1]:
+        raise ValueError(f"it has the column {twice[0]} twice")
     found: dict[str, dict[float, list[list[float]]]] = {}
     for cells in rows:
-        named = dict(zip(header, map(str.strip, cells)))
-        if any(cells[len(header) :]):
-            raise ValueError(f"line {lines.line_num} has more cells than the header")
-        numbers = []
-        for name in (*_NEEDED, *_ACTIVITIES):
-            cell, most = (
-                named.get(name, "" if name in header else "0"),
-                1 if name in _ACTIVITIES else 1e9,
-            )
-            try:
-                numbers.append(float(cell))
-            except ValueError:
-                numbers.append(math.nan)
-            if not 0 <= numbers[-1] <= most or (name in _NEEDED and not numbers[-1]):
-                span = "from 0 to 1" if name in _ACTIVITIES else "above 0"
-                raise ValueError(f"line {lines.line_num}: {name} '{cell[:40]}' is no number {span}")
+        named = dict(zip_longest(header, map(str.strip, cells), fillvalue=""))
+        try:
+            if any(cells[len(header) :]):
+                raise ValueError("it has more cells than the header")
+            if named.get("workload") == "":
+                raise ValueError("its workload has no name")
+            numbers = [_number(name, named.get(name, "0")) for name in _RANGES]
+        except ValueError as error:
+            raise ValueError(f"line {lines.line_num}: {error}") from None
         found.setdefault(named.get("workload", ""), {}).setdefault(numbers[0], []).append(numbers)
     if not found:
         raise ValueError("it has a header, but no rows")
+    # A name that is spelt otherwise in one row would take that clock from its program.
+    if lone := [name for name, by_clock in found.items() if len(by_clock) == 1]:
+        raise ValueError(f"the workload '{lone[0][:40]}' has only one clock, and needs two or more")
     has_counters = not {*header}.isdisjoint(_ACTIVITIES[:-1])
     return {name: _program(by_clock, has_counters) for name, by_clock in found.items()}
+
+
+def _number(column: str, cell: str) -> float:
+    least, most = _RANGES[column]
+    with contextlib.suppress(ValueError):
+        if least <= float(cell) <= most:
+            return float(cell)
+    raise ValueError(f"{column} '{cell[:40]}' is no number from {least:g} to {most:g}")
 
 
 def _program(by_clock: dict[float, list[list[float]]], has_counters: bool) -> Program:
@@ -84,6 +96,8 @@ def _program(by_clock: dict[float, list[list[float]]], has_counters: bool) -> Pr
     rows = []
     for mhz, seconds, watts, *activities in means:
         clock, time = mhz / top_mhz, seconds / top_s
+        if not 1 / _MAX_FACTOR < time < _MAX_FACTOR:
+            raise ValueError(f"a program's times differ by a factor of {_MAX_FACTOR} or more")
         activities = activities if has_counters else [min(1, 0.4 / time / clock), 0, 0, 0, 0.9]
         rows.append(Row(*(round(each, 6) for each in (clock, time, watts, *activities))))
     return Program(rows, sorted(by_clock), has_counters)
@@ -99,8 +113,12 @@ def phases_of(programs: dict[str, Program], plan: str | None) -> list[Phase]:
             raise InputError(
                 f"--phases: choose from {printable(', '.join([*programs, CHECKPOINT]), 400)}"
             )
-        if seconds and not (seconds.replace(".", "", 1).isdecimal() and float(seconds) > 0):
-            raise InputError(f"--phases: '{printable(seconds, 40)}' is no number of seconds")
+        is_number = seconds.replace(".", "", 1).isdecimal()
+        if seconds and not (is_number and float(seconds) >= _LEAST_PHASE_S):
+            raise InputError(
+                f"--phases: '{printable(seconds, 40)}' is no number of seconds "
+                f"from {_LEAST_PHASE_S} up"
+            )
         rows = programs[name].rows if name in programs else None
         phases.append(Phase(rows, float(seconds or math.inf)))
     return phases
