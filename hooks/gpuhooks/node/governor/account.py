@@ -80,5 +80,6 @@ def describe(receipt: Receipt, works: Sequence[Work], window_s: float, host_w: f
     unknown_s += sum(each.seconds for each in works if not each.best)
     fixed = max(each.best or 0 for each in works)
     spare_s = _SPARE * receipt.bound_pct / 100 * sum(receipt.state_s.values())
+    unknown_s -= window_s  # the first, which GPM begins with no reading
     is_safe = fixed and unknown_s * (work.clock_mhz / fixed - 1) <= spare_s
     receipt.fixed_mhz = fixed if is_safe else None

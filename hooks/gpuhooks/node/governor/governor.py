@@ -96,7 +96,7 @@ class Governor:
     def doubt(self, now: float, why: str) -> None:
         """Go back to the reference at once, and stay there until the work is known again."""
         ticks, work, mhz = self._ticks[:-1], self._work, self.clock_mhz
-        seconds, self._ticks = self._pass(now), []
+        seconds, self._ticks = self._pass(now, was_set=why != states.UNSET), []
         if mhz and work:
             sure_s = max(0, seconds - _UNNOTICED * self._terms.window_s) if ticks else 0
             if ticks:
@@ -137,10 +137,10 @@ class Governor:
             return 1
         return sum(speeds := self._work.speeds(window)) / len(speeds)
 
-    def _pass(self, now: float) -> float:
+    def _pass(self, now: float, *, was_set: bool = True) -> float:
         receipt, seconds, self._since = self.receipt, max(0, now - self._since), now
         receipt.state_s[receipt.state] = receipt.state_s.get(receipt.state, 0) + seconds
-        if mhz := receipt.clock_mhz:
+        if was_set and (mhz := receipt.clock_mhz):
             receipt.clock_s[mhz] = receipt.clock_s.get(mhz, 0) + seconds
         return seconds
 
