@@ -7,6 +7,7 @@ import csv
 import io
 import math
 import random
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -45,7 +46,7 @@ def read_table(path: str) -> dict[str, Program]:
     try:
         if len(data) > _MAX_BYTES:
             raise ValueError("it is larger than the limit of 16 MiB")
-        return _parse(decoding.decode(data))
+        return _parse(unicodedata.normalize("NFC", decoding.decode(data)))
     except (ValueError, csv.Error) as error:
         raise InputError(printable(f"{path}: {error}")) from None
 
@@ -107,8 +108,8 @@ def phases_of(programs: dict[str, Program], plan: str | None) -> list[Phase]:
     """`plan` is as in `train:60,checkpoint:10`, which then repeats."""
     if plan is None and len(programs) == 1:
         return [Phase(next(iter(programs.values())).rows, math.inf)]
-    phases = []
-    for name, _, seconds in (part.partition(":") for part in (plan or "").split(",")):
+    phases, plan = [], unicodedata.normalize("NFC", plan or "")
+    for name, _, seconds in (part.partition(":") for part in plan.split(",")):
         if name not in programs and name != CHECKPOINT:
             raise InputError(
                 f"--phases: choose from {printable(', '.join([*programs, CHECKPOINT]), 400)}"
