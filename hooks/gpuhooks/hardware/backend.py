@@ -9,11 +9,13 @@ from gpuhooks.hardware.device import ClockRange, Gpu, Inventory, Simulation
 from gpuhooks.hardware.errors import Lost
 from gpuhooks.hardware.vitals import KernelEvent, Vitals, lost_for
 from gpuhooks.system.data import dataclass
-from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.deadline import Call, Deadline, calls_for, wait_for_most
 from gpuhooks.system.errors import Failure
 
 if TYPE_CHECKING:
     from gpuhooks.hardware.readings import Memory, Reading
+
+ATTACH_S = 10.0  # so long after the last GPU that answered, one that has not is taken to hang
 
 SettingValue = Union[ClockRange, float, str]  # of a field of Settings
 ControlValue = list[float]  # as the journal stores it
@@ -78,9 +80,11 @@ class Health(Protocol):
 class Device(Protocol):
     """One GPU. A reading is None where the GPU has no such value."""
 
-    def energy_mj(self) -> int | None: ...
+    def energy_mj(self) -> int | None:
+        """In a `power_group`, an even part of the group's counter."""
 
-    def power_w(self) -> float | None: ...
+    def power_w(self) -> float | None:
+        """In a `power_group`, an estimate of its own part."""
 
     def power_limit_w(self) -> float: ...
 
@@ -156,6 +160,18 @@ class Reserver(Protocol):
 
     def reserve(self, mib: int) -> None:
         """On the first GPU, for as long as this process lives."""
+
+
+def inventory_of(backend: Backend, deadline: Deadline, lag_s: float) -> Inventory:
+    reads = calls_for(backend.describe, range(Call(backend.count).result(deadline)))
+    wait_for_most(reads.values(), deadline, lag_s)
+    inventory = Inventory([])
+    for index, read in reads.items():
+        try:
+            inventory.gpus.append(read.result(Deadline(0)))
+        except Failure as error:
+            inventory.unreadable[index] = str(error)
+    return inventory
 
 
 def vitals_of(backend: Backend, uuid: str, thorough: bool) -> Vitals:

@@ -6,6 +6,7 @@ from gpuhooks.system.data import dataclass, field
 
 # A driver that says more is wrong.
 MAX_MEMORY_MIB, MAX_POWER_W, MAX_SM_MHZ, MAX_MEM_MHZ = 2**22, 20_000, 6000, 30_000
+AMDGPU_DEVICES = "/sys/bus/pci/drivers/amdgpu"  # has a folder for each, named by its address
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,22 @@ class Gpu:
     power_is_mean: bool = False
     memory_is_shared: bool = False
     mem_clock_is_fixed: bool = False
+    # The rest is for GPUs whose `uuid` is a key of ours. No release before 0.5 wrote these.
+    device_file: str | None = None  # that Slurm hands out, if it is not /dev/nvidia<minor>
+    partition: int | None = None  # its number in a socket that is split into several GPUs
+    runtime_index: int | None = None  # among the GPUs that this process may open
+    runtime_uuid: str | None = None  # None also if other GPUs have the same
+    # The GPUs behind its power meter and cap, and those that have its clock. Each list is empty,
+    # or has this GPU and others. The first carries the control. The power figures are the group's.
+    power_group: list[str] = field(default_factory=list)
+    clock_group: list[str] = field(default_factory=list)
+    # Of mps, hold, mem_clock, compute_mode, and clock_lock: one clock is then only a ceiling.
+    lacks: list[str] = field(default_factory=list)
+
+
+def amd_key(unique_id: int, address: str, partition: int) -> str:
+    """The address tells GPUs apart where IDs repeat. The ID tells nodes and spare parts apart."""
+    return f"GPU-{unique_id:016x}-{address.replace(':', '-')}-{partition}"
 
 
 @dataclass(frozen=True)
@@ -128,6 +145,11 @@ class Simulation:
     minors: list[int] | None = None
     timing: Timing | None = None  # None: the recorded times
     persistence: bool = True  # the mode that the GPUs start in
+
+    @property
+    def vendor(self) -> str:
+        model = self.gpus.strip().lower().lstrip("0123456789").removeprefix("x")
+        return "amd" if model.startswith("mi") else "nvidia"
 
     @property
     def kernel_log(self) -> str:

@@ -56,6 +56,9 @@ class Reading:
 
     traits = Traits()
     module_power_w: float | None = None  # of the board and its CPU, where they are one module
+    # Where GPUs share a meter: an even part of its power, as `energy_mj` is of its counter.
+    # The column `power_w` is then an estimate, by activity.
+    even_power_w: float | None = None
     # The same object until the list is read again. None: there is no list to be had.
     process_memory_mib: Memory | None = None
     # The dear calls (milliseconds, where the rest take microseconds) are not made every tick.
@@ -80,6 +83,11 @@ class Reading:
     def reasons(self) -> Sequence[Reason]:
         mask = int(self.values.get("event_reasons") or 0)
         return [reason for reason, bits in _REASON_BITS.items() if mask & bits] if mask else ()
+
+
+def mask_of(reasons: Sequence[Reason]) -> int:
+    """For a driver with other bits. Each reason gets the lowest of its own."""
+    return sum({_REASON_BITS[reason] & -_REASON_BITS[reason] for reason in reasons})
 
 
 def forget_impossible(values: Values) -> None:

@@ -11,9 +11,30 @@ if TYPE_CHECKING:
 
 
 def open_backend(simulation: Simulation | None) -> Backend:
+    if vendor_of(simulation) == "amd":
+        from gpuhooks.hardware.amd.backend import AmdBackend
+
+        return AmdBackend(simulation)
     from gpuhooks.hardware.nvidia.backend import NvidiaBackend
 
     return NvidiaBackend(simulation)
+
+
+def vendor_of(simulation: Simulation | None, root: str = "") -> str:
+    """A node is served for one vendor: `amd` if most of its GPUs are Instincts, else `nvidia`."""
+    if simulation:
+        return simulation.vendor
+    from gpuhooks.hardware.device import AMDGPU_DEVICES
+
+    if not os.path.isdir(root + AMDGPU_DEVICES):
+        return "nvidia"
+    from gpuhooks.hardware.amd.models import is_instinct
+    from gpuhooks.hardware.amd.sysfs import Sysfs
+
+    sysfs = Sysfs(root)
+    instincts = sum(is_instinct(sysfs, name) for name in sysfs.names(AMDGPU_DEVICES) if ":" in name)
+    others = sum(":" in name for name in sysfs.names("/sys/bus/pci/drivers/nvidia"))
+    return "amd" if instincts > others else "nvidia"
 
 
 def open_reserver(simulator: str | None, only: str | None = None) -> Reserver:

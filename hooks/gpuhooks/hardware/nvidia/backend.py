@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 
+from gpuhooks.hardware.backend import ATTACH_S, inventory_of
 from gpuhooks.hardware.device import Gpu, Inventory, Simulation
 from gpuhooks.hardware.errors import (
     Disconnected,
@@ -20,13 +21,13 @@ from gpuhooks.hardware.errors import (
 from gpuhooks.hardware.nvidia import nvml
 from gpuhooks.hardware.nvidia.device import NvidiaDevice
 from gpuhooks.hardware.vitals import KernelEvent
-from gpuhooks.system.deadline import Call, Deadline, calls_for, wait_for_most
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.deadline import Deadline
 
 # A plain init attaches every GPU of the node, so it waits for those that are cold or hang.
 _NO_ATTACH = 2
-_ATTACH_S = 10.0  # so long after the last GPU that answered, one that has not is taken to hang
 _MAX_GPUS = 64
+# This backend is also the one for a node that shows no sign of any vendor.
+_NO_VENDOR = "no usable GPU driver (found neither NVIDIA's library nor an AMD Instinct GPU)"
 
 
 class NvidiaBackend:
@@ -53,9 +54,10 @@ class NvidiaBackend:
                     library.install(self.simulation)
                 try:
                     self._init()
+                except NotInstalled:
+                    raise NotInstalled(_NO_VENDOR) from None
                 except DriverError as error:
-                    kind = NotInstalled if isinstance(error, NotInstalled) else NoDriver
-                    raise kind(f"no usable NVIDIA driver ({error})") from None
+                    raise NoDriver(f"no usable NVIDIA driver ({error})") from None
                 self._session = nvml.Session()
                 self._unproven = self._session if self._flags else None
             return self._session
@@ -80,16 +82,8 @@ class NvidiaBackend:
     def close(self) -> None:
         self._disconnect(self._session)
 
-    def inventory(self, deadline: Deadline, lag_s: float = _ATTACH_S) -> Inventory:
-        reads = calls_for(self.describe, range(Call(self.count).result(deadline)))
-        wait_for_most(reads.values(), deadline, lag_s)
-        inventory = Inventory([])
-        for index, read in reads.items():
-            try:
-                inventory.gpus.append(read.result(Deadline(0)))
-            except Failure as error:
-                inventory.unreadable[index] = str(error)
-        return inventory
+    def inventory(self, deadline: Deadline, lag_s: float = ATTACH_S) -> Inventory:
+        return inventory_of(self, deadline, lag_s)
 
     def count(self) -> int:
         session = self._connect()

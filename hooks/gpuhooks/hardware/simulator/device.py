@@ -11,16 +11,11 @@ from typing import Any
 import pynvml
 
 from gpuhooks.hardware.simulator import ills, physics
-from gpuhooks.hardware.simulator.node import Node
+from gpuhooks.hardware.simulator.node import Node, Refused
 
 MIB = 2**20
 _LINK_STATE = 165
 _NO_INSTANCE = 0xFFFFFFFF
-
-
-class Refused(Exception):
-    def __init__(self, code: int) -> None:
-        self.code = code
 
 
 def put_handle(reference: Any, address: int) -> None:

@@ -43,6 +43,7 @@ ILLS = {
     "pcie_replays": Ill("reset", 100_000, "replays"),
     "slowdown": Ill("replace", 0x48, "clock event reasons: 8 any, 64 heat, 128 power brake"),
 }
+OF_AMD = ("lost", "missing", "ecc", "ecc_corrected", "slowdown")
 _OF_PAGES = {29: "retired_single_bit", 30: "retired_double_bit", 31: "retirement_pending"}
 _OF_ROWS = {143: "remapped_rows", 144: "remap_pending", 145: "remap_failed"}
 _OF_LINKS = {38: "nvlink_crc_errors", 52: "nvlink_errors"}

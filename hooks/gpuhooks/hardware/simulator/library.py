@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fnmatch
 import os
 import threading
 import time
@@ -15,8 +14,8 @@ import pynvml
 
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.simulator import timing
-from gpuhooks.hardware.simulator.device import Refused, SimulatedDevice, put_handle
-from gpuhooks.hardware.simulator.node import Fault, Faults, Node, bus_id
+from gpuhooks.hardware.simulator.device import SimulatedDevice, put_handle
+from gpuhooks.hardware.simulator.node import Fault, Faults, Node, Refused, bus_id
 
 _Function = Callable[..., Any]
 _NO_ATTACH = 2
@@ -42,14 +41,15 @@ class Library:
         self._attaching = [threading.Lock() for _ in node.cards]
         self.open_inits = 0
         self._reloads = 0
-        self._met: dict[str, int] = {}  # how many calls each fault has fitted
         self._gpm_samples: dict[int, tuple[int, float]] = {}  # the handle and the time of each
         self._event_sets: dict[int, list[int]] = {}  # the GPU, and how many Xids it has had
 
     def __getattr__(self, name: str) -> _Function:
         own = getattr(type(self), "_" + name, None)
         on_device = getattr(SimulatedDevice, name.removeprefix("nvmlDevice"), None)
-        if not (own or on_device) or any(f.effect == "missing" for f in self._faults(name, None)):
+        if not (own or on_device) or any(
+            f.effect == "missing" for f in self.node.faults_for(name, None)
+        ):
             raise AttributeError(name)
 
         recorded_s = 0 if timing.is_setter(name) else timing.recorded_s(name)
@@ -66,7 +66,7 @@ class Library:
                     own(self, *args)
                 else:
                     index = self._device(args[0]).index if name in _TAKE_A_HANDLE else None
-                    faults = self._inject(name, index, told)
+                    faults = self.node.inject(name, index, told)
                     own(self, *args)
                     _lie(faults, name, args)
             except Refused as refusal:
@@ -86,32 +86,6 @@ class Library:
         if name != "nvmlShutdown" and self._reloads != told.reloads:
             raise Refused(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
-    def _faults(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
-        """`told` spares a call a second read of the file."""
-        fits = str.__eq__ if name == "attach" else fnmatch.fnmatchcase
-        faults = (told or self.node.faults()).faults
-        return [f for f in faults if f.gpu in (None, index) and fits(name, f.call)]
-
-    def _is_due(self, fault: Fault) -> bool:
-        key = repr(fault)
-        met = self._met[key] = self._met.get(key, 0) + 1
-        strikes, since = divmod(met, fault.every)
-        return not since and (fault.times is None or strikes <= fault.times)
-
-    def _inject(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
-        """Fail, hang or dawdle as the faults say. Return all that strike this call."""
-        told = told or self.node.faults()
-        if index is not None and (index in told.lost or index in told.missing):
-            raise Refused(told.lost.get(index, pynvml.NVML_ERROR_GPU_IS_LOST))
-        faults = [fault for fault in self._faults(name, index, told) if self._is_due(fault)]
-        for fault in faults:
-            if fault.effect == "error":
-                raise Refused(fault.code)
-            time.sleep(fault.seconds)
-            while fault.effect == "hang" and fault in self._faults(name, index):
-                time.sleep(0.02)
-        return faults
-
     def _device(self, handle: Any) -> SimulatedDevice:
         return SimulatedDevice(self.node, *divmod(_address(handle) - 1, 8))
 
@@ -122,7 +96,7 @@ class Library:
         setter = timing.is_setter(name)
         if setter and not self.node.privileged:
             raise Refused(pynvml.NVML_ERROR_NO_PERMISSION)
-        faults = self._inject(name, device.index, told)
+        faults = self.node.inject(name, device.index, told)
         if all(fault.effect != "ignore" for fault in faults):
             if setter:
                 timing.spend(self.node, self.node.timing(told).setter_s)
@@ -148,7 +122,7 @@ class Library:
     def _attach(self, index: int) -> None:
         with self._attaching[index]:
             if index not in self._open:
-                self._inject("attach", index)
+                self.node.inject("attach", index)
                 self._open[index] = timing.open_gpu(self.node, index)
 
     def _nvmlShutdown(self) -> None:
@@ -179,13 +153,13 @@ class Library:
         self._give("nvmlDeviceGetHandleByPciBusId_v2", ids.index(wanted), handle)
 
     def _give(self, name: str, index: int, handle: Any) -> None:
-        self._inject(name, index)
+        self.node.inject(name, index)
         self._attach(index)
         put_handle(handle, 1 + 8 * index)
 
     def _nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> None:
         for other in range(len(self.node.cards)):  # as nvml.h says: if any GPU is lost
-            for fault in self._faults("nvmlDeviceGetHandleByUUID", other):
+            for fault in self.node.faults_for("nvmlDeviceGetHandleByUUID", other):
                 if fault.code == pynvml.NVML_ERROR_GPU_IS_LOST:
                     raise Refused(fault.code)
         for index in self._present():  # it attaches each GPU that it looks at

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from gpuhooks.system.data import dataclass
+from gpuhooks.system.data import dataclass, replace
 from gpuhooks.system.errors import InputError
 
 MAX_GPUS = 64
@@ -32,6 +32,10 @@ class Model:
     nvlinks: int = 0
     nvlinks_are_wired: bool = True
     has_fabric: bool = False
+    # AMD's. The limits are those of a whole package, and the other figures of a die or a socket.
+    metrics: int = 0  # the revision of its gpu_metrics
+    dies: int = 1
+    chiplets: int = 1
 
 
 _BEFORE_AMPERE = (
@@ -72,6 +76,23 @@ MODELS = {
         range(300, 1501, 15), (5001, 810), (35, 50), 8.0, 4.0, 38.0,
         unsupported=(*_BEFORE_AMPERE, "GpuLockedClocks", "TotalEnergy", "FieldValues", "Ecc"),
     ),
+    "mi210": Model(
+        "AMD Instinct MI210", 0x740F1002, 0x0C341002, 65520, 0,
+        range(500, 1701, 5), (1600,), (0, 300), 42.0, 20.0, 230.0, (), metrics=3,
+    ),
+    "mi250x": Model(
+        "AMD Instinct MI250X", 0x74081002, 0x0B0C1002, 65520, 0,
+        range(500, 1701, 5), (1600,), (0, 560), 45.0, 20.0, 205.0, (), metrics=3, dies=2,
+    ),
+    "mi300a": Model(
+        "AMD Instinct MI300A", 0x74A01002, 0x74A01002, 131072, 0,
+        range(500, 2101, 5), (1300,), (0, 550), 70.0, 30.0, 380.0, (), cpu_w=60.0, metrics=9,
+        chiplets=6,
+    ),
+    "mi300x": Model(
+        "AMD Instinct MI300X", 0x74A11002, 0x74A11002, 196592, 0,
+        range(500, 2101, 5), (1300,), (0, 750), 136.0, 40.0, 560.0, (), metrics=6, chiplets=8,
+    ),
 }  # fmt: skip
 
 
@@ -79,10 +100,18 @@ MODELS = {
 class Card:
     model: Model
     mig_profiles: tuple[str, ...] = ()
+    # Its place among the GPUs behind one meter, and their number.
+    part: int = 0
+    parts: int = 1
+    mode: str = "spx"
+
+    @property
+    def partition(self) -> int:
+        return self.part if self.model.dies == 1 else 0
 
 
 def parse_spec(text: str) -> list[Card]:
-    """Read `4xh100` or `2xa100:1g.5gb+3g.20gb,display` into cards in NVML's order."""
+    """Read `4xh100`, `2xmi300x:cpx` or `2xa100:1g.5gb+3g.20gb,display`, in the driver's order."""
     cards: list[Card] = []
     for part in text.lower().split(","):
         match = re.fullmatch(r"(?:([1-9][0-9]{0,3})x)?(\w+)(?::(.+))?", part.strip())
@@ -92,6 +121,11 @@ def parse_spec(text: str) -> list[Card]:
                 f"where MODEL is one of {', '.join(MODELS)}"
             )
         model = MODELS[match[2]]
+        if cards and bool(model.metrics) != bool(cards[0].model.metrics):
+            raise InputError(f"can't simulate {text.strip()!r}: a node has one vendor's GPUs")
+        if model.metrics:
+            cards += _instincts(part.strip(), model, int(match[1] or model.dies), match[3])
+            continue
         profiles = tuple(re.split(r"\+(?=\d)", match[3])) if match[3] else ()
         if profiles and "Mig" in model.unsupported:
             raise InputError(f"can't simulate {part.strip()!r}: {match[2]} has no MIG")
@@ -101,3 +135,28 @@ def parse_spec(text: str) -> list[Card]:
     if len(cards) > MAX_GPUS:
         raise InputError(f"can't simulate more than {MAX_GPUS} GPUs")
     return cards
+
+
+def _instincts(text: str, model: Model, count: int, mode: str | None) -> list[Card]:
+    """`count` is of dies, as Slurm counts them, or else of sockets."""
+    modes = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": model.chiplets}
+    modes = {name: n for name, n in modes.items() if model.chiplets % n == 0 < model.chiplets - 1}
+    if mode and mode not in modes:
+        its = f"its partition modes are {', '.join(modes)}" if modes else "it has no partitions"
+        raise InputError(f"can't simulate {text!r}: {its}")
+    if count % model.dies:
+        raise InputError(
+            f"can't simulate {text!r}: a module has two GPUs, so give an even count"
+        )
+    if model.dies > 1:
+        return [Card(model, (), n % model.dies, model.dies) for n in range(count)]
+    parts = modes[mode] if mode else 1
+    model = replace(
+        model,
+        memory_mib=model.memory_mib // parts,
+        idle_w=model.idle_w / parts,
+        context_w=model.context_w / parts,
+        matmul_w=model.matmul_w / parts,
+        cpu_w=model.cpu_w / parts,
+    )
+    return [Card(model, (), n, parts, mode or "spx") for n in range(parts)] * count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import fnmatch
 import functools
 import json
 import os
@@ -11,21 +12,27 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpuhooks.hardware.device import TIMINGS, Simulation, Timing
+from gpuhooks.hardware.device import TIMINGS, Simulation, Timing, amd_key
 from gpuhooks.hardware.simulator import ills, physics
 from gpuhooks.hardware.simulator.models import parse_spec
 from gpuhooks.hardware.simulator.physics import Load, State
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.deadline import boot_time
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import Failure, InputError
 
 _UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
+_FIRST_RENDER_MINOR = 128
+
+
+class Refused(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
 
 
 @dataclass
 class Fault:
-    call: str  # a pattern for the C function's name, such as "*Set*"; or "attach"
+    call: str  # a pattern for the C function's name, such as "*Set*"; or "attach". AMD: amdgpu.py
     # error | hang (until the fault is lifted) | delay | ignore | missing
     # | wild (numbers become `value`) | garbled (text is not UTF-8, and metrics are NaN)
     effect: str
@@ -74,8 +81,16 @@ class Node:
         self.folder = simulation.folder
         self._decoded: tuple[bytes, Faults] | None = None
         self.cards = parse_spec(simulation.gpus)
-        self.minors = simulation.minors or list(range(len(self.cards)))
-        self.uuids = [self.uuid("GPU", index) for index in range(len(self.cards))]
+        self._met: dict[str, int] = {}  # how many calls each fault has fitted
+        self.is_amd, indices = simulation.vendor == "amd", range(len(self.cards))
+        self.minors = simulation.minors or list(indices)
+        self.uuids = [self.uuid("GPU", index) for index in indices]
+        if self.is_amd:
+            self.minors = self._render_minors()
+            self.uuids = [
+                amd_key(self.unique_id(n), self.address(n), self.cards[n].partition)
+                for n in indices
+            ]
         self.proc = f"{self.folder}/proc"  # stands for /proc/driver/nvidia
         found = self._described()
         if not self._is_this(found):
@@ -93,6 +108,36 @@ class Node:
         digits = _sha256()(repr((self.simulation.node, numbers)).encode()).hexdigest()
         parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
         return "-".join((kind, *parts))
+
+    def _render_minors(self) -> list[int]:
+        """An MI300 takes eight, however many partitions it has."""
+        if given := self.simulation.minors:
+            return [n if n >= _FIRST_RENDER_MINOR else n + _FIRST_RENDER_MINOR for n in given]
+        minors, free = [], _FIRST_RENDER_MINOR
+        for card in self.cards:
+            minors.append(free + card.partition)
+            free += 1 if card.model.chiplets == 1 else 8 * (card.part == card.parts - 1)
+        return minors
+
+    def package(self, index: int) -> range:
+        """The GPUs behind the same meter."""
+        card = self.cards[index]
+        return range(index - card.part, index - card.part + card.parts)
+
+    def address(self, index: int) -> str:
+        """Of an AMD GPU's PCI device. Those of MI300As differ only in their domain."""
+        card = self.cards[index]
+        first = index - card.partition
+        return f"{first:04x}:01:00.0" if card.model.cpu_w else f"0000:{0x11 + 3 * first:02x}:00.0"
+
+    def unique_id(self, index: int) -> int:
+        """A socket's partitions all have the same."""
+        digits = self.uuid("GPU", index - self.cards[index].partition).replace("-", "")
+        return int(digits[-16:], 16)
+
+    def device_file(self, index: int) -> str:
+        """For gres.conf."""
+        return f"{self.folder}/{'dri/renderD' if self.is_amd else 'nvidia'}{self.minors[index]}"
 
     def index_of(self, uuid: str) -> int | None:
         """The NVML index of a GPU, or of a MIG device's parent."""
@@ -127,10 +172,14 @@ class Node:
                 state = physics.default_state(card.model, time.monotonic())
                 state.persistence = int(self.simulation.persistence)
                 self._save_state(index, state)
-                self.publish(index, is_known=self.simulation.persistence)
+                if self.is_amd:
+                    files.make_folder(f"{self.folder}/dri")
+                else:
+                    self.publish(index, is_known=self.simulation.persistence)
+                files.write(self.device_file(index), "", mode=0o644)
             self._save("faults.json", Faults())
             files.write(self.simulation.kernel_log, "", mode=0o644)
-            for name in ("clients", "driver.lock", *(f"nvidia{minor}" for minor in self.minors)):
+            for name in ("clients", "driver.lock"):
                 self._save(name, None)
             self._save("node.json", self.simulation)
 
@@ -215,6 +264,14 @@ class Node:
         with self.changing(index) as state:  # saved, so that a killed load can't take energy back
             return int(state.energy_mj)
 
+    def limited_s(self, index: int) -> float:
+        return self._advanced(index, self._loads(index))[0].limited_s or 0
+
+    def loaded(self) -> list[int]:
+        """The GPUs that may have a load."""
+        names = {name.partition("-")[0] for name in files.names_in(f"{self.folder}/loads")}
+        return [index for index in range(len(self.cards)) if str(index) in names]
+
     def running(self, index: int) -> list[Load]:
         return [load for _, load in self._loads(index) if load.end is None]
 
@@ -240,6 +297,32 @@ class Node:
             decoded = self._decoded = text, schema.loads(Faults, text)
         return decoded[1]
 
+    def faults_for(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
+        """`told` spares a call a second read of the file."""
+        fits = str.__eq__ if name == "attach" else fnmatch.fnmatchcase
+        faults = (told or self.faults()).faults
+        return [f for f in faults if f.gpu in (None, index) and fits(name, f.call)]
+
+    def _is_due(self, fault: Fault) -> bool:
+        key = repr(fault)
+        met = self._met[key] = self._met.get(key, 0) + 1
+        strikes, since = divmod(met, fault.every)
+        return not since and (fault.times is None or strikes <= fault.times)
+
+    def inject(self, name: str, index: int | None, told: Faults | None = None) -> list[Fault]:
+        """Fail, hang or dawdle as the faults say. Return all that strike this call."""
+        told = told or self.faults()
+        if index is not None and (index in told.lost or index in told.missing):
+            raise Refused(told.lost.get(index, ills.OFF_THE_BUS))
+        faults = [fault for fault in self.faults_for(name, index, told) if self._is_due(fault)]
+        for fault in faults:
+            if fault.effect == "error":
+                raise Refused(fault.code)
+            time.sleep(fault.seconds)
+            while fault.effect == "hang" and fault in self.faults_for(name, index):
+                time.sleep(0.02)
+        return faults
+
     def raise_xid(self, index: int, xid: int, mig: int = 0) -> None:
         """As the driver does, it goes to the kernel log and to those who listen."""
         self.log_kernel(f"NVRM: Xid (PCI:{bus_id(index)[:-2]}): {xid}, pid=1, name=simulated")
@@ -254,6 +337,8 @@ class Node:
 
     def sicken(self, index: int, ill: str, value: int | None = None) -> None:
         """Give a GPU one of `ills.ILLS`. A value such as 0 takes it away again."""
+        if self.is_amd and ill not in ills.OF_AMD:
+            raise InputError(f"a simulated AMD GPU can have only {', '.join(ills.OF_AMD)}")
         value = ills.ILLS[ill].typical if value is None else value
         told = self.faults()
         if ill == "xid":
@@ -281,6 +366,8 @@ class Node:
             state.ills = ills.left_by(by, state.ills)
         self.sicken(index, "lost", 0)
         self.sicken(index, "missing", 0)
+        if self.is_amd:
+            return
         change = "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"
         self.log_kernel(f"NVRM: Xid (PCI:{bus_id(index)[:-2]}): 154, {change}")
 
@@ -312,13 +399,17 @@ class Node:
             self.unload(index)
         faults = self.faults()
         self._save("faults.json", replace(faults, reloads=faults.reloads + 1))
-        self.log_kernel("NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.178.04")
+        if not self.is_amd:
+            self.log_kernel("NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.178.04")
 
     def unload(self, index: int) -> None:
-        with self.changing(index) as state:
-            fresh = physics.default_state(self.cards[index].model, state.energy_at)
-            kept = {name: getattr(state, name) for name in physics.OUTLAST_UNLOAD}
-            vars(state).update(vars(fresh), **kept)
+        for member in self.package(index):
+            with self.changing(member) as state:
+                fresh = physics.default_state(self.cards[member].model, state.energy_at)
+                kept = {name: getattr(state, name) for name in physics.OUTLAST_UNLOAD}
+                vars(state).update(vars(fresh), **kept)
+                if self.is_amd:
+                    state.enforced_limit_mw = None
 
     def attach(self) -> int:
         """Keep every GPU loaded, as a monitor does, until the descriptor is closed."""
@@ -328,7 +419,7 @@ class Node:
 
     def clients(self, index: int) -> set[int]:
         """The PIDs that have this GPU open through NVML, as `fuser /dev/nvidiaN` would list."""
-        path, found = os.path.realpath(f"{self.folder}/nvidia{self.minors[index]}"), set()
+        path, found = os.path.realpath(self.device_file(index)), set()
         for pid in filter(str.isdecimal, os.listdir("/proc")):
             with contextlib.suppress(OSError):  # it has ended, or is another user's
                 for fd in os.listdir(f"/proc/{pid}/fd"):

@@ -74,8 +74,13 @@ class State:
     xids: list[list[int]] | None = None  # all so far, each with its MIG device's number or 0
     ecc_errors: int = 0
     ills: dict[str, int] | None = None  # by their names in ills.py
+    # AMD's: the performance level unless it is `auto`, the range that waits for a commit, and how
+    # long the cap has held the clock down.
+    level: str | None = None
+    staged: list[int] | None = None
+    limited_s: float | None = None
     # Oddities, which outlast an unload.
-    enforced_limit_mw: int | None = None  # a BMC's
+    enforced_limit_mw: int | None = None  # a BMC's, or this GPU's part of a shared cap
     counter_rate: float | None = None  # the part of the energy that the counter notices
     clock_sag_mhz: int | None = None  # the SM clock is this much lower, and gives no reason
     os_pages_mib: int | None = None  # in place of the model's
@@ -118,7 +123,7 @@ def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> di
     low, high = state.gpu_lock or (floor, state.application_clocks[1])
     wanted = mhz = high if work else low
     while mhz > floor and watts(mhz) * 1000 > state.limit_mw:
-        mhz -= model.sm_clocks.step
+        mhz = max(floor, mhz - model.sm_clocks.step)
     reasons = POWER_CAP if mhz < wanted else 0 if work else IDLE
     mhz = max(floor, mhz - (state.clock_sag_mhz or 0))
     mem_mhz = (state.memory_lock or state.application_clocks[:1])[-1]
@@ -156,7 +161,10 @@ def advance(model: Model, state: State, loads: Sequence[Load], now: float) -> Tr
     for until in sorted({t for t in changes if state.energy_at < t < now} | {now}):
         at = state.energy_at
         running = [x for x in loads if x.start <= at and (x.end is None or at < x.end)]
-        board_mw = readings(model, state, running, (at + until) / 2)["power_mw"]
+        shown = readings(model, state, running, (at + until) / 2)
+        board_mw = shown["power_mw"]
+        if model.metrics and shown["event_reasons"] == POWER_CAP:
+            state.limited_s = (state.limited_s or 0) + until - at
         state.energy_mj += (board_mw + model.cpu_w * 1000) * (until - at) * rate
         state.energy_at = until
         trail.append([until, board_mw])

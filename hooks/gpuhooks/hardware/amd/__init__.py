@@ -1,0 +1,1 @@
+"""AMD Instinct GPUs, through the files of the amdgpu driver alone."""
