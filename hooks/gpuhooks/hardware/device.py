@@ -72,7 +72,7 @@ class Gpu:
 
 def amd_key(unique_id: int, address: str, partition: int) -> str:
     """The address tells GPUs apart where IDs repeat. The ID tells nodes and spare parts apart."""
-    return f"GPU-{unique_id:016x}-{address.replace(':', '-')}-{partition}"
+    return f"GPU-{unique_id:016x}-{address.replace(':', '-').replace('.', '-')}-{partition}"
 
 
 @dataclass(frozen=True)
