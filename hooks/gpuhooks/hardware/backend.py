@@ -80,6 +80,9 @@ class Health(Protocol):
 class Device(Protocol):
     """One GPU. A reading is None where the GPU has no such value."""
 
+    def power_group(self) -> list[str]:
+        """As in `Gpu`."""
+
     def energy_mj(self) -> int | None:
         """In a `power_group`, an even part of the group's counter."""
 

@@ -112,7 +112,8 @@ def _possible_j(
     most_j = limit_w * (span_s + _UNTIMED_S)
     if mean_w is None:
         return _LEAST_W * max(0, span_s - _UNTIMED_S), most_j
-    idle_w = min((seen.least_power_w or mean_w) / 2, _IDLE_PART * (gpu.power_default_w or peak_w))
+    limit_part = _IDLE_PART / (len(gpu.power_group) or 1)
+    idle_w = min((seen.least_power_w or mean_w) / 2, limit_part * (gpu.power_default_w or peak_w))
     least_j = idle_w * max(0, min(span_s, seen.last_s) - _MEAN_S / 2)
     sampled_s = min(seen.integrated_s, span_s)
     if seen.power_is_mean and interval_s <= _MEAN_S and seen.samples >= 0.9 * sampled_s / _MEAN_S:

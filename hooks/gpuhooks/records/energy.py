@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuhooks.records import counter
 from gpuhooks.records.gpu_totals import GpuTotals, Share, gap_limit_s
-from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
+from gpuhooks.records.summary import ACTIVITY, COMPLETE, RUNNING, Energy, GpuRecord, Summary
 from gpuhooks.records.totals import Totals
 from gpuhooks.system.data import replace
 
@@ -37,7 +37,8 @@ def weight(summary: Summary, gpu: GpuRecord) -> float:
 
 
 def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
-    counted = _counted(gpu, seen, summary)
+    if (counted := _counted(gpu, seen, summary)) is not None:
+        counted *= _meter_part(summary, gpu)
     is_counted = counted is not None and not counter_problem(summary, gpu, seen)
     from_s, until_s = span(summary, gpu, seen, is_counted)
     # The mean power stands in for the gaps, and for the ends beyond the first and last row.
@@ -64,7 +65,24 @@ def _energy(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> Energy | None:
     elif (fraction := _granted_fraction(gpu)) is not None:
         energy.joules = round(joules * fraction, 3)
         energy.scope, energy.split = "share", "grant"
+    elif gpu.power_group:  # With all of the meter, only the split between its GPUs is an estimate.
+        energy.scope = "device" if summary.has_whole_meter(gpu) else "share"
+        energy.split = ACTIVITY if seen.meter_part.weight else "grant"
     return energy
+
+
+def _meter_part(summary: Summary, gpu: GpuRecord) -> float:
+    """How many even parts of a shared meter are this GPU's. A whole group's come to the meter."""
+    if not (gpu.power_group and summary.totals):
+        return 1
+    totals = summary.totals.gpus
+    parts = {uuid: totals[uuid].meter_part.mean for uuid in gpu.power_group if uuid in totals}
+    if not summary.has_whole_meter(gpu):
+        return parts.get(gpu.uuid) or 1
+    known = [part for part in parts.values() if part]
+    if len(known) < len(gpu.power_group):
+        return 1
+    return (parts[gpu.uuid] or 0) * len(known) / sum(known)
 
 
 def _is_read_at_end(summary: Summary, gpu: GpuRecord, seen: GpuTotals) -> bool:
@@ -121,7 +139,7 @@ def _counted(gpu: GpuRecord, seen: GpuTotals, summary: Summary) -> float | None:
         since_j = seen.integrated_j - seen.integrated_j_at_counter  # a minute's worth at most
         since_j += (seen.last_power_w or 0) * max(0, until_s - seen.last_s)
         since_j += counter.beside_the_board_w(gpu, seen) * max(0, until_s - seen.counter_s)
-        joules = (seen.counter_mj - start_mj) / 1000 + since_j
+        joules = (seen.counter_mj - start_mj) / 1000 + since_j / (seen.meter_part.mean or 1)
     else:
         return None
     return joules if joules >= 0 else None

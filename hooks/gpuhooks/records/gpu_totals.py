@@ -204,6 +204,8 @@ class GpuTotals:
     least_power_w: float | None = None
     power_is_mean: bool = False  # over the last second, and not of one instant
     module_power_w: Stat = field(default_factory=Stat)
+    # Where GPUs share a meter: its own power over an even part of theirs, weighted by that part.
+    meter_part: Stat = field(default_factory=Stat)
     energy_covers: str | None = None
     limits: list[Limit] = field(default_factory=list)
     integrated_j: float = 0.0

@@ -12,6 +12,7 @@ RUNNING, COMPLETE, INCOMPLETE = "running", "complete", "incomplete"
 DEFAULT, BASELINE, JOB, HAND, CEILING = "default", "baseline", "job", "hand", "ceiling"
 GOVERNOR = "governor"
 PRECEDENCE = (CEILING, HAND, GOVERNOR, JOB, BASELINE)
+ACTIVITY = "activity"  # how a meter is split between the GPUs that share it
 CAP, CONFIG = "cap", "config"  # where a ceiling comes from
 
 
@@ -61,7 +62,7 @@ class Energy:
     # For a share. Summed over a GPU's jobs, these and their `joules` come to its meter.
     idle_j: float | None = None
     unattributed_j: float | None = None
-    split: str | None = None  # use | grant | mixed
+    split: str | None = None  # use | grant | mixed; or activity, of a meter that GPUs share
     missing_s: float = 0.0  # of the job's time, which the joules leave out
     covers: str = "board"  # or `module`, which has the CPU too
 
@@ -103,6 +104,9 @@ class GpuRecord:
     sm_clock_max_mhz: int | None = None  # not in a record before 0.4
     # The profile behind each value, by its source and setting, as in `job clock`. None before 0.4.
     profiles: dict[str, str] | None = None
+    # All the GPUs behind its meter, if it shares one. Its counter is then an even part of theirs,
+    # and its power limits are the whole group's.
+    power_group: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -154,6 +158,10 @@ class Summary:
     totals: Totals | None = None
     prolog_s: float = 0  # from the record's start until the sampler could take the job up
     slurm: SlurmFacts | None = None  # it has a file of its own, which may be newer
+
+    def has_whole_meter(self, gpu: GpuRecord) -> bool:
+        """Whether the job has every GPU behind this one's meter."""
+        return {its.uuid for its in self.gpus}.issuperset(gpu.power_group)
 
     def learn(self, facts: SlurmFacts) -> None:
         self.slurm, self.name = facts, facts.name

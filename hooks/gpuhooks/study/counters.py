@@ -21,6 +21,7 @@ _CONNECT_S = 5.0  # Without persistence mode, the driver takes seconds to attach
 _ANSWER_S, _LATE_S = 2.0, 0.5
 _STEP_S = 0.1  # A counter moves this seldom on an H100, and about as often on other models.
 _OVER_LIMIT, _UNRATED_W, _CPU_W = 1.25, 1000.0, 500.0  # The counter of a module has its CPU too.
+_SHARED_METER = "its meter also serves a GPU that is not ours; `gpuhooks report` has an estimate"
 
 
 class Reading(NamedTuple):
@@ -132,6 +133,9 @@ class Counters:
     def _read(self, uuid: str) -> Reading | None:
         try:
             device = self._backend.device(uuid)
+            if uuid not in self._limits_w and not {*device.power_group()} <= {*self._own.whole}:
+                self._given_up.add(uuid)
+                raise errors.DriverError(_SHARED_METER)
             if (counter_mj := device.energy_mj()) is None:
                 raise errors.DriverError("its driver gives no energy counter")
             at_s = boot_time()

@@ -44,9 +44,12 @@ class AmdDevice:
     def uuid(self) -> str:
         return _key(self.pci, self.node.partition)
 
+    def power_group(self) -> list[str]:
+        return [_key(*member) for member in self.members] if len(self.members) > 1 else []
+
     def describe(self, index: int, simulated: bool) -> Gpu:
         pci, properties, uuid = self.pci, self.node.properties, self.uuid()
-        shared = [_key(*member) for member in self.members] if len(self.members) > 1 else []
+        shared = self.power_group()
         unique_ids = [node.properties.get("unique_id") for node in self._topology.nodes]
         unique_id = properties.get("unique_id")
         # An ID that is repeated, perhaps on a partition that we can't see, selects nothing.

@@ -63,6 +63,9 @@ class NvidiaDevice(Handle):
             **vars(nvml.traits_of(name, device_id)),
         )
 
+    def power_group(self) -> list[str]:
+        return []
+
     def energy_mj(self) -> int | None:
         return nvml.counter(self.get("TotalEnergyConsumption"))
 

@@ -163,6 +163,8 @@ def _is_wrong(job_gpu: JobGpu, counter_mj: int | None, now: float) -> bool:
     seen, summary = job_gpu.seen, job_gpu.summary
     if counter_mj is None:
         return False
+    if job_gpu.gpu.power_group:  # Its counter has the work of the other GPUs in it.
+        return True
     at_s = now - summary.started_boot_s
     problem = counter.problem(job_gpu.gpu, seen, summary.interval_s, counter_mj, at_s)
     # This reading may be an old one. Those of the samples say whether it has really gone back.

@@ -81,6 +81,8 @@ def add_reading(
         if totals.last_power_w is not None:
             totals.integrated_j += (power_w + totals.last_power_w) / 2 * step_s
             totals.integrated_s += step_s
+        if even_w := reading.even_power_w:
+            totals.meter_part.add(power_w / even_w, even_w)
     if reading.module_power_w is not None:
         totals.module_power_w.add(reading.module_power_w)
     if not totals.samples:

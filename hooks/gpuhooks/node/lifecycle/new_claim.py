@@ -92,6 +92,7 @@ def _record(plan: GpuPlan, gpu: Gpu, slots: list[Slot]) -> GpuRecord:
         rule=plan.rule,
         baseline=str(plan.baseline) or None,
         vendor=gpu.vendor,
+        power_group=gpu.power_group,
         profiles=plan.profiles,
         sm_clock_max_mhz=gpu.sm_clocks_mhz[-1] if gpu.sm_clocks_mhz else None,
     )
