@@ -129,7 +129,8 @@ class Meter:
         ]
         if curve and readings:
             seen = totals_of(node, gpu)
-            least_w = power.range_w(node, gpu)[0] / 2
+            # The counter of a shared meter's one busy GPU is only an even part.
+            least_w = power.range_w(node, gpu)[0] / 2 / (len(gpu.power_group) or 1)
             if curve.add_marked(readings, least_w, counter.most_w(gpu, seen)):
                 self._problems.append(
                     f"some marks on {node.node} have counter readings that its record rules out, "

@@ -125,7 +125,10 @@ def curve_of(node: Summary, gpu: GpuRecord, its: Rows | None, until_s: float) ->
             shape = Shape([0, end], [mean_w], [spread_w], [(spread_w * end / 2) ** 2])
     else:
         return None
-    curve = Curve(shape, _readings(node, gpu, its) if is_counted(gpu) else ())
+    readings = _readings(node, gpu, its) if is_counted(gpu) else []
+    if readings and not node.has_whole_meter(gpu):  # They have a neighbour's work in them.
+        readings = [(start, 0), (end, gpu.energy.counter_j or 0)]
+    curve = Curve(shape, readings)
     if gpu.energy.scope == "share":
         curve.share(gpu.energy.joules)
     return curve
