@@ -14,7 +14,7 @@ from gpuhooks.cli import common
 from gpuhooks.records import sweep as sweep_file
 from gpuhooks.study.sweep import caption, compare, measure, numbers, page, plot, result_csv, table
 from gpuhooks.study.sweep.measurement import Measurement
-from gpuhooks.study.sweep.result import FORMAT, Question, Study
+from gpuhooks.study.sweep.result import FORMAT, MEASURED, Question, Study
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.output import replacing, same_file
 from gpuhooks.system.text import printable
@@ -37,7 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-slowdown", default="5%", metavar="PCT", help="against the top setting (default: 5%%)"
     )
-    add("--node-watts", default="0", metavar="W", help="what each node draws besides its GPUs")
+    add(
+        "--node-watts",
+        default="0",
+        metavar=f"W|{MEASURED}",
+        help="what each node draws besides its GPUs, or each run's own host energy",
+    )
     add("--keep-spoiled", action="store_true", help="count spoiled runs too")
     add("--csv", nargs="?", const="-", metavar="FILE", help="the table, to FILE or to stdout")
     add("--plot", metavar="FILE", help="the figure, as .pdf, .png or .svg")
@@ -61,11 +66,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    is_measured = args.node_watts.strip().lower() == MEASURED
+    watts = "0" if is_measured else args.node_watts
     question = Question(
         phase=args.phase,
         max_slowdown_pct=_amount("--max-slowdown", args.max_slowdown, "%", "5%"),
-        node_watts=_amount("--node-watts", args.node_watts, "w", "400"),
+        node_watts=_amount("--node-watts", watts, "w", f"400, nor `{MEASURED}`"),
         keep_spoiled=args.keep_spoiled,
+        host_measured=is_measured,
     )
     sources = [
         os.path.dirname(name) or "." if os.path.basename(name) == sweep_file.FILE else name
@@ -75,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     studies = [
         (source, study)
         for source in sources
-        for study in compare.studies(_runs(args, source), question)
+        for study in compare.studies(_runs(args, source, question), question)
     ]
     drawn = _labelled(studies, args.label) if args.plot else {}
     _show(studies, args)
@@ -125,10 +133,10 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _runs(args: argparse.Namespace, source: str) -> list[Measurement]:
+def _runs(args: argparse.Namespace, source: str, question: Question) -> list[Measurement]:
     if os.path.isdir(source):
         return measure.measure_sweep(source, common.search(args), args.phase)
-    return _of_table(args, source)
+    return _of_table(args, source, question)
 
 
 def _pairs(option: str, form: str, pairs: list[str]) -> dict[str, str]:
@@ -137,7 +145,7 @@ def _pairs(option: str, form: str, pairs: list[str]) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in (p.partition("=") for p in pairs)}
 
 
-def _of_table(args: argparse.Namespace, source: str) -> list[Measurement]:
+def _of_table(args: argparse.Namespace, source: str, question: Question) -> list[Measurement]:
     chosen = _pairs("--column", "ROLE=NAME", args.column)
     if not chosen.keys() <= numbers.UNITS.keys():
         raise InputError(f"--column: the roles are {', '.join(numbers.UNITS)}")
@@ -150,7 +158,7 @@ def _of_table(args: argparse.Namespace, source: str) -> list[Measurement]:
     choices = table.Choices(
         chosen, _pairs("--where", "COLUMN=VALUE", args.where), by, args.decimal, units
     )
-    found, notes = table.read(source, choices, _amount("--node-watts", args.node_watts, "w", "400"))
+    found, notes = table.read(source, choices, question)
     for note in notes:
         common.warn(printable(note))
     return found

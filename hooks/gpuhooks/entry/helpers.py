@@ -21,6 +21,13 @@ def bridge(root: str, node: str, simulation: str) -> int:
     return 0
 
 
+def gpu_counters(root: str, node: str, simulation: str) -> int:
+    from gpuhooks.node.capture.gpu_counters import serve
+
+    serve(simulation)
+    return 0
+
+
 def filing(root: str, node: str, request: str) -> int:
     from gpuhooks.node.filing.request import Request
     from gpuhooks.node.filing.step import Filing

@@ -13,6 +13,7 @@ _ROLES = {
     "task_epilog": "task_epilog",
     **dict.fromkeys(("sampler", "bridge", "filing", "cancel", "drain", "idle"), "helpers"),
     **dict.fromkeys(("recover", "follow", "expiry", "hold", "snapshots", "govern"), "helpers"),
+    "gpu_counters": "helpers",
 }
 
 

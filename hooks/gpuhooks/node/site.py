@@ -43,6 +43,9 @@ class Site:
     config_path: str | None = None  # of the node's own config, and never of a draft
     config_crc32: int | None = None
     sacct: bool = False
+    host_energy: bool = True
+    acpi_meter: str | None = None  # with_gpus | without_gpus, if the site vouches for this node's
+    simulated_meter: str | None = None
 
     @property
     def exports(self) -> bool:
@@ -78,6 +81,9 @@ def site_for(config: Config, layout: Layout, *, for_hook: bool = False) -> Site:
         config_path=config.path if for_hook else None,
         config_crc32=config.crc32,
         sacct=config.sacct,
+        host_energy=config.host_energy.enabled,
+        acpi_meter=config.host_energy.acpi_meter_of(layout.node),
+        simulated_meter=simulate.meter if simulate else None,
     )
 
 

@@ -41,6 +41,20 @@ class Capture:
 
 
 @dataclass(frozen=True)
+class HostEnergy:
+    enabled: bool = True
+    # The nodes whose ACPI meter the site vouches for. Only it knows whether that has the GPUs.
+    acpi_with_gpus: Match | None = None
+    acpi_without_gpus: Match | None = None
+
+    def acpi_meter_of(self, node: str) -> str | None:
+        """None also for a node that is in both lists."""
+        named = {"with_gpus": self.acpi_with_gpus, "without_gpus": self.acpi_without_gpus}
+        found = [word for word, match in named.items() if match and match.fits_node(node)]
+        return found[0] if len(found) == 1 else None
+
+
+@dataclass(frozen=True)
 class Mps:
     gres: bool = True  # whether jobs with gres/mps get a daemon
     compute_mode: str = "exclusive"  # or "leave"
@@ -77,6 +91,7 @@ class Simulate:
     minors: list[int] | None = None
     timing: Timing | None = None
     persistence: bool = True
+    meter: str | None = None  # of its host
 
     def at(self, folder: str, node: str) -> Simulation:
         return Simulation(folder, node, self.gpus, self.minors, self.timing, self.persistence)
@@ -99,6 +114,7 @@ class Config:
     sacct: bool = False  # accounting.sacct
     paths: Paths = Paths()
     capture: Capture = Capture()
+    host_energy: HostEnergy = HostEnergy()
     retention: Retention = Retention()
     mps: Mps = Mps()
     idle: Idle = Idle()

@@ -17,6 +17,7 @@ from gpuhooks.policy.config import (
     Capture,
     Config,
     Factor,
+    HostEnergy,
     Idle,
     Mps,
     Paths,
@@ -63,7 +64,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
 
     sections = (
         "filters", "profiles", "baseline", "rules", "paths", "capture", "retention", "mps", "idle",
-        "usage", "health", "ceiling", "accounting", "governor",
+        "usage", "health", "ceiling", "accounting", "governor", "host_energy",
     )  # fmt: skip
     fields = root.fields("version", *_GENERAL, *sections)
     section = {key: fields.get(key, Node(path, 1, key, None)) for key in sections}
@@ -77,6 +78,7 @@ def parse_config(path: str, read: Callable[[str], bytes] = read_bounded) -> Conf
         crc32=zlib.crc32(data),
         paths=Paths(**_section(section["paths"], _PATHS)),
         capture=Capture(**_section(section["capture"], capture)),
+        host_energy=HostEnergy(**_section(section["host_energy"], _HOST_ENERGY)),
         retention=Retention(**_section(section["retention"], _RETENTION)),
         mps=Mps(**_section(section["mps"], _MPS)),
         idle=_parse_idle(section["idle"], filters),
@@ -156,14 +158,16 @@ def _parse_simulate(node: Node) -> Simulate | None:
         return None
     fields = {"gpus": node}
     if isinstance(node.value, dict):
-        fields = node.fields("gpus", "minors", "timing", *_TIMES, "persistence", required=["gpus"])
+        keys = ("gpus", "minors", "timing", *_TIMES, "persistence", "meter")
+        fields = node.fields(*keys, required=["gpus"])
     count, minors = fields["gpus"].parse(count_simulated), None
     if "minors" in fields:
         minors = [item.integer() for item in fields["minors"].items()]
         if not len(set(minors)) == len(minors) == count:
             raise fields["minors"].error(f"expected {count} different numbers, one for each GPU")
     persistence = "persistence" not in fields or fields["persistence"].boolean()
-    return Simulate(fields["gpus"].text(), minors, _parse_timing(fields), persistence)
+    meter = fields["meter"].choice(("cray", "acpi", "grace", "rapl")) if "meter" in fields else None
+    return Simulate(fields["gpus"].text(), minors, _parse_timing(fields), persistence, meter)
 
 
 def _parse_timing(fields: Mapping[str, Node]) -> Timing | None:
@@ -180,6 +184,13 @@ def _text(node: Node) -> str:
     if not node.text() or not node.text().isprintable():
         raise node.error("is empty, or has a control character")
     return node.text()
+
+
+def _nodes(node: Node) -> Match | None:
+    if node.value is None:
+        return None
+    hosts = Node(node.file, node.line, node.key, {} if node.value == "all" else {"node": node})
+    return parse_match(hosts, {})
 
 
 def _path(node: Node) -> str | None:
@@ -265,6 +276,10 @@ _MPS: Keys = {
 }
 _IDLE: Keys = {
     name: (f"{name}_s", _idle_time) for name in ("warn_after", "cancel_after", "warn_unused_after")
+}
+_HOST_ENERGY: Keys = {
+    "enabled": ("enabled", Node.boolean),
+    **{name: (name, _nodes) for name in ("acpi_with_gpus", "acpi_without_gpus")},
 }
 _ACCOUNTING: Keys = {"sacct": ("sacct", Node.boolean)}
 _GOVERNOR: Keys = {"window": ("governor_window_s", lambda node: _duration(node, "1s", "5m"))}

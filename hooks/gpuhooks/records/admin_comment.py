@@ -67,6 +67,10 @@ class NodeFigures:
     memory_limit_mib: int | None = None
     memory_peak_mib: int | None = None
     memory_installed_mib: int | None = None  # only for a job that had no limit
+    host_energy_j: float | None = None
+    host_energy_source: str | None = None
+    host_energy_covers: str | None = None
+    host_energy_missing_s: float | None = None
 
 
 @dataclass

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpuhooks.records import energy, faults, ledger_use, receipts, suspension
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
+from gpuhooks.records.host_energy import host_energy
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, RUNNING, Energy, GpuRecord, Summary
 from gpuhooks.system.data import replace
@@ -84,12 +85,24 @@ def entry_for(summary: Summary) -> Entry:
         "saved_j": receipt.saved_j if receipt else None,
         "saved_error_j": receipt.saved_error_j if receipt else None,
         "saved_partial": receipts.is_partial(summary) or None,
+        **_of_host(summary),
         **ledger_use.figures(summary),
         **ledger_use.labels(summary),
         "written_at": 0,
         # Last, so that readers can cut it off.
         "gpus": [_gpu_entry(summary, gpu, seen) for gpu, seen in identified],
     })  # fmt: skip
+
+
+def _of_host(summary: Summary) -> Entry:
+    if not (host := host_energy(summary)) or host.joules is None:
+        return {}
+    return {
+        "host_energy_j": host.joules,
+        "host_source": host.source,
+        "host_covers": host.covers,
+        "host_missing_s": host.missing_s or None,
+    }
 
 
 def _sacct_id(facts: SlurmFacts) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpuhooks.records.governor import Receipt
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
+from gpuhooks.records.meter_totals import MeterTotals
 from gpuhooks.system.data import dataclass, field
 
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
@@ -104,6 +105,7 @@ class Totals:
     recent: dict[str, Recent] = field(default_factory=dict)  # by UUID; not before 0.4
     pids: list[int] | None = None  # of the processes alive at elapsed_s; the same
     governor: Receipt | None = None  # only under gpu-clock=auto
+    meter: MeterTotals | None = None  # only where the node has one
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

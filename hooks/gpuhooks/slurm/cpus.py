@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.job import Job
-from gpuhooks.system.errors import InputError
+from gpuhooks.system.errors import EXPECTED, InputError
 
 
 def cpus_on_node(job: Job) -> int | None:
@@ -28,4 +29,18 @@ def cpus_on_node(job: Job) -> int | None:
         # A Prolog that a step sets off may get that step's nodes, and not the job's.
         if len(set(nodes)) == len(nodes) == len(counts):
             return dict(zip(nodes, counts)).get(job.node)
+    return None
+
+
+def configured_cpus(job: Job) -> int | None:
+    """How many slurm.conf gives the job's node, which may be its cores and not its threads."""
+    from gpuhooks.slurm.conf import read_slurm_conf
+
+    with contextlib.suppress(*EXPECTED, ValueError):
+        pairs = read_slurm_conf(job.slurm_conf).node(job.node) or {}
+        if given := pairs.get("cpus") or pairs.get("procs"):
+            return int(given)
+        sockets = ("boards", "socketsperboard") if "socketsperboard" in pairs else ("sockets",)
+        keys = pairs.keys() & {*sockets, "corespersocket", "threadspercore"}
+        return math.prod(int(pairs[key]) for key in keys) if keys else None
     return None

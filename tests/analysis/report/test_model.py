@@ -22,7 +22,8 @@ TAIL = [
     "state", "steps_failed", "qos", "het_job_id", "het_job_offset",
     "submitted_at", "time_limit_s", "elapsed_s", "suspended_s", "cpus", "memory_mib", "gpu_hours",
     "source", "age_s", "efficiency", "hosts", "next_time", "time_split", "speed", "process_groups",
-    "cost", "all_clear", "governor",
+    "cost", "all_clear", "governor", "host_energy_j", "host_energy_source", "host_energy_covers",
+    "host_energy_partial",
 ]  # fmt: skip
 
 

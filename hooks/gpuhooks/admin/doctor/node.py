@@ -13,6 +13,7 @@ from gpuhooks.admin.doctor.containers import check_containers
 from gpuhooks.admin.doctor.driver import check_driver
 from gpuhooks.admin.doctor.governor import check_governor
 from gpuhooks.admin.doctor.mapping import check_mapping
+from gpuhooks.admin.doctor.meter import check_meter
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
 from gpuhooks.admin.doctor.result import AS_ROOT, FAIL, MAKE_TRUSTED, OK, WARN, Result
@@ -64,6 +65,8 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
     if conf and inventory:
         results += check_mapping(conf, layout.node, inventory)
         results += check_governor(conf, config, layout.node, inventory.gpus)
+    if inventory:
+        results += check_meter(site, inventory.gpus)
     for name, folder in (("state", layout.run), ("spool", site.spool), ("log", site.log)):
         results.append(_check_folder(name, folder))
     results += check_archive(site.archive)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuhooks.analysis.report.array import array_report
+from gpuhooks.analysis.report.host_energy import with_host_energy
 from gpuhooks.analysis.report.job import from_accounting, report_without_marks, total_energy
 from gpuhooks.analysis.report.model import ArrayReport, Attempt, Finding, JobReport, MissingNodes
 from gpuhooks.analysis.report.nodes import fold, natural
 from gpuhooks.analysis.report.run import Run
-from gpuhooks.analysis.report.use_model import NextTime
+from gpuhooks.analysis.report.use_model import HostReport, NextTime
 from gpuhooks.records.admin_comment import GpuFigures, JobFigures, NodeFigures
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
 from gpuhooks.records.slurm_facts import SlurmFacts
@@ -39,7 +40,7 @@ def job_report(found: Accounted) -> JobReport:
 def elements_report(array: str, found: Sequence[Accounted]) -> ArrayReport:
     ordered = sorted(found, key=lambda each: int(each.job.array_task_id or 0))
     reports = [_report(each) for each in ordered]
-    return replace(
+    whole = replace(
         array_report(array, {at: [each.run] for at, each in enumerate(ordered)}),
         elements=reports,
         next_time=NextTime(),
@@ -47,6 +48,7 @@ def elements_report(array: str, found: Sequence[Accounted]) -> ArrayReport:
         energy_j=total_energy(report.energy_j for report in reports),
         energy_partial=any(report.energy_partial for report in reports),
     )
+    return with_host_energy(whole, any(report.host_energy_partial for report in reports))
 
 
 def _report(found: Accounted) -> JobReport:
@@ -57,8 +59,10 @@ def _report(found: Accounted) -> JobReport:
     missing = sorted((printable(name, 255) for name in figures.missing_nodes), key=natural)
     gaps = _gaps(found, missing)
     billed_s = min(max(0, report.duration_s - (report.suspended_s or 0)), figures.elapsed_s + 1)
+    parts = {printable(name, 255): part for name, part in figures.nodes.items()}
+    hosts = [_with_energy(host, parts[host.node]) for host in report.hosts]
     return replace(
-        report,
+        with_host_energy(replace(report, hosts=hosts), bool(gaps)),
         gpus=[replace(gpu, uuid="") for gpu in report.gpus],
         gpu_hours=round(given * billed_s / 3600, 9),
         energy_j=figures.energy_j,
@@ -69,6 +73,17 @@ def _report(found: Accounted) -> JobReport:
         missing_nodes=missing,
         findings=gaps,
         notices=[] if figures.is_ours else ["Jobstats wrote this summary, and it has no energy"],
+    )
+
+
+def _with_energy(host: HostReport, part: NodeFigures) -> HostReport:
+    source, covers = part.host_energy_source, part.host_energy_covers
+    return replace(
+        host,
+        energy_j=part.host_energy_j,
+        energy_source=source and printable(source, 20),
+        energy_covers=covers and printable(covers, 20),
+        energy_missing_s=None if part.host_energy_j is None else part.host_energy_missing_s or 0,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gpuhooks.analysis.report import next_time
+from gpuhooks.analysis.report.host_energy import with_host_energy
 from gpuhooks.analysis.report.job import report_without_marks, total_energy
 from gpuhooks.analysis.report.model import ArrayReport
 from gpuhooks.analysis.report.run import Run, attempts_of
@@ -25,7 +26,7 @@ def unrecorded(elements: Elements) -> int:
 def array_report(array: str, elements: Elements) -> ArrayReport:
     every = [run for runs in elements.values() for run in attempts_of(runs, runs[-1])]
     reports = [report_without_marks(run) for run in every]
-    return ArrayReport(
+    whole = ArrayReport(
         array_job_id=array,
         cluster=reports[0].cluster,
         name=reports[0].name,
@@ -39,3 +40,4 @@ def array_report(array: str, elements: Elements) -> ArrayReport:
         elements=reports,
         next_time=next_time.for_array(list(zip(every, reports)), unrecorded(elements)),
     )
+    return with_host_energy(whole, any(run.missing_count for run in every))

@@ -9,6 +9,7 @@ from gpuhooks.analysis.report.formatting import count, joules, known, mean
 from gpuhooks.analysis.report.governor_text import brief_line
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.heading import ceiling_lines, power_cap_line
+from gpuhooks.analysis.report.host_energy import meter_text
 from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
@@ -16,6 +17,7 @@ from gpuhooks.analysis.report.speed import lock_sentences
 from gpuhooks.records import counter, store, suspension
 from gpuhooks.records.efficiency import HostUse, host_use
 from gpuhooks.records.gpu_totals import Stat
+from gpuhooks.records.host_energy import HostEnergy, host_energy
 from gpuhooks.records.summary import COMPLETE, GpuRecord, Summary
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.text import duration, printable
@@ -38,6 +40,7 @@ class Extra:
     is_seen: bool = True  # The totals cover enough of the job to speak for it.
     host: HostUse | None = None
     seen_s: float | None = None  # up to which the totals go, if that is well before its end
+    drawn: HostEnergy | None = None
 
 
 def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list[str]:
@@ -46,8 +49,9 @@ def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list
     other_nodes = summary.node_count - 1  # Their records can't be read from here.
     # While it is still a node of many, since Slurm's figures are those of the whole job.
     host = host_use(summary)
-    summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
     lasted_s = boot_time() - summary.started_boot_s
+    drawn = host_energy(replace(summary, duration_s=lasted_s))
+    summary.node_count, summary.nodelist, summary.state = 1, None, COMPLETE
     doubt_j = sum(_bring_up_to(lasted_s, summary, gpu) for gpu in summary.gpus)
     report = replace(report_without_marks(Run([summary])), duration_s=lasted_s)
     if not report.warnings and not (always and any(gpu.samples for gpu in report.gpus)):
@@ -58,8 +62,8 @@ def end_of_job_lines(record: str, always: bool, report_from: str | None) -> list
     samples = max(gpu.samples for gpu in report.gpus) if report.gpus else 0
     is_seen = samples >= _FEWEST_SAMPLES and seen_s >= _SEEN_PART * lasted_s
     until_s = seen_s if lasted_s - seen_s > max(_LAG_S, _UNSEEN_PART * lasted_s) else None
-    extra = Extra(other_nodes, suspension.stopped_s(summary), report_from, is_seen, host, until_s)
-    return brief(report, extra)
+    stopped_s = suspension.stopped_s(summary)
+    return brief(report, Extra(other_nodes, stopped_s, report_from, is_seen, host, until_s, drawn))
 
 
 def _bring_up_to(lasted_s: float, summary: Summary, gpu: GpuRecord) -> float:
@@ -89,6 +93,10 @@ def brief(report: JobReport, extra: Extra) -> list[str]:
     lines = [f"{where}: {figures}"]
     if extra.is_seen and extra.host and (host := _host_figures(extra.host)):
         lines.append(host)
+    if (drawn := extra.drawn) and drawn.joules is not None:
+        amount = f"{'at least' if drawn.missing_s else 'about'} {joules(drawn.joules)}"
+        meter = meter_text(drawn.source, drawn.covers, report.simulated)
+        lines.append(f"its share of the host's energy: {amount}, of {meter}")
     lines += ceiling_lines(report)[:2]
     lines += lock_sentences(report.gpus)[:1]
     if report.governor:

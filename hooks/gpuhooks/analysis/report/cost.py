@@ -23,7 +23,7 @@ def array_with_cost(report: ArrayReport, tariff: Tariff) -> ArrayReport:
 
 def _cost(reports: Sequence[JobReport], tariff: Tariff) -> Cost | None:
     """As in `usage`: each node at its own end, with its portion of a shared GPU's idle draw."""
-    charges = []
+    charges, of_hosts = [], []
     for report in reports:
         joules: dict[str, float] = {}
         for gpu in report.gpus:
@@ -35,10 +35,17 @@ def _cost(reports: Sequence[JobReport], tariff: Tariff) -> Cost | None:
         charges += [tariff.charge(ends.get(node, end), its_j) for node, its_j in joules.items()]
         if not joules and report.energy_j is not None:  # The accounting has only the job's sum.
             charges.append(tariff.charge(end, report.energy_j))
+        of_hosts += [
+            tariff.charge(ends.get(host.node, end), host.energy_j)
+            for host in report.hosts
+            if host.energy_j is not None
+        ]
+    host_amount, host_kg = _total(c.cost for c in of_hosts), _total(c.co2_kg for c in of_hosts)
     amount, co2_kg = _total(c.cost for c in charges), _total(c.co2_kg for c in charges)
-    if amount is None and co2_kg is None:
+    if not known((amount, co2_kg, host_amount, host_kg)):
         return None
-    return Cost(amount, (tariff.currency or None) if amount is not None else None, co2_kg)
+    currency = (tariff.currency or None) if known((amount, host_amount)) else None
+    return Cost(amount, currency, co2_kg, host_amount, host_kg)
 
 
 def _total(parts: Iterable[float | None]) -> float | None:

@@ -15,6 +15,7 @@ from gpuhooks.analysis.report.formatting import (
     outcome,
     watt_hours,
 )
+from gpuhooks.analysis.report.host_energy import host_lines
 from gpuhooks.analysis.report.model import ACCOUNTING, ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import fold
 from gpuhooks.records.counter import MODULE
@@ -84,7 +85,7 @@ def array_heading(report: ArrayReport) -> list[str]:
     if report.unrecorded_elements:
         recorded += f"; {report.unrecorded_elements:,} more with no record"
     gpus = [gpu for element in report.elements for gpu in element.gpus]
-    lines = [title, recorded, _energy_line(report, gpus)]
+    lines = [title, recorded, _energy_line(report, gpus), *host_lines(report)]
     if any(element.source == ACCOUNTING for element in report.elements):
         lines.insert(2, _FROM_ACCOUNTING)
     return [printable(line) for line in lines]

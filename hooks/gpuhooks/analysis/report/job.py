@@ -10,6 +10,7 @@ from gpuhooks.analysis.report.findings import earns_all_clear, findings
 from gpuhooks.analysis.report.formatting import known
 from gpuhooks.analysis.report.governor import governor_report
 from gpuhooks.analysis.report.gpus import gpu_report
+from gpuhooks.analysis.report.host_energy import with_host_energy
 from gpuhooks.analysis.report.model import (
     ACCOUNTING,
     RECORDS,
@@ -119,6 +120,7 @@ def report_without_marks(run: Run) -> JobReport:
         governor=governor_report(run, max(known(suspended), default=0)),
         marks_read=False,
     )
+    report = with_host_energy(report, bool(run.missing_count))
     return replace(report, next_time=next_time.for_job(run, report))
 
 

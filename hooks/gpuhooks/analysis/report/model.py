@@ -281,6 +281,8 @@ class Phase:
     metrics: dict[str, Metric]
     energy_error_j: float | None = None  # The truth is within this of `energy_j`, 19 times in 20.
     times: int = 1  # More than its spans, if early ones were folded into windows to make room.
+    host_energy_j: float | None = None  # Always an estimate, from means over 10 s or more.
+    host_energy_error_j: float | None = None
 
 
 @dataclass(frozen=True)
@@ -313,6 +315,7 @@ class Attempt:
             "ended_by": report.ended_by,
             "running": report.running,
             "nodes": list(report.nodes),
+            "host_energy_j": report.host_energy_j,
         }
 
 
@@ -380,6 +383,11 @@ class JobReport:
     governor: GovernorReport | None  # None without gpu-clock=auto.
     # A list of jobs leaves out the marks and the attempts, and its JSON has no keys for them.
     marks_read: bool
+    # The job's part of what its nodes drew outside `energy_j`.
+    host_energy_j: float | None = None
+    host_energy_source: str | None = None  # cray | acpi | grace | rapl | mixed
+    host_energy_covers: str | None = None  # node | cpus+memory | cpus | mixed
+    host_energy_partial: bool = False  # It lacks some node, or some of the time.
     attempts: list[Attempt] = field(default_factory=list)
 
     @property
@@ -418,6 +426,10 @@ class ArrayReport:
     elements: list[JobReport]  # A requeued element has one for each attempt.
     next_time: NextTime = field(default_factory=NextTime)  # These lines fit every element.
     cost: Cost | None = None
+    host_energy_j: float | None = None
+    host_energy_source: str | None = None
+    host_energy_covers: str | None = None
+    host_energy_partial: bool = False
 
     def to_dict(self) -> JsonObject:
         """What `gpuhooks report --json` prints for a whole array."""

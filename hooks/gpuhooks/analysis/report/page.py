@@ -16,6 +16,7 @@ from gpuhooks.analysis.report.formatting import (
     wrapped,
 )
 from gpuhooks.analysis.report.heading import heading, remarks, setup
+from gpuhooks.analysis.report.host_energy import host_lines
 from gpuhooks.analysis.report.model import ACCOUNTING, GpuReport, JobReport, SettingReport
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.use_text import cost_line
@@ -30,7 +31,7 @@ _MAX_GPU_ROWS = 32
 def page(report: JobReport, *, unicode: bool = True, everything: bool = False) -> list[str]:
     title, *rest, energy = heading(report)
     settings = setting_rows(report)
-    totals = [energy, *filter(None, [cost_line(report)]), *remarks(report)]
+    totals = [energy, *host_lines(report), *filter(None, [cost_line(report)]), *remarks(report)]
     bars = _BARS if unicode else _PLAIN_BARS
     blocks = [
         [*(paint(line, "bold") for line in wrapped([title])), *wrapped(rest)],

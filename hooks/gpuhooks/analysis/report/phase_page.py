@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.report.formatting import paragraphs
 from gpuhooks.analysis.report.model import JobReport, Metric, Phase
@@ -34,6 +34,18 @@ def error_text(phase: Phase) -> str | None:
     return f"{math.ceil(10 * pct) / 10:.1f} %" if pct < 10 else f"{math.ceil(pct):,} %"
 
 
+def with_host_column(
+    rows: list[Sequence[object]], phases: Sequence[Phase], title: str, shown: Callable[[float], str]
+) -> list[Sequence[object]]:
+    """`rows` are a heading and the first phases."""
+    if all(phase.host_energy_j is None for phase in phases):
+        return rows
+    cells = (
+        f"~{shown(p.host_energy_j or 0)} +-{shown(p.host_energy_error_j or 0)}" for p in phases
+    )
+    return [(*row, cell) for row, cell in zip(rows, (title, *cells))]
+
+
 def _phase_lines(phases: list[Phase]) -> list[str]:
     if not phases:
         return []
@@ -52,10 +64,11 @@ def _phase_lines(phases: list[Phase]) -> list[str]:
         )
         for phase in phases[:_MAX_SHOWN]
     ]
-    text = table(rows, right=range(1, 7))
+    rows = with_host_column(rows, phases, "Host J", lambda joules: f"{joules:,.0f}")
+    text = table(rows, right=range(1, len(rows[0])))
     if len(phases) > _MAX_SHOWN:
         text.append(f"and {len(phases) - _MAX_SHOWN} more phases, which --json lists")
-    if any(phase.energy_estimate for phase in phases):
+    if any(phase.energy_estimate or phase.host_energy_j for phase in phases):
         text.append("~ an estimate, whose error may be over 2 %")
     if phases[0].energy_partial:
         text.append("The energy of some GPUs is unknown, and is left out of the phases.")

@@ -8,6 +8,7 @@ from statistics import fmean
 from gpuhooks.analysis.report import metrics, power
 from gpuhooks.analysis.report.model import JobReport, Phase
 from gpuhooks.analysis.report.phase_energy import Measured, Meter
+from gpuhooks.analysis.report.phase_host import with_hosts
 from gpuhooks.analysis.report.phase_marks import Marked, Timed, pair
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import marks
@@ -50,6 +51,7 @@ def with_marks(report: JobReport, run: Run, exact: bool) -> JobReport:
         ):
             found_of_it.error_j = max(found_of_it.error_j, found_of_it.energy_j or 0)
     phases = [_phase(*each, began, rates, partial) for each in zip(paired, measured)]
+    phases = with_hosts(phases, paired, run, zeros)
     folders = (m.name for _, _, m in timeline if m.kind == marks.PROVENANCE and m.name)
     return replace(
         report,

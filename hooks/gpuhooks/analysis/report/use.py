@@ -17,6 +17,7 @@ from gpuhooks.analysis.report.use_model import Efficiency, HostReport, TimeSplit
 from gpuhooks.records import quiet, store, suspension
 from gpuhooks.records.efficiency import HostUse, host_use
 from gpuhooks.records.energy import weight
+from gpuhooks.records.host_energy import host_energy
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 
@@ -24,6 +25,7 @@ from gpuhooks.records.summary import RUNNING, Summary
 def host_report(node: Summary, facts: SlurmFacts | None) -> HostReport:
     use, host = host_use(node, facts), node.totals.host if node.totals else None
     series = host.series if host else {}
+    drawn = host_energy(node, facts)
     return HostReport(
         node=node.node,
         cpus=use.cpus,
@@ -38,6 +40,12 @@ def host_report(node: Summary, facts: SlurmFacts | None) -> HostReport:
         oom_kills=use.oom_kills if use.memory_source == "cgroup" else None,
         series=means_of(series),
         series_step_s=steps_of(series),
+        energy_j=drawn.joules if drawn else None,
+        energy_source=drawn.source if drawn else None,
+        energy_covers=drawn.covers if drawn else None,
+        energy_share=round(drawn.share, 6) if drawn and drawn.share else None,
+        energy_missing_s=round(drawn.missing_s, 3) if drawn and not drawn.problem else None,
+        energy_problem=drawn.problem if drawn else None,
     )
 
 

@@ -44,6 +44,13 @@ class HostReport:
     # Means of cpus_busy and memory_mib. Point i begins i steps after the node's Prolog.
     series: dict[str, list[float | None]] = field(default_factory=dict)
     series_step_s: dict[str, float] = field(default_factory=dict)
+    # The job's part of what the node drew outside its GPUs. All are None where it has no meter.
+    energy_j: float | None = None
+    energy_source: str | None = None  # cray | acpi | grace | rapl
+    energy_covers: str | None = None  # node | cpus+memory | cpus
+    energy_share: float | None = None  # The job's part of the node's CPUs.
+    energy_missing_s: float | None = None  # Of the job's time, which the energy leaves out.
+    energy_problem: str | None = None  # Why the energy is unknown.
 
     @property
     def has_a_higher_bound(self) -> bool:
@@ -112,8 +119,10 @@ class ProcessGroup:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of the GPUs' energy, at the site's factors for the time of the job."""
+    """At the site's factors for the time of the job."""
 
-    amount: float | None
+    amount: float | None  # This and `co2_kg` are of the GPUs' energy.
     currency: str | None
     co2_kg: float | None
+    host_amount: float | None = None
+    host_co2_kg: float | None = None

@@ -160,11 +160,17 @@ def speed_figures(report: JobReport) -> list[tuple[str, str]]:
 def cost_line(report: JobReport | ArrayReport) -> str | None:
     if not (cost := report.cost):
         return None
+    of_gpus = _charge(cost.amount, cost.currency, cost.co2_kg, report.energy_partial)
+    of_host = _charge(cost.host_amount, cost.currency, cost.host_co2_kg, report.host_energy_partial)
+    both = f"{of_gpus or 'unknown'} for the GPUs; {of_host} for the host"
+    return printable(f"Cost of that energy: {both if of_host else of_gpus}")
+
+
+def _charge(amount: float | None, currency: str | None, kg: float | None, is_partial: bool) -> str:
     figures = []
-    if cost.amount is not None:
-        amount = f"{cost.amount:,.2f}" if cost.amount >= 0.01 or not cost.amount else "under 0.01"
-        figures.append(f"{amount} {cost.currency or ''}".rstrip())
-    if (kg := cost.co2_kg) is not None:
+    if amount is not None:
+        shown = f"{amount:,.2f}" if amount >= 0.01 or not amount else "under 0.01"
+        figures.append(f"{shown} {currency or ''}".rstrip())
+    if kg is not None:
         figures.append(f"{kg:,.1f} kg of CO2" if kg >= 1 else f"{1000 * kg:.3g} g of CO2")
-    how = "at least " if report.energy_partial else ""
-    return printable(f"Cost of that energy: {how}{' and '.join(figures)}")
+    return "at least " * (is_partial and bool(figures)) + " and ".join(figures)

@@ -9,10 +9,11 @@ from gpuhooks.analysis.json_form import JsonObject
 _NUMBERS = (
     "gpu_s", "measured_s", "wasted_s", "unused_s", "unmetered_s", "estimated_s", "energy_j",
     "estimated_j", "util_pct", "gpu_memory_pct", "cpu_s", "given_cpu_s", "peak_mib", "given_mib",
-    "saved_j", "saved_error_j",
+    "saved_j", "saved_error_j", "host_energy_j", "host_missing_s",
 )  # fmt: skip
 _FLAGS = ("incomplete", "running", "saved_partial")
 COLUMNS = {**dict.fromkeys(_NUMBERS, "DOUBLE"), **dict.fromkeys(_FLAGS, "BOOLEAN")}
+COLUMNS["host_covers"] = "VARCHAR"
 
 
 @dataclass
@@ -50,6 +51,14 @@ class Figures:
     saved_kwh: float | None  # The governors' estimate, for the GPUs. It can be negative.
     saved_error_kwh: float | None
     saved_partial: bool
+    host_energy_kwh: float | None  # The jobs' part of what their nodes drew besides the GPUs.
+    host_energy_partial: bool
+    host_unmetered_gpu_hours: float  # Those of the records that lack it, or some of it.
+    host_cpus_only_kwh: float  # The part whose meter has no more than the CPUs and their memory.
+    host_cost: float | None
+    host_co2_kg: float | None
+    host_cost_partial: bool
+    host_co2_partial: bool
 
     def to_dict(self) -> JsonObject:
         return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}
@@ -63,10 +72,11 @@ def _ratio(part: str, whole: str) -> str:
     )
 
 
-def _partial(factor: str) -> str:
-    return f"energy_partial OR coalesce(bool_or(energy_j > 0 AND {factor} IS NULL), false)"
+def _partial(factor: str, of: str = "energy") -> str:
+    return f"{of}_partial OR coalesce(bool_or({of}_j > 0 AND {factor} IS NULL), false)"
 
 
+_LACKS_HOST = "host_energy_j IS NULL OR host_missing_s > 0"
 _SQL = {
     "gpu_hours": "CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END",
     "measured_gpu_hours": "coalesce(sum(measured_s), 0) / 3600",
@@ -99,6 +109,14 @@ _SQL = {
     "saved_kwh": "sum(saved_j) / 3.6e6",
     "saved_error_kwh": "sum(saved_error_j) / 3.6e6",
     "saved_partial": "coalesce(bool_or(lines.saved_partial), false)",
+    "host_energy_kwh": "sum(host_energy_j) / 3.6e6",
+    "host_energy_partial": f"host_energy_kwh IS NOT NULL AND count(({_LACKS_HOST}) OR NULL) > 0",
+    "host_unmetered_gpu_hours": f"coalesce(sum(if({_LACKS_HOST}, gpu_s, 0)), 0) / 3600",
+    "host_cpus_only_kwh": "coalesce(sum(if(host_covers = 'node', 0, host_energy_j)), 0) / 3.6e6",
+    "host_cost": "sum(host_energy_j * price_per_kwh) / 3.6e6",
+    "host_co2_kg": "sum(host_energy_j * co2_g_per_kwh) / 3.6e9",
+    "host_cost_partial": f"host_cost IS NOT NULL AND ({_partial('price_per_kwh', 'host_energy')})",
+    "host_co2_partial": f"host_co2_kg IS NOT NULL AND ({_partial('co2_g_per_kwh', 'host_energy')})",
 }
 NAMES = [field.name for field in fields(Figures)]
 # Quiet time is unused, and lines from before 0.4 have that much.

@@ -56,6 +56,7 @@ _PASS_ON_SLURMS_TIMES = f"""
         unused_s = if(unused_s IS NULL, NULL, greatest(0, unused_s - {_UNBILLED})),
         util_pct = if(util_pct > 0, least(100, util_pct * measured_s / {_LEFT}), util_pct),
         given_cpu_s = given_cpu_s * {_BILLED},
+        host_energy_j = host_energy_j * greatest(0, 1 - told.suspended_s / duration_s),
         elapsed_s = told.elapsed_s,
         unconfirmed = NULL
     FROM (

@@ -103,6 +103,8 @@ def _columns(report: UsageReport, figures: Figures) -> list[_Cell]:
         _Cell("Mem %", figures.memory_pct),
         _Cell("kWh", figures.energy_kwh, 1, figures.energy_partial),
     ]
+    if has_host := report.total.host_energy_kwh is not None:
+        columns.append(_Cell("Host kWh", figures.host_energy_kwh, 1, figures.host_energy_partial))
     if report.total.saved_kwh is not None:
         columns.append(_Cell("~Saved kWh", figures.saved_kwh, 1, figures.saved_partial))
     if by & _COMPARED:
@@ -113,8 +115,13 @@ def _columns(report: UsageReport, figures: Figures) -> list[_Cell]:
     if tariff.price_per_kwh:
         title = f"Cost {tariff.currency}".strip()
         columns.append(_Cell(title, figures.cost, 2, figures.cost_partial))
+        if has_host:
+            title = f"Host cost {tariff.currency}".strip()
+            columns.append(_Cell(title, figures.host_cost, 2, figures.host_cost_partial))
     if tariff.co2_g_per_kwh:
         columns.append(_Cell("CO2 kg", figures.co2_kg, 1, figures.co2_partial))
+        if has_host:
+            columns.append(_Cell("Host CO2 kg", figures.host_co2_kg, 1, figures.host_co2_partial))
     return columns
 
 
@@ -155,6 +162,7 @@ def notes(total: Figures, tariff: Tariff) -> Iterator[str]:
     if total.energy_kwh and total.estimated_kwh:
         part_text = _percent(total.estimated_kwh / total.energy_kwh)
         yield f"For want of a counter, {part_text} of the energy is estimated from power samples."
+    yield from _host_notes(total)
     if total.saved_kwh is not None:
         error = f"{total.saved_error_kwh or 0:,.{_decimals(1, total.saved_kwh)}f} kWh"
         yield f"What gpu-clock=auto saved is an estimate (+/- {error}), and is that of the GPUs."
@@ -163,3 +171,15 @@ def notes(total: Figures, tariff: Tariff) -> Iterator[str]:
         yield f"For some jobs with gpu-clock=auto, all or part of the saving is unknown{mark}."
     if count := total.incomplete_records:
         yield f"Records that had no Epilog, and so an estimated end: {count}."
+
+
+def _host_notes(total: Figures) -> Iterator[str]:
+    if not total.host_energy_kwh:
+        return
+    yield "The host's figures come on top of the GPUs', by each job's share of its nodes' CPUs."
+    if total.host_cpus_only_kwh:
+        part_text = _percent(total.host_cpus_only_kwh / total.host_energy_kwh)
+        yield f"Of the host's energy, {part_text} is from meters of the CPUs and memory only."
+    if total.gpu_hours and total.host_energy_partial:
+        part_text = _percent(total.host_unmetered_gpu_hours / total.gpu_hours)
+        yield f"For {part_text} of the GPU-hours, all or part of the host's energy is unknown (+)."

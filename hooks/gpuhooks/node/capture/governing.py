@@ -15,7 +15,9 @@ from gpuhooks.node.governor.governor import Governor
 from gpuhooks.node.governor.progress import sample_of
 from gpuhooks.policy.plan import Governing
 from gpuhooks.records.governor import SHARED, STOPPED, UNREAD, UNSET, Receipt
+from gpuhooks.records.host_energy import BELOW_THE_GPUS, share_of
 from gpuhooks.records.summary import GOVERNOR
+from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import boot_time
 
 _LEASE_S = 10.0  # beyond the slot's end
@@ -54,7 +56,7 @@ class JobGovernor:
         module_w = [
             r.module_power_w - (r.values.get("power_w") or 0) for r in ours if r.module_power_w
         ]
-        tick = sample_of([r.values for r in ours], self._terms.top_mhz, sum(module_w) or None)
+        tick = sample_of([r.values for r in ours], self._terms.top_mhz, self._host_w(sum(module_w)))
         if not self._job.claim.governing:
             governor.doubt(now + self._to_unix_s, STOPPED)
         elif any(sampled[uuid].has_others for uuid in uuids if uuid in sampled):
@@ -65,6 +67,13 @@ class JobGovernor:
             governor.take(now + self._to_unix_s, tick)
         else:
             governor.missed(now + self._to_unix_s, UNREAD if self._is_set else UNSET)
+
+    def _host_w(self, modules_w: float) -> float | None:
+        """Besides its GPUs' boards, a job has its modules' CPUs and its part of the rest."""
+        summary, meter = replace(self._job.summary, totals=self._job.totals), self._job.totals.meter
+        if not meter or (meter.has_cpus and modules_w) or meter.problem == BELOW_THE_GPUS:
+            return modules_w or None
+        return modules_w + max(0, meter.last_w) * (share_of(summary, meter) or 0) or None
 
     def step(self, now: float) -> None:
         governor, is_due = self._governor, now >= self.due

@@ -17,6 +17,7 @@ from gpuhooks.node.capture.config_watch import ConfigWatch
 from gpuhooks.node.capture.health_watch import HealthWatch
 from gpuhooks.node.capture.job import JobCapture
 from gpuhooks.node.capture.job_gpu import JobGpu
+from gpuhooks.node.capture.node_meter import NodeMeter
 from gpuhooks.node.capture.owners import Owners
 from gpuhooks.node.capture.reader import Every, NoReading
 from gpuhooks.node.capture.sampled_gpu import SampledGpu
@@ -57,7 +58,7 @@ class Sampler:
         self._runners: dict[int, str] = {}
         self._owners, self._spool = Owners(), Spool()
         self._health = HealthWatch(layout, start_helper, self._log)
-        self._config_watch = ConfigWatch()
+        self._config_watch, self.meter = ConfigWatch(), NodeMeter(layout)
         self._letting_go: Call[None] | None = None
         self._let_go_at = math.inf
         self._threads: ReaderThreads | None = None
@@ -163,6 +164,7 @@ class Sampler:
         self._waiting = {claim.id for claim in new if not self._take_up(claim, now)}
         if self._threads:
             self._regroup(self._threads, live, now)
+        self.meter.settle(ended)
         for job in ended:
             if governor := self._governors.pop(job.claim.id, None):
                 governor.close(now)
@@ -228,6 +230,7 @@ class Sampler:
 
     def step(self, now: float) -> bool:
         """Do what is due. Return False if the claims need another look."""
+        self.meter.step(self._jobs.values(), now)
         live = self._tick(now)
         for governor in self._governors.values():
             governor.step(now)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from gpuhooks.analysis.report.formatting import count
+from gpuhooks.analysis.report.host_energy import meter_text
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.sweep import WARM_UP
 from gpuhooks.study.sweep.intervals import CONFIDENCE
@@ -37,9 +38,13 @@ def covers(study: Study) -> str:
         what = f"that of {simulated}GPU boards for some GPUs, and of modules with a CPU for others"
     else:
         what = f"that of the {simulated}GPU boards"
-        what += "" if study.question.node_watts else ", without CPUs or the rest of the node"
+        what += "" if study.question.has_host else ", without CPUs or the rest of the node"
     if watts := study.question.node_watts:
         what += f", plus an assumed {watts:g} W for the rest of each node"
+    elif study.question.host_measured:
+        what += ", plus the jobs' share of the hosts' measured energy"
+        if source := study.host_energy_source:
+            what += f" ({meter_text(source, study.host_energy_covers, False)})"
     return f"Energy is {what}{', and is partly estimated' if study.estimate else ''}."
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from gpuhooks.analysis.report.formatting import count, known
+from gpuhooks.analysis.report.host_energy import MIXED, one_of
 from gpuhooks.records.sweep import Point
 from gpuhooks.study.sweep import doubts
 from gpuhooks.study.sweep.intervals import change_interval, mean_and_margin
@@ -38,8 +39,27 @@ def studies(runs: Iterable[Measurement], question: Question) -> list[Study]:
     """One for each experiment. Only a table can hold more than one."""
     groups: dict[tuple[str, ...], list[Measurement]] = {}
     for run in runs:
-        groups.setdefault(tuple(run.group.values()), []).append(run)
+        its = _with_host(run) if question.host_measured else run
+        groups.setdefault(tuple(run.group.values()), []).append(its)
     return [_study(group, question) for group in groups.values()]
+
+
+def _with_host(run: Measurement) -> Measurement:
+    """A run that lacks its host's energy would look the cheapest, so it has no energy at all."""
+    if run.energy_j is None:
+        return run
+    if run.host_energy_j is None:
+        why = "its host's energy is not known for all of it"
+        return replace(run, energy_j=None, spoiled=[*run.spoiled, why])
+    errors = known((run.energy_error_j, run.host_energy_error_j))
+    return replace(run, energy_error_j=sum(errors) if errors else None)
+
+
+def _rest_j(run: Measurement, question: Question) -> float:
+    """What its nodes drew besides its GPUs, as far as that is to count."""
+    if question.host_measured:
+        return run.host_energy_j or 0
+    return question.node_watts * run.node_count * (run.time_s or 0)
 
 
 def _study(runs: Sequence[Measurement], question: Question) -> Study:
@@ -54,6 +74,11 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
     measured = [setting for setting in settings if isinstance(setting, Measured)]
     optima = _optima(measured, question) if measured else None
     warnings: list[str] = []
+    source = one_of(run.host_energy_source for run in used)
+    if question.host_measured and source == MIXED:
+        warnings.append(
+            "the runs' hosts have different kinds of meter, which count different parts"
+        )
     if optima:
         warnings += _warnings(optima, measured, settings[-1])
         warnings += doubts.of_hardware(used, optima.reference.point)
@@ -79,11 +104,12 @@ def _study(runs: Sequence[Measurement], question: Question) -> Study:
         each_run=each_run,
         gpu_models=sorted({model for run in used for model in run.gpu_models}),
         energy_covers=sorted({what for run in used for what in run.energy_covers}),
+        host_energy_source=source,
+        host_energy_covers=one_of(run.host_energy_covers for run in used),
     )
 
 
 def _study_run(run: Measurement, question: Question, is_outlier: bool) -> StudyRun:
-    rest_j = question.node_watts * run.node_count * (run.time_s or 0)
     return StudyRun(
         point=run.point,
         source=run.source,
@@ -94,13 +120,14 @@ def _study_run(run: Measurement, question: Question, is_outlier: bool) -> StudyR
         outlier=is_outlier,
         started_at=run.started_at,
         time_s=run.time_s,
-        energy_j=None if run.energy_j is None else run.energy_j + rest_j,
+        energy_j=None if run.energy_j is None else run.energy_j + _rest_j(run, question),
         energy_error_j=run.energy_error_j,
         observed_clock_mhz=run.observed_clock_mhz,
         nodes=run.nodes,
         gpus=run.gpus,
         gpu_uuids=run.gpu_uuids,
         metrics=run.metrics,
+        host_energy_j=run.host_energy_j,
     )
 
 
@@ -114,10 +141,8 @@ def _setting(point: Point, runs: list[Measurement], question: Question) -> Setti
     if not (used := [run for run in runs if _is_usable(run, question)]):
         return Unmeasured(point, spoiled_runs)
     times = [run.time_s or 0 for run in used]
-    joules = [
-        (run.energy_j or 0) + question.node_watts * run.node_count * time
-        for run, time in zip(used, times)
-    ]
+    joules = [(run.energy_j or 0) + _rest_j(run, question) for run in used]
+    of_hosts = known(run.host_energy_j for run in used)
     clocks = [run.observed_clock_mhz for run in used if run.observed_clock_mhz]
     errors = known(run.energy_error_j for run in used)
     time_s, time_ci_s = mean_and_margin(times)
@@ -138,6 +163,7 @@ def _setting(point: Point, runs: list[Measurement], question: Question) -> Setti
         metrics=_metrics(used, energy_j, question),
         job_ids=[run.job_id for run in used if run.job_id],
         energy_error_j=fmean(errors) if errors else None,
+        host_energy_j=fmean(of_hosts) if len(of_hosts) == len(used) else None,
     )
 
 
@@ -152,7 +178,7 @@ def _metrics(runs: list[Measurement], energy_j: float, question: Question) -> di
             metrics[name] = MeanMetric(value, value / energy_j, None, "amount")
         elif all(name in run.rate_watts for run in runs):
             watts = [
-                gpus_w + question.node_watts * run.node_count
+                gpus_w + _rest_j(run, question) / (run.time_s or 1)
                 for run in runs
                 if (gpus_w := run.rate_watts[name])
             ]

@@ -32,11 +32,13 @@ _RUNS = {
     "why_spoiled": TEXT, "outlier": INTEGER, "time_s": REAL, "energy_j": REAL, "estimate": INTEGER,
     "energy_covers": TEXT, "observed_clock_mhz": REAL, "node_count": INTEGER, "nodes": TEXT,
     "gpu_count": INTEGER, "gpus": TEXT, "gpu_uuids": TEXT, "gpu_model": TEXT,
+    "host_energy_j": REAL, "host_source": TEXT, "host_covers": TEXT,
 }  # fmt: skip
 _PHASES = {
     "phase": TEXT, "phase_started_at": REAL, "times": INTEGER, "stopped": INTEGER, "time_s": REAL,
     "energy_j": REAL, "energy_error_j": REAL, "estimate": INTEGER, "partial": INTEGER,
-    "power_mean_w": REAL, "observed_clock_mhz": REAL,
+    "power_mean_w": REAL, "observed_clock_mhz": REAL, "host_energy_j": REAL,
+    "host_energy_error_j": REAL,
 }  # fmt: skip
 _METRICS = {
     "phase": TEXT, "metric": TEXT, "kind": TEXT, "value": REAL, "per_joule": REAL, "per_watt": REAL,
@@ -94,15 +96,18 @@ def _run_rows(run: SweepRun) -> Iterator[list[Cell]]:
         found.node_count if found.nodes else None, _text(" ".join(found.nodes)),
         len(found.gpus) or None, _text(" ".join(found.gpus)), _text(" ".join(found.gpu_uuids)),
         _text("; ".join(found.gpu_models)),
+        found.host_energy_j, _text(found.host_energy_source), _text(found.host_energy_covers),
     ]  # fmt: skip
 
 
 def _phase_rows(run: SweepRun) -> Iterator[list[Cell]]:
+    has_host = run.measurement.host_energy_j is not None  # else a phase's lacks some node
     for phase in run.phases:
         yield [
             _text(phase.name), phase.started_at, phase.times, int(phase.stopped),
             phase.duration_s, phase.energy_j, phase.energy_error_j, int(phase.energy_estimate),
             int(phase.energy_partial), phase.power_mean_w, phase.sm_clock_mean_mhz,
+            *((phase.host_energy_j, phase.host_energy_error_j) if has_host else (None, None)),
         ]  # fmt: skip
 
 

@@ -101,9 +101,15 @@ def measure(trial: Trial, search: Search, phase: str | None = None) -> Measureme
     if phase is None:
         found.time_s, found.energy_j = report.duration_s - _waited_s(run), report.energy_j
         found.observed_clock_mhz = _observed_clock(run)
+        found.host_energy_j = report.host_energy_j
         _take_metrics(found, report.metrics)
     else:
         _take_phase(found, report, phase)
+    if report.host_energy_partial:
+        found.host_energy_j = found.host_energy_error_j = None
+    if found.host_energy_j is not None:
+        found.host_energy_source = report.host_energy_source
+        found.host_energy_covers = report.host_energy_covers
     return found
 
 
@@ -138,6 +144,7 @@ def _take_phase(found: Measurement, report: JobReport, name: str) -> None:
     found.observed_clock_mhz = phase.sm_clock_mean_mhz
     found.estimate |= phase.energy_estimate
     found.energy_error_j = phase.energy_error_j
+    found.host_energy_j, found.host_energy_error_j = phase.host_energy_j, phase.host_energy_error_j
     if not phase.stopped:
         found.spoiled.append(f"the phase {name} was not stopped")
     elif not found.spoiled and (phase.energy_partial or not (phase.energy_j and phase.duration_s)):

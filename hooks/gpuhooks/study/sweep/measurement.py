@@ -17,6 +17,10 @@ class Measurement:
     time_s: float | None = None
     energy_j: float | None = None  # Of its GPUs alone.
     energy_error_j: float | None = None  # Only a phase has one.
+    host_energy_j: float | None = None  # Only if it is known for all its nodes and all its time.
+    host_energy_error_j: float | None = None
+    host_energy_source: str | None = None
+    host_energy_covers: str | None = None
     observed_clock_mhz: float | None = None
     node_count: int = 1
     nodes: list[str] = field(default_factory=list)

@@ -26,9 +26,7 @@ def experiments(header: list[str], rows: list[Row]) -> list[int]:
     return by
 
 
-def complete(
-    runs: list[Measurement], header: list[str], rows: list[Row], node_watts: float
-) -> None:
+def complete(runs: list[Measurement], header: list[str], rows: list[Row], adds_host: bool) -> None:
     for run, (_, row) in zip(runs, rows):
         named = dict(zip(header, row))
         run.simulated, run.estimate = named.get("simulated") == "1", named.get("estimate") == "1"
@@ -37,7 +35,11 @@ def complete(
         if phase := named.get("option_phase"):
             run.group["phase"] = phase
         run.gpu_models = [name for name in named.get("gpu_model", "").split("; ") if name]
+        run.host_energy_source = named.get("host_source") or None
+        run.host_energy_covers = named.get("host_covers") or None
         if not named.get("option_node_watts", "").strip("0.,"):
             run.energy_covers = sorted({"board", "module"} & {*named.get("covers", "").split()})
-        elif node_watts:
+        elif adds_host:
             raise InputError("its energy has the node's in it already: leave out --node-watts")
+        else:
+            run.host_energy_j = run.host_energy_source = run.host_energy_covers = None

@@ -32,6 +32,8 @@ def scope(study: Study) -> list[str]:
         phrases.append(f"phase {question.phase}")
     if question.node_watts:
         phrases.append(f"with {question.node_watts:g} W for the rest of each node")
+    if question.host_measured:
+        phrases.append("with the hosts' measured energy")
     if study.estimate:
         phrases.append("energy partly estimated")
     if study.simulated:
@@ -72,6 +74,8 @@ def notes(studies: Sequence[Study]) -> list[str]:
         found.append(f"Warning: experiments with only one setting: {len(alone)}, such as {names}")
     if any(run.job_id for run in first.spoiled):
         found.append("To run the spoiled ones again, add --retry to the same `sweep submit`.")
+    if first.host_energy_source and not first.question.has_host:
+        found.append("The hosts' energy is not counted: to count it, add --node-watts measured.")
     if first.replaced:
         found.append(f"Earlier runs that were replaced, and are left out: {first.replaced}")
     if first.waiting:
@@ -88,6 +92,8 @@ def _table(study: Study) -> list[str]:
         for kind in ("amount", "rate")
     )
     heading = ["Setting", "Runs", "Seen MHz", "Seconds", "Joules", "Watts", "Time", "Energy"]
+    has_host = any(setting.host_energy_j is not None for setting in study.measured)
+    heading += ["Of it, host J" if study.question.host_measured else "Host J"] * has_host
     heading += [f"{name}/J" for name in amounts] + [f"{name}/W" for name in rates]
     rows: list[Sequence[object]] = [heading]
     for setting in study.settings:
@@ -100,6 +106,7 @@ def _table(study: Study) -> list[str]:
             _spread(setting.energy_j, setting.energy_ci_j, energy_decimals),
             f"{setting.power_mean_w:,.0f}",
             f"{setting.time_change_pct:+.1f} %", f"{setting.energy_change_pct:+.1f} %",
+            *[_shown(setting.host_energy_j, f",.{energy_decimals}f")] * has_host,
             *(_shown(ratio, ".4g") for ratio in _ratios(setting, amounts, rates)),
         ])  # fmt: skip
     return table(rows, right=range(len(heading)))

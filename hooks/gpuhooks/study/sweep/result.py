@@ -10,6 +10,7 @@ from gpuhooks.records.sweep import Point
 from gpuhooks.study.sweep.intervals import CONFIDENCE
 
 FORMAT = 1
+MEASURED = "measured"  # as a value of --node-watts
 FIGURES = (
     "observed_clock_mhz", "time_s", "time_ci_s", "energy_j", "energy_ci_j", "power_mean_w",
     "edp_js", "time_change_pct", "energy_change_pct", "time_change_low_pct",
@@ -23,6 +24,11 @@ class Question:
     max_slowdown_pct: float = 5.0
     node_watts: float = 0.0
     keep_spoiled: bool = False
+    host_measured: bool = False  # Each run's own host energy counts, in place of `node_watts`.
+
+    @property
+    def has_host(self) -> bool:
+        return self.host_measured or bool(self.node_watts)
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Measured:
     energy_change_low_pct: float | None = None
     energy_change_high_pct: float | None = None
     energy_error_j: float | None = None  # The mean of the runs' own, which only a phase has.
+    host_energy_j: float | None = None  # The measured mean, whether or not `energy_j` has it.
 
     def to_dict(self) -> JsonObject:
         data = fields_of(self)
@@ -81,6 +88,7 @@ class Unmeasured:
             **dict.fromkeys(FIGURES),
             "metrics": {},
             "job_ids": [],
+            "host_energy_j": None,
         }
 
 
@@ -139,6 +147,7 @@ class StudyRun:
     gpus: list[str]  # Such as n1:0.
     gpu_uuids: list[str]
     metrics: dict[str, float]
+    host_energy_j: float | None = None
 
     def to_dict(self) -> JsonObject:
         data = fields_of(self)
@@ -163,6 +172,8 @@ class Study:
     each_run: list[StudyRun]  # In the order of the sweep, or of the table.
     gpu_models: list[str]  # These two are of the runs that are used, and empty for a table.
     energy_covers: list[str]  # board | module
+    host_energy_source: str | None = None  # These two are as in a job's report.
+    host_energy_covers: str | None = None
 
     @property
     def measured(self) -> list[Measured]:
@@ -191,5 +202,7 @@ class Study:
             "warnings": list(self.warnings),
             "gpu_models": list(self.gpu_models),
             "energy_covers": list(self.energy_covers),
+            "host_energy_source": self.host_energy_source,
+            "host_energy_covers": self.host_energy_covers,
             "each_run": [run.to_dict() for run in self.each_run],
         }

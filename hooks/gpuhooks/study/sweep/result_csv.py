@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import gpuhooks
 from gpuhooks.records.rows import safe_cell
 from gpuhooks.study.sweep.intervals import CONFIDENCE
-from gpuhooks.study.sweep.result import FIGURES, Measured, Setting, Study
+from gpuhooks.study.sweep.result import FIGURES, MEASURED, Measured, Setting, Study
 from gpuhooks.system.text import printable
 
 # Programs may read by position, so other figures come after the column `estimate`.
@@ -33,6 +33,9 @@ def text(studies: Sequence[tuple[str, Study]], command: str) -> str:
             *((name, study.group.get(name)) for name in groups),
             *_figures(study, setting, axes, metrics),
             *_origin(study, source, command),
+            ("host_energy_j", setting.to_dict()["host_energy_j"]),
+            ("host_source", study.host_energy_source),
+            ("host_covers", study.host_energy_covers),
         ]
         for source, study in studies
         for setting in study.settings
@@ -67,7 +70,7 @@ def _origin(study: Study, source: str, command: str) -> Iterator[tuple[str, obje
         "covers": " ".join(study.energy_covers),  # "energy" in its name would make it a measurement
         "option_phase": question.phase,
         "option_max_slowdown_pct": question.max_slowdown_pct,
-        "option_node_watts": question.node_watts,
+        "option_node_watts": MEASURED if question.host_measured else question.node_watts,
         "option_keep_spoiled": int(question.keep_spoiled),
         "confidence": CONFIDENCE,
         "source": source,

@@ -17,6 +17,7 @@ from gpuhooks.study.sweep.cells import Row
 from gpuhooks.study.sweep.columns import Column
 from gpuhooks.study.sweep.measurement import Measurement
 from gpuhooks.study.sweep.plan import MAX_RUNS
+from gpuhooks.study.sweep.result import MEASURED, Question
 from gpuhooks.system.errors import InputError
 from gpuhooks.system.text import printable
 
@@ -24,6 +25,7 @@ from gpuhooks.system.text import printable
 # can always be in something else.
 _MHZ, _WATTS, _NEVER = (100, 20_000), (10, 1500), (0, 0)
 _CERTAIN = {"limit": _WATTS, "power": _WATTS, "energy": _NEVER, "time": _NEVER, "nodes": (0, 1e30)}
+_HOST = "host_energy_j"
 _OF_A_REPEAT = re.compile(
     "repeats?|rep|repetition|replicate|runs?|trial|sample|seed|iter|iteration|id|job|index|date"
     "|timestamp|host|node|temp|temperature|notes?|comments?"
@@ -40,19 +42,21 @@ class Choices(NamedTuple):
     units: Mapping[str, str]  # by role
 
 
-def read(path: str, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
+def read(path: str, choices: Choices, question: Question) -> tuple[list[Measurement], list[str]]:
     """Return the runs, and notes on how the table was understood. A dash is standard input."""
     if path != "-" and not os.path.exists(path):
         raise InputError(f"{printable(path)}: no such folder or table")
     with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
         data = file.read(cells.MAX_BYTES + 1)
     try:
-        return _parse(data, choices, node_watts)
+        return _parse(data, choices, question)
     except InputError as error:
         raise InputError(printable(f"{path}: {error}")) from None
 
 
-def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measurement], list[str]]:
+def _parse(
+    data: bytes, choices: Choices, question: Question
+) -> tuple[list[Measurement], list[str]]:
     delimiter, header, rows, skipped = cells.read(data, choices.columns)
     is_ours = own_csv.is_ours(header)
     chosen = {**(own_csv.columns(header) if is_ours else {}), **choices.columns}
@@ -76,8 +80,13 @@ def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measu
     if len({tuple(run.point.columns()) for run in runs}) > 1:
         raise InputError("its power limits are partly watts and partly percentages")
     by = [_position(header, name) for name in choices.by or ()]
+    if question.host_measured and _HOST not in header:
+        raise InputError(f"--node-watts {MEASURED} needs the column {_HOST}")
+    if _HOST in header and (is_ours or question.host_measured):
+        for run, line in zip(runs, rows):
+            run.host_energy_j = _host_j(line, header.index(_HOST), mark)
     if is_ours:
-        own_csv.complete(runs, header, rows, node_watts)
+        own_csv.complete(runs, header, rows, question.has_host)
         by = own_csv.experiments(header, rows) if choices.by is None else by
     elif choices.by is None:
         spare = sorted({*range(len(header))} - {column.at for column in used.values()})
@@ -97,6 +106,17 @@ def _parse(data: bytes, choices: Choices, node_watts: float) -> tuple[list[Measu
     if settings < len(runs):
         notes.append("rows with the same setting are taken as repeats; --by COLUMN parts them")
     return runs, notes
+
+
+def _host_j(row: Row, at: int, mark: str | None) -> float | None:
+    number, texts = row
+    if numbers.UNKNOWN.fullmatch(cell := texts[at]):
+        return None
+    try:
+        value, unit = numbers.parse(cell, "energy", mark)
+    except ValueError as error:
+        raise InputError(f"line {number}: '{cell[:40]}' under {_HOST} {error}") from None
+    return value * (numbers.scale("energy", unit or "J") or 1)
 
 
 def _folded(cell: str) -> str:

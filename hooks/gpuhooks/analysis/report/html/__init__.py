@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpuhooks.analysis import pages
 from gpuhooks.analysis.report import heading, listing, page, phase_page, use_text
 from gpuhooks.analysis.report.formatting import about, by_number, count, joules, known, mean, whole
+from gpuhooks.analysis.report.host_energy import host_lines
 from gpuhooks.analysis.report.html import heat
 from gpuhooks.analysis.report.html.governor import Receipt
 from gpuhooks.analysis.report.html.lanes import Lanes
@@ -41,6 +42,7 @@ def job_html(run: Run, report: JobReport) -> str:
         ],
         speed=use_text.speed_figures(report),
         energy=energy,
+        host_lines=host_lines(report),
         cost=use_text.cost_line(report),
         remarks=heading.remarks(report),
         setup=heading.setup(report),
@@ -121,7 +123,7 @@ def _phase_rows(report: JobReport) -> Rows:
             mark + joules(phase.energy_j), phase_page.error_text(phase),
             watts and mark + watts, whole(phase.sm_clock_mean_mhz),
         ))  # fmt: skip
-    return rows
+    return phase_page.with_host_column(rows, report.phases, "Host energy", joules)
 
 
 def _metric_rows(report: JobReport) -> Rows:

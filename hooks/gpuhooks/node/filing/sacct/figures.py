@@ -9,6 +9,7 @@ from gpuhooks.records.admin_comment import GpuFigures, NodeFigures
 from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.energy import weight
 from gpuhooks.records.gpu_totals import GpuTotals, Stat
+from gpuhooks.records.host_energy import host_energy
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import COMPLETE, GpuRecord, Summary
 from gpuhooks.slurm.job_rows import JobRow
@@ -34,6 +35,7 @@ def figures_of(part: Part, row: JobRow, known: SlurmFacts | None) -> NodeFigures
     """`known` is what the controller has told this node. Most nodes have only the job's row."""
     facts = known if known and known.is_final else _facts(part.summary, row)
     summary, host = suspension.as_billed(part.summary, facts), host_use(part.summary, facts)
+    drawn = host_energy(part.summary, facts)
     return NodeFigures(
         gpus=[_gpu(summary, gpu) for gpu in summary.gpus],
         duration_s=_rounded(summary.duration_s),
@@ -45,6 +47,10 @@ def figures_of(part: Part, row: JobRow, known: SlurmFacts | None) -> NodeFigures
         memory_limit_mib=host.memory_limit_mib,
         memory_peak_mib=host.memory_peak_mib,
         memory_installed_mib=None if host.memory_limit_mib else part.memory_installed_mib,
+        host_energy_j=drawn.joules if drawn else None,
+        host_energy_source=drawn.source if drawn else None,
+        host_energy_covers=drawn.covers if drawn else None,
+        host_energy_missing_s=_rounded(drawn.missing_s or None) if drawn else None,
     )
 
 

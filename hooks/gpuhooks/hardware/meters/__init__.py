@@ -1,0 +1,1 @@
+"""Meters of what a node draws besides its GPUs."""
