@@ -83,7 +83,7 @@ def test_with_no_driver_it_says_so_in_one_line(node):
     done = node.cli("run", "touch", node.folder / "ran", check=False)
     assert done.returncode == 1
     assert len(done.stderr.splitlines()) == 1
-    assert "no usable NVIDIA driver" in done.stderr
+    assert "no usable GPU driver" in done.stderr
     assert "--simulate" in done.stderr
     assert not (node.folder / "ran").exists()
     node.assert_at_rest()

@@ -29,6 +29,7 @@ _STALE_S = 900
 _FULL_LOAD_QUIET_PCT = 25  # at most
 _SPLITS = {
     "use": "measured use",
+    "activity": "its part of the activity behind a meter that serves other GPUs too",
     "grant": "the share granted",
     "mixed": "measured use where the driver showed it, else by the share granted",
 }
@@ -197,6 +198,8 @@ def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
 def share_line(gpus: Sequence[GpuReport]) -> str | None:
     if not (splits := {gpu.energy_split for gpu in gpus if gpu.energy_split is not None}):
         return None
+    if all(gpu.energy_scope != "share" for gpu in gpus):
+        return "Its GPUs share meters: the total is theirs, and each GPU's part is an estimate"
     method = _SPLITS.get(splits.pop() if len(splits) == 1 else "mixed")
     line = f"Shared GPU: the energy is an estimate, by {method}"
     rest = {

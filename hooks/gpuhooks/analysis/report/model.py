@@ -94,7 +94,7 @@ class GpuReport:
     energy_j: float | None
     energy_method: str | None  # counter | integrated
     energy_scope: str | None  # device | share
-    energy_split: str | None  # use | grant | mixed
+    energy_split: str | None  # use | grant | mixed | activity
     energy_idle_j: float | None
     energy_unattributed_j: float | None
     energy_integrated_j: float | None
