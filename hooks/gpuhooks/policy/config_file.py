@@ -189,6 +189,8 @@ def _text(node: Node) -> str:
 def _nodes(node: Node) -> Match | None:
     if node.value is None:
         return None
+    if node.as_boolean() is not None:  # it would pass for a node's name
+        raise node.error("expected `all`, or a host list such as gpu[01-16]")
     hosts = Node(node.file, node.line, node.key, {} if node.value == "all" else {"node": node})
     return parse_match(hosts, {})
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from gpuhooks.records import suspension
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.efficiency import host_use
-from gpuhooks.records.meter_totals import COARSE_S, MeterTotals
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import Summary
+from gpuhooks.records.totals import COARSE_S, MeterTotals
 from gpuhooks.system.data import dataclass
 
 BELOW_THE_GPUS = "the meter showed less than the GPUs alone drew, so it can't have them in it"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from gpuhooks.records.governor import Receipt
 from gpuhooks.records.gpu_totals import GpuTotals, Series, Stat
-from gpuhooks.records.meter_totals import MeterTotals
 from gpuhooks.system.data import dataclass, field
 
 SAVE_EVERY_S = 10.0  # at most, or one interval, where metrics or the idle helper read it
 ROUND_S = 20.0  # at most, between any job's saves, and between its node's writes to the archive
+COARSE_S = 10.0  # RAPL is shown only as whole watts over at least this long.
 
 
 @dataclass
@@ -72,6 +72,27 @@ class HostTotals:
     cpu_counter_s: float = 0.0
     stepd_counters_s: dict[int, float] = field(default_factory=dict)  # by inode, like the next
     oom_counters: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class MeterTotals:
+    """What the whole node drew besides its GPUs. Users read this, so it has no raw reading."""
+
+    source: str  # cray | acpi | grace | rapl
+    covers: str  # node | cpus+memory | cpus
+    has_cpus: bool = True  # which a GPU's counter has too, if that covers a module
+    node_cpus: int | None = None  # counted in the same way as the job's
+    joules: float = 0.0  # from `from_s` to `until_s`, which are equal until there are any
+    from_s: float = 0.0  # since the job's Prolog
+    until_s: float = 0.0
+    # These are means over the sampler's windows.
+    first_w: int = 0
+    last_w: int = 0
+    least_w: int = 0
+    most_w: int = 0
+    series: Series | None = None
+    problem: str | None = None  # why a stretch is unknown, and with it the total
+    last_error: str | None = None  # why the latest reading failed
 
 
 @dataclass

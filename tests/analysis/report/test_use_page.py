@@ -186,9 +186,10 @@ def test_a_new_tariff_leaves_an_earlier_job_alone(spool, tmp_path, cli, report):
         write_node(spool, job, "n1", HOUR, rows=False, start=START + days * 86400)
     kwh = report(7)["energy_j"] / 3.6e6
     listed = json.loads(cli("jobs", "--json", "--config", config).out)
+    no_host = {"host_amount": None, "host_co2_kg": None}
     assert [found["cost"] for found in sorted(listed, key=lambda found: found["job_id"])] == [
-        pytest.approx({"amount": kwh / 4, "currency": "EUR", "co2_kg": kwh / 5}),
-        pytest.approx({"amount": kwh, "currency": "EUR", "co2_kg": kwh / 5}),
+        pytest.approx({"amount": kwh / 4, "currency": "EUR", "co2_kg": kwh / 5, **no_host}),
+        pytest.approx({"amount": kwh, "currency": "EUR", "co2_kg": kwh / 5, **no_host}),
         None,
     ]
     assert "0.25 EUR and 202 g of CO2" in cli("report", 7, "--config", config).out

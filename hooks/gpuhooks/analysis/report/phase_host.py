@@ -11,7 +11,7 @@ from gpuhooks.analysis.report.model import Phase
 from gpuhooks.analysis.report.phase_marks import Marked
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records.host_energy import host_energy
-from gpuhooks.records.meter_totals import COARSE_S, MeterTotals
+from gpuhooks.records.totals import COARSE_S, MeterTotals
 
 _HIDDEN = 0.3  # of its mean: by so much a host's power may swing within a window, unseen
 _MOST_SPANS = 200_000  # that are looked up, over all the nodes

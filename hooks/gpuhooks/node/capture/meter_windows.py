@@ -9,7 +9,7 @@ import contextlib
 
 from gpuhooks.hardware.meters.meter import Meter, Values
 from gpuhooks.records.host_energy import BELOW_THE_GPUS
-from gpuhooks.records.meter_totals import COARSE_S
+from gpuhooks.records.totals import COARSE_S
 from gpuhooks.system import files, schema
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.errors import Failure

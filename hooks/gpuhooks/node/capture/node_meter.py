@@ -16,7 +16,7 @@ from gpuhooks.node.capture.job import JobCapture
 from gpuhooks.node.capture.meter_windows import CHANGED, Window, Windows
 from gpuhooks.records.counter import MODULE
 from gpuhooks.records.gpu_totals import Series
-from gpuhooks.records.meter_totals import COARSE_S, MeterTotals
+from gpuhooks.records.totals import COARSE_S, MeterTotals
 from gpuhooks.slurm import cpus
 from gpuhooks.slurm.job import Job
 from gpuhooks.system.errors import EXPECTED, Failure, report_crash
