@@ -34,6 +34,11 @@ mode: observe
 #  gpm: true                # false leaves the SM activity counters to profilers
 #  orphan_check: 5m         # with no process for this long, ask slurmctld if the job is gone
 
+#host_energy:
+#  enabled: true            # read the node's meter: Cray's counters, Grace's sensors or RAPL
+#  acpi_with_gpus: null     # nodes whose ACPI power meter has the GPUs in it: all, or a host list
+#  acpi_without_gpus: null  # and those whose meter leaves them out
+
 #health:
 #  drain: true              # in enforce mode, drain the node of a sick GPU
 #  kernel_log: null         # /dev/kmsg, for the Xids between jobs; off reads none
