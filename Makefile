@@ -44,7 +44,7 @@ lint: $(VENV)/.lint
 soak: $(VENV)/.test system-packages
 	PYTHONPATH=tests $(BIN)/python tests/soak.py $(SOAK_ARGS)
 
-test-matrix:
+test-matrix: $(VENV)/.test
 	tests/matrix/run $(PYTEST_ARGS)
 
 bench: $(VENV)/.test

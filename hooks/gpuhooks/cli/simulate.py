@@ -7,7 +7,7 @@ import os
 from dataclasses import astuple
 
 from gpuhooks.cli import common
-from gpuhooks.hardware.simulator.ills import CURES, ILLS, parse_ill
+from gpuhooks.hardware.simulator.ills import CURES, ILLS, OF_AMD, parse_ill
 from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.overview import overview
 from gpuhooks.hardware.simulator.physics import WORK
@@ -69,7 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     folder = os.environ.get("GPUHOOKS_SIMULATOR") or common.layout(args).simulator
     if args.action == "sicken" and not args.ills:
-        rows = [(f"{name}={ill.typical}", ill.cure, ill.meaning) for name, ill in ILLS.items()]
+        names = OF_AMD if has_simulator(folder) and Node.at(folder).is_amd else ILLS
+        rows = [(f"{n}={ILLS[n].typical}", ILLS[n].cure, ILLS[n].meaning) for n in names]
         common.print_lines(table([("Ill", "Cured by", "Meaning"), *rows]))
         return 0
     if args.ills and args.action != "sicken":
@@ -131,5 +132,6 @@ def _show(node: Node, as_json: bool) -> None:
     if as_json:
         common.print_json(rows)
     else:
-        heading = ("Index", "Minor", "Simulated GPU", "SM MHz", "Memory MHz", "W", "Limit W")
+        clock = "GPU MHz" if node.is_amd else "SM MHz"
+        heading = ("Index", "Minor", "Simulated GPU", clock, "Memory MHz", "W", "Limit W")
         common.print_lines(table([heading, *map(astuple, rows)]))

@@ -40,10 +40,14 @@ def decode(data: bytes) -> Table:
         if major != 1 or len(data) < size:
             return {}
         if revision == _SELF_DESCRIBED:
-            return _self_described(data)
-        return _fixed(data, revision) if size == _SIZES.get(revision) else {}
+            table = _self_described(data)
+        else:
+            table = _fixed(data, revision) if size == _SIZES.get(revision) else {}
     except struct.error:
         return {}
+    # Any number could be a count of energy, or throttle bits, so the table is judged by these.
+    is_garbled = (first(table, "busy_pct") or 0) > 100 and (first(table, "hotspot_c") or 0) > 150
+    return {} if is_garbled else table
 
 
 def first(table: Table, name: str) -> int | None:

@@ -141,6 +141,7 @@ class SimulatedSysfs(Sysfs):
             "power1_cap_default": has_meter * model.power_limits_w[1] * 10**6,
             "power1_cap_max": has_meter * model.power_limits_w[1] * 10**6,
             "power1_cap_min": 0,
+            "power1_label": "PPT",
             "temp2_input": now("temp_c", 1000),
             "temp3_input": lambda: now("temp_c", 1000)() - 5000,
             "freq1_input": now("sm_mhz", 10**6),
@@ -198,10 +199,15 @@ class SimulatedSysfs(Sysfs):
             "max_engine_clk_fcompute": card.model.sm_clocks[-1],
             "unique_id": node.unique_id(index),
             "num_xcc": chiplets,
+            "hive_id": 0,
+            "simd_arrays_per_engine": 1,
+            "array_count": 4 * chiplets,
+            "cu_per_simd_array": 10,
         }
         return {
             "properties": "\n".join(f"{key} {value}" for key, value in properties.items()),
             "gpu_id": _FIRST_GPU_ID + index,
+            "name": "ip discovery",
             "mem_banks": {"0": {"properties": f"size_in_bytes {card.model.memory_mib * MIB}"}},
         }
 

@@ -145,9 +145,7 @@ def _instincts(text: str, model: Model, count: int, mode: str | None) -> list[Ca
         its = f"its partition modes are {', '.join(modes)}" if modes else "it has no partitions"
         raise InputError(f"can't simulate {text!r}: {its}")
     if count % model.dies:
-        raise InputError(
-            f"can't simulate {text!r}: a module has two GPUs, so give an even count"
-        )
+        raise InputError(f"can't simulate {text!r}: a module has two GPUs, so give an even count")
     if model.dies > 1:
         return [Card(model, (), n % model.dies, model.dies) for n in range(count)]
     parts = modes[mode] if mode else 1
