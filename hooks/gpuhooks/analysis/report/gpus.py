@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gpuhooks.analysis.report.formatting import known, percent, rounded
 from gpuhooks.analysis.report.model import (
@@ -148,3 +148,8 @@ def _limit_w(gpu: GpuRecord, seen: GpuTotals) -> float | None:
     enforced = [limit.power_w for limit in seen.limits] + known(a.enforced_watts for a in applied)
     ours = known([*(entry.power_w for entry in gpu.timeline), *(a.watts for a in applied)])
     return min(enforced or ours, default=None)
+
+
+def cores(gpus: Iterable[GpuReport]) -> str:
+    """Whose clock it is. Only NVIDIA's GPUs have SMs."""
+    return "SM" if all(gpu.vendor == "nvidia" for gpu in gpus) else "GPU"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpuhooks.analysis.report.formatting import paragraphs
+from gpuhooks.analysis.report.gpus import cores
 from gpuhooks.analysis.report.model import JobReport, Metric, Phase
 from gpuhooks.system.text import table
 
@@ -17,7 +18,7 @@ def lines(report: JobReport) -> list[str]:
     """There are none for a job with no marks."""
     notes = [f"Marks: {problem}" for problem in report.mark_problems[:_MAX_SHOWN]]
     notes += [f"Provenance: {folder}" for folder in report.provenance[:_MAX_SHOWN]]
-    return paragraphs([_phase_lines(report.phases), _metric_lines(report), notes])
+    return paragraphs([_phase_lines(report), _metric_lines(report), notes])
 
 
 def metric_row(name: str, owner: str, metric: Metric) -> Sequence[object]:
@@ -46,11 +47,11 @@ def with_host_column(
     return [(*row, cell) for row, cell in zip(rows, (title, *cells))]
 
 
-def _phase_lines(phases: list[Phase]) -> list[str]:
-    if not phases:
+def _phase_lines(report: JobReport) -> list[str]:
+    if not (phases := report.phases):
         return []
     rows: list[Sequence[object]] = [
-        ("Phase", "Times", "Seconds", "Joules", "Error", "Watts", "SM MHz")
+        ("Phase", "Times", "Seconds", "Joules", "Error", "Watts", f"{cores(report.gpus)} MHz")
     ]
     rows += [
         (

@@ -18,6 +18,7 @@ from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 
 KINDS = ("idle", "holding", "shallow", "cpu-bound", "low-use", "oversized", "uneven", "straggler")
+_SMALLER_AMD = "ask for a smaller GPU, a partition of one or a shard, or run several tasks on it"
 _MIN_SAMPLES = 3
 _CPU_BOUND_S, _SMALL_S = 10, 30
 _SMALL_PCT, _TINY_PCT = 25, 10
@@ -167,7 +168,8 @@ def _oversized(place: Place) -> Evidence | None:
     if max(100 * memory_mib / total_mib, activity * when_fed, video_pct) >= _SMALL_PCT:
         return None
     text = "used under a quarter of both its memory and its compute"
-    return wasted("oversized", text, Spent(seen.measured_s, seen.integrated_j))
+    advice = _SMALLER_AMD if place.gpu.vendor == "amd" else None
+    return wasted("oversized", text, Spent(seen.measured_s, seen.integrated_j), advice)
 
 
 def _low_use(place: Place) -> Evidence | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpuhooks.analysis import pages
 from gpuhooks.analysis.report import heading, listing, page, phase_page, use_text
 from gpuhooks.analysis.report.formatting import about, by_number, count, joules, known, mean, whole
+from gpuhooks.analysis.report.gpus import cores
 from gpuhooks.analysis.report.host_energy import host_lines
 from gpuhooks.analysis.report.html import heat
 from gpuhooks.analysis.report.html.governor import Receipt
@@ -112,9 +113,8 @@ def _stragglers(report: JobReport) -> list[str]:
 
 
 def _phase_rows(report: JobReport) -> Rows:
-    rows: Rows = [
-        ("Phase", "From", "Times", "Time", "Energy", "Error", "Mean W, all GPUs", "SM MHz")
-    ]
+    clock = f"{cores(report.gpus)} MHz"
+    rows: Rows = [("Phase", "From", "Times", "Time", "Energy", "Error", "Mean W, all GPUs", clock)]
     for phase in report.phases:
         mark, watts = about(phase.energy_estimate), whole(phase.power_mean_w)
         rows.append((
@@ -140,8 +140,8 @@ def _gpu_rows(gpus: Sequence[GpuReport]) -> Rows:
         "Peak W",
         "Util %",
         "Quiet %",
-        "SM active %",
-        "SM MHz",
+        f"{cores(gpus)} active %",
+        f"{cores(gpus)} MHz",
         "Peak MiB",
         "Peak °C",
     )

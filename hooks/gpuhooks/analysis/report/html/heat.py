@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from gpuhooks.analysis.report.formatting import known
+from gpuhooks.analysis.report.gpus import cores
 from gpuhooks.analysis.report.model import GpuReport
 
 _SHADES = 4  # on each side of the median
@@ -24,7 +25,7 @@ class _Quantity:
 
 
 _QUANTITIES = (
-    _Quantity("SM clock", "MHz", lambda gpu: gpu.sm_clock_mean_mhz, 200),
+    _Quantity("{cores} clock", "MHz", lambda gpu: gpu.sm_clock_mean_mhz, 200),
     _Quantity("Utilisation", "%", lambda gpu: gpu.util_mean_pct, 20),
     _Quantity("Power", "W", lambda gpu: gpu.power_mean_w, 80),
     _Quantity("Peak temperature", "°C", lambda gpu: gpu.temperature_peak_c, 20),
@@ -84,4 +85,5 @@ def _heat_map(
     laid = [(node, [cells.get(index) for index in indices]) for node, cells in rows.items()]
     blocks = [laid[at : at + height] for at in range(0, len(laid), height)]
     low, middle, high = (f"{value:,.0f}" for value in (min(values), median, max(values)))
-    return HeatMap(quantity.title, quantity.unit, low, middle, high, contrast, indices, blocks)
+    title = quantity.title.format(cores=cores(gpus))
+    return HeatMap(title, quantity.unit, low, middle, high, contrast, indices, blocks)

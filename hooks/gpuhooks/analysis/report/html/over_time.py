@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from gpuhooks.analysis.report.formatting import by_number, count, known, mean
+from gpuhooks.analysis.report.gpus import cores
 from gpuhooks.analysis.report.html.charts import HEIGHT, Chart, Steps, x_of
 from gpuhooks.analysis.report.html.timeline import Timeline, Values, host_timeline, timeline
 from gpuhooks.analysis.report.model import GpuReport, JobReport
@@ -32,7 +33,7 @@ class OverTime:
             self._gpu_chart("GPU use (%)", "util_pct", "", set(), "%"),
             self._activity(),
             self._gpu_chart("Power (W)", "power_w", *self._power_caps(), "W"),
-            self._gpu_chart("SM clock (MHz)", "sm_clock_mhz", "top", top_clocks, "MHz"),
+            self._gpu_chart(f"{cores(gpus)} clock (MHz)", "sm_clock_mhz", "top", top_clocks, "MHz"),
             self._gpu_chart("GPU memory (GiB)", "memory_used_mib", "capacity", capacities, "GiB"),
             self._host_chart("CPUs busy", "cpus_busy", "given", cpus, ""),
             self._host_chart("Host memory (GiB)", "memory_mib", "limit", limits, "GiB"),
