@@ -92,8 +92,11 @@ class Simulate:
     timing: Timing | None = None
     persistence: bool = True
     meter: str | None = None  # of its host
+    nodes: dict[str, Simulate] = field(default_factory=dict)  # those that have other GPUs
 
     def at(self, folder: str, node: str) -> Simulation:
+        if node in self.nodes:
+            return self.nodes[node].at(folder, node)
         return Simulation(folder, node, self.gpus, self.minors, self.timing, self.persistence)
 
 

@@ -39,6 +39,7 @@ from gpuhooks.policy.rules import (
     parse_rule,
     parse_settings,
 )
+from gpuhooks.slurm import hostlist
 from gpuhooks.system.data import replace
 from gpuhooks.system.errors import InputError
 
@@ -154,11 +155,13 @@ def _parse_idle(node: Node, filters: Mapping[str, Filter]) -> Idle:
 
 
 def _parse_simulate(node: Node) -> Simulate | None:
-    if node.value is None:
-        return None
+    return None if node.value is None else _simulated(node, "meter", "nodes")
+
+
+def _simulated(node: Node, *more_keys: str) -> Simulate:
     fields = {"gpus": node}
     if isinstance(node.value, dict):
-        keys = ("gpus", "minors", "timing", *_TIMES, "persistence", "meter")
+        keys = ("gpus", "minors", "timing", *_TIMES, "persistence", *more_keys)
         fields = node.fields(*keys, required=["gpus"])
     count, minors = fields["gpus"].parse(count_simulated), None
     if "minors" in fields:
@@ -167,7 +170,14 @@ def _parse_simulate(node: Node) -> Simulate | None:
             raise fields["minors"].error(f"expected {count} different numbers, one for each GPU")
     persistence = "persistence" not in fields or fields["persistence"].boolean()
     meter = fields["meter"].choice(("cray", "acpi", "grace", "rapl")) if "meter" in fields else None
-    return Simulate(fields["gpus"].text(), minors, _parse_timing(fields), persistence, meter)
+    nodes: dict[str, Simulate] = {}
+    for names, its in fields["nodes"].mapping().items() if "nodes" in fields else ():
+        try:
+            listed = hostlist.expand(names)
+        except InputError as error:
+            raise its.error(str(error)) from None
+        nodes = dict.fromkeys(listed, _simulated(its)) | nodes
+    return Simulate(fields["gpus"].text(), minors, _parse_timing(fields), persistence, meter, nodes)
 
 
 def _parse_timing(fields: Mapping[str, Node]) -> Timing | None:
