@@ -110,7 +110,7 @@ def test_rocm_smi_reads_what_we_do_and_writes_what_we_do(tmp_path, spec):
         expected_uj = sum(map(energy_mj.get, group)) * 1000 * 15.3e-6 * 2**16
         assert its["energy_uj"] == pytest.approx(expected_uj, rel=1e-5)
 
-    controls = AmdBackend(simulation).device(gpus[0].uuid).controls()
+    controls = AmdBackend(simulation, sysfs).device(gpus[0].uuid).controls()
     controls["power_limit"].write([250])
     controls["clock_range"].write([600, 1200])
     controls["clock_range"].write([])

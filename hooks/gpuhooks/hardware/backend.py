@@ -31,6 +31,7 @@ class Control:
     read: Callable[[], ControlValue] | None = None  # None: it can't be read; writing [] resets it
     default: Callable[[], ControlValue] | None = list  # None: only the site knows it
     unreadable_after: ControlValue | None = None  # once this is written, reading it back can fail
+    is_anothers: bool = False  # it serves a group of GPUs, and is journalled under their first
 
 
 class Writer(Protocol):
@@ -148,6 +149,9 @@ class Backend(Protocol):
     def kernel_event(self, message: str) -> KernelEvent | None:
         """What a message in the kernel log says of a GPU. This needs no driver."""
 
+    def runtime_minors(self) -> list[int]:
+        """Every GPU's, as the runtime numbers them. Empty if a UUID always selects one there."""
+
     def hides_gpus(self) -> bool:
         """Whether this process is kept from some of the node's GPUs, as in a job's cgroup."""
 
@@ -168,7 +172,7 @@ class Reserver(Protocol):
 def inventory_of(backend: Backend, deadline: Deadline, lag_s: float) -> Inventory:
     reads = calls_for(backend.describe, range(Call(backend.count).result(deadline)))
     wait_for_most(reads.values(), deadline, lag_s)
-    inventory = Inventory([])
+    inventory = Inventory([], vendor=backend.vendor_name.lower())
     for index, read in reads.items():
         try:
             inventory.gpus.append(read.result(Deadline(0)))

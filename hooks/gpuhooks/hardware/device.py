@@ -69,6 +69,15 @@ class Gpu:
     # Of mps, hold, mem_clock, compute_mode, and clock_lock: one clock is then only a ceiling.
     lacks: list[str] = field(default_factory=list)
 
+    def group(self, setting: str) -> list[str]:
+        """The GPUs that get this field of Settings together. Empty if it gets it alone."""
+        return {"power": self.power_group, "clock": self.clock_group}.get(setting, [])
+
+    def carriers(self) -> dict[str, str]:
+        """For each setting whose control is on another GPU, that GPU."""
+        groups = {setting: self.group(setting) for setting in ("clock", "power")}
+        return {name: its[0] for name, its in groups.items() if its and its[0] != self.uuid}
+
 
 def amd_key(unique_id: int, address: str, partition: int) -> str:
     """The address tells GPUs apart where IDs repeat. The ID tells nodes and spare parts apart."""
@@ -81,6 +90,11 @@ class Inventory:
 
     gpus: list[Gpu]
     unreadable: dict[int, str] = field(default_factory=dict)  # by NVML index
+    vendor: str = "nvidia"
+
+    def name_of(self, index: int) -> str:
+        """In a message that also has Slurm's numbers."""
+        return f"{'the driver' if self.vendor == 'amd' else 'NVML'}'s GPU {index}"
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,13 @@ if TYPE_CHECKING:
 def open_backend(simulation: Simulation | None) -> Backend:
     if vendor_of(simulation) == "amd":
         from gpuhooks.hardware.amd.backend import AmdBackend
+        from gpuhooks.hardware.amd.sysfs import Sysfs
 
-        return AmdBackend(simulation)
+        if not simulation:
+            return AmdBackend(None, Sysfs())
+        from gpuhooks.hardware.simulator.amdgpu import SimulatedSysfs
+
+        return AmdBackend(simulation, SimulatedSysfs(simulation))
     from gpuhooks.hardware.nvidia.backend import NvidiaBackend
 
     return NvidiaBackend(simulation)

@@ -15,18 +15,10 @@ class AmdBackend:
     vendor_name = "AMD"
     kernel_word = b"amdgpu: "
 
-    def __init__(self, simulation: Simulation | None, sysfs: Sysfs | None = None) -> None:
-        self.simulation, self._given = simulation, sysfs
+    def __init__(self, simulation: Simulation | None, sysfs: Sysfs) -> None:
+        self.simulation, self._sysfs = simulation, sysfs
         self._topology: Topology | None = None
         self._devices: dict[str, AmdDevice] = {}
-
-    @property
-    def _sysfs(self) -> Sysfs:
-        if self._given is None and self.simulation:
-            from gpuhooks.hardware.simulator.amdgpu import SimulatedSysfs
-
-            self._given = SimulatedSysfs(self.simulation)
-        return self._given or Sysfs()
 
     def _listed(self) -> Topology:
         listed = self._topology = self._topology or read_topology(self._sysfs)
@@ -78,6 +70,10 @@ class AmdBackend:
 
     def kernel_event(self, message: str) -> None:
         """Its faults are read from RAS, and not from the kernel log."""
+
+    def runtime_minors(self) -> list[int]:
+        nodes = sorted(self._listed().nodes, key=lambda node: node.runtime_index)
+        return [node.properties.get("drm_render_minor", 0) for node in nodes]
 
     def hides_gpus(self) -> bool:
         try:

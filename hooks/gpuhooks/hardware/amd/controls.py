@@ -22,16 +22,21 @@ _OTHER_LEVELS = (
 _IN_FORCE = r"(?i)(?:OD_SCLK|GFXCLK):\s+0: *([0-9]{1,5})Mhz\s+1: *([0-9]{1,5})Mhz"
 
 
-def of(own: PciDevice, metered: PciDevice) -> dict[str, Control]:
+def of(own: PciDevice, metered: PciDevice, is_first: bool, is_split: bool) -> dict[str, Control]:
+    """`is_first` among the GPUs behind its meter. The partitions of a socket have one clock."""
     return {
         _CLOCK_RANGE: Control(
-            ("clock",), functools.partial(_set_clock, own), functools.partial(_clock, own)
+            ("clock",),
+            write=functools.partial(_set_clock, own),
+            read=functools.partial(_clock, own),
+            is_anothers=is_split and not is_first,
         ),
         _POWER_LIMIT: Control(
             ("power",),
             write=functools.partial(_set_cap, metered),
             read=lambda: [cap_w(metered)],
             default=lambda: [cap_w(metered, f"{CAP}_default")],
+            is_anothers=not is_first,
         ),
     }
 

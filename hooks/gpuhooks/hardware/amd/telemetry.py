@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.amd import topology
 from gpuhooks.hardware.amd.controls import watts_in
+from gpuhooks.hardware.amd.handle import Handle
 from gpuhooks.hardware.amd.metrics import Table, first, of_partition
 from gpuhooks.hardware.amd.package import table_of
 from gpuhooks.hardware.amd.sysfs import MIB, PciDevice
 from gpuhooks.hardware.device import MAX_MEM_MHZ, MAX_POWER_W, MAX_SM_MHZ
 from gpuhooks.hardware.errors import DriverError, Lost
 from gpuhooks.hardware.readings import Memory, Reading, Reason, mask_of
-
-if TYPE_CHECKING:
-    from gpuhooks.hardware.amd.device import AmdDevice
 
 _PEAK = 3  # times its default cap is more than a package draws, even for an instant
 _AT_REST = 1 / 6  # of its default cap is taken to be what a package draws with no work
@@ -39,7 +36,7 @@ _TICKS = {
 
 
 class AmdTelemetry:
-    def __init__(self, device: AmdDevice) -> None:
+    def __init__(self, device: Handle) -> None:
         self._device, self._pci = device, device.pci
         self._chiplets = device.node.properties.get("num_xcc") or 1
         self._failure: DriverError | None = None  # this tick's first
@@ -131,7 +128,7 @@ class AmdTelemetry:
 
     def _default_w(self) -> float | None:
         with contextlib.suppress(DriverError):  # it is asked for again
-            return self._device.default_w
+            return self._device.default_w()
         return None
 
     def _highest_w(self) -> float:

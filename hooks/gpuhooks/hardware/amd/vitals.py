@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
+from gpuhooks.hardware.amd.handle import Handle
+from gpuhooks.hardware.amd.telemetry import AmdTelemetry
 from gpuhooks.hardware.errors import DriverError, Lost
 from gpuhooks.hardware.vitals import Vitals, lost_for
-
-if TYPE_CHECKING:
-    from gpuhooks.hardware.amd.device import AmdDevice
 
 _MOST_ERRORS = 2**30
 
 
-def read(device: AmdDevice, thorough: bool) -> Vitals:
+def read(device: Handle, thorough: bool) -> Vitals:
     """Each file asks the hardware. A socket's partitions all have the socket's counts."""
     vitals, pci = Vitals(), device.pci
     try:
@@ -24,7 +22,8 @@ def read(device: AmdDevice, thorough: bool) -> Vitals:
         vitals.ecc_uncorrected = _total(blocks, "ue")
         if thorough:
             vitals.ecc_corrected, vitals.energy_mj = _total(blocks, "ce"), device.energy_mj()
-            vitals.power_w = device.telemetry().glance().even_power_w or device.power_w()
+            now = AmdTelemetry(device).glance()
+            vitals.power_w = now.even_power_w or now.values["power_w"]  # to go with the counter
     except Lost as error:
         # It may be the other die, which has the meter, that is lost.
         return vitals if vitals.answers else lost_for(error)

@@ -170,6 +170,9 @@ class NvidiaBackend:
 
         return event_in(message)
 
+    def runtime_minors(self) -> list[int]:
+        return []
+
     def hides_gpus(self) -> bool:
         paths = (f"/dev/nvidia{minor}" for minor in range(0 if self.simulation else _MAX_GPUS))
         return any(os.path.exists(path) and not os.access(path, os.R_OK) for path in paths)

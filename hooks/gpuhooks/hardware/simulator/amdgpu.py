@@ -28,9 +28,16 @@ _CPU_NODES, _FIRST_GPU_ID = 2, 40001
 
 class SimulatedSysfs(Sysfs):
     def __init__(self, simulation: Simulation) -> None:
-        self.node = node = Node(simulation)
-        # The first GPU of each PCI device.
-        self._indices = {node.address(n): n for n in reversed(range(len(node.cards)))}
+        self._simulation = simulation
+
+    @functools.cached_property
+    def node(self) -> Node:
+        return Node(self._simulation)
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        """The first GPU of each PCI device."""
+        return {self.node.address(n): n for n in reversed(range(len(self.node.cards)))}
 
     def read(self, path: str) -> bytes:
         faults = self._strike("Get", path)
