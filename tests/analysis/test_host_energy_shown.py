@@ -159,5 +159,5 @@ def test_a_table_of_ones_own_needs_a_column_for_the_host():
     command = ("sweep", "report", "t.csv", "--node-watts=measured")
     Path("t.csv").write_text("clock_mhz,time_s,energy_j\n705,20,2000\n")
     assert "needs the column host_energy_j" in cli(*command, status=2).stderr
-    Path("t.csv").write_text("clock_mhz,time_s,energy_j,host_energy_j\n705,20,2000,3 kJ\n")
+    Path("t.csv").write_text("clock_mhz,time_s,energy_j,Host energy (J)\n705,20,2000,3 kJ\n")
     assert cli_json(*command)["least_energy"]["energy_j"] == 5000

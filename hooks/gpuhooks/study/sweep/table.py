@@ -80,11 +80,12 @@ def _parse(
     if len({tuple(run.point.columns()) for run in runs}) > 1:
         raise InputError("its power limits are partly watts and partly percentages")
     by = [_position(header, name) for name in choices.by or ()]
-    if question.host_measured and _HOST not in header:
+    names = ["_".join(columns.words_in(name)).casefold() for name in header]
+    if question.host_measured and _HOST not in names:
         raise InputError(f"--node-watts {MEASURED} needs the column {_HOST}")
-    if _HOST in header and (is_ours or question.host_measured):
+    if _HOST in names and (is_ours or question.host_measured):
         for run, line in zip(runs, rows):
-            run.host_energy_j = _host_j(line, header.index(_HOST), mark)
+            run.host_energy_j = _host_j(line, names.index(_HOST), mark)
     if is_ours:
         own_csv.complete(runs, header, rows, question.has_host)
         by = own_csv.experiments(header, rows) if choices.by is None else by
