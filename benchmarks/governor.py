@@ -59,6 +59,8 @@ def main():
     )
     parser.add_argument("--seeds", type=int, default=3, help="runs of each program (default: 3)")
     args = parser.parse_args()
+    if not (0 < args.slowdown <= 50 and args.minutes >= 1 and args.seeds >= 1 and args.noise >= 0):
+        parser.error("give a --slowdown up to 50, --minutes and --seeds from 1, --noise from 0")
     try:
         programs = read_table(args.table)
     except (InputError, OSError) as error:

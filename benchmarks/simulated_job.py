@@ -20,7 +20,8 @@ IDLE_W, EPOCH = 55, 1_800_000_000
 
 
 def supported_clocks(lowest, top):
-    return list(range(round(top), round(lowest) - 1, -15))[::-1]
+    """As the planner gives them to the governor."""
+    return list(range(round(top), round(max(lowest, 0.4 * top)) - 1, -15))[::-1]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from gpuhooks.slurm.job import Job
 from gpuhooks.system.errors import InputError
 
 DEFAULT_SLOWDOWN = 0.05
+_LOWEST = 0.4  # of the top clock. Below it, the voltage has long stopped falling.
 _SWEEP = "find the best fixed clock with `gpuhooks sweep`"
 
 
@@ -38,6 +39,7 @@ def terms_for(
     allowed = [allowed_clocks(gpu.sm_clocks_mhz, gpu.name, limit) for gpu, limit in gpus]
     if not (clocks := sorted({*allowed[0]}.intersection(*allowed))):
         raise Unmet("the site's rules allow no one clock for all the job's GPUs on a node")
+    clocks = [mhz for mhz in clocks if mhz >= _LOWEST * first.sm_clocks_mhz[-1]] or clocks[-1:]
     uuids, top = [gpu.uuid for gpu, _ in gpus], first.sm_clocks_mhz[-1]
     return Governing(uuids, clocks, top, slowdown, config.governor_window_s, _has_other_nodes(job))
 

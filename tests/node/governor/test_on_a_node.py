@@ -86,6 +86,8 @@ def test_a_dead_samplers_lock_is_lifted(node, by):
         else:
             node.epilog(7)
         assert locks(node) == {}
+        if by != "epilog":  # The next sampler owns up to the time that nobody watched.
+            until(lambda: receipt(node).state_s.get("unread") and receipt(node).saved_error_j, "it")
     finish(node, 7, 8)
 
 

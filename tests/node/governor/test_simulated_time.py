@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from gpuhooks.hardware.simulator.programs import phases_of, read_table
+from gpuhooks.hardware.simulator.curves import at
+from gpuhooks.hardware.simulator.programs import Phase, phases_of, read_table
 from gpuhooks.node.governor.choice import Point, choose
 from support import curves
 from support.depth import IS_LONG
@@ -110,6 +111,27 @@ def test_counters_that_disagree_end_at_the_reference(run):
     score = run(["memory"], edit=lambda row: row._replace(dram=row.dram * row.clock**2))
     assert (score.receipts[0].best_mhz, score.clocks[-1]) == (None, [None])
     assert "disagree" in score.receipts[0].state_s
+
+
+@pytest.mark.parametrize(("below", "times"), [(0.97, 10), (0.95, 1.5), (0.85, 3), (0.7, 2)])
+def test_work_that_slows_more_than_its_clock_does_keeps_the_bound(run, below, times):
+    def cliff(row):
+        slower = times if row.clock < below else 1
+        parts = {name: getattr(row, name) / slower for name in ("tensor", "fp32", "dram")}
+        return row._replace(time=row.time * slower, **parts)
+
+    score = run(["memory"], edit=cliff, seconds=600)
+    assert score.slowdown_pct <= 5
+    assert abs(score.receipts[0].lost_s - score.lost_s) <= score.receipts[0].lost_error_s + 1
+
+
+def test_work_with_the_same_counters_and_another_power_has_a_curve_of_its_own(table):
+    (phase,) = phases_of(read_table(table), "memory:300")
+    capped = Phase([row._replace(power_w=min(row.power_w, 260)) for row in phase.rows], 200)
+    (receipt,) = Job([[[phase, capped]]], CLOCKS, 0.05, 0.02, seed=0).run(490).receipts
+    for point in receipt.curve:
+        assert point.power_w == pytest.approx(at(phase.rows, point.clock_mhz / 1980).power_w, 0.05)
+    assert len(receipt.curve) > 4
 
 
 def test_unsteady_work_is_mostly_left_alone(run):

@@ -117,7 +117,7 @@ def _why_no_clock(run: Run, nodes: Sequence[NodeGovernor]) -> str | None:
     if first.best_mhz:
         return f"{where}too much of the work needed full speed, or could not be measured"
     if NO_GAIN in first.state_s:
-        return f"{where}no lower clock saved energy within the bound"
+        return f"{where}for most of the work, no lower clock saved energy within the bound"
     return f"{where}it had not settled on a clock"
 
 

@@ -36,11 +36,9 @@ class JobGovernor:
         receipt = job.totals.governor = job.totals.governor or Receipt(100 * terms.slowdown)
         job_id = of_slurm.het_leader or of_slurm.id
         self._governor = Governor(terms, job_id, receipt, now + self._to_unix_s)
-        if left_mhz := min(filter(None, self._in_force()), default=None):  # by a sampler that died
-            unseen_s = now - job.summary.started_boot_s - receipt.until_s
-            self._governor.write_off(unseen_s, left_mhz)
+        self._write_off_the_unwatched(now)
         self._asked: int | None = None
-        self._is_set, self._failures, self._rest_until = False, 0, 0.0
+        self._is_set, self._failures, self._rest_until = self._has_landed(), 0, 0.0
         self._ask_again_at, self._patience_s = now, terms.window_s
         self._keep(now)
 
@@ -110,6 +108,18 @@ class JobGovernor:
         self._governor.finish(now + self._to_unix_s)
         self._asked = None
         self._keep(now)
+
+    def _write_off_the_unwatched(self, now: float) -> None:
+        """Whatever was locked since the last receipt of a sampler that died."""
+        summary, since_s = self._job.summary, self._governor.receipt.until_s
+        gpus = [gpu for gpu in summary.gpus if gpu.uuid in self._terms.gpus]
+        power_w = self._governor.receipt.reference_w or sum(g.power_default_w or 0 for g in gpus)
+        timeline = gpus[0].timeline if gpus else []
+        ends_s = [*(entry.at_s for entry in timeline[1:]), now - summary.started_boot_s]
+        for entry, end_s in zip(timeline, ends_s):
+            if entry.sources.get("clock") == GOVERNOR and entry.clock_min_mhz and end_s > since_s:
+                seconds = end_s - max(entry.at_s, since_s)
+                self._governor.write_off(seconds, entry.clock_min_mhz, power_w)
 
     def _in_force(self) -> set[int | None]:
         lines = (gpu.timeline for gpu in self._job.summary.gpus if gpu.uuid in self._terms.gpus)

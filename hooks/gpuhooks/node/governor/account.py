@@ -48,7 +48,15 @@ class Account:
         """The speed was anything from `slowest` up. No saving is claimed for such a stretch."""
         lost_s = seconds * (1 - slowest)
         self._lose(lost_s / 2, lost_s / 2, None)
-        self._receipt.saved_error_j += lost_s * power_w / slowest
+        # At best the power fell with the cube of the clock, and at worst not at all.
+        self._receipt.saved_error_j += seconds * power_w * (1 - slowest**3)
+
+    def stalled(self, seconds: float, speed: float, power_w: float, reference_w: float) -> None:
+        """That was its speed, though the clock may not have been the cause."""
+        lost_s = seconds * (1 - speed)
+        self._lose(lost_s, lost_s, None)
+        self._receipt.saved_j += seconds * (reference_w * speed - power_w)
+        self._receipt.saved_error_j += lost_s * reference_w
 
     def _lose(self, seconds: float, error_s: float, host_w: float | None) -> None:
         receipt = self._receipt
@@ -80,6 +88,5 @@ def describe(receipt: Receipt, works: Sequence[Work], window_s: float, host_w: f
     unknown_s += sum(each.seconds for each in works if not each.best)
     fixed = max(each.best or 0 for each in works)
     spare_s = _SPARE * receipt.bound_pct / 100 * sum(receipt.state_s.values())
-    unknown_s -= window_s  # the first, which GPM begins with no reading
     is_safe = fixed and unknown_s * (work.clock_mhz / fixed - 1) <= spare_s
     receipt.fixed_mhz = fixed if is_safe else None

@@ -48,6 +48,7 @@ class Governor:
         self._ticks: list[Sample] = []
         self._why_missed: str | None = None
         self._slot, self._since = self._schedule.slot(now), now
+        self._first_slot = self._slot
         self._usable_from = self._ticked_at = now
         receipt.clock_mhz, receipt.state = None, states.WATCHING
 
@@ -75,17 +76,19 @@ class Governor:
         if mhz and tick.clock_mhz > mhz + _OBEYS_MHZ and any(tick.busy):
             self.doubt(now, states.UNSET)
         elif mhz and work and work.has_left(tick, mhz, is_tick=True):
-            self.doubt(now, states.WATCHING)
+            self.doubt(now, states.WATCHING, tick)
 
     def missed(self, now: float, why: str) -> None:
         """A tick that tells nothing. A window that is left with too few ends in doubt."""
-        self._ticked_at, self._why_missed = now, why
+        self._ticked_at = now
+        self._why_missed = why if self._slot > self._first_slot else None  # GPM's first has nothing
 
-    def write_off(self, seconds: float, mhz: int) -> None:
+    def write_off(self, seconds: float, mhz: int, power_w: float) -> None:
         """Time at a lower clock that no governor watched."""
         slowest = min(1, mhz / (self.receipt.reference_mhz or self._terms.top_mhz))
         self._account.spend(seconds, slowest)
-        self._account.doubted(seconds, slowest, self.receipt.reference_w or 0)
+        self._account.doubted(seconds, slowest, power_w)
+        self.receipt.state_s[states.UNREAD] = self.receipt.state_s.get(states.UNREAD, 0) + seconds
 
     def finish(self, now: float) -> None:
         """The job has ended. What it was doing at that moment stays in the receipt."""
@@ -93,7 +96,7 @@ class Governor:
         self.doubt(now, state)
         self.receipt.clock_mhz = mhz
 
-    def doubt(self, now: float, why: str) -> None:
+    def doubt(self, now: float, why: str, seen: Sample | None = None) -> None:
         """Go back to the reference at once, and stay there until the work is known again."""
         ticks, work, mhz = self._ticks[:-1], self._work, self.clock_mhz
         seconds, self._ticks = self._pass(now, was_set=why != states.UNSET), []
@@ -101,7 +104,7 @@ class Governor:
             sure_s = max(0, seconds - _UNNOTICED * self._terms.window_s) if ticks else 0
             if ticks:
                 self._add_locked(sure_s, mhz, mean_of(ticks), work)
-            self._write_off(seconds - sure_s, mhz, work)
+            self._write_off(seconds - sure_s, mhz, work, seen)
         else:
             self._account.spend(seconds, 1)
         self._settle(has_kept=False)
@@ -118,7 +121,7 @@ class Governor:
         self._slot, self._why_missed = slot, None
         if mhz and work and (window is None or work.has_left(window, mhz, is_tick=False)):
             self._ticks = []
-            self.doubt(now, states.WATCHING if window else why)
+            self.doubt(now, states.WATCHING if window else why, window)
             return
         seconds, self._ticks = self._pass(now), []
         if mhz and work and window:
@@ -157,10 +160,16 @@ class Governor:
             _Locked(mhz, seconds, window, speed, self.receipt.state == states.PROBING)
         )
 
-    def _write_off(self, seconds: float, mhz: int, work: Work) -> None:
+    def _write_off(self, seconds: float, mhz: int, work: Work, seen: Sample | None = None) -> None:
         slowest = min(1, mhz / work.clock_mhz)
+        # Every counter has fallen, and by more than the clock. Some work does have such a cliff.
+        if seen and any(seen.busy) and not is_faint(seen) and max(work.speeds(seen)) < slowest:
+            slowest = max(*work.speeds(seen), 0.01)
+            work.strike(mhz, seen)
+            self._account.stalled(seconds, slowest, seen.power_w, work.power_w)
+        else:
+            self._account.doubted(seconds, slowest, work.power_w)
         self._account.spend(seconds, slowest)
-        self._account.doubted(seconds, slowest, work.power_w)
 
     def _settle(self, has_kept: bool) -> None:
         """A hold has been checked against its own past. A probe has nothing but its references."""
@@ -174,7 +183,7 @@ class Governor:
     def _add_reference(self, window: Sample) -> str:
         """Return why to stay at the reference, should this be no known work."""
         last, pending = self._work, self._pending
-        known = [work for work in (last, *self._works) if work and work.is_like(window)]
+        known = [work for work in (last, *self._works) if work and work.is_reference(window)]
         work = known[0] if known else None
         has_kept = bool(work and work.add_reference(window)) and work is last
         self._settle(has_kept)
@@ -228,12 +237,16 @@ class Governor:
         """The rungs that are still to be tried, each with the least speed that it could leave."""
         # A probe that awaits its second reference is already a good guide to the next one.
         fresh = [Point(p.mhz, 1 / p.speed, work.scatter, p.window.power_w) for p in self._pending]
+        fresh += [
+            Point(mhz, 1 / max(speed, 0.01), 0, work.power_w)
+            for mhz, speed in work.suspects.items()
+        ]
         so_far = sorted({p.mhz: p for p in (*fresh, *curve)}.values(), key=lambda p: -p.mhz)
         done = {p.mhz for p in curve if p.error <= _SURE or p.windows >= windows}
         reference, bound = work.reference(), self._terms.slowdown
         return {
             mhz: choice.slowest(mhz, reference, so_far)
-            for mhz in {*self._schedule.ladder} - done
+            for mhz in {*self._schedule.ladder} - done - work.cliffs
             if choice.is_worth_trying(mhz, reference, so_far, bound, self._host_w)
         }
 

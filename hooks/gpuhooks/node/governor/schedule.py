@@ -14,7 +14,6 @@ from gpuhooks.policy.plan import Governing
 
 _CYCLE, _RUNGS = 12, 8
 _CHECK_EVERY = 2 * _CYCLE  # then even a settled node is at the reference
-_LOWEST = 0.4  # of the top clock. Below it, the voltage has long stopped falling.
 
 
 class Schedule:
@@ -23,9 +22,8 @@ class Schedule:
         # Jobs take their turns at different times, so that a site's power does not swing.
         self._offset_s = zlib.crc32(job_id.encode()) / 2**32 * _CHECK_EVERY * terms.window_s
         clocks, top = terms.clocks_mhz, terms.top_mhz
-        lowest = min(max(clocks[0], _LOWEST * top), clocks[-1])
         # The best clock is mostly among the first rungs, so those are closer together.
-        wanted = (top - (top - lowest) * (n / _RUNGS) ** 1.2 for n in range(1, _RUNGS + 1))
+        wanted = (top - (top - clocks[0]) * (n / _RUNGS) ** 1.2 for n in range(1, _RUNGS + 1))
         self.ladder = [min(clocks, key=lambda mhz: abs(mhz - each)) for each in wanted]
 
     def slot(self, unix_time: float) -> int:

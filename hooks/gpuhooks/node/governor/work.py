@@ -34,6 +34,8 @@ class Work:
         self.power_w, self.clock_mhz = first.power_w, first.clock_mhz
         self.references, self.seconds = 1, 0.0
         self.best: int | None = None  # the clock that was last chosen for it
+        self.suspects: dict[int, float] = {}  # the speed at each clock that has had one strike
+        self.cliffs: set[int] = set()  # the clocks that have had two
         self._tried: dict[int, _Tried] = {}
 
     def reference(self) -> Point:
@@ -67,6 +69,12 @@ class Work:
             and all(rate < mean + LEAST for rate, mean in others)
         )
 
+    def is_reference(self, window: Sample) -> bool:
+        """A new power limit leaves the counters of some work as they were, but not its curve."""
+        pairs = (window.power_w, self.power_w), (window.clock_mhz, self.clock_mhz)
+        is_as_before = all(abs(new / old - 1) <= _SAME + self._others for new, old in pairs)
+        return is_as_before and self.is_like(window)
+
     def has_left(self, sample: Sample, mhz: int, *, is_tick: bool) -> bool:
         """Whether the work no longer runs at a clock as it has done so far."""
         tried = self._tried.get(mhz)
@@ -77,7 +85,7 @@ class Work:
             limit = max(4 * noise, _SAME if is_tick else _SAME / 3)
             if not usual - slack - limit <= speed <= usual + limit:
                 return True
-        return not (is_tick or self.is_like(sample, mhz / self.clock_mhz))
+        return not (is_tick or self.is_like(sample, min(mhz / self.clock_mhz, *expected)))
 
     def add_reference(self, window: Sample) -> bool:
         """Return whether the work has kept its speed, so that the windows before this count."""
@@ -101,8 +109,17 @@ class Work:
             del self._tried[min(self._tried, key=lambda each: self._tried[each].windows)]
         tried = self._tried.setdefault(mhz, _Tried(len(self._signals)))
         tried.windows += 1
+        self.suspects.pop(mhz, None)
         tried.speeds = _towards(tried.speeds, self.speeds(window), tried.windows)
         (tried.power,) = _towards([tried.power], [window.power_w / self.power_w], tried.windows)
+
+    def strike(self, mhz: int, sample: Sample) -> None:
+        """It ran slower than its clock explains. Once may be a pause, and twice is the clock."""
+        if mhz in self.suspects:
+            self.add(mhz, sample)
+            self.cliffs.add(mhz)
+        elif mhz not in self._tried:
+            self.suspects[mhz] = max(self.speeds(sample))
 
     def speed_in(self, window: Sample, mhz: int) -> float:
         """By the counter that has been the slowest. The least of a noisy few would be too low."""
