@@ -68,7 +68,8 @@ def private_state(tmp_path, monkeypatch):
     """No test sees the machine's config or state, so none can reach a real GPU's setters."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setenv("GPUHOOKS_ROOT", str(tmp_path / "root"))
-    for name in ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "GPUHOOKS_SIMULATOR"):
+    visible = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("CUDA", "ROCR", "HIP"))
+    for name in ("SLURMD_NODENAME", "GPUHOOKS_SIMULATOR", *visible):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(deadline, "_unfinished", set())  # An earlier test's call may still hang.
 

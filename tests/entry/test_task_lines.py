@@ -17,6 +17,7 @@ from support.site import as_user
 
 USER = "nobody" if os.geteuid() == 0 else None  # root can open any device
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+ROCR, HIP, CUDA = (f"{runtime}_VISIBLE_DEVICES" for runtime in ("ROCR", "HIP", "CUDA"))
 TEXTS = [
     "plain", "", " ", "  two  blanks ", "$(touch planted)", "`touch planted`", "${HOME}", "*", "?",
     "a|b", "'", '"', '",', "\\", "\\c", "\\0101", "\\n", "%s%b%", "\nexport PLANTED=1", "\r\x1b[0m",
@@ -181,6 +182,52 @@ def test_a_task_is_shown_what_it_has_whichever_devices_its_container_has(node, d
         assert (f"export GPUHOOKS_GPUS={shown}" in lines) or not (has or shown), (seed, env)
         if set(uuids) & set(hidden):
             assert f"export CUDA_VISIBLE_DEVICES={shown}" in lines, (seed, env)
+
+
+def as_amd(rng, case):
+    """ROCm has an order of its own, and may have a GPU that Slurm does not hand out."""
+    order = rng.sample([*range(len(case.files)), None], len(case.files) + 1)
+    for verdict in case.verdicts:
+        verdict.state, verdict.refusals, verdict.exports = "ready", [], {}
+        verdict.runtime = [
+            Numbered(
+                verdict.numbering[n].uuid if n in verdict.positions else None,
+                "/dev/null" if n is None else str(case.files[n]),
+            )
+            for n in order
+        ]
+    for env, _, _ in case.tasks:
+        env[ROCR] = env[CUDA]
+        env["GPU_DEVICE_ORDINAL"] = rng.choice([None, env[ROCR]])
+        env[HIP] = rng.choice([None, None, "1"])
+        if env[ROCR]:  # Under AutoDetect=rsmi it is not Slurm's, but may be the user's.
+            env[CUDA] = rng.choice([None, env[ROCR], "3"])
+    return order
+
+
+@pytest.mark.root
+def test_on_amd_the_variables_together_leave_just_the_gpus_that_are_not_hidden(node):
+    restricted = 0
+    for seed in SEEDS[: len(SEEDS) // 2]:
+        case = make_case(rng := random.Random(seed), node)
+        order = as_amd(rng, case)
+        wanted = by_python(node, case)
+        for shell in SHELLS:
+            assert by_shell(node, case, shell) == wanted, (seed, shell)
+        for (env, has, can_open), (_, _, lines) in zip(case.tasks, wanted[0]):
+            hidden = [
+                n for v in case.verdicts for n in v.positions if v.numbering[n].uuid in v.hidden
+            ]
+            if not set(has) & set(hidden):
+                continue
+            restricted += 1
+            env = env | dict(x[7:].split("=", 1) for x in lines if x.startswith("export "))
+            usable = [n for n in order if n is None or n in can_open]
+            left = [usable[int(number)] for number in env[ROCR].split(",") if number]
+            assert left == [n for n in has if n not in hidden], (seed, env)
+            for name in (HIP, CUDA, "GPU_DEVICE_ORDINAL"):
+                assert env[name] in (None, ",".join(map(str, range(len(left))))), (seed, env)
+    assert restricted > 5
 
 
 def test_any_value_of_a_users_variables_stays_text(node):

@@ -44,6 +44,7 @@ def test_the_sandbox_lets_through_the_kernel_log_and_the_controller(unit):
     with Cluster(SLURM_CONF.parent, cgroups=False) as cluster:
         commands = (
             "dd if=/dev/kmsg of=/dev/null bs=8k count=1",
+            "test -w /sys/devices/system/cpu/cpu0/uevent",  # as an AMD GPU's files are
             "scontrol update NodeName=n1 State=drain Reason=sandbox",
         )
         (folder := Path(f"/run/systemd/system/{unit}.d")).mkdir()

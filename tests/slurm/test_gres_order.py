@@ -15,6 +15,8 @@ A100, V100 = "NVIDIA A100-SXM4-40GB", "Tesla V100-SXM2-16GB"
 # Models and minor numbers, in NVML's order.
 FOUR = ((A100, 2), (A100, 10), (A100, 0), (A100, 1))
 MIXED = ((V100, 3), (A100, 1), (V100, 0), (A100, 2))
+MI250X = "AMD Instinct MI250X"
+DIES = ((MI250X, 136), (MI250X, 137), (MI250X, 128), (MI250X, 130))  # in PCI order
 # The compute instances' caps on the sliced GPU, minor 0, by GPU instance in NVML's order.
 SLICES = {2: 22, 1: 13}
 
@@ -102,6 +104,13 @@ CASES = {
         sliced=True,
         order_in_22_05="cap22 2 cap13 10 1",
     ),
+    "render nodes": Case("gpu:3", "Name=gpu File=@renderD[137,128,130]", "137 128 130", DIES),
+    "rsmi": Case("gpu:4", "AutoDetect=rsmi", "136 137 128 130", DIES),
+    "rsmi with a type": Case("gpu:mi250x:4", "AutoDetect=rsmi", "136 137 128 130", DIES),
+    "rsmi takes the low minors": Case("gpu:3", "AutoDetect=rsmi", "136 128 130", DIES),
+    "rsmi reorders files": Case(
+        "gpu:3", "AutoDetect=rsmi\nName=gpu File=@renderD[128,130,137]", "137 128 130", DIES
+    ),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 
@@ -121,6 +130,12 @@ def write_site(folder, case):
 
 
 def inventory(case):
+    if case.gpus is DIES:
+        dies = [
+            Gpu(i, minor, f"GPU-{minor}", "", name, device_file=f"/dev/dri/renderD{minor}")
+            for i, (name, minor) in enumerate(DIES)
+        ]
+        return Inventory(dies, vendor="amd")
     slices = [MigDevice(f"MIG-cap{cap}", "3g.20gb", gi, 0) for gi, cap in SLICES.items()]
     return Inventory(
         [
@@ -154,7 +169,9 @@ def write_fake_gpus(folder, case, slices_have_links):
     rows = []
     for index, (name, minor) in enumerate(case.gpus):
         name, file = name.lower().replace(" ", "_"), f"{folder}/nvidia{minor}"
-        if case.sliced and minor == 0:
+        if case.gpus is DIES:
+            rows.append((name, links(index), f"{folder}/renderD{minor}"))
+        elif case.sliced and minor == 0:
             for place, cap in enumerate(SLICES.values()):
                 files = f"{file},{folder}/nvidia-caps/nvidia-cap[{cap - 1}-{cap}]"
                 rows.append(("nvidia_a100_3g.20gb", slices_have_links and links(place), files))
@@ -170,7 +187,8 @@ def slurmd_orders(folder):
     # Even -G loads a cgroup plugin, and the one for v2 would set up a scope on this host.
     (folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}\n")
     (folder / "nvidia-caps").mkdir()
-    names = [f"nvidia{minor}" for minor in (0, 1, 2, 3, 10)] + ["renderD128"]
+    names = [f"nvidia{minor}" for minor in (0, 1, 2, 3, 10)]
+    names += [f"renderD{minor}" for _, minor in DIES]
     for name in names + [f"nvidia-caps/nvidia-cap{n}" for n in (12, 13, 21, 22)]:
         (folder / name).touch()
     output = subprocess.run(
@@ -187,7 +205,7 @@ def slurmd_orders(folder):
         files = [path.rpartition("/")[2] for path in hostlist.expand(text)]
         if len(files) > 1 and count == "1":  # MultipleFiles
             files = files[-1:] if "cap" in files[-1] else files[:1]
-        orders.setdefault(name, []).extend(re.sub("nvidia-?", "", file) for file in files)
+        orders.setdefault(name, []).extend(re.sub("nvidia-?|renderD", "", file) for file in files)
     return {name: " ".join(devices) for name, devices in orders.items()}
 
 

@@ -276,3 +276,31 @@ def test_a_slices_files_come_from_the_drivers_table_or_its_known_layout(tmp_path
     # The last row of the table in NVIDIA's MIG User Guide.
     last = mig_files(31, MigDevice("MIG-z", "1g.5gb", 14, 7), str(tmp_path / "none"))
     assert last[-1] == "/dev/nvidia-caps/nvidia-cap4322"
+
+
+DIES = [
+    Gpu(index, minor, f"GPU-{letter}", None, "MI250X", device_file=f"/dev/dri/renderD{minor}")
+    for index, (letter, minor) in enumerate(zip("abcd", (128, 130, 129, 136)))
+]
+RENDER_NODES = "Name=gpu Type=mi250 File=/dev/dri/renderD[136,128-130]"
+
+
+@pytest.mark.parametrize(
+    ("gres_conf", "lost", "order", "doubt"),
+    [
+        (RENDER_NODES, None, "d a c b", None),
+        (RENDER_NODES, 3, "? a c b", "the driver's GPU 3 can't be read"),
+        ("Name=gpu Type=mi250 File=/dev/dri/card[0-3]", None, "? ? ? ?", "not the render node"),
+        ("AutoDetect=rsmi", 1, "a ? c d", "the driver's GPU 1 can't be read"),
+        (f"AutoDetect=rsmi\n{RENDER_NODES}", None, "a ? ? d", "it may be"),
+        (f"AutoDetect=rsmi\n{RENDER_NODES}", 1, "? ? ? ?", "one that can't be read"),
+        (f"{NVML}\n{RENDER_NODES.replace('136,128-130', '128-130,136')}", None, "a c b d", None),
+        ("AutoDetect=nvml", None, "? ? ? ?", "it needs AutoDetect=rsmi"),
+    ],
+)  # fmt: skip
+def test_render_nodes_lead_to_amds_gpus_or_to_a_doubt(job, gres_conf, lost, order, doubt):
+    gpus = [gpu for gpu in DIES if gpu.nvml_index != lost]
+    inventory = Inventory(gpus, {lost: "in a reset"} if lost else {}, "amd")
+    found = resolve(job(gres_conf, "0,1,2,3", gres="gpu:mi250:4"), inventory)
+    assert uuids(found.numbering) == order
+    assert doubt in found.doubts[0] if doubt else not found.doubts

@@ -47,7 +47,7 @@ PACKAGES = {
     "setpriv": "util-linux",
 }
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
-NVIDIA_MAJOR = 195
+NVIDIA_MAJOR, DRM_MAJOR = 195, 226
 PORT_STEP = 10
 JOBS_A_PORT = 2000  # keeps ids under Slurm's limit of 2**26
 
@@ -165,8 +165,8 @@ class Cluster:
         self.cgroups = cgroups  # start() clears it where they can't be had
         self._extra_conf = extra_conf
         self._gres_conf = (
-            f"Name=gpu File={folder}/dev/nvidia[0-3]" if gres_conf is None else gres_conf
-        )
+            "Name=gpu File=@/nvidia[0-3]" if gres_conf is None else gres_conf
+        ).replace("@/", f"{folder}/dev/")
         self._node_gres = node_gres
         self._plugstack = plugstack
         self._accounting = accounting
@@ -391,6 +391,7 @@ class Cluster:
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
         for minor in range(8):  # more than a node has, for a gres.conf with gaps
             _make_device(self.folder / "dev" / f"nvidia{minor}", minor)
+            _make_device(self.folder / "dev" / f"renderD{128 + minor}", 128 + minor, DRM_MAJOR)
         if self.cgroups:
             try:
                 self._confine(job_ids)
@@ -524,10 +525,10 @@ class Cluster:
                             member.kill()
 
 
-def _make_device(path: Path, minor: int) -> None:
+def _make_device(path: Path, minor: int, major: int = NVIDIA_MAJOR) -> None:
     """For a regular file, slurmd starts but sets none of a job's GPU variables."""
     if not path.exists():
-        os.mknod(path, stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, minor))
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
         path.chmod(0o666)
 
 

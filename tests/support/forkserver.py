@@ -102,7 +102,9 @@ def _serve():
         "entry.hooks",
         "node.capture.sampler",
         "node.filing.step",
+        "hardware.amd.backend",
         "hardware.nvidia.backend",
+        "hardware.simulator.amdgpu",
         "hardware.simulator.library",
         "records.rows",
     ]

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from support.cluster import SLOWNESS
-from support.site import Site, as_user, until
+from support.site import AMD_ALLOW, Site, as_user, until
 from support.workers import wait_for_workers
 
 
@@ -35,6 +35,16 @@ class SimulatedNode(Site):
         )
         files = f"{devices}/nvidia[0-{count - 1}]"
         (self.folder / "gres.conf").write_text(f"Name=gpu File={files}\n{extra_lines}\n")
+
+    def use_amd(self, gpus="8xmi250x", minors=None, gres_conf=None, extra_gres=""):
+        """Slurm gets the simulator's render nodes, which `@` stands for in `gres_conf`."""
+        self.simulate = {"gpus": gpus, **({"minors": minors} if minors else {})}
+        self.configure(rules=[{"match": {}, "allow": AMD_ALLOW}])
+        sim = self.sim()
+        self.set_gres(len(sim.minors), extra_gres=extra_gres)
+        files = ",".join(map(str, sorted(sim.minors)))
+        gres_conf = gres_conf or f"Name=gpu File=@[{files}]"
+        (self.folder / "gres.conf").write_text(gres_conf.replace("@", f"{sim.folder}/dri/renderD"))
 
     def add_to_module(self, path, code):
         """Have the hooks and their helpers run a copy of the package, with code added to a file."""

@@ -25,6 +25,7 @@ from support.workers import wait_for_workers
 # Slurm's GPU 0 is /dev/nvidia0, which NVML lists as GPU 1, and so on.
 MINORS = [2, 0, 3, 1]
 ALLOW = {"clock": [345, 1980], "mem_clock": True, "power": [200, 600], "compute_mode": True}
+AMD_ALLOW = dict.fromkeys(("clock", "mem_clock", "power", "compute_mode", "mps"), True)
 CONFIG = {
     "version": 1,
     "deadline": f"{min(600, 30 * SLOWNESS):g}s",
@@ -74,6 +75,7 @@ class Site:
     """The folder holds slurm.conf, gpuhooks.yaml, the launchers in hooks/, and run/ and var/."""
 
     crashes_are_expected = False
+    simulate = CONFIG["simulate"]
 
     def __init__(self, folder, installation, **config):
         self.folder, self.installation = folder, installation
@@ -99,7 +101,8 @@ class Site:
 
     def configure(self, **changes):
         """Write the default config with these keys changed. None leaves a key out."""
-        self.config = {k: v for k, v in {**CONFIG, **changes}.items() if v is not None}
+        keys = {**CONFIG, "simulate": self.simulate, **changes}
+        self.config = {key: value for key, value in keys.items() if value is not None}
         new = self.config_path.with_suffix(".new")
         new.write_text(yaml.safe_dump(self.config))
         new.chmod(0o644)
@@ -129,7 +132,7 @@ class Site:
         return Layout(str(self.folder), node)
 
     def sim(self, node="n1"):
-        spec = self.config.get("simulate", CONFIG["simulate"])
+        spec = self.config.get("simulate", self.simulate)
         return Node(_simulate(json.dumps({"simulate": spec})).at(self.layout(node).simulator, node))
 
     def index(self, minor, node="n1"):

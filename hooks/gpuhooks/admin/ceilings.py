@@ -33,6 +33,7 @@ class CappedGpu:
     power_w: float | None  # its limit when we last looked
     source: str | None  # whose that is
     problem: str | None  # why it may not have the limit that it should
+    power_group: list[str]  # the GPUs that have those watts together; empty if it is alone
 
 
 @dataclass
@@ -100,10 +101,11 @@ def _status(source: str, ceiling: Ceiling, uuids: list[str] | None) -> CeilingSt
 
 
 def _gpu(claims: Claims, standing: Orders, uuid: str) -> CappedGpu | None:
-    ceiling_w, journal = standing.ceiling_w(uuid), claims.journals.load(uuid)
+    power = standing.ranges[uuid]
+    ceiling_w, journal = standing.ceiling_w(uuid), claims.journals.load([*power.group, uuid][0])
     if not (ceiling_w or (journal and journal.ceiling_w)):
         return None
-    gpu = CappedGpu(uuid, standing.ranges[uuid].nvml_index, ceiling_w, None, None, None)
+    gpu = CappedGpu(uuid, power.nvml_index, ceiling_w, None, None, None, power.group)
     if journal is None or journal.ceiling_w != ceiling_w:
         gpu.problem = "it has not yet followed the latest change"
     elif journal.over_ceiling:
@@ -126,6 +128,8 @@ def describe(found: Ceilings) -> Iterator[str]:
         else:
             times = f"from {local_time(ceiling.set_at)} until {local_time(ceiling.until)}"
             yield f"{line}, a cap {times} ({duration(max(0, ceiling.until - time.time()))} left)"
+    if size := max((len(gpu.power_group) for gpu in found.gpus), default=0):
+        yield f"Watts are for the {size} GPUs of a card or socket together, which have one limit"
     yield from (f"NOT IN FORCE: {problem}" for problem in found.problems)
     for gpu in found.gpus:
         if gpu.problem:

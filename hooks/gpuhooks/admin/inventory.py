@@ -59,4 +59,4 @@ def read_saved(path: str) -> Inventory:
     except (ValueError, RecursionError) as error:
         label = file_label(path)
         raise InputError(f"{label} is not from `gpuhooks devices --json`: {error}") from None
-    return Inventory(gpus)
+    return Inventory(gpus, vendor=gpus[0].vendor if gpus else "nvidia")

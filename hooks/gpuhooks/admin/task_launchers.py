@@ -56,10 +56,10 @@ _READ = r"""
     # This fails if there is nothing to tell the task, which is the usual case.
     read_verdicts() {
         pending= awaits_task= unprepared= refusals= notices= parts= older=
-        numbered= own= own_reachable= confined= lacks_files=
+        numbered= own= own_reachable= confined= lacks_files= renders=
         components=$#
         if [ -n "$step" ]; then listed=$SLURM_STEP_GPUS; else listed=$SLURM_JOB_GPUS; fi
-        names=${CUDA_VISIBLE_DEVICES-$listed}
+        names=${CUDA_VISIBLE_DEVICES-$listed} is_named=${CUDA_VISIBLE_DEVICES+set}
         case $SLURMD_TRES_FREQ in *gpu:*) gpu_freq=1 ;; *) gpu_freq=$SLURM_GPU_FREQ ;; esac
         for file; do
             claim=${file##*/} quiet=
@@ -87,6 +87,10 @@ _READ = r"""
             locks-clocks)
                 [ -z "$gpu_freq" ] ||
                     notices="$notices$claim|job|@CONFLICT_KEY@|print gpuhooks: @CONFLICT@$nl" ;;
+            rocm)
+                renders="$renders|$nl"
+                [ -z "${ROCR_VISIBLE_DEVICES+set}" ] || names=$ROCR_VISIBLE_DEVICES is_named=set ;;
+            render) renders="$renders$word|$text$nl" ;;
             positions) positions=$word ;;
             own | other) [ -z "$names" ] || number_device "${kind#'"'}" "$word" "$text" ;;
             allocated) allocated=$text ;;
@@ -150,11 +154,11 @@ _NUMBER = r"""
         [ -r "$2" ] || return
         # To open a GPU wakes it, so that is only done to the job's own, and if there is a choice.
         [ "$busybox$1" = 1own ] || return 0
-        case ${CUDA_VISIBLE_DEVICES-0} in 0*) ;; *) return 0 ;; esac
+        case $is_named:$names in :* | set:0*) ;; *) return 0 ;; esac
         count , "$names,"
-        [ "$components $count" != "1 $positions" ] || return 0
-        case $(true 2>&1 <"$2") in *'not permitted'*) return 1 ;; esac
+        [ "$components $count" = "1 $positions" ] || opens "$2"
     }
+    opens() { case $(true 2>&1 <"$1") in *'not permitted'*) return 1 ;; esac; }
     count() { set -f; IFS=$1; set -- $2; unset IFS; count=$#; }
     # The UUIDs of the task's GPUs, in $given. One that the Prolog could not identify is a dash.
     find_given() {
@@ -176,7 +180,7 @@ _NUMBER = r"""
                 [ $named != $count ] || names=$listed
             fi ;;
         *)
-            if [ "$confined${CUDA_VISIBLE_DEVICES+set}" = 1 ]; then
+            if [ "$confined$is_named" = 1 ]; then
                 for pair in $numbered; do given="$given ${pair#*=}"; done
                 return
             fi ;;
@@ -273,10 +277,39 @@ _TELL = r"""
         [ -z "$pipes" ] || printf 'export CUDA_MPS_PIPE_DIRECTORY=%b\n' "$pipes"
         [ -z "$mps" ] || printf 'export GPUHOOKS_MPS=%b\n' "$mps"
         printf %b%s "$exports" "$older"
-        [ -z "$restrict" ] || echo "export CUDA_VISIBLE_DEVICES=$visible"
+        case $restrict:$renders in
+        1:) echo "export CUDA_VISIBLE_DEVICES=$visible" ;;
+        1:*) tell_rocm ;;
+        esac
         case ${GPUHOOKS_GPUS+ GPUHOOKS_SIMULATOR=}$exports in *' GPUHOOKS_SIMULATOR='*)
             echo "export GPUHOOKS_GPUS=$shown"
         esac
+    }
+    # ROCm numbers the GPUs that a process can open. The other variables index what ROCR leaves.
+    tell_rocm() {
+        table= chosen= in_order=
+        IFS=$nl; set -- $renders; unset IFS
+        for row; do
+            [ "$row" != '|' ] || { number=0; continue; }
+            file=${row#*|}
+            case $file in *\\*) file=$(printf %b "$file") ;; esac
+            [ "$file" = - ] || { [ -r "$file" ] && { [ -z "$busybox" ] || opens "$file"; }; } ||
+                continue
+            table="$table ${row%%|*}=$number"
+            number=$((number + 1))
+        done
+        number=0
+        IFS=,; set -- $shown; unset IFS
+        for uuid; do
+            case $table in *" $uuid="*) ;; *) continue ;; esac
+            text=${table#*" $uuid="}
+            chosen=${chosen:+$chosen,}${text%% *} in_order=${in_order:+$in_order,}$number
+            number=$((number + 1))
+        done
+        echo "export ROCR_VISIBLE_DEVICES=$chosen"
+        for name in ${HIP_VISIBLE_DEVICES+HIP_VISIBLE_DEVICES} \
+            ${CUDA_VISIBLE_DEVICES+CUDA_VISIBLE_DEVICES} ${GPU_DEVICE_ORDINAL+GPU_DEVICE_ORDINAL}
+        do echo "export $name=$in_order"; done
     }
 """
 

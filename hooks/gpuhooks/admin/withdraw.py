@@ -112,7 +112,8 @@ def put_back(worker: Worker, how: str = "removed") -> None:
             worker.link.say(f"could not put back {uuid}: {trouble}")
             worker.link.failed()
     if any(journal.ceiling_w for _, journal in claims.journals.readable()):
-        how_to = "nvidia-smi -pl, or a reboot" if how == "removed" else "gpuhooks cap"
+        tool = "amd-smi set -o" if worker.backend.vendor_name == "AMD" else "nvidia-smi -pl"
+        how_to = f"{tool}, or a reboot" if how == "removed" else "gpuhooks cap"
         worker.link.say(f"the GPUs stay at their power ceiling; to change that: {how_to}")
     last_steps.run(worker, after_return=False)
     last_steps.linger(worker)

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="such as 30m or 2h (default: until it is lifted)",
     )
-    parser.add_argument("--gpus", metavar="LIST", help="NVML indices or UUIDs (default: all)")
+    parser.add_argument("--gpus", metavar="LIST", help="indices or UUIDs (default: all)")
     parser.add_argument("--lift", action="store_true", help="end the cap now")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

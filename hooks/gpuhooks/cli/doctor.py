@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--test-settings",
         metavar="GPU",
-        help="change each setting of one idle GPU (NVML index or UUID) and put it back; asks first",
+        help="change each setting of one idle GPU (index or UUID) and put it back; asks first",
     )
     parser.add_argument("--yes", action="store_true", help="don't ask")
     parser.add_argument("--json", action="store_true", help="print JSON")

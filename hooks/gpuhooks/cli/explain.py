@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument("--reservation", help="as for sbatch")
     job.add_argument("--group", action="append", help="may be repeated (default: the user's)")
     job.add_argument("--comment", default="", help="as for sbatch")
-    job.add_argument("--gpus", metavar="LIST", help="NVML indices or UUIDs (default: all)")
+    job.add_argument("--gpus", metavar="LIST", help="indices or UUIDs (default: all)")
     job.add_argument("--shared", action="store_true", help="it shares them, as with gres/mps")
     common.add_request_options(parser)
     parser.add_argument(

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpus",
         metavar="LIST",
-        help="NVML indices or UUIDs (default: $CUDA_VISIBLE_DEVICES, else all)",
+        help="indices or UUIDs (default: $CUDA_VISIBLE_DEVICES or $ROCR_VISIBLE_DEVICES, else all)",
     )
     parser.add_argument(
         "--json",

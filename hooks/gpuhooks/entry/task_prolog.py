@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _FORMAT = 1
 _MAX_LINE = 2**16
 _TOLD = "GPUHOOKS_TOLD"  # what the batch script's start has printed; its steps inherit it
+ROCR = "ROCR_VISIBLE_DEVICES"
+AFTER_ROCR = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 UNFINISHED = "the request is refused: the Prolog did not finish its work on the GPUs"
 CLOCK_CONFLICT = (
     "--gpu-freq conflicts with the clock lock of gpuhooks: Slurm may override the "
@@ -162,7 +164,9 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
             exports.update(verdict["exports"])
         # An MPS daemon numbers the GPUs in its own way, so its clients need UUIDs too.
         restrict |= bool(given and (verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in exports))
-    if restrict:
+    if restrict and any(verdict.get("runtime") for verdict in verdicts):
+        exports |= rocm_variables(verdicts, shown, env)
+    elif restrict:
         exports["CUDA_VISIBLE_DEVICES"] = ",".join(shown)
     if shown and "GPUHOOKS_MPS" in exports:  # gres/mps: a daemon for each GPU, and a client has one
         exports["CUDA_VISIBLE_DEVICES"] = shown[0]
@@ -172,10 +176,27 @@ def _exports(verdicts: list[Verdict], env: Env) -> dict[str, str]:
     return exports
 
 
+def rocm_variables(verdicts: list[Verdict], shown: list[str], env: Env) -> dict[str, str]:
+    """By number, since a socket's partitions may have one UUID, which then selects nothing.
+
+    ROCm numbers the GPUs that a process can open. The other variables index what ROCR leaves.
+    """
+    numbers: dict[str, str] = {}
+    for verdict in verdicts:
+        devices = verdict.get("runtime", ())
+        usable = [d for d in devices if not d["file"] or posix.access(d["file"], posix.R_OK)]
+        numbers |= {device["uuid"]: str(number) for number, device in enumerate(usable)}
+    chosen = [numbers[uuid] for uuid in shown if uuid in numbers]
+    in_order = ",".join(map(str, range(len(chosen))))
+    return {ROCR: ",".join(chosen), **{name: in_order for name in AFTER_ROCR if name in env}}
+
+
 def _given_to_task(verdicts: list[Verdict], env: Env) -> list[str]:
     """The GPUs that Slurm gave to this task. The caller drops any that is not the job's."""
     listed = env.get("SLURM_STEP_GPUS" if env.get("SLURM_STEP_ID") else "SLURM_JOB_GPUS", "")
-    names = env.get("CUDA_VISIBLE_DEVICES", listed)  # not under no_gpu_env, or with no GPU
+    is_rocm = ROCR in env and any(verdict.get("runtime") for verdict in verdicts)
+    variable = ROCR if is_rocm else "CUDA_VISIBLE_DEVICES"
+    names = env.get(variable, listed)  # not under no_gpu_env, or with no GPU
     if not names:
         return []
     numbered: dict[str, str] = {}
@@ -201,7 +222,7 @@ def _given_to_task(verdicts: list[Verdict], env: Env) -> list[str]:
             number += 1
     if lacks_files and names[0] in "0123456789":
         return _by_pairs(own, own_reachable, names.split(","), listed.split(",") if listed else [])
-    if confined and "CUDA_VISIBLE_DEVICES" not in env:
+    if confined and variable not in env:
         return list(numbered.values())
     return [numbered.get(name, name) for name in names.split(",")]
 

@@ -1,4 +1,4 @@
-"""Which NVIDIA GPU or MIG slice a device file stands for."""
+"""Which GPU or MIG slice a device file stands for."""
 
 from __future__ import annotations
 
@@ -11,13 +11,19 @@ from gpuhooks.hardware.device import MigDevice
 
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 
-_NVIDIA_MAJOR = 195
+_NVIDIA_MAJOR, _DRM_MAJOR = 195, 226
+_FIRST_RENDER_MINOR = 128  # those below are for displays
 _FIRST_CONTROL_MINOR = 254  # nvidia-modeset, then nvidiactl
 _OTHER_VENDORS = re.compile(r"(renderD|card|accel|neuron|hl)[0-9]+|kfd")
 
 
-def gpu_minor(path: str) -> int | None:
+def gpu_minor(path: str, vendor: str = "nvidia") -> int | None:
     major, minor = _device_number(path) or (0, 0)
+    if vendor == "amd":
+        if major == _DRM_MAJOR:
+            return minor if minor >= _FIRST_RENDER_MINOR else None
+        match = re.fullmatch(r"renderD([0-9]{1,6})", os.path.basename(path))
+        return int(match[1]) if match else None
     if major == _NVIDIA_MAJOR:
         return minor if minor < _FIRST_CONTROL_MINOR else None
     match = re.fullmatch(r"nvidia([0-9]{1,3})", os.path.basename(path))
@@ -28,10 +34,13 @@ def is_mig_cap(path: str) -> bool:
     return os.path.basename(path).startswith("nvidia-cap")
 
 
-def is_foreign(path: str) -> bool:
-    """Whether the file is plainly not one of NVIDIA's."""
-    name = os.path.basename(path)
-    if number := _device_number(path):
+def is_foreign(path: str, vendor: str = "nvidia") -> bool:
+    """Whether the file is plainly not one of this vendor's."""
+    name, number = os.path.basename(path), _device_number(path)
+    if vendor == "amd":
+        is_drm = bool(number and number[0] == _DRM_MAJOR)
+        return not (is_drm or name.startswith(("renderD", "card", "kfd")))
+    if number:
         return number[0] != _NVIDIA_MAJOR and not name.startswith("nvidia")
     return bool(_OTHER_VENDORS.fullmatch(name))
 

@@ -1,17 +1,18 @@
-"""Which GPUs CUDA shows a program, given CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+"""Which GPUs CUDA or ROCm shows a program, given CUDA_VISIBLE_DEVICES and its like."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-from gpuhooks.hardware.device import Inventory, Simulation
+from gpuhooks.hardware.device import Gpu, Inventory, Simulation
 from gpuhooks.system.child import Child
 from gpuhooks.system.deadline import Deadline
 from gpuhooks.system.errors import Failure, InputError
 from gpuhooks.system.text import printable
 
 VISIBLE, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # CUDA reads a number as C's strtoul does, so " +1x" is 1.
 _NUMBER = re.compile(r"\s*([-+]?)0*([0-9]{1,9})", re.ASCII)
 
@@ -43,6 +44,38 @@ def visible_uuids(
     if not chosen:
         first = printable(entries[0], 80)
         raise InputError(f"{VISIBLE} begins with '{first}', which names no single GPU here")
+    return chosen
+
+
+def rocm_uuids(env: Mapping[str, str], inventory: Inventory) -> list[str] | None:
+    """In the program's order, or None if no variable chooses. HIP's indexes what ROCR's leaves."""
+    variables = [ROCR] * (ROCR in env) + [name for name in (HIP, VISIBLE) if env.get(name)][:1]
+    if not variables:
+        return None
+    if inventory.unreadable:  # It may have any of the numbers.
+        index, why = min(inventory.unreadable.items())
+        raise Failure(f"{variables[0]} can't be followed, since GPU {index} can't be read: {why}")
+    gpus = sorted(inventory.gpus, key=lambda gpu: gpu.runtime_index or 0)
+    for name in variables:
+        if not (gpus := _rocm_choice(env[name], gpus)):
+            first = printable(env[name].partition(",")[0], 80)
+            raise InputError(f"{name} begins with '{first}', which names no single GPU here")
+    return [gpu.uuid for gpu in gpus]
+
+
+def _rocm_choice(text: str, gpus: list[Gpu]) -> list[Gpu]:
+    """The first entry that is bad, repeated or ambiguous ends the list."""
+    chosen: list[Gpu] = []
+    for entry in (entry.strip().lower() for entry in text.split(",")):
+        named = [
+            gpu
+            for number, gpu in enumerate(gpus)
+            if entry == str(number)
+            or (entry[4:] and (gpu.runtime_uuid or "").lower().startswith(entry))
+        ]
+        if len(named) != 1 or named[0] in chosen:
+            break
+        chosen += named
     return chosen
 
 

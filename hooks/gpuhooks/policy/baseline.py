@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuhooks.hardware.device import Gpu, Settings
 from gpuhooks.policy.config import Config
-from gpuhooks.policy.limits import Unmet, fit
+from gpuhooks.policy.limits import Unmet, fit, is_given
 from gpuhooks.policy.rules import Wishes
 
 
@@ -37,4 +37,5 @@ def baseline_profiles(config: Config, gpu: Gpu, node: str) -> dict[str, str]:
 
 def _wishes(config: Config, gpu: Gpu, node: str) -> Wishes:
     entries = (e for e in config.baseline if e.match.fits_node(node) and e.match.fits_gpu(gpu))
-    return next((entry.settings for entry in entries), {})
+    wishes = next((entry.settings for entry in entries), {})
+    return {name: wish for name, wish in wishes.items() if not is_given(name, wish.value, gpu)}

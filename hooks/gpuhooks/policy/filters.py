@@ -1,4 +1,4 @@
-"""Device filters: mig-parted's selector, plus name, uuid and min-memory."""
+"""Device filters: mig-parted's selector, plus name, uuid, vendor and min-memory."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from gpuhooks.policy.values import parse_size, quoted, suggestion
 from gpuhooks.system.data import dataclass
 from gpuhooks.system.errors import InputError
 
-_NVIDIA = 0x10DE
+_VENDORS = {"nvidia": 0x10DE, "amd": 0x1002}
 _ID = r"(0x[0-9a-f]{1,8}|[1-9][0-9]{0,9})"
+_ROCM_ID_CHARS = len("GPU-") + 16
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,17 @@ class Selector:
     names: tuple[str, ...] = ()  # shell patterns, in lower case like the UUIDs
     uuids: frozenset[str] = frozenset()
     min_memory_bytes: int = 0
+    vendors: frozenset[str] = frozenset()
 
     def matches(self, gpu: Gpu) -> bool:
+        uuid = gpu.uuid.lower()
         return (
             (not self.ids or any(wanted.matches(gpu) for wanted in self.ids))
             and (self.indices is None or gpu.nvml_index in self.indices)
             and (not self.names or any(fnmatchcase(gpu.name.lower(), n) for n in self.names))
-            and (not self.uuids or gpu.uuid.lower() in self.uuids)
+            # The ID that ROCm shows is the start of our key.
+            and (not self.uuids or not self.uuids.isdisjoint((uuid, uuid[:_ROCM_ID_CHARS])))
+            and (not self.vendors or gpu.vendor in self.vendors)
             and (gpu.memory_mib or 0) << 20 >= self.min_memory_bytes
         )
 
@@ -91,8 +96,9 @@ def parse_device_id(text: str) -> DeviceId:
             "as in 0x20B010DE, or with a subsystem 0x20B010DE:0x134F10DE"
         )
     high, low = divmod(numbers[0], 0x10000)
-    if high == _NVIDIA != low:
-        raise InputError(f"{quoted(text)} has the vendor first: did you mean 0x{low:04X}10DE?")
+    if high in _VENDORS.values() and low not in _VENDORS.values():
+        meant = f"0x{low:04X}{high:04X}"
+        raise InputError(f"{quoted(text)} has the vendor first: did you mean {meant}?")
     return DeviceId(*numbers)
 
 
@@ -112,11 +118,12 @@ def parse_size_with_unit(text: str) -> int:
 
 
 def _parse_selector(node: Node) -> Selector:
-    fields = node.fields("device-filter", "devices", "name", "uuid", "min-memory")
+    fields = node.fields("device-filter", "devices", "name", "uuid", "vendor", "min-memory")
     if not fields:
         raise node.error("the filter is empty: for every GPU write {devices: all}")
     names = fields["name"].one_or_more() if "name" in fields else []
     uuids = fields["uuid"].one_or_more() if "uuid" in fields else []
+    vendors = fields["vendor"].one_or_more() if "vendor" in fields else []
     memory = fields.get("min-memory")
     return Selector(
         ids=parse_device_ids(fields.get("device-filter")),
@@ -124,10 +131,13 @@ def _parse_selector(node: Node) -> Selector:
         names=tuple(name.text().lower() for name in names),
         uuids=frozenset(uuid.parse(_parse_uuid) for uuid in uuids),
         min_memory_bytes=memory.parse(parse_size_with_unit) if memory else 0,
+        vendors=frozenset(vendor.choice(_VENDORS) for vendor in vendors),
     )
 
 
 def _parse_uuid(text: str) -> str:
-    if not re.fullmatch(r"gpu-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text.lower()):
+    nvidia = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    amd = r"[0-9a-f]{16}(-[0-9a-f]{4,8}(-[0-9a-f]{2}){2}-[0-7]-[0-9]+)?"
+    if not re.fullmatch(f"gpu-({nvidia}|{amd})", text.lower()):
         raise InputError(f"{quoted(text)} is not a GPU's whole UUID: see `gpuhooks devices`")
     return text.lower()

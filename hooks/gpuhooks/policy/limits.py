@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuhooks.hardware.device import ClockRange, Gpu
 from gpuhooks.policy.rules import Limit
-from gpuhooks.policy.values import AUTO, Frequencies, Power, Value
+from gpuhooks.policy.values import AUTO, CLOCK_LEVELS, Frequencies, Power, Value
 
 # In MHz or watts, where the driver names no range. NVML's unsigned arguments would wrap round.
 _PLAUSIBLE = (1.0, 100_000.0)
@@ -19,6 +19,9 @@ class Unmet(Exception):
 def fit(setting: str, value: Value, gpu: Gpu, limit: Limit = None) -> ClockRange | float | str:
     if isinstance(value, Power):
         return _fit_power(value, gpu, limit)
+    if setting in gpu.lacks:
+        what = "compute mode" if setting == "compute_mode" else "memory clock that can be set"
+        raise Unmet(f"{gpu.name} has no {what}")
     if setting == "compute_mode" and isinstance(value, str):
         if limit and value not in limit:
             raise Unmet(f"the allowed compute mode is {limit[0]}")
@@ -31,7 +34,21 @@ def fit(setting: str, value: Value, gpu: Gpu, limit: Limit = None) -> ClockRange
     if setting == "mem_clock" and gpu.mem_clock_is_fixed and fitted.max_mhz != top:
         stays = f", which stays at {top} MHz" if top else ""
         raise Unmet(f"{gpu.name} can't change its memory clock{stays}")
+    if "clock_lock" in gpu.lacks and fitted.min_mhz == fitted.max_mhz and len(supported) > 1:
+        floor, above, *_ = sorted(supported)
+        return ClockRange(floor, max(fitted.max_mhz, above))
     return fitted
+
+
+def is_given(setting: str, value: Value, gpu: Gpu) -> bool:
+    """Whether the GPU is always so, and has no control for it."""
+    return setting == "compute_mode" and setting in gpu.lacks and value == "default"
+
+
+def is_ceiling(value: Value, gpu: Gpu) -> bool:
+    """Whether this is one clock, which the GPU can only stay under."""
+    is_one = isinstance(value, Frequencies) and value.min_mhz == value.max_mhz
+    return (is_one or value in CLOCK_LEVELS) and "clock_lock" in gpu.lacks
 
 
 def was_snapped(value: Value, fitted: object) -> bool:
@@ -89,7 +106,7 @@ def _fit_power(value: Power, gpu: Gpu, limit: Limit) -> float:
     if not low <= watts <= high:
         reason = _outside(low, high, "W", gpu.name)
         raise Unmet(f"that is {watts:g} W, and {reason}") if value.percent else reason
-    return watts
+    return float(int(watts)) if gpu.vendor == "amd" else watts  # as its driver would round it
 
 
 def _watts(power: Power, gpu: Gpu) -> float:

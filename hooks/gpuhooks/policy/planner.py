@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from gpuhooks.hardware.device import Gpu, Settings
+from gpuhooks.hardware.device import ClockRange, Gpu, Settings
 from gpuhooks.policy.baseline import baseline_profiles, fit_baseline
 from gpuhooks.policy.config import Config
-from gpuhooks.policy.limits import Unmet, fit, was_snapped
+from gpuhooks.policy.limits import Unmet, fit, is_ceiling, is_given, was_snapped
 from gpuhooks.policy.plan import Asked, Governing, GpuPlan, Plan, Policing
 from gpuhooks.policy.request import SETTINGS, Request, Wish, request_name
 from gpuhooks.policy.rules import Limit, Rule
@@ -69,11 +69,13 @@ class _Planner:
         self.profile = self.config.profiles.get(profile.value, {}) if profile else {}
         self.strict = False  # whether a request that can't be met stops the job
         self.governing: Governing | None = None
+        self.own: set[str] = set()  # the GPUs that are enforced, and that the job has to itself
 
     def plan(self, gpus: Sequence[Gpu]) -> Plan:
         targets = [self._target(gpu) for gpu in gpus]
         modes = self._possible_modes() if self.doubts else {target.mode for target in targets}
         self.strict = "enforce" in modes and not self.request.optional and not self.observe_because
+        self.own = {t.gpu.uuid for t in targets if t.mode == "enforce"} - set(self.shared)
 
         for message in self.request.malformed:
             (self.refusals if self.strict else self.notices).append(message)
@@ -83,6 +85,8 @@ class _Planner:
         shown = [target for target in targets if target.shown]
         self.governing = governing = self._governing(shown)
         plans = [self._plan_gpu(target) for target in targets]
+        if any(gpu.power_group for gpu in gpus):
+            self._agree(gpus, plans)
         mps, gres_mps = self._mps(shown), self._gres_mps(shown, modes)
         interval_s = self._interval(modes)
         if governing and interval_s > (longest_s := governing.window_s / _TICKS):
@@ -99,6 +103,14 @@ class _Planner:
         return Plan(
             plans, interval_s, mps, notices, refusals, policing, gres_mps, exclusive, {}, governing
         )
+
+    def _agree(self, gpus: Sequence[Gpu], plans: list[GpuPlan]) -> None:
+        from gpuhooks.policy import together  # most nodes' hooks are spared it
+
+        for setting, plan, why in together.agree(gpus, plans):
+            asked = plan.asked[setting]
+            what = f"{request_name(setting)}={asked.text}"
+            (self._unmet if asked.required else self._skip)(what, why)
 
     def _governing(self, shown: Sequence[_Target]) -> Governing | None:
         firsts = [next(iter(self._wishes("clock", target)), None) for target in shown]
@@ -251,7 +263,10 @@ class _Planner:
         asked = {}
         fitted: dict[str, Any] = {}
         for setting in SETTINGS:
-            if wishes := self._wishes(setting, target):
+            wishes = self._wishes(setting, target)
+            if wishes and is_given(setting, wishes[0].value, target.gpu):
+                continue
+            if wishes:
                 required = enforced and self.strict and wishes[0].source != "default"
                 asked[setting] = Asked(wishes[0].text, wishes[0].source, required)
             if enforced:
@@ -291,9 +306,8 @@ class _Planner:
                 if self.strict:
                     break
                 continue
-            if wish.source != "default" and was_snapped(wish.value, fitted):
-                nearest = f"the nearest that {target.gpu.name} supports and the site allows"
-                self.notices.append(f"{what} becomes {fitted}, {nearest}")
+            if wish.source != "default":
+                self.notices += (f"{what} {how}" for how in _adapted(wish, fitted, target.gpu))
             if wish.profile:
                 target.profiles[f"job {setting}"] = wish.profile
             return fitted
@@ -302,6 +316,10 @@ class _Planner:
     def _limit(self, setting: str, wish: Wish[Value], target: _Target) -> Limit:
         if target.gpu.uuid in self.shared:
             raise Unmet(_SHARED)
+        if target.gpu.group(setting):
+            from gpuhooks.policy import together
+
+            together.need_whole(target.gpu, setting, self.own)
         if wish.source == "default":
             return None
         allow, profile = target.rule.allow if target.rule else None, self.request.profile
@@ -318,6 +336,9 @@ class _Planner:
         for target in shown:
             if target.mode != "enforce":
                 self._skip("gpu-mps", "the site does not enforce settings on all of the job's GPUs")
+                return None
+            if "mps" in target.gpu.lacks:
+                self._unmet("gpu-mps", _no_mps(target.gpu))
                 return None
             if target.gpu.uuid in self.shared:
                 self._unmet("gpu-mps", _SHARED)
@@ -336,6 +357,8 @@ class _Planner:
             self._unmet(GRES_MPS, "; ".join(self.doubts))
         elif self.doubts or passive:
             self._skip(GRES_MPS, self._why_passive(min(passive or modes)))
+        elif shown and "mps" in shown[0].gpu.lacks:  # Slurm's share of the GPU is still the job's
+            self._skip(GRES_MPS, _no_mps(shown[0].gpu))
         elif shown:
             return Asked("yes", "default", self.strict)
         return None
@@ -352,6 +375,23 @@ class _Planner:
         else:
             return wish.value
         return capture.interval_s
+
+
+def _adapted(wish: Wish[Value], fitted: ClockRange | float | str, gpu: Gpu) -> Iterator[str]:
+    """How the value that is set differs from what the job may expect."""
+    if isinstance(fitted, ClockRange) and is_ceiling(wish.value, gpu):
+        yield f"becomes a ceiling of {fitted.max_mhz} MHz, since {gpu.name} can't lock its clock"
+    elif was_snapped(wish.value, fitted):
+        yield f"becomes {fitted}, the nearest that {gpu.name} supports and the site allows"
+    elif isinstance(fitted, float) and gpu.vendor == "amd":
+        from gpuhooks.policy import together
+
+        if meaning := together.meaning(gpu, fitted):
+            yield f"is {meaning}"
+
+
+def _no_mps(gpu: Gpu) -> str:
+    return f"MPS is NVIDIA's; on {gpu.name}, processes run side by side without it"
 
 
 def _not_allowed(target: _Target) -> str:

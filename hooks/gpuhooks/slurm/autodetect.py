@@ -34,13 +34,37 @@ def possible_lists(
             if (matched := _match(wanted, detected)) is None:
                 continue
             if since_23_02 is not True and method == "nvml" and any(map(_is_slice, matched)):
-                lists.append(_in_order(matched))
+                lists.append(in_order(matched))
                 if since_23_02 is False:
                     continue
             # Slices have had no Links since 23.02, which puts them after the whole GPUs.
             detected = [replace(d, link=None) if _is_slice(d) else d for d in detected]
-            lists.append(_in_order(_match(wanted, detected) or []))
+            lists.append(in_order(_match(wanted, detected) or []))
     return lists
+
+
+def possible_rsmi_lists(wanted: list[Device], inventory: Inventory) -> list[list[Device]]:
+    """ROCm SMI lists the GPUs in PCI order, under names that differ from release to release."""
+    if len({(device.type or "").lower() for device in wanted}) > 1:
+        raise Failure(
+            "with several types of GPU, the order under AutoDetect=rsmi depends on the names that "
+            "ROCm SMI gives them: list each File in gres.conf, with AutoDetect=off"
+        )
+    files = {gpu.nvml_index: gpu.device_file for gpu in inventory.gpus}
+    files |= dict.fromkeys(inventory.unreadable)
+    has_files = any(device.file for device in wanted)
+    if None in files.values() and (has_files or len(wanted) != len(files)):
+        raise Failure("which GPUs slurmd took depends on the render node of one that can't be read")
+    if not has_files and len(wanted) != len(files) and len({g.name for g in inventory.gpus}) > 1:
+        raise Failure("which GPUs slurmd took depends on the names that ROCm SMI gives the models")
+    gpu_type = next((device.type for device in wanted), None)
+    detected = [
+        Device(gpu_type, file or f"renderD of GPU {index}", index) for index, file in files.items()
+    ]
+    matched = _match(wanted, detected, "amd")
+    # If the type is not in its name, slurmd matches none, and keeps those that have a File.
+    unmatched = [wanted] if gpu_type and all(device.file for device in wanted) else []
+    return [] if matched is None else [*map(in_order, [matched, *unmatched])]
 
 
 def _detect(gpu: Gpu, plugin: str) -> list[Device]:
@@ -106,11 +130,13 @@ def _guises(
     return guises
 
 
-def _match(wanted: list[Device], detected: list[Device]) -> list[Device] | None:
+def _match(
+    wanted: list[Device], detected: list[Device], vendor: str = "nvidia"
+) -> list[Device] | None:
     """Pair each configured device with a detected one. None if some device is not there."""
     wanted = sorted(wanted, key=_by_type)
     unused = sorted(_with_configured_types(detected, wanted), key=_by_file)
-    present = {_names(device.file)[0] for device in detected}
+    present = {gpu_minor(_names(device.file)[0], vendor) for device in detected}
     matched = []
     for want in sorted(wanted, key=_by_file):
         for device in unused:
@@ -121,8 +147,8 @@ def _match(wanted: list[Device], detected: list[Device]) -> list[Device] | None:
                 matched.append(replace(device, file=want.file or device.file))
                 break
         else:
-            minors = {gpu_minor(file) for file in want.files} - {None}
-            if want.file is None or any(f"nvidia{minor}" not in present for minor in minors):
+            minors = {gpu_minor(file, vendor) for file in want.files} - {None}
+            if want.file is None or not minors <= present:
                 return None
             matched.append(want)  # slurmd keeps it, with only the Links that gres.conf gives
     return matched
@@ -139,7 +165,7 @@ def _with_configured_types(detected: list[Device], wanted: list[Device]) -> Iter
         yield replace(device, type=found) if found else device
 
 
-def _in_order(devices: list[Device]) -> list[Device]:
+def in_order(devices: list[Device]) -> list[Device]:
     return sorted(devices, key=lambda d: (d.link is None, d.link or 0, _by_file(d)))
 
 

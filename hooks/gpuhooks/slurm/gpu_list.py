@@ -13,6 +13,7 @@ from gpuhooks.system.errors import Failure, InputError
 
 # Stands for a GPU that another vendor's AutoDetect found.
 FOREIGN = Device(type="another vendor's")
+AUTODETECT = {"nvidia": ("nvml", "nvidia", "full"), "amd": ("rsmi", "full")}
 
 
 def possible_lists(
@@ -36,7 +37,15 @@ def possible_lists(
             )
         return lists
 
-    if gres.autodetect not in ("nvml", "nvidia", "full"):
+    if gres.autodetect not in AUTODETECT[vendor := inventory.vendor]:
+        if vendor == "amd" and all(device.file for wanted in selections for device in wanted):
+            # As in a mixed fleet. It finds nothing here, and then slurmd may yet sort the files.
+            return selections + [autodetect.in_order(wanted) for wanted in selections]
+        if vendor == "amd":
+            raise Failure(
+                f"{gres.path} gives this node AutoDetect={gres.autodetect}, which can't find "
+                "AMD's GPUs: it needs AutoDetect=rsmi, or a File for each"
+            )
         if not all(is_foreign(file) for device in gres.devices for file in device.files):
             raise Failure(
                 f"{gres.path} lists NVIDIA's devices under AutoDetect={gres.autodetect}, "
@@ -48,10 +57,14 @@ def possible_lists(
     lists = [
         devices
         for wanted in selections
-        for devices in autodetect.possible_lists(gres.autodetect, wanted, inventory, since_23_02)
+        for devices in (
+            autodetect.possible_rsmi_lists(wanted, inventory)
+            if vendor == "amd"
+            else autodetect.possible_lists(gres.autodetect, wanted, inventory, since_23_02)
+        )
     ]
-    # A slurmd built without NVML ignores AutoDetect and keeps the order of the File lines. It gives
-    # itself away by setting the other vendors' variables, as it does for any undetected GPU.
+    # A slurmd built without the library ignores AutoDetect and keeps the File lines' order. It
+    # gives itself away by setting the other vendors' variables, as it does for any undetected GPU.
     if env is not None and "GPU_DEVICE_ORDINAL" in env:
         lists += [wanted for wanted in selections if all(device.file for device in wanted)]
     if not lists:

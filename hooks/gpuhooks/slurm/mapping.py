@@ -24,7 +24,7 @@ class Slot:
     """One position in slurmd's list."""
 
     position: int
-    gpu: Gpu | None = None  # the parent of a MIG slice; None if not NVIDIA's or not identified
+    gpu: Gpu | None = None  # the parent of a MIG slice; None if another vendor's, or in doubt
     uuid: str | None = None  # the slice's, if it is one
     file: str | None = None  # a task that can open this has the device
     mig: MigDevice | None = None
@@ -34,11 +34,12 @@ class Slot:
 
 @dataclass(frozen=True)
 class Allocation:
-    slots: list[Slot]  # the job's NVIDIA GPUs that are identified for certain
+    slots: list[Slot]  # the job's GPUs that are identified for certain
     numbering: list[Slot]  # the list that the job's numbers index, as far as it is known
     doubts: list[str]
     positions: list[int] = field(default_factory=list)  # the job's in that list, identified or not
     unidentified: list[int] = field(default_factory=list)  # those of them that are in doubt
+    seen: list[Gpu] = field(default_factory=list)  # all the node's GPUs that have answered
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def node_slots(
 
 
 def resolve(job: Job, inventory: Inventory, env: Mapping[str, str] | None = None) -> Allocation:
-    return JobMapping(job, env).resolve(inventory)
+    return JobMapping(job, env, inventory.vendor).resolve(inventory)
 
 
 class JobMapping:
@@ -68,8 +69,10 @@ class JobMapping:
     it, the positions that moved in Slurm 23.02 (autodetected, beside MIG slices) may be in doubt.
     """
 
-    def __init__(self, job: Job, env: Mapping[str, str] | None = None) -> None:
-        self._job, self._env = job, env
+    def __init__(
+        self, job: Job, env: Mapping[str, str] | None = None, vendor: str = "nvidia"
+    ) -> None:
+        self._job, self._env, self._vendor = job, env, vendor
         self.conf: SlurmConf | None = None
         self._gres: NodeGres | None = None
         self._unread: str | None = None  # why there is no _gres
@@ -80,7 +83,7 @@ class JobMapping:
             self._unread = str(error)
 
     def wanted(self) -> list[tuple[int, int | str]] | None:
-        """The position of each of the job's NVIDIA GPUs, and its minor or the UUID that Slurm gave.
+        """The position of each of the job's GPUs, and its minor or the UUID that Slurm gave.
 
         `resolve` then needs no other GPU. None: it needs them all.
         """
@@ -89,7 +92,8 @@ class JobMapping:
             named = [(_place(at, one), one.uuid) for at, one in enumerate(given) if one.uuid]
             if len(named) == len(given):
                 return [*named]
-            if self._gres is None or self._gres.autodetect:
+            # An AMD GPU may depend on a neighbour's control, and to ask one wakes nothing.
+            if self._gres is None or self._gres.autodetect or self._vendor == "amd":
                 return None
             (devices,) = gpu_list.possible_lists(self._gres, Inventory([]), self._env)
         except Failure:  # `resolve` says why
@@ -144,6 +148,7 @@ class JobMapping:
             doubts=[printable(doubt) for doubt in doubts],
             positions=positions,
             unidentified=sorted([*unlisted, *(slot.position for slot in doubted)]),
+            seen=inventory.gpus,
         )
 
     def _numbering(self, given: list[_Given], inventory: Inventory) -> list[Slot]:
@@ -242,12 +247,12 @@ def _agreed(possible: list[list[Slot]]) -> list[Slot]:
 
 
 def _by_files(device: Device, inventory: Inventory, gres: NodeGres) -> Slot:
-    files = device.files
-    ours = [file for file in files if not is_foreign(file)]
+    files, vendor = device.files, inventory.vendor
+    ours = [file for file in files if not is_foreign(file, vendor)]
     if not ours:
-        return Slot(0, file=files[0] if files else None, shareable=_shared(gres, files))
+        return Slot(0, file=files[0] if files else None, shareable=_shared(gres, files, vendor))
 
-    minors = {minor: file for file in ours if (minor := gpu_minor(file)) is not None}
+    minors = {minor: file for file in ours if (minor := gpu_minor(file, vendor)) is not None}
     caps = {os.path.basename(file): file for file in ours if is_mig_cap(file)}
     gpus = [gpu for gpu in inventory.gpus if gpu.minor in minors]
     if caps:
@@ -262,10 +267,11 @@ def _by_files(device: Device, inventory: Inventory, gres: NodeGres) -> Slot:
             return slices[0]
         doubt = f"{device.file} is not one of the MIG slices that the driver shows"
     elif len(minors) != 1:
-        doubt = f"{device.file} is not the device file of one NVIDIA GPU"
+        what = "render node of one AMD" if vendor == "amd" else "device file of one NVIDIA"
+        doubt = f"{device.file} is not the {what} GPU"
     elif len(gpus) == 1:
         (file,) = minors.values()
-        return Slot(0, gpus[0], gpus[0].uuid, file, shareable=_shared(gres, [file]))
+        return Slot(0, gpus[0], gpus[0].uuid, file, shareable=_shared(gres, [file], vendor))
     else:
         doubt = f"the driver shows {len(gpus) or 'no'} GPUs with the minor number of {device.file}"
     return Slot(0, file=ours[-1], doubt=doubt + _unreadable(inventory))
@@ -287,14 +293,15 @@ def _by_uuid(uuid: str, inventory: Inventory, gres: NodeGres | None) -> Slot:
     return Slot(0, doubt=f"the driver shows no {uuid}{_unreadable(inventory)}")
 
 
-def _shared(gres: NodeGres, files: list[str]) -> bool:
+def _shared(gres: NodeGres, files: list[str], vendor: str = "nvidia") -> bool:
     if gres.shared_files is None:
         return True
-    minors = {gpu_minor(file) for file in files} - {None}
-    return any(file in files or gpu_minor(file) in minors for file in gres.shared_files)
+    minors = {gpu_minor(file, vendor) for file in files} - {None}
+    return any(file in files or gpu_minor(file, vendor) in minors for file in gres.shared_files)
 
 
 def _unreadable(inventory: Inventory) -> str:
     return "".join(
-        f" (NVML's GPU {index} can't be read: {why})" for index, why in inventory.unreadable.items()
+        f" ({inventory.name_of(index)} can't be read: {why})"
+        for index, why in inventory.unreadable.items()
     )

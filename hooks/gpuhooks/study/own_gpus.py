@@ -25,7 +25,7 @@ class OwnGpus(NamedTuple):
 
 
 def own_gpus(job: ThisJob | None, backend: Backend) -> OwnGpus:
-    """Those that the Prolog found for the job. Without its word, those that CUDA would show."""
+    """Those that the Prolog found for the job. Without its word, those that it would see."""
     verdicts = job.verdicts() if job else []
     uuids = [uuid for verdict in verdicts for uuid in verdict["allocated"]]
     unidentified, sliced = 0, set[str]()
@@ -50,9 +50,15 @@ def _visible(backend: Backend, *, in_job: bool) -> tuple[list[str], set[str]]:
     from dataclasses import replace
 
     from gpuhooks.hardware.device import Inventory
-    from gpuhooks.hardware.visible_devices import ORDER, VISIBLE, visible_uuids
+    from gpuhooks.hardware.visible_devices import ORDER, VISIBLE, rocm_uuids, visible_uuids
 
     named, is_confined = os.environ.get(VISIBLE), backend.hides_gpus()
+    if backend.vendor_name == "AMD":
+        try:
+            if uuids := rocm_uuids(os.environ, backend.inventory(Deadline(_LISTING_S))):
+                return uuids, set()
+        except InputError:  # ROCm shows no GPU either.
+            return [], set()
     if named == "" or (named is None and in_job and not is_confined):
         return [], set()
     inventory = backend.inventory(Deadline(_LISTING_S))

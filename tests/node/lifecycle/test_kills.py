@@ -1,5 +1,7 @@
 """kill -9 before every step of the Prolog, the Epilog, their workers and the sampler."""
 
+from typing import NamedTuple
+
 import pytest
 
 from gpuhooks.analysis.report.job import report_without_marks
@@ -12,15 +14,54 @@ from support.site import said, until
 
 pytestmark = pytest.mark.slow
 REQUEST = "gpu-clock=1320 gpu-power=300"
-BYSTANDER = {3: {"power": 400}}
-BASELINE = {0: {"power": 500}}
+
+
+class Fleet(NamedTuple):
+    """Slurm's numbers for three jobs, and by minor what each leaves in force."""
+
+    gpus: str
+    in_force: dict
+    bystanders_gpus: str
+    bystander: dict
+    nexts_gpus: str
+    baseline: dict
+
+
+NVIDIA = Fleet(
+    "0", {0: {"clock": [1320, 1320], "power": 300}}, "3", {3: {"power": 400}},
+    "0", {0: {"power": 500}},
+)  # fmt: skip
+# The next job has only the die that does not carry the cap.
+AMD = Fleet(
+    "0,1", {128: {"clock": [500, 1320], "power": 300}, 129: {"clock": [500, 1320]}},
+    "2,3", {130: {"power": 400}}, "1", {128: {"power": 500}},
+)  # fmt: skip
 
 
 @pytest.fixture
-def hooks(node):
+def fleet(request):
+    return getattr(request, "param", NVIDIA)
+
+
+@pytest.fixture
+def hooks(node, fleet):
+    if fleet is AMD:
+        node.use_amd("4xmi250x")
     node.configure(baseline=[{"power": 500}], capture={"interval": "1s"})
     with ForkServer(node) as server:
         yield server
+
+
+def each_victim(hooks_least):
+    """The first three are those of `make test`."""
+    cases = [(NVIDIA, "hook"), (NVIDIA, "worker"), (AMD, "worker")]
+    cases += [(NVIDIA, "both"), (AMD, "hook"), (AMD, "both")]
+    return pytest.mark.parametrize(
+        ("fleet", "victim", "least"),
+        [(fleet, victim, hooks_least if victim == "hook" else 30) for fleet, victim in cases],
+        ids=[f"{'amd' if fleet is AMD else 'nvidia'}-{victim}" for fleet, victim in cases],
+        indirect=["fleet"],
+    )
 
 
 def report_of(node, job):
@@ -28,10 +69,10 @@ def report_of(node, job):
     return report_without_marks(Run([store.load(str(folder))])).to_dict()
 
 
-def next_job_finds_the_baseline(node, hooks, job, others):
-    hooks.run("prolog", node.variables(job))
-    assert node.changed() == BASELINE | others
-    hooks.run("epilog", node.variables(job, SLURM_JOB_EXIT_CODE=0))
+def next_job_finds_the_baseline(node, hooks, job, fleet):
+    hooks.run("prolog", node.variables(job, fleet.nexts_gpus))
+    assert node.changed() == fleet.baseline | fleet.bystander
+    hooks.run("epilog", node.variables(job, fleet.nexts_gpus, SLURM_JOB_EXIT_CODE=0))
 
 
 def is_past_the_end(killed_at, victim):
@@ -39,64 +80,68 @@ def is_past_the_end(killed_at, victim):
     return not killed_at or (victim == "both" and killed_at.startswith(AFTER_RETURN))
 
 
-def jobs(victim=None):
+def jobs(victim=None, fleet=NVIDIA):
     """Yield a step to kill at, with ids for that job and the next."""
-    steps = kill_steps(*{"hook": (1, 1), "worker": (1, 4), "both": (3, 6), None: (1, 2)}[victim])
+    sample = {"hook": (1, 1), "worker": (1, 4), "both": (3, 6), None: (1, 2)}[victim]
+    steps = kill_steps(*((9, 15) if fleet is AMD and victim != "hook" else sample))
     return ((step, 1000 + step, 2000 + step) for step in steps)
 
 
-@pytest.mark.parametrize(("victim", "least"), [("hook", 5), ("worker", 30), ("both", 30)])
-@pytest.mark.long(but=2)
-def test_a_killed_prolog(node, hooks, victim, least):
-    hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
-    for step, job, following in jobs(victim):
-        killed_at = hooks.run("prolog", node.variables(job, "0", REQUEST), victim=victim, step=step)
+@each_victim(5)
+@pytest.mark.long(but=3)
+def test_a_killed_prolog(node, hooks, fleet, victim, least):
+    hooks.run("prolog", node.variables(1, fleet.bystanders_gpus, "gpu-power=400"))
+    for step, job, following in jobs(victim, fleet):
+        starting = node.variables(job, fleet.gpus, REQUEST)
+        killed_at = hooks.run("prolog", starting, victim=victim, step=step)
         if is_past_the_end(killed_at, victim):
             break
-        in_force = node.changed() == {0: {"clock": [1320, 1320], "power": 300}} | BYSTANDER
+        in_force = node.changed() == fleet.in_force | fleet.bystander
         assert in_force or victim != "worker", killed_at
         claimed = any(name.name.startswith(f"{job}.") for name in node.leftovers())
-        hooks.run("epilog", node.variables(job, SLURM_JOB_EXIT_CODE=3 << 8))
-        assert node.changed() in (BASELINE | BYSTANDER, BYSTANDER), killed_at
+        hooks.run("epilog", node.variables(job, fleet.gpus, SLURM_JOB_EXIT_CODE=3 << 8))
+        assert node.changed() in (fleet.baseline | fleet.bystander, fleet.bystander), killed_at
         if claimed:
             report = report_of(node, job)
             assert report["exit_code"] == 3, killed_at
             repeated = victim == "worker" and not killed_at.startswith(AFTER_RETURN)
             assert ("worker died" in said(report, "fault")) == repeated, killed_at
-            (gpu,) = report["gpus"]  # also if the Prolog never came to identify it
-            applied = gpu["settings"].get("clock", {}).get("applied")
+            gpus = report["gpus"]  # also if the Prolog never came to identify them
+            assert len(gpus) == len(fleet.in_force), killed_at
+            applied = all(gpu["settings"].get("clock", {}).get("applied") for gpu in gpus)
             assert (in_force and applied) or "Prolog" in said(report, "fault"), killed_at
-        next_job_finds_the_baseline(node, hooks, following, BYSTANDER)
+        next_job_finds_the_baseline(node, hooks, following, fleet)
     assert step > least
     for last in (job, 1):
         hooks.run("epilog", node.variables(last))
     node.assert_at_rest()
-    assert node.written() == {0, 3}
+    assert node.written() == {*fleet.in_force, *fleet.bystander}
     assert report_of(node, 1)["complete"]
     assert ("worker_restarted" in node.logged()) == (victim == "worker")
 
 
-@pytest.mark.parametrize(("victim", "least"), [("hook", 1), ("worker", 30), ("both", 30)])
-@pytest.mark.long(but=2)
-def test_a_killed_epilog(node, hooks, victim, least):
-    hooks.run("prolog", node.variables(1, "3", "gpu-power=400"))
-    for step, job, following in jobs(victim):
-        hooks.run("prolog", node.variables(job, "0", REQUEST))
-        ending = node.variables(job, SLURM_JOB_EXIT_CODE=3 << 8)
+@each_victim(1)
+@pytest.mark.long(but=3)
+def test_a_killed_epilog(node, hooks, fleet, victim, least):
+    hooks.run("prolog", node.variables(1, fleet.bystanders_gpus, "gpu-power=400"))
+    for step, job, following in jobs(victim, fleet):
+        hooks.run("prolog", node.variables(job, fleet.gpus, REQUEST))
+        ending = node.variables(job, fleet.gpus, SLURM_JOB_EXIT_CODE=3 << 8)
         killed_at = hooks.run("epilog", ending, victim=victim, step=step)
         if is_past_the_end(killed_at, victim):
             break
         if victim == "worker":
-            assert node.changed() == BASELINE | BYSTANDER, killed_at
+            assert node.changed() == fleet.baseline | fleet.bystander, killed_at
             assert report_of(node, job)["gpus"][0]["energy_method"] == "counter", killed_at
-        next_job_finds_the_baseline(node, hooks, following, BYSTANDER)
+        next_job_finds_the_baseline(node, hooks, following, fleet)
         report = report_of(node, job)
         assert report["exit_code"] == 3 or "no Epilog" in said(report, "gap"), killed_at
-        assert {s["restore"] for s in report["gpus"][0]["settings"].values()} == {"done"}, killed_at
+        restores = {s["restore"] for gpu in report["gpus"] for s in gpu["settings"].values()}
+        assert restores == {"done"}, killed_at
     assert step > least
     hooks.run("epilog", node.variables(1))
     node.assert_at_rest()
-    assert node.written() == {0, 3}
+    assert node.written() == {*fleet.in_force, *fleet.bystander}
 
 
 @pytest.mark.long

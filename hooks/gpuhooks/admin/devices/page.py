@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuhooks.hardware.device import Gpu
+from gpuhooks.policy.together import members
 from gpuhooks.system.text import table
 
 
 def gpu_table(gpus: Sequence[Gpu]) -> list[str]:
-    rows = [["NVML", "MINOR", "PCI", "DEVICE:SUBSYSTEM", "MEMORY", "MIG", "UUID", "NAME"]]
+    index = "INDEX" if any(gpu.vendor == "amd" for gpu in gpus) else "NVML"
+    rows = [[index, "MINOR", "PCI", "DEVICE:SUBSYSTEM", "MEMORY", "MIG", "UUID", "NAME"]]
     for gpu in gpus:
         rows.append(
             [
@@ -38,9 +40,9 @@ def valid_settings(gpus: Sequence[Gpu]) -> list[str]:
     for gpu in gpus:
         facts = (
             gpu.name,
-            f"  clock      {_steps(gpu.sm_clocks_mhz)}",
-            f"  mem_clock  {_steps(gpu.mem_clocks_mhz)}",
-            f"  power      {_power(gpu)}",
+            f"  clock      {_steps(gpu.sm_clocks_mhz)}{_terms(gpu, 'clock')}",
+            f"  mem_clock  {_steps(gpu.mem_clocks_mhz)}{_terms(gpu, 'mem_clock')}",
+            f"  power      {_power(gpu)}{_terms(gpu, 'power')}",
             f"  GPM        {'yes' if gpu.gpm else 'no, so gpu-clock=auto is refused'}",
         )
         alike.setdefault(facts, []).append(str(gpu.nvml_index))
@@ -48,6 +50,12 @@ def valid_settings(gpus: Sequence[Gpu]) -> list[str]:
     for (name, *settings), indices in alike.items():
         lines += ["", f"GPU {', '.join(indices)}: {name}", *settings]
     return lines
+
+
+def _terms(gpu: Gpu, setting: str) -> str:
+    terms = ", which can't be set" if setting in gpu.lacks else ""
+    terms += ", as a ceiling or a range" if f"{setting}_lock" in gpu.lacks else ""
+    return f"{terms}, for {members(gpu, setting)} together" if gpu.group(setting) else terms
 
 
 def _steps(clocks: Sequence[int]) -> str:

@@ -17,11 +17,17 @@ from gpuhooks.system.errors import EXPECTED, Crashed
 _PERSISTENCED = "run `systemctl enable --now nvidia-persistenced`"
 _IF_SLOW = f"{_PERSISTENCED}, and raise deadline if it stays slow; if it hangs, see dmesg"
 _IF_BROKEN = "look for an Xid in dmesg; drain the node, and reset the GPU or reboot"
+_IF_ABSENT = "install or reload the NVIDIA driver, until nvidia-smi works"
+_IF_AMD_ABSENT = "load the amdgpu driver, until rocminfo lists the GPUs"
+_IF_AMD_BROKEN = "look for amdgpu in dmesg; drain the node, and reset the GPU or reboot"
 _READ_S = 5.0  # of GPUs that have just answered
 
 
-def check_driver(site: Site, results: list[Result]) -> Inventory | None:
+def check_driver(site: Site, results: list[Result], is_amd: bool) -> Inventory | None:
     simulation = site.simulation
+    is_amd = simulation.vendor == "amd" if simulation else is_amd
+    fixes = (_IF_ABSENT, _IF_BROKEN, _IF_SLOW), (_IF_AMD_ABSENT, _IF_AMD_BROKEN, _IF_AMD_BROKEN)
+    if_absent, if_broken, if_slow = fixes[is_amd]
     with tempfile.TemporaryDirectory(prefix="gpuhooks-") as spare:
         # Looking would create the node's simulator, and a check must leave nothing behind.
         if simulation and not os.path.exists(simulation.folder):
@@ -32,11 +38,10 @@ def check_driver(site: Site, results: list[Result]) -> Inventory | None:
         except Crashed:  # the fault is ours, and not the driver's
             raise
         except EXPECTED as error:
-            fix = "install or reload the NVIDIA driver, until nvidia-smi works"
-            fix = _IF_SLOW if isinstance(error, TimedOut) else fix
+            fix = if_slow if isinstance(error, TimedOut) else if_absent
             results.append(Result(FAIL, "driver", str(error), fix))
             return None
-        fix = _IF_BROKEN if deadline.left() else _IF_SLOW
+        fix = if_broken if deadline.left() else if_slow
         unloading = _without_persistence(backend, inventory)
     for index, why in inventory.unreadable.items():
         results.append(Result(FAIL, "driver", f"GPU {index} can't be read: {why}", fix))

@@ -12,7 +12,7 @@ from gpuhooks.admin.doctor.archive import check_archive
 from gpuhooks.admin.doctor.containers import check_containers
 from gpuhooks.admin.doctor.driver import check_driver
 from gpuhooks.admin.doctor.governor import check_governor
-from gpuhooks.admin.doctor.mapping import check_mapping
+from gpuhooks.admin.doctor.mapping import check_mapping, has_amd_gpus
 from gpuhooks.admin.doctor.meter import check_meter
 from gpuhooks.admin.doctor.paths import check_paths
 from gpuhooks.admin.doctor.programs import check_programs
@@ -61,7 +61,7 @@ def check_node(layout: Layout, slurm_conf: str, config_path: str | None) -> list
         results += check_rules(conf, config)
         results += check_programs(conf, config, layout.node)
         results += check_sacct(conf, config, layout)
-    inventory = check_driver(site, results)
+    inventory = check_driver(site, results, has_amd_gpus(conf, layout.node))
     if conf and inventory:
         results += check_mapping(conf, layout.node, inventory)
         results += check_governor(conf, config, layout.node, inventory.gpus)

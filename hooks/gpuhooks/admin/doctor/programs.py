@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 from gpuhooks.admin.doctor.launchers import our_launchers
+from gpuhooks.admin.doctor.mapping import has_amd_gpus
 from gpuhooks.admin.doctor.result import FAIL, OK, WARN, Result
 from gpuhooks.hardware.mps import CONTROL
 from gpuhooks.policy.config import Config
@@ -27,7 +28,8 @@ def check_programs(conf: SlurmConf, config: Config, node: str) -> Iterator[Resul
     for path in (written.path for written in our_launchers(conf, "Prolog").values()):
         yield from _check_clients(conf, path)
         yield from _check_namespace(conf, config, node)
-        if not config.simulate:
+        # One config may allow MPS for a fleet, of which this node has no NVIDIA GPU.
+        if not (config.simulate or has_amd_gpus(conf, node)):
             yield from _check_mps(conf, config, node, path)
 
 

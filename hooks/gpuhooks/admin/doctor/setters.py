@@ -33,14 +33,19 @@ def prove(layout: Layout, config: Config, name: str, ask: Callable[[str], None])
     gpu = next((gpu for gpu in gpus if name in (str(gpu.nvml_index), gpu.uuid)), None)
     if gpu is None:
         raise InputError(f"there is no GPU {name!r}; `gpuhooks devices` lists them")
+    gpu = next((each for each in gpus if [each.uuid] == gpu.power_group[:1]), gpu)  # has the cap
     trial = _Trial(layout, site, driver, gpu)
     trial.need_idle()
     kind = "simulated GPU" if gpu.simulated else "GPU"
     label = f"{kind} {gpu.nvml_index} ({gpu.name}, {gpu.uuid})"
-    ask(
-        f"A clock lock that was set by hand can't be read, and would be lost.\n"
-        f"Change the clocks, power limit and compute mode of {label}, and put them back?"
-    )
+    if "clock_lock" in gpu.lacks:
+        others = ", with the GPUs that share them" if gpu.power_group else ""
+        ask(f"Change the clock and power limit of {label}{others}, and put them back?")
+    else:
+        ask(
+            f"A clock lock that was set by hand can't be read, and would be lost.\n"
+            f"Change the clocks, power limit and compute mode of {label}, and put them back?"
+        )
     trial.need_idle()  # the answer may have taken a while
     trials = _trials(gpu, driver.device(gpu.uuid))
     skipped, orders = [], Claims(layout).orders()
@@ -55,12 +60,18 @@ def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
     """Each value is a gentle one, and not the present one, which would prove nothing."""
     trials, (mem_now, sm_now) = {}, device.clocks()
     if clocks := [mhz for mhz in gpu.sm_clocks_mhz if mhz != sm_now]:
-        trials["clock"] = Settings(clock=ClockRange(*[clocks[len(clocks) // 2]] * 2))
+        mhz = clocks[len(clocks) // 2]
+        lowest = gpu.sm_clocks_mhz[0] if "clock_lock" in gpu.lacks else mhz
+        trials["clock"] = Settings(clock=ClockRange(lowest, mhz))
     clocks = [mhz for mhz in gpu.mem_clocks_mhz if mhz != mem_now]
     if clocks and not gpu.mem_clock_is_fixed:
         trials["mem_clock"] = Settings(mem_clock=ClockRange(clocks[0], clocks[0]))
-    if gpu.power_min_w and gpu.power_min_w != device.power_limit_w():  # we raise nobody's limit
-        trials["power"] = Settings(power=gpu.power_min_w)
+    # AMD's driver takes any limit, even one that no GPU can work under.
+    watts = (gpu.power_default_w or 0) // 2 if gpu.vendor == "amd" else gpu.power_min_w
+    if watts and watts < device.power_limit_w():  # we raise nobody's limit
+        trials["power"] = Settings(power=watts)
+    if "compute_mode" in gpu.lacks:
+        return trials
     mode = "default" if device.compute_mode() == "exclusive" else "exclusive"
     return {**trials, "compute_mode": Settings(compute_mode=mode)}
 
@@ -68,18 +79,20 @@ def _trials(gpu: Gpu, device: Device) -> dict[str, Settings]:
 class _Trial:
     def __init__(self, layout: Layout, site: Site, driver: Backend, gpu: Gpu) -> None:
         self._claims, self._driver, self._uuid = Claims(layout), driver, gpu.uuid
-        self._device = driver.device(gpu.uuid)
+        self._device, self._group = driver.device(gpu.uuid), gpu.power_group or [gpu.uuid]
         pid = os.getpid()
         job = Job(f"run-0-{pid}", layout.node, os.getuid(), os.getgid(), "doctor", runner_pid=pid)
         self._claim = Claim(Claim.FORMAT, claim_id(job.id, read_stat(pid).start_ticks), job, site)
         self._log = structured.logger(layout, site.log, "doctor").bind(job=job.id)
 
     def need_idle(self) -> None:
-        users = self._device.processes(computing=True)
-        if users is None:
-            raise Failure("the driver can't list that GPU's processes, so it may be in use")
-        if users or self._claims.on(self._uuid):
-            raise Failure("that GPU is in use; drain the node, or choose an idle one")
+        which = "a GPU under that power limit" if self._group[1:] else "that GPU"
+        for uuid in self._group:
+            users = self._driver.device(uuid).processes(computing=True)
+            if users is None:
+                raise Failure("the driver can't list that GPU's processes, so it may be in use")
+            if users or self._claims.on(uuid):
+                raise Failure(f"{which} is in use; drain the node, or choose an idle one")
 
     def prove(self, setting: str, settings: Settings) -> Result:
         before = self._readable()
@@ -92,7 +105,7 @@ class _Trial:
                 self._claims.end(self._claim.id)
             undone = self._reconcile()
             self._claims.forget(self._claim.id)
-        if outcome.holder != self._claim.id or self._claims.on(self._uuid):
+        if outcome.holder != self._claim.id or any(map(self._claims.on, self._group)):
             raise Failure("a job has taken that GPU; drain the node first")
         if undone.stuck or self._readable() != before:
             why = "; ".join(undone.stuck.values()) or "it reads otherwise than before"
@@ -113,7 +126,7 @@ class _Trial:
     def _hold(self, settings: Settings) -> None:
         self._claims.begin(self._claim.id)
         with self._claims.lock():
-            if self._claims.on(self._uuid):
+            if any(map(self._claims.on, self._group)):
                 raise Failure("a job has taken that GPU; drain the node first")
             self._claims.save(replace(self._claim, gpus=[ClaimedGpu(self._uuid, settings)]))
 
@@ -123,9 +136,11 @@ class _Trial:
         return call.result(deadline)
 
     def _clock_is(self, settings: Settings, shown: bool) -> bool:
-        """A lock can't be read back, so watch the clock come to it, or leave it."""
+        """A lock can't be read back, so watch the clock come to it, or leave it. A range can."""
         wanted, which = (settings.clock, 1) if settings.clock else (settings.mem_clock, 0)
-        return wanted is None or Deadline(_SETTLE_S).poll(
+        if wanted is None or wanted.min_mhz < wanted.max_mhz:
+            return True
+        return Deadline(_SETTLE_S).poll(
             lambda: (self._device.clocks()[which] == wanted.max_mhz) == shown, every=0.05
         )
 

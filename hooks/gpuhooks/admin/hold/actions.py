@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from gpuhooks.admin.hold.holds import Hold, amount_of, end_of, names_gpu, own_holds
 from gpuhooks.admin.processes import all_end, signal_all
-from gpuhooks.hardware.vendors import has_simulator, open_reserver, start_simulator
+from gpuhooks.hardware import vendors
 from gpuhooks.node.control import public
 from gpuhooks.node.hold.process import READY
 from gpuhooks.node.hold.terms import ROLE, Terms
@@ -46,13 +46,15 @@ def simulator_in_use(layout: Layout, load_config: Callable[[], Config]) -> str |
         return inherited
     if not (simulate := load_config().simulate):
         return None
-    if not has_simulator(layout.simulator):
-        start_simulator(simulate.at(layout.simulator, layout.node))
+    if not vendors.has_simulator(layout.simulator):
+        vendors.start_simulator(simulate.at(layout.simulator, layout.node))
     return layout.simulator
 
 
 def take(layout: Layout, simulator: str | None, gpu: str, mib: int, seconds: float) -> Taken:
     """To ask again for the hold that one has changes nothing."""
+    if vendors.vendor_of(vendors.simulation_in(simulator) if simulator else None) == "amd":
+        raise Failure("this node's GPUs are AMD's, and only the memory of NVIDIA's can be held")
     with _own_turn(simulator):
         if holds := own_holds(simulator):
             _check_is_the_same(holds[0], gpu, mib)
@@ -106,7 +108,7 @@ def _check_is_the_same(hold: Hold, gpu: str, mib: int) -> None:
 
 
 def _find_gpu(gpu: str, mib: int, simulator: str | None) -> tuple[int, str]:
-    gpus = Child(lambda: open_reserver(simulator).gpus()).result(Deadline(_PATIENCE_S))
+    gpus = Child(lambda: vendors.open_reserver(simulator).gpus()).result(Deadline(_PATIENCE_S))
     for index, (uuid, name, total_mib) in enumerate(gpus):
         if names_gpu(gpu, index, uuid):
             if mib > total_mib:

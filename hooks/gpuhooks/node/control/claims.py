@@ -46,6 +46,7 @@ class ClaimedGpu:
     mig: bool = False  # the job has slices of it
     nvml_index: int | None = None
     gpu_instance_ids: list[int] = field(default_factory=list)  # of those slices
+    carriers: dict[str, str] = field(default_factory=dict)  # by setting: the GPU with its control
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Claim:
     policing: Policing = field(default_factory=Policing)
     ended_boot_s: float | None = None  # the job is over, and its Epilog waits for the driver
     governing: Governing | None = None
+    # GPUs that are not the job's, but carry a control of one that is. Only their baseline counts.
+    neighbours: list[ClaimedGpu] = field(default_factory=list)
 
     @property
     def readers(self) -> files.Readers:
@@ -181,6 +184,12 @@ class Claims:
         pairs = ((claim, claim.gpu(uuid)) for claim in self.live())
         return [(claim, gpu) for claim, gpu in pairs if gpu and not gpu.passive]
 
+    def carried_for_others(self, uuid: str, holder: str) -> set[str]:
+        """The settings that this GPU carries for the GPUs of jobs other than this one."""
+        gpus = (gpu for claim in self.live() if claim.id != holder for gpu in claim.gpus)
+        pairs = (pair for gpu in gpus if not gpu.passive for pair in gpu.carriers.items())
+        return {setting for setting, carrier in pairs if carrier == uuid}
+
     def held_by_torn_claims(self) -> set[str]:
         """Unknown means alive: such a job keeps its settings until its Epilog."""
         torn = {name for name in self.live_ids() if self.load(name) is None}
@@ -228,7 +237,8 @@ class Claims:
             may_be_its = claim is None or claim.gpu(uuid)
             if (journal.holder == claim_id) if journal else may_be_its:
                 found.add(uuid)
-        for gpu in gpus:  # a sharer's request lapses when this one comes, and returns after
+        # A sharer's request lapses when this one comes, and returns after.
+        for gpu in [*gpus, *(claim.neighbours if claim else [])]:
             if not gpu.passive and any(other.settings for _, other in self.on(gpu.uuid)):
                 found.add(gpu.uuid)
         return sorted(found)

@@ -9,7 +9,7 @@ import os
 from gpuhooks.hardware.device import Settings, Simulation
 from gpuhooks.records.summary import BASELINE, DEFAULT, JOB, PRECEDENCE, InForce
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass, field
+from gpuhooks.system.data import dataclass, field, replace
 from gpuhooks.system.layout import Layout
 
 
@@ -34,6 +34,15 @@ class Journal:
     # What that change has overruled: the jobs that were running, and the baseline as it was.
     overruled: list[str] = field(default_factory=list)
     overruled_baseline_w: float | None = None
+
+    def with_setting(self, setting: str, carrier: Journal) -> Journal:
+        """A copy that has in force what another GPU carries for this one."""
+        value = getattr(carrier.in_force, setting)
+        sources = self.sources | {setting: carrier.sources.get(setting, DEFAULT)}
+        felt = replace(self, in_force=replace(self.in_force, **{setting: value}), sources=sources)
+        if setting == "power":
+            felt.ceiling_w, felt.ceiling_by = carrier.ceiling_w, carrier.ceiling_by
+        return felt
 
     def timeline_entry(self, at_s: float) -> InForce:
         settings = self.in_force

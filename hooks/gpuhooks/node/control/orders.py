@@ -91,6 +91,7 @@ class PowerRange:
     nvml_index: int
     min_w: float | None = None
     default_w: float | None = None
+    group: list[str] = field(default_factory=list)  # the GPUs under its limit, if there are several
 
     def watts(self, ceiling: Ceiling) -> float | None:
         """None if the GPU has no power limit, or no default to take a percentage of."""
@@ -117,10 +118,11 @@ class Orders:
         return bool(self.caps or self.config_has_ceiling or self.configured)
 
     def ceiling_w(self, uuid: str) -> float | None:
-        """The lower of its cap and the config's ceiling, but not below what the GPU can do."""
+        """The lowest of its group's caps and ceilings, but not below what the GPU can do."""
         if (power := self.ranges.get(uuid)) is None:
             return None
-        ceilings = filter(None, (self.caps.of(uuid), self.configured.get(uuid)))
+        group = power.group or [uuid]
+        ceilings = filter(None, (*map(self.caps.of, group), *map(self.configured.get, group)))
         lowest_w = min(filter(None, map(power.watts, ceilings)), default=None)
         return lowest_w and max(lowest_w, power.min_w or 0)
 
@@ -143,7 +145,10 @@ class Orders:
         self.unreached.pop(ALL, None)
         known = self.ranges.get(gpu.uuid) or PowerRange(gpu.nvml_index)
         self.ranges[gpu.uuid] = PowerRange(
-            gpu.nvml_index, gpu.power_min_w or known.min_w, gpu.power_default_w or known.default_w
+            gpu.nvml_index,
+            gpu.power_min_w or known.min_w,
+            gpu.power_default_w or known.default_w,
+            gpu.power_group,
         )
         if config and config.path:
             self.configured.pop(gpu.uuid, None)

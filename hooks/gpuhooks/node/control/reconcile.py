@@ -9,7 +9,7 @@ from gpuhooks.hardware.backend import Backend, Control, ControlValue, Device, Se
 from gpuhooks.hardware.device import Settings
 from gpuhooks.hardware.errors import DriverError, NotInDriver, NotSupported, Rejected
 from gpuhooks.node.control import timeline, wake
-from gpuhooks.node.control.claims import Claims
+from gpuhooks.node.control.claims import ClaimedGpu, Claims
 from gpuhooks.node.control.journal import Journal
 from gpuhooks.node.control.power_limit import PowerLimit
 from gpuhooks.node.control.target import Target, target_for
@@ -17,7 +17,7 @@ from gpuhooks.node.logs import Log
 from gpuhooks.records.summary import BASELINE, CEILING, JOB
 from gpuhooks.system import files
 from gpuhooks.system.data import dataclass, field, replace
-from gpuhooks.system.deadline import Deadline
+from gpuhooks.system.deadline import Deadline, TimedOut
 
 EVERYTHING = "all"  # in `stuck`: the GPU could not be reached at all
 NO_ANSWER = "the driver did not answer in time"
@@ -41,6 +41,28 @@ def why_not_restored(outcome: Outcome | None) -> str | None:
     if outcome is None:
         return NO_ANSWER
     return "; ".join(sorted(set(outcome.stuck.values()))) or None
+
+
+def with_carriers(gpu: ClaimedGpu, outcomes: Mapping[str, Outcome | None]) -> Outcome | None:
+    """A GPU's outcome, with that of each setting that another GPU carries for it."""
+    if (own := outcomes[gpu.uuid]) is None or not gpu.carriers:
+        return own
+    own = replace(own, applied=dict(own.applied), failed=dict(own.failed))
+    for setting, uuid in gpu.carriers.items():
+        if uuid not in outcomes:
+            continue
+        if (its := outcomes[uuid]) is None:
+            own.failed[setting] = TimedOut(NO_ANSWER)
+            continue
+        if setting in its.failed:
+            own.failed[setting] = its.failed[setting]
+        elif setting in its.applied and its.holder == own.holder:
+            own.applied[setting] = its.applied[setting]
+        if setting == "power":
+            own.enforced_w, own.over_ceiling = its.enforced_w, its.over_ceiling
+        if own.journal and its.journal:
+            own.journal = own.journal.with_setting(setting, its.journal)
+    return own
 
 
 def reconcile(
@@ -88,7 +110,12 @@ def _target(claims: Claims, uuid: str, baseline: Settings | None) -> Target:
         from gpuhooks.node.control import governed
 
         mhz = governed.clock_mhz(claims.layout, on_gpu[0][0].id)
-    return target_for(uuid, on_gpu, baseline, claims.orders(), mhz)
+    target = target_for(uuid, on_gpu, baseline, claims.orders(), mhz)
+    # With shards or `gpuhooks run`, a job can join just one of the GPUs under a control.
+    if target.holder and target.job:
+        lapsed = dict.fromkeys(claims.carried_for_others(uuid, target.holder))
+        target = replace(target, job=replace(target.job, **lapsed))
+    return target
 
 
 def _tell_jobs(claims: Claims, uuid: str, outcome: Outcome) -> OSError | None:
@@ -135,6 +162,8 @@ def _carry_out(
 
 def _assume_everything_changed(controls: Mapping[str, Control], journal: Journal) -> Journal:
     for name, control in controls.items():
+        if control.is_anothers:
+            continue
         with contextlib.suppress(DriverError):  # this GPU has no such control
             if control.default:
                 journal.before[name] = control.default()
@@ -161,8 +190,13 @@ class _Pass:
             journal.baseline = target.baseline
         journal.holder = target.holder or journal.holder
         journal.in_force, journal.sources = Settings(), {}
+        # Two journals of one control would each take the other's value for what was there before.
+        anothers = {name for c in self._controls.values() if c.is_anothers for name in c.serves}
+        if "power" in anothers:
+            target = replace(target, ceiling_w=None, ceiling_by=None)
         for setting in _ORDER:
-            self._set(setting, target, earlier, outcome)
+            if setting not in anothers:
+                self._set(setting, target, earlier, outcome)
         if not journal.in_force:
             self._in_use.clear()
         if target.governor is not None:  # To turn it off between probes could void the handles.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gpuhooks.node.control.claims import Claims
+from collections.abc import Mapping
+
+from gpuhooks.node.control.claims import Claim, Claims
 from gpuhooks.node.control.journal import Journal
 from gpuhooks.records.summary import GOVERNOR, GpuRecord, InForce
 from gpuhooks.system.data import replace
@@ -41,6 +43,26 @@ def _merge_governed(gpu: GpuRecord) -> None:
             return
 
 
+def update(
+    claims: Claims,
+    claim: Claim,
+    gpu: GpuRecord,
+    at_s: float,
+    fresh: Mapping[str, Journal] | None = None,
+) -> bool:
+    """`add`, from its own journal and its carriers'. Those in `fresh` may not have been saved."""
+
+    def load(uuid: str) -> Journal | None:
+        return (fresh or {}).get(uuid) or claims.journals.load(uuid)
+
+    if not ((claimed := claim.gpu(gpu.uuid)) and (journal := load(gpu.uuid))):
+        return False
+    for setting, uuid in claimed.carriers.items():
+        if carrier := load(uuid):
+            journal = journal.with_setting(setting, carrier)
+    return add(gpu, journal, at_s)
+
+
 def tell_jobs(claims: Claims, uuid: str, journal: Journal) -> bool:
     """With the claims lock held, after a reconcile. Return whether any record has changed.
 
@@ -48,13 +70,11 @@ def tell_jobs(claims: Claims, uuid: str, journal: Journal) -> bool:
     """
     changed = False
     for claim in claims.live():
-        if (
-            claim.started
-            and uuid in claim.recorded_gpus
-            and (draft := claims.drafts.load(claim.id))
-        ):
-            at_s = round(boot_time() - draft.started_boot_s, 3)
-            if any(add(gpu, journal, at_s) for gpu in draft.gpus if gpu.uuid == uuid):
+        recorded = claim.recorded_gpus.values()
+        felt = {gpu.uuid for gpu in recorded if uuid in (gpu.uuid, *gpu.carriers.values())}
+        if claim.started and felt and (draft := claims.drafts.load(claim.id)):
+            at_s, fresh = round(boot_time() - draft.started_boot_s, 3), {uuid: journal}
+            if sum(update(claims, claim, g, at_s, fresh) for g in draft.gpus if g.uuid in felt):
                 claims.drafts.save(claim.id, draft)
                 changed = True
     return changed

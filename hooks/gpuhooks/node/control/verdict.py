@@ -55,6 +55,7 @@ class Verdict:
     deadline_s: float = 10.0  # for the TaskEpilog
     report_from: str | None = None  # archive | sacct: where a login node will find the job
     has_inbox: bool = False  # the node takes marks from drop.INBOX, as 0.3 did not
+    runtime: list[Numbered] = field(default_factory=list)  # AMD's GPUs, as ROCm numbers them
 
 
 def _job_ids(job: Job) -> list[str]:
@@ -92,6 +93,9 @@ def _task_lines(verdict: Verdict, node: str) -> Iterator[str]:
     if verdict.locks_clocks:
         yield "locks-clocks - -"
     yield from (_notice("node-notice", f"{node}: {notice}") for notice in verdict.node_notices)
+    if verdict.runtime:
+        yield "rocm - -"
+    yield from (f"render {d.uuid or '-'} {_encoded(d.file or '-')}" for d in verdict.runtime)
     yield f"positions {len(verdict.positions)} -"
     for position, device in enumerate(verdict.numbering):
         kind = "own" if position in verdict.positions else "other"

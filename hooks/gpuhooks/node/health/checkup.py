@@ -43,7 +43,7 @@ class Checkup:
     ) -> None:
         """`ending` is the id of the job that has had each GPU until now, by UUID."""
         self.layout, self.policy, self.backend, self.log = layout, policy, backend, log
-        self._ending = ending or {}
+        self._ending, self._is_amd = ending or {}, backend.vendor_name == "AMD"
         self.turned_sick = False  # some GPU did, through this object
         self.log_problem: str | None = None  # why the kernel log could not be read
 
@@ -98,14 +98,14 @@ class Checkup:
             xid_table.relevel(self.policy, chart)
             for xid in xids:
                 xid_table.note(self.policy, chart, its, xid, now.at_s, job_id)
-        Judge(self.policy, chart, its, job_id).take(now)
+        Judge(self.policy, chart, its, job_id, by_ras=self._is_amd).take(now)
 
     def read_kernel_log(self, deadline: Deadline | None = None) -> None:
         """Enter its news, of any of the node's GPUs. Call this before `examine`.
 
         With a deadline, it may ask the driver which GPU has an address that is new to us.
         """
-        if self.policy.kernel_log == NO_LOG:
+        if self.policy.kernel_log == NO_LOG or self._is_amd:  # its faults are read from RAS
             return
         log = KernelLog(self.layout, self.policy.kernel_log, self.backend)
         try:

@@ -12,6 +12,8 @@ from gpuhooks.records import gpu_totals
 RESET, REBOOT, REPLACE = "reset the GPU", "reboot the node", "replace the GPU"
 WHEN_FREE, RESEAT = "reset the GPU when it is free", "reseat the GPU"
 SERVICE = "have the node serviced"
+# The counts of RAS can outlast a reset, which is then not noticed.
+_RAS_CURE = "see `amd-smi metric --ecc`; reboot, or reset the GPU and run gpuhooks health --clear"
 CURES = {vitals.RESET: RESET, vitals.REBOOT: REBOOT}
 TOGETHER_S = 60.0  # errors this close are taken for one incident
 
@@ -30,8 +32,11 @@ def is_incident(ailment: Ailment) -> bool:
 class Judge:
     """It changes the chart and `seen` that it is given, and nothing else."""
 
-    def __init__(self, policy: Health, chart: Chart, seen: Seen, job_id: str | None) -> None:
+    def __init__(
+        self, policy: Health, chart: Chart, seen: Seen, job_id: str | None, *, by_ras: bool = False
+    ) -> None:
         self._policy, self._chart, self._seen, self._job_id = policy, chart, seen, job_id
+        self._ecc_cure = _RAS_CURE if by_ras else RESET
 
     def note(self, check: str, is_so: bool | None, cause: str, cure: str, mark: int = 0) -> None:
         level = self._policy.level(check)
@@ -70,6 +75,7 @@ class Judge:
         if errors is not None and errors < (seen.ecc_uncorrected or 0):
             moments.append(seen.at_s)
             seen.ecc_uncorrected = 0
+            self._chart.lift("ecc")  # which that very reading may have found
         is_back = self._chart.get("lost") or self._chart.get("missing")
         if is_back or (seen.wants_reset and now.recovery == vitals.NOTHING):
             moments.append(now.at_s)
@@ -104,7 +110,7 @@ class Judge:
                 if contained_s > min(seen.at_s, now.at_s - TOGETHER_S):
                     self.note("ecc_contained", True, "a contained ECC error", WHEN_FREE)
                 else:
-                    self.note("ecc", True, gpu_totals.NEW_ECC_ERRORS, RESET)
+                    self.note("ecc", True, gpu_totals.NEW_ECC_ERRORS, self._ecc_cure)
         cause = f"over {_CORRECTED:,} corrected ECC errors"
         self.note("ecc_corrected", _reaches(now.ecc_corrected, _CORRECTED + 1), cause, "watch it")
 

@@ -16,6 +16,7 @@ from gpuhooks.node.health.judge import REBOOT, Judge, is_incident
 from gpuhooks.node.health.register import Chart, Register
 from gpuhooks.node.health.seen import Seen
 from gpuhooks.slurm.conf import read_slurm_conf
+from gpuhooks.slurm.gpu_list import AUTODETECT
 from gpuhooks.slurm.gres import read_gres, select
 from gpuhooks.system.data import dataclass, field
 from gpuhooks.system.deadline import Call, Deadline, TimedOut, calls_for, wait_for_most
@@ -51,7 +52,8 @@ def examine_node(
 ) -> Round:
     """It returns by the deadline, whatever the driver does."""
     backend, found = checkup.backend, Round()
-    wanted = Call(lambda: _wanted(slurm_conf, checkup.layout.node) if slurm_conf else None)
+    node, vendor = checkup.layout.node, backend.vendor_name.lower()
+    wanted = Call(lambda: _wanted(slurm_conf, node, vendor) if slurm_conf else None)
     count = Call(backend.count)
     count.done(deadline.within(deadline.left() / 2))
     try:
@@ -116,17 +118,17 @@ def _note_lost(checkup: Checkup, index: int, error: Lost) -> None:
         Judge(checkup.policy, book.chart(None, index, None), Seen(""), None).take(now)
 
 
-def _wanted(slurm_conf: str, node: str) -> _Wanted | None:
+def _wanted(slurm_conf: str, node: str, vendor: str) -> _Wanted | None:
     """None where they don't say, as with MIG, another vendor's GPUs or a dynamic node."""
     gres = read_gres(read_slurm_conf(slurm_conf), node)
     devices = select(gres.devices, gres.counts) if gres.counts else []
-    ours = [d for d in devices if not (d.files and all(map(is_foreign, d.files)))]
+    ours = [d for d in devices if not (d.files and all(is_foreign(f, vendor) for f in d.files))]
     if ours and all(device.files for device in ours):
-        minors = {gpu_minor(file) for device in ours for file in device.files}
+        minors = {gpu_minor(file, vendor) for device in ours for file in device.files}
         if known := {minor for minor in minors if minor is not None}:
             return _Wanted(len(known), known)
     is_sliced = any(re.search(r"[0-9]g\.[0-9]+gb", device.type or "") for device in ours)
-    if ours and not is_sliced and gres.autodetect in ("nvml", "nvidia", "full"):
+    if ours and not is_sliced and gres.autodetect in AUTODETECT[vendor]:
         return _Wanted(len(ours), None)
     return None
 

@@ -10,7 +10,7 @@ from gpuhooks.hardware.errors import NotPermitted
 from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
 from gpuhooks.node.control.journal import Journal
-from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, why_not_restored
+from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, why_not_restored, with_carriers
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.node.mps import daemons
 from gpuhooks.policy.plan import Asked, Plan
@@ -43,14 +43,16 @@ class Application:
     def run(self, affected: set[str], deadline: Deadline) -> None:
         self.refusals += self.plan.refusals
         self._clear_mps()
-        calls = self.worker.start_reconcile(affected)
-        ours = {uuid: calls.pop(uuid) for uuid in list(calls) if self.claim.gpu(uuid)}
+        neighbours = {gpu.uuid: gpu for gpu in self.claim.neighbours}
+        calls = self.worker.start_reconcile(affected, neighbours)
+        ours = {u: calls.pop(u) for u in list(calls) if self.claim.gpu(u) or u in neighbours}
         outcomes = self.worker.outcomes(ours, deadline)
         self.worker.outcomes(calls, deadline.within(_EVICTED_S))
         self.late = {uuid for uuid, outcome in outcomes.items() if outcome is None}
         for gpu_plan, claimed in zip(self.plan.gpus, self.claim.gpus):
             if claimed.uuid in outcomes:
-                self._take_in(claimed, outcomes[claimed.uuid], self.plan.with_mps(gpu_plan).asked)
+                outcome = with_carriers(claimed, outcomes)
+                self._take_in(claimed, outcome, self.plan.with_mps(gpu_plan).asked)
         if (daemon := self.plan.mps or self.plan.gres_mps) and not self.refusals:
             self._start_mps(daemon)
         if self.refusals:
@@ -68,11 +70,12 @@ class Application:
     def _take_in(
         self, claimed: ClaimedGpu, outcome: Outcome | None, asked: dict[str, Asked]
     ) -> None:
+        why: Exception = Failure("another job shares the GPU" if outcome else NO_ANSWER)
         # Jobs with gres/mps hold their compute mode together, in the name of one of them.
         if outcome and outcome.holder and (outcome.holder == self.claim.id or self.plan.gres_mps):
-            failed = outcome.failed
+            lapsed = claimed.settings.given().keys() - outcome.applied.keys()
+            failed = dict.fromkeys(lapsed, why) | outcome.failed
         else:
-            why = Failure("another job shares the GPU" if outcome else NO_ANSWER)
             failed = dict.fromkeys(claimed.settings.given(), why)
         if trouble := why_not_restored(outcome):
             message = f"{claimed.uuid} may not be at its baseline: {trouble}"

@@ -138,7 +138,8 @@ class _Capping:
 
     def _name(self, caps: Caps, gpu: Gpu) -> None:
         if self._names and self._is_meant(gpu):
-            caps.set_for(gpu.uuid, self._cap)
+            for uuid in gpu.power_group or [gpu.uuid]:
+                caps.set_for(uuid, self._cap)
 
     def _shortfalls(self) -> list[str]:
         gpus = sorted(self._answered, key=lambda gpu: gpu.nvml_index)

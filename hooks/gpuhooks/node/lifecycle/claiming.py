@@ -35,12 +35,12 @@ def extend(
             return set()
         new = {gpu.uuid: gpu for gpu in now.gpus if not claim.gpu(gpu.uuid)}
         claim.gpus += new.values()
+        claim.neighbours = now.neighbours
         draft.gpus = [g for g in draft.gpus if not (g.unidentified and g.nvml_index in positions)]
         for gpu in its_draft.gpus if its_draft else []:
             if gpu.uuid in new:
                 gpu.late_start_s = round(boot_time() - draft.started_boot_s, 3)
-                if journal := claims.journals.load(gpu.uuid):
-                    timeline.add(gpu, journal, at_s=gpu.late_start_s)
+                timeline.update(claims, claim, gpu, gpu.late_start_s)
                 draft.gpus.append(gpu)
         counters.put_starts(draft)
         draft.gpus.sort(key=lambda gpu: gpu.slurm_positions)
@@ -77,6 +77,11 @@ def _enter(
         capped = orders and orders.ceiling_w(gpu.uuid)
         lapses |= not gpu.passive and any(c.governing for c, _ in claims.on(gpu.uuid))
         if gpu.settings or gpu.baseline or lapses or changed_before or dirty or capped:
+            affected.add(gpu.uuid)
+    for gpu in claim.neighbours:
+        was_changed = gpu.uuid in (*journals.journalled(), *journals.dirty())
+        is_due = gpu.baseline or was_changed or (orders and orders.ceiling_w(gpu.uuid))
+        if is_due and gpu.uuid not in claims.held_by_torn_claims():
             affected.add(gpu.uuid)
     if draft:
         claims.drafts.save(claim.id, draft)

@@ -108,7 +108,7 @@ def close(
             stamp_summary(draft, Ending(why_incomplete="the Epilog did not finish"))
         if traceback := drop.task_crash(drop_folder, claim.job.uid):
             worker.log.warning("task_hook_crashed", job=claim.job.id, said=traceback)
-        restored = _update_restores(claims, draft, outcomes)
+        restored = _update_restores(claims, claim, draft, outcomes)
         _note_ailments(worker.layout, draft)
         with contextlib.suppress(OSError):  # the record is written from memory in any case
             claims.drafts.save(claim.id, draft)
@@ -134,15 +134,16 @@ def _note_ailments(layout: Layout, summary: Summary) -> None:
 
 
 def _update_restores(
-    claims: Claims, summary: Summary, outcomes: Mapping[str, Outcome | None]
+    claims: Claims, claim: Claim, summary: Summary, outcomes: Mapping[str, Outcome | None]
 ) -> bool:
     unfinished = []
     for gpu in summary.gpus:
-        outcome = outcomes.get(gpu.uuid)
-        stuck = (outcome.stuck or None) if outcome else claims.journals.stuck(gpu.uuid)
+        carriers = claimed.carriers if (claimed := claim.gpu(gpu.uuid)) else {}
         for name, setting in gpu.settings.items():
             if setting.restore in (None, "done"):
                 continue
+            outcome = outcomes.get(uuid := carriers.get(name, gpu.uuid))
+            stuck = (outcome.stuck or None) if outcome else claims.journals.stuck(uuid)
             why = stuck and (stuck.get(name) or stuck.get(EVERYTHING))
             setting.restore = "failed" if why else "pending" if stuck == {} else "done"
             setting.error = why or setting.error

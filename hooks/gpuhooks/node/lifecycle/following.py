@@ -149,8 +149,9 @@ def reconcile_all(
         # Even a job whose claim is torn gives way to a ceiling.
         gpu = described[index].result(worker.deadline)
         before_each(gpu)
-        if take_config(worker, config, [gpu]).ceiling_w(gpu.uuid) or gpu.uuid in capped:
-            outcomes.update(worker.start_reconcile([gpu.uuid], lifted))
+        carrier = gpu.carriers().get("power", gpu.uuid)
+        if take_config(worker, config, [gpu]).ceiling_w(carrier) or carrier in capped:
+            outcomes.update(worker.start_reconcile([carrier], lifted))
         return gpu.uuid
 
     asked = calls_for(one, described)

@@ -45,11 +45,22 @@ def claim_and_draft(
                 setting = summary.gpus[-1].settings["clock"]
                 setting.applied = Applied(terms.clocks_mhz[0], terms.top_mhz, mode=AUTO)
                 setting.method, setting.restore = GOVERNOR, "pending"
+    claim.neighbours = _neighbours(claim, found.allocation.seen, config)
     summary.gpus += [unidentified_gpu(at, " ".join(doubts)) for at in found.allocation.unidentified]
     if config.all_off or not (summary.gpus or summary.notes or summary.refusals):
         return claim, None
     claim.record = store.folder_for(site.spool, summary)
     return claim, summary
+
+
+def _neighbours(claim: Claim, seen: list[Gpu], config: Config) -> list[ClaimedGpu]:
+    """Each gets the baseline that `recover` would give it, whatever this job's rule."""
+    carriers = {uuid for gpu in claim.gpus if not gpu.passive for uuid in gpu.carriers.values()}
+    found = {uuid: ClaimedGpu(uuid) for uuid in sorted(carriers) if not claim.gpu(uuid)}
+    for gpu in seen:
+        if gpu.uuid in found and not claim.job.runner_pid:
+            found[gpu.uuid].baseline = baseline_for(config, gpu, claim.job.node)
+    return list(found.values())
 
 
 def _claimed(
@@ -69,6 +80,7 @@ def _claimed(
         mig=any(slot.mig for slot in slots),
         nvml_index=slots[0].gpu.nvml_index if slots[0].gpu else None,
         gpu_instance_ids=sorted({slot.mig.gpu_instance_id for slot in slots if slot.mig}),
+        carriers=slots[0].gpu.carriers() if slots[0].gpu else {},
     )
 
 

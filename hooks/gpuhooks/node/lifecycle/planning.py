@@ -78,7 +78,9 @@ class Planner:
     def assess(self, deadline: Deadline, observe_because: str | None = None) -> Assessment:
         """For the GPUs that the search has found by now."""
         (allocation, in_job), job = self._allocation(), self.hook.job
-        self._tell_the_reconcile([slot.gpu for slot in allocation.slots if slot.gpu])
+        own = [slot.gpu for slot in allocation.slots if slot.gpu]
+        others = {uuid for gpu in own for uuid in gpu.power_group}
+        self._tell_the_reconcile(own + [gpu for gpu in allocation.seen if gpu.uuid in others])
         doubts, groups = list(allocation.doubts), list[str]()
         if self._qos and allocation.slots:
             try:
@@ -153,8 +155,8 @@ def _whole_unless_mps(allocation: Allocation, job: Job, conf: SlurmConf) -> Allo
 
 
 def _visible_gpus(hook: Hook, worker: Worker) -> Allocation:
-    """For `gpuhooks run`: the GPUs that --gpus names, else those that CUDA would show."""
-    from gpuhooks.hardware.visible_devices import VISIBLE, visible_uuids
+    """For `gpuhooks run`: the GPUs that --gpus names, else those that a program would see."""
+    from gpuhooks.hardware.visible_devices import VISIBLE, rocm_uuids, visible_uuids
 
     job = hook.job
     inventory = worker.backend.inventory(worker.deadline)
@@ -162,16 +164,19 @@ def _visible_gpus(hook: Hook, worker: Worker) -> Allocation:
     if not slots:
         none = f"the {worker.backend.vendor_name} driver shows no GPU"
         raise Failure("; ".join([none, *inventory.unreadable.values()]))
-    if not job.cuda_visible_devices:
-        return Allocation(slots, slots, [])
+    names = job.cuda_visible_devices.split(",") if job.cuda_visible_devices else None
+    if inventory.vendor == "amd":
+        names = rocm_uuids(hook.env, inventory) or names
+    elif VISIBLE in hook.env:
+        names = visible_uuids(hook.env, inventory, worker.site.simulation, worker.deadline)
+    if names is None:
+        return Allocation(slots, slots, [], seen=inventory.gpus)
     slices = [
         Slot(gpu.nvml_index, gpu, mig.uuid, mig=mig)
         for gpu in inventory.gpus
         for mig in gpu.mig_devices
     ]
-    chosen, names = [], job.cuda_visible_devices.split(",")
-    if VISIBLE in hook.env:
-        names = visible_uuids(hook.env, inventory, worker.site.simulation, worker.deadline)
+    chosen = []
     for name in dict.fromkeys(name.strip() for name in names):
         named = [s for s in slots if name == str(s.position)]
         named += [s for s in slots + slices if s.uuid and name[3:] and s.uuid.startswith(name)]
@@ -179,7 +184,7 @@ def _visible_gpus(hook: Hook, worker: Worker) -> Allocation:
             have = ", ".join(str(slot.position) for slot in slots)
             raise InputError(f"'{printable(name, 80)}' names no single GPU; this node has {have}")
         chosen += named
-    return Allocation(chosen, slots, [])
+    return Allocation(chosen, slots, [], seen=inventory.gpus)
 
 
 def _shares(job: Job, slot: Slot, worker: Worker) -> bool:

@@ -66,7 +66,8 @@ def end_claims(
         ended = [claim for claim_id in claim_ids if (claim := claims.load(claim_id))]
         drafts = {claim.id: claims.drafts.load(claim.id) for claim in ended}
         recorded = [(claim, draft) for claim in ended if (draft := drafts[claim.id])]
-        gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
+        gpus = {gpu.uuid: gpu for claim in ended for gpu in claim.neighbours}
+        gpus |= {gpu.uuid: gpu for claim in ended for gpu in claim.gpus if not gpu.passive}
         affected.update(uuid for uuid in claims.journals.dirty() if uuid in gpus)
         if ending.by_own_epilog and any(gpu.baseline for gpu in gpus.values()):
             with worker.trying("look at the config"):
@@ -104,7 +105,7 @@ def _drop_old_baselines(worker: Worker, ended: Sequence[Claim]) -> None:
 
     for claim in ended:
         if claim.follows_config and has_left_enforce(config_now(worker.layout, claim.site), claim):
-            for gpu in claim.gpus:
+            for gpu in (*claim.gpus, *claim.neighbours):
                 gpu.baseline = Settings()
 
 

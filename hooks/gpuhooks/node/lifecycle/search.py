@@ -36,7 +36,8 @@ class Search:
         self._path = f"{worker.layout.private}/indices"
         self._indices = _load(self._path)
         self._count = Call(self._backend.count)
-        self._mapping = Call(lambda: JobMapping(hook.job, hook.env))
+        self._vendor = self._backend.vendor_name.lower()
+        self._mapping = Call(lambda: JobMapping(hook.job, hook.env, self._vendor))
         self._asked: dict[int, Call[Gpu]] = {}
         self._spares, self._is_warm = 0, False
         self._next_spare = Deadline(_SILENT_S)
@@ -162,7 +163,7 @@ class Search:
         unread = set(range(count)) - {gpu.nvml_index for gpu in gpus}
         why = self.unreadable()
         inventory = Inventory(
-            gpus, {index: why.get(index, "not asked") for index in sorted(unread)}
+            gpus, {index: why.get(index, "not asked") for index in sorted(unread)}, self._vendor
         )
         return self._mapping.result(Deadline(0)).resolve(inventory)
 
@@ -182,7 +183,8 @@ class Search:
         if allocation.unidentified and (unreadable := self.unreadable()):
             numbers = ",".join(map(str, allocation.unidentified))
             which = f"GPU{'s' * (len(allocation.unidentified) > 1)} {numbers}"
-            why = "; ".join(f"NVML's GPU {i} can't be read: {why}" for i, why in unreadable.items())
+            name = Inventory(self._found(), vendor=self._vendor).name_of
+            why = "; ".join(f"{name(i)} can't be read: {why}" for i, why in unreadable.items())
             return replace(allocation, doubts=[f"Slurm's {which} can't be identified ({why})."])
         return allocation
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
 
+from gpuhooks.hardware.device_files import gpu_minor
 from gpuhooks.hardware.errors import NoDriver
 from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control import public, timeline
@@ -26,6 +28,7 @@ from gpuhooks.policy.loader import Loaded
 from gpuhooks.policy.request import parse_request
 from gpuhooks.records.summary import Note
 from gpuhooks.slurm.job import Job
+from gpuhooks.slurm.mapping import Allocation
 from gpuhooks.system import files, watchdog
 from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import Deadline, boot_time
@@ -91,6 +94,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
         for index, why in search.unreadable().items():
             log = worker.log.warning if found.is_late else worker.log.error
             log("gpu_unreadable", nvml_index=index, error=why)
+    minors = worker.backend.runtime_minors() if found.allocation.slots else []
     gate, away = Gate(worker), None
     if is_gated := bool(search and not config.all_off):
         gpus = {slot.gpu.uuid: slot.gpu for slot in found.allocation.slots if slot.gpu}.values()
@@ -129,6 +133,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     worker.outcomes(answering, Deadline(max(worker.deadline.left(), _LAST_UNDO_S)))
 
     _settle(out, found, claim, done.exports)
+    out.runtime = _in_runtime_order(minors, found.allocation)
     if hook.layout.root != "/" and not hook.job.runner_pid:
         out.exports["GPUHOOKS_ROOT"] = hook.layout.root  # `gpuhooks mark` must find the verdict
     said = out.refusals or out.notices or out.node_notices
@@ -202,11 +207,22 @@ def _mark_started(worker: Worker, done: Application, out: Verdict, boot_s: float
                 draft.notices += out.node_notices
                 draft.notes += [Note(time.time(), "fault", fault) for fault in done.faults]
                 for gpu in draft.gpus:
-                    if not gpu.unidentified and (journal := claims.journals.load(gpu.uuid)):
-                        timeline.add(gpu, journal, at_s=0)
+                    timeline.update(claims, claim, gpu, at_s=0)
         claim.started = True
         claims.save(claim)
         public.write(worker.layout, claim)
+
+
+def _in_runtime_order(minors: list[int], allocation: Allocation) -> list[Numbered]:
+    """A GPU that Slurm does not hand out takes a number too, and no cgroup hides it."""
+    if not minors:
+        return []
+    own = {slot.gpu.minor: slot.uuid for slot in allocation.slots if slot.gpu}
+    paths = {gpu_minor(slot.file, "amd"): slot.file for slot in allocation.numbering if slot.file}
+    if file := allocation.slots[0].file:  # else it is `gpuhooks run`, which can open them all
+        folder = os.path.dirname(os.path.realpath(file))
+        paths = {minor: paths.get(minor, f"{folder}/renderD{minor}") for minor in minors}
+    return [Numbered(own.get(minor), paths.get(minor)) for minor in minors]
 
 
 def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, str]) -> None:

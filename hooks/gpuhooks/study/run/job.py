@@ -16,7 +16,7 @@ from gpuhooks.analysis.report.job import build_report
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.entry import task_prolog
-from gpuhooks.hardware.visible_devices import ORDER, VISIBLE
+from gpuhooks.hardware.visible_devices import HIP, ORDER, ROCR, VISIBLE
 from gpuhooks.node.lifecycle import epilog, prolog
 from gpuhooks.node.lifecycle.hook import NO_DRIVER, Hook
 from gpuhooks.node.site import Site
@@ -38,7 +38,7 @@ from gpuhooks.system.text import printable
 class Launch:
     argv: list[str]
     options: dict[str, str]  # the requests, as for sbatch
-    gpus: str | None  # None: those in CUDA_VISIBLE_DEVICES, else all
+    gpus: str | None  # None: those that CUDA's or ROCm's variables leave
     simulate: str | None  # such as 4xh100
     keep_stdout: bool  # else the command's output goes to standard error
 
@@ -73,7 +73,7 @@ def _cuda_variables(launch: Launch) -> dict[str, str]:
         return {}
     if os.environ.get(VISIBLE) == "":
         raise InputError(f"{VISIBLE} is empty, so there is no GPU to watch")
-    return {name: os.environ[name] for name in (VISIBLE, ORDER) if name in os.environ}
+    return {name: os.environ[name] for name in (VISIBLE, ORDER, ROCR, HIP) if name in os.environ}
 
 
 def _job(launch: Launch, node: str, gpus: str) -> Job:
@@ -106,13 +106,17 @@ def _start(hook: Hook, argv: list[str], warn: Callable[[str], None]) -> dict[str
         raise Failure("; ".join(refusals))
     for notice in verdict["notices"] + verdict["node_notices"]:
         warn(notice)
-    shown = ",".join(uuid for uuid in verdict["allocated"] if uuid not in verdict["hidden"])
-    env = {**os.environ, **verdict["exports"], "GPUHOOKS_GPUS": shown}
+    shown = [uuid for uuid in verdict["allocated"] if uuid not in verdict["hidden"]]
+    env = {**os.environ, **verdict["exports"], "GPUHOOKS_GPUS": ",".join(shown)}
     script = _script_in(argv)
     env[this_job.RUN] = json.dumps([hook.layout.root, hook.layout.node, hook.job.id, script])
-    # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
-    if hook.job.cuda_visible_devices or verdict["hidden"] or "CUDA_MPS_PIPE_DIRECTORY" in env:
-        env[VISIBLE] = shown
+    is_chosen = hook.job.cuda_visible_devices or verdict["hidden"]
+    if verdict["runtime"]:
+        if is_chosen or ROCR in env or HIP in env:
+            env |= task_prolog.rocm_variables(verdicts, shown, env)
+    elif is_chosen or "CUDA_MPS_PIPE_DIRECTORY" in env:
+        # CUDA may number the GPUs otherwise than NVML. By UUID it uses the ones that are watched.
+        env[VISIBLE] = ",".join(shown)
     return env
 
 
