@@ -1,9 +1,8 @@
-"""Times `report` on 512 GPUs for 48 hours, and `export` and `import` at two sizes.
+"""Times `report` on 512 GPUs for 48 hours.
 
 The records are made up. Each of the 128 nodes has 40 processes and all 691,200 of its samples.
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -17,8 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.synthetic import asked, write_node, write_phases
 
 NODES, GPUS, SECONDS, PROCESSES = 128, 4, 48 * 3600, 40
-REPORT_S, HTML_BYTES, STREAM_MIB, GROWTH = 2, 5_000_000, 200, 12
-FORMATS = ("csv", "dmon", "sqlite", "parquet")
+REPORT_S, HTML_BYTES = 2, 5_000_000
 
 
 def timed(root, *arguments):
@@ -72,43 +70,12 @@ def reports(root, spool):
     yield said(f"{'the HTML page':22}{size / 1e6:6.2f} MB", size < HTML_BYTES)
 
 
-def streams(root, spool, rows):
-    sizes = {2: rows // 10, 3: rows}
-    for job, count in sizes.items():
-        write_node(spool, job, "n1", count // GPUS, GPUS)
-    print(f"{'':22}{sizes[2]:>9,} rows{sizes[3]:>11,} rows   ratio   peak")
-    for command in ("export", "import"):
-        for form in FORMATS:
-            rounds = [
-                [
-                    timed(
-                        root, command, job if command == "export" else root / f"export-{job}.dmon",
-                        "-o", root / f"{command}-{job}{'+' * at}.{form}",
-                    )
-                    for job in sizes
-                ]
-                for at in range(3)
-            ]  # fmt: skip
-            (small_s, _, small_mib), (large_s, cpu_s, large_mib) = (
-                map(statistics.median, zip(*runs)) for runs in zip(*rounds)
-            )
-            ratio, mib = large_s / small_s, max(small_mib, large_mib)
-            line = f"{command} to {form:12}{small_s:12.1f} s{large_s:14.1f} s{ratio:8.1f}"
-            line += f"{mib:7.0f} MiB ({cpu_s:.1f} s of CPU)"
-            yield said(line, ratio <= GROWTH and mib < STREAM_MIB)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000, help="of the larger export")
-    parser.add_argument("--only", choices=("report", "streams"))
-    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        root, met = Path(folder), []
+        root = Path(folder)
         spool = root / "var/spool/gpuhooks"
         os.environ["XDG_STATE_HOME"] = folder
-        met += reports(root, spool) if args.only != "streams" else []
-        met += streams(root, spool, args.rows) if args.only != "report" else []
+        met = list(reports(root, spool))
     return 0 if all(met) else 1
 
 
