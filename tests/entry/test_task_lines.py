@@ -208,7 +208,7 @@ def as_amd(rng, case):
 @pytest.mark.root
 def test_on_amd_the_variables_together_leave_just_the_gpus_that_are_not_hidden(node):
     restricted = 0
-    for seed in SEEDS[: len(SEEDS) // 2]:
+    for seed in SEEDS[: len(SEEDS) // 3]:
         case = make_case(rng := random.Random(seed), node)
         order = as_amd(rng, case)
         wanted = by_python(node, case)

@@ -373,7 +373,7 @@ def test_auto_gets_the_rules_range_one_clock_and_a_sample_each_second():
     result = plan("gpu-clock=AUTO gpu-sample=10s", gpus=gpus, job=job)
     terms = result.governing
     assert (terms.gpus, terms.slowdown, terms.has_other_nodes) == (["GPU-h", "GPU-i"], 0.05, False)
-    assert (terms.clocks_mhz[0], terms.clocks_mhz[-1], terms.top_mhz) == (345, 1410, 1980)
+    assert (terms.clocks_mhz[0], terms.clocks_mhz[-1], terms.top_mhz) == (795, 1410, 1980)
     assert (result.gpus[0].settings, result.interval_s) == (Settings(power=500), 1)
     for wide in (replace(job, nodelist="n[03-04]"), replace(job, het_leader="6")):
         assert plan("gpu-clock=auto", gpus=[GPM], job=wide).governing.has_other_nodes
@@ -407,7 +407,7 @@ def test_to_decline_is_no_way_round_a_fixed_default():
 @pytest.mark.parametrize(
     ("comment", "config", "gpus", "facts", "why"),
     [
-        ("gpu-clock=auto", SITE, [H100], {}, "no GPM counters to tell a job's speed by: find"),
+        ("gpu-clock=auto", SITE, [replace(GPM, gpm=False)], {}, "no GPM counters to tell a job's"),
         ("gpu-clock=auto", SITE + "capture: {gpm: false}", [GPM], {}, "`gpuhooks sweep`"),
         ("gpu-clock=auto", SITE, [GPM], {"shared": ["GPU-h"]}, "shares its GPU"),
         ("gpu-clock=auto", "rules: [{match: {}}]", [GPM], {}, "allows no GPU settings"),

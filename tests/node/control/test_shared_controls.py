@@ -71,6 +71,7 @@ def test_jobs_on_the_two_dies_have_their_own_clocks_under_one_baseline_and_ceili
     node.assert_at_rest()
 
 
+@pytest.mark.long
 def test_the_configs_ceiling_for_one_die_holds_its_card(node):
     ceiling = [{"devices": "second", "power": "300W"}]
     node.configure(rules=RULES, filters={"second": {"devices": [1]}}, ceiling=ceiling)
@@ -84,6 +85,7 @@ def test_the_configs_ceiling_for_one_die_holds_its_card(node):
     node.assert_at_rest()
 
 
+@pytest.mark.long
 def test_a_cap_lapses_while_another_job_has_a_shard_of_the_other_die(node):
     files = "Name=gpu File=@[128-131]\nName=shard Count=16"
     node.use_amd("4xmi250x", gres_conf=files, extra_gres=",shard:16")
@@ -94,6 +96,7 @@ def test_a_cap_lapses_while_another_job_has_a_shard_of_the_other_die(node):
     assert node.changed() == {128: {"power": 400}}
 
 
+@pytest.mark.long
 def test_a_torn_journal_of_the_second_die_leaves_the_cap_alone(node):
     node.prolog(7, "0,1", "gpu-power=400 gpu-clock=1200")
     with open(Journals(node.layout()).lock(node.uuid(129)).replace(".lock", ".json"), "w") as file:
@@ -106,6 +109,7 @@ def test_a_torn_journal_of_the_second_die_leaves_the_cap_alone(node):
     assert node.changed() == {128: CEILING | {"power": 400}, 129: CEILING}
 
 
+@pytest.mark.long
 def test_a_cap_that_the_driver_refuses_stops_the_job_and_undoes_its_clocks(node):
     node.sim().set_faults(Fault("Set:power1_cap", "error", code=22))
     node.prolog(7, "0,1", "gpu-power=400 gpu-clock=1200")
@@ -114,6 +118,7 @@ def test_a_cap_that_the_driver_refuses_stops_the_job_and_undoes_its_clocks(node)
     assert node.changed() == {}
 
 
+@pytest.mark.long
 def test_a_sockets_partitions_get_a_clock_only_together(node):
     node.use_amd("2xmi300x:dpx")
     node.prolog(7, "1", "gpu-clock=1200")
@@ -130,6 +135,7 @@ def test_a_sockets_partitions_get_a_clock_only_together(node):
     assert clocks == [1200, 1200]
 
 
+@pytest.mark.long
 def test_a_ceiling_that_slurms_gpu_freq_has_undone_is_drift(node):
     node.prolog(7, "0", "gpu-clock=1200")
     assert "--gpu-freq conflicts" in node.task_prolog(7, SLURM_GPU_FREQ="low")

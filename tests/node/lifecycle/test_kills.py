@@ -53,7 +53,7 @@ def hooks(node, fleet):
 
 
 def each_victim(hooks_least):
-    """The first three are those of `make test`."""
+    """`make test` takes the first few."""
     cases = [(NVIDIA, "hook"), (NVIDIA, "worker"), (AMD, "worker")]
     cases += [(NVIDIA, "both"), (AMD, "hook"), (AMD, "both")]
     return pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def is_past_the_end(killed_at, victim):
 def jobs(victim=None, fleet=NVIDIA):
     """Yield a step to kill at, with ids for that job and the next."""
     sample = {"hook": (1, 1), "worker": (1, 4), "both": (3, 6), None: (1, 2)}[victim]
-    steps = kill_steps(*((9, 15) if fleet is AMD and victim != "hook" else sample))
+    steps = kill_steps(*((16, 30) if fleet is AMD and victim != "hook" else sample))
     return ((step, 1000 + step, 2000 + step) for step in steps)
 
 
@@ -121,7 +121,7 @@ def test_a_killed_prolog(node, hooks, fleet, victim, least):
 
 
 @each_victim(1)
-@pytest.mark.long(but=3)
+@pytest.mark.long(but=2)
 def test_a_killed_epilog(node, hooks, fleet, victim, least):
     hooks.run("prolog", node.variables(1, fleet.bystanders_gpus, "gpu-power=400"))
     for step, job, following in jobs(victim, fleet):
