@@ -120,6 +120,13 @@ def tariff(args: argparse.Namespace) -> Tariff:
     return Tariff(**vars(config_for(Purpose.CARRYING_ON, *where, lambda _: None).usage))
 
 
+def collect_seldom() -> None:
+    """For a command that builds a great deal and drops little, which Python would keep scanning."""
+    import gc
+
+    gc.set_threshold(100_000)
+
+
 def print_json(value: object) -> None:
     import json
 
@@ -128,7 +135,7 @@ def print_json(value: object) -> None:
 
 def print_lines(lines: Iterable[str], file: TextIO | None = None) -> None:
     for line in lines:
-        print(line, file=file)
+        (file or sys.stdout).write(f"{line}\n")
 
 
 def print_page(report: JobReport, file: TextIO, everything: bool = False) -> None:

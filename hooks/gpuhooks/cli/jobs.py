@@ -8,6 +8,7 @@ import os
 from gpuhooks.analysis.report import listing
 from gpuhooks.analysis.report.cost import with_cost
 from gpuhooks.analysis.report.job import report_without_marks
+from gpuhooks.analysis.report.kept_rows import recent_rows
 from gpuhooks.cli import common, ledger_options
 from gpuhooks.system.errors import InputError
 
@@ -32,18 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    common.collect_seldom()
     if args.n is not None and args.n < 0:
         raise InputError("-n can't be negative")
     since = ledger_options.moment("--since", args.since) if args.since else 0
     count = _USUAL_COUNT if args.n is None and not args.since else args.n
     uid = None if args.all_users else os.getuid()
-    runs = common.search(args).recent(uid, count, since, args.name)
-    tariff = common.tariff(args)
-    reports = [with_cost(report_without_marks(run), tariff) for run in runs]
+    search = common.search(args)
+    search.each_process = args.json
     if args.json:
-        common.print_json([report.to_dict() for report in reports])
-    elif reports:
-        common.print_lines(listing.lines(reports, without=() if args.all_users else ("User",)))
+        runs, tariff = search.recent(uid, count, since, args.name), common.tariff(args)
+        common.print_json([with_cost(report_without_marks(run), tariff).to_dict() for run in runs])
+    elif rows := recent_rows(search, uid, count, since, args.name):
+        common.print_lines(listing.row_lines(rows, without=() if args.all_users else ("User",)))
     elif args.since or args.name:
         common.warn("no job matches")
     else:

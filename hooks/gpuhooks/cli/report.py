@@ -56,13 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    common.collect_seldom()
     if not args.job and re.fullmatch(r"[0-9_]+|run-.*", args.wait or ""):
         args.job, args.wait = args.wait, _USUAL_WAIT  # as in `report --wait 4242`
     if args.json and args.html == "-":
         raise InputError("--json and --html - can't share standard output: give --html a file")
     wait_s = parse_duration(args.wait) if args.wait else 0
     query = Query(args.job, args.attempt, args.earlier, will_wait=bool(args.wait))
-    lookup = look_up(args, query, wait_s)
+    lookup = look_up(args, query, wait_s, each_process=args.all or args.json)
     if lookup.elements:
         _show_array(args, array_report(args.job, lookup.elements))
     elif lookup.accounted:
@@ -74,13 +75,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def look_up(args: argparse.Namespace, query: Query, wait_s: float) -> Lookup:
+def look_up(
+    args: argparse.Namespace, query: Query, wait_s: float, *, each_process: bool = True
+) -> Lookup:
     patience = Deadline(wait_s)
     if (job := this_job.find(args.root, args.node)) and query.job in (None, job.id):
         job.wait_until_collected()
         if not job.under_slurm and not query.will_wait:  # Another run may have begun since.
             query = replace(query, job=job.id)
-    lookup = Lookup(common.search(args), query)
+    search = common.search(args)
+    search.each_process = each_process
+    lookup = Lookup(search, query)
     if query.will_wait:
         lookup.wait(patience)
     return lookup

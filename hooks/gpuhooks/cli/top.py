@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    common.collect_seldom()
     job = None if args.job is None else _job_id(args.job)
     is_live = terminal_width() and os.environ.get("TERM") != "dumb" and not (args.json or args.once)
     with contextlib.closing(_source(args, job)) as source:

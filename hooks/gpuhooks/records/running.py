@@ -19,7 +19,6 @@ from gpuhooks.records.snapshot import JobOnNode, Snapshot
 from gpuhooks.records.summary import RUNNING
 from gpuhooks.records.totals import ROUND_S
 from gpuhooks.system import schema
-from gpuhooks.system.data import replace
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
 
@@ -88,7 +87,7 @@ class Reader:
                     return []
                 key = path, status.st_ino, status.st_mtime_ns
                 jobs = self._known[key] = known[key] if key in known else load(path)
-                return [replace(job, age_s=round(job.age_s + age_s, 1)) for job in jobs]
+                return [job.older(age_s) for job in jobs]
             except FileNotFoundError:  # it has just ended
                 break
             except (Failure, OSError) as error:
@@ -104,7 +103,7 @@ class Reader:
         return schema.read(Snapshot, path, snapshot.MAX_BYTES).jobs
 
     def _from_record(self, path: str) -> list[JobOnNode]:
-        summary = store.load(folder := os.path.dirname(path))
+        summary = store.load(folder := os.path.dirname(path), each_process=False)
         if not store.is_in_place(folder, summary):
             raise Failure(f"{folder} is not what its place says")
         if summary.state != RUNNING:

@@ -65,6 +65,12 @@ class JobOnNode:
     memory_mib: int | None = None
     ledger_line: str | None = None  # as it would be if the job ended now, less its list of GPUs
 
+    def older(self, by_s: float) -> JobOnNode:
+        """A copy. `replace` takes five times as long, and `top` makes thousands."""
+        vars(copy := object.__new__(JobOnNode)).update(vars(self))
+        copy.age_s = round(self.age_s + by_s, 1)
+        return copy
+
 
 @dataclass
 class Snapshot:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import re
 import time
 from collections.abc import Iterator
+from typing import TypeVar
 
 from gpuhooks.records import arrays, energy, places, slurm_facts
 from gpuhooks.records.slurm_facts import SlurmFacts
-from gpuhooks.records.summary import RUNNING, Summary
+from gpuhooks.records.summary import FORMAT, RUNNING, Summary
 from gpuhooks.records.totals import Totals
 from gpuhooks.system import files, schema
+from gpuhooks.system.data import replace
 
 SUMMARY, TOTALS, EVENTS = "summary.json", "totals.json", "events.jsonl"
 ARCHIVED = "archived"  # an empty file: the archive has a verified copy
 _MAX_JSON_BYTES = 64 * 2**20
 _MAX_GPUS = 256  # on one node
+_FEW_PROCESSES = 16
+_PROCESSES_IN = {Summary: ("totals", "processes"), Totals: ("processes",)}
+_Stored = TypeVar("_Stored", Summary, Totals)
 
 
 def folder_for(spool: str, summary: Summary) -> str:
@@ -34,26 +41,51 @@ def save(folder: str, summary: Summary, readers: files.Readers) -> None:
         files.make_folder(folder)
     # A busy disk can take seconds over a sync, which a job's start must not wait for.
     closed = summary.state != RUNNING
-    files.write(os.path.join(folder, SUMMARY), schema.dumps(summary), readers, sync=closed)
+    files.write(os.path.join(folder, SUMMARY), _dumps(summary), readers, sync=closed)
     arrays.add(os.path.dirname(os.path.dirname(folder)), summary)
 
 
 def save_totals(folder: str, totals: Totals, readers: files.Readers) -> None:
-    files.write(os.path.join(folder, TOTALS), schema.dumps(totals), readers)
+    files.write(os.path.join(folder, TOTALS), _dumps(totals), readers)
 
 
-def load_totals(folder: str) -> Totals | None:
+def _dumps(value: Summary | Totals) -> str:
+    """Many processes come last in the file, and a digest of them before that."""
+    totals = value if isinstance(value, Totals) else value.totals
+    if not totals or len(totals.processes) <= _FEW_PROCESSES:
+        return schema.dumps(value)
+    from gpuhooks.records.process_digest import digest_of
+
+    totals = replace(totals, process_digest=digest_of(totals))
+    value = totals if isinstance(value, Totals) else replace(value, totals=totals)
+    return schema.dumps_with_tail(value, *_PROCESSES_IN[type(value)])
+
+
+def _read(kind: type[_Stored], path: str, each_process: bool) -> _Stored:
+    found = schema.read(kind, path, _MAX_JSON_BYTES, () if each_process else _PROCESSES_IN[kind])
+    totals = found if isinstance(found, Totals) else found.totals
+    if totals and (each_process or totals.processes):
+        totals.process_digest = None  # It would not follow a change to the processes.
+        if not each_process:
+            from gpuhooks.records.process_digest import digest_of
+
+            totals.process_digest, totals.processes = digest_of(totals), {}
+    return found
+
+
+def load_totals(folder: str, *, each_process: bool = True) -> Totals | None:
     """None before the sampler's first save, and if the file is torn."""
     try:
-        return schema.read(Totals, os.path.join(folder, TOTALS), _MAX_JSON_BYTES)
+        return _read(Totals, os.path.join(folder, TOTALS), each_process)
     except (FileNotFoundError, schema.Unreadable):
         return None
 
 
-def load_summary(folder: str) -> Summary:
+def load_summary(folder: str, *, each_process: bool = True) -> Summary:
+    """Without `each_process` it has only their digest, and must not be saved."""
     path = os.path.join(folder, SUMMARY)
     try:
-        summary = schema.read(Summary, path, _MAX_JSON_BYTES)
+        summary = _read(Summary, path, each_process)
     except FileNotFoundError as error:
         raise schema.unreadable(path, error) from None
     if max(len(summary.gpus), len(summary.totals.gpus) if summary.totals else 0) > _MAX_GPUS:
@@ -68,12 +100,29 @@ def add_slurm_facts(folder: str, summary: Summary) -> None:
         summary.learn(schema.read(SlurmFacts, os.path.join(folder, slurm_facts.FILE), 2**20))
 
 
-def load(folder: str) -> Summary:
+def load(folder: str, *, each_process: bool = True) -> Summary:
     """A record with its totals, which for a running job are those so far."""
-    summary = load_summary(folder)
+    summary = load_summary(folder, each_process=each_process)
     if summary.state == RUNNING:
-        energy.add_totals(summary, load_totals(folder))
+        energy.add_totals(summary, load_totals(folder, each_process=each_process))
     return summary
+
+
+def end_of_closed(folder_fd: int) -> float | None:
+    """From the first keys of a summary of our own. None if they don't settle it."""
+    data = files.read(SUMMARY, _MAX_JSON_BYTES, folder_fd, os.geteuid(), until=b",")
+    start, end = (pattern.search(data) for pattern in _start_and_end())
+    if start and end and data.startswith(b'{"format":%d,' % FORMAT):
+        return float(start[1]) + float(end[1])
+    return None
+
+
+@functools.cache
+def _start_and_end() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Text can't pass for a key, since its quotes are escaped."""
+    number = rb"([0-9]{1,12}(?:\.[0-9]+)?)"
+    start = rb',"started_at":%s,"started_boot_s":' % number
+    return re.compile(start), re.compile(rb',"state":"(?:in)?complete","duration_s":%s,' % number)
 
 
 def owner_folders(root: str, uid: int | None = None) -> list[str]:

@@ -43,6 +43,33 @@ class FoldedProcesses:
 
 
 @dataclass
+class ProcessSums:
+    """A node's processes of one name: either those that were on a GPU, or those that were not."""
+
+    name: str
+    count: int
+    cpu_s: float
+    rss_peak_mib: int  # of any one, like the GPU memory
+    first_cpu_s: float = 0.0  # of the one that a report lists first
+    gpus: list[str] = field(default_factory=list)
+    gpu_memory_peak_mib: int | None = None
+    util_sum_pct: float = 0.0  # of the means that are known
+    util_count: int = 0
+
+
+@dataclass
+class Pace:
+    seconds: float  # for which a process was seen
+    cpus: float  # that it kept busy
+
+
+@dataclass
+class ProcessDigest:
+    groups: list[ProcessSums]
+    busiest: list[Pace]  # each process of a second or more that was busier than all longer ones
+
+
+@dataclass
 class HostTotals:
     """The job's CPUs and host memory on this node. None means unknown."""
 
@@ -127,6 +154,8 @@ class Totals:
     pids: list[int] | None = None  # of the processes alive at elapsed_s; the same
     governor: Receipt | None = None  # only under gpu-clock=auto
     meter: MeterTotals | None = None  # only where the node has one
+    # Only in the file, and in place of `processes` for a reader that did not ask for each of them.
+    process_digest: ProcessDigest | None = None
 
     def quiet_s(self, uuids: list[str]) -> float:
         """For how long all these GPUs are known to have done nothing, up to the last tick."""

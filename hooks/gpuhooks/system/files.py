@@ -17,6 +17,7 @@ from gpuhooks.system.deadline import Deadline, TimedOut
 _ACL = "system.posix_acl_access"
 _ACL_GROUP = 0x08
 _ORIGINAL = ".original"
+_BLOCK = 2**15
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,13 @@ def append(path: str, text: str, readers: Readers | None = None) -> None:
         os.close(fd)
 
 
-def read(path: str, limit: int, dir_fd: int | None = None, owner: int | None = None) -> bytes:
-    """Read a plain file that a user may have swapped for a link, a FIFO or something huge."""
+def read(
+    path: str, limit: int, dir_fd: int | None = None, owner: int | None = None, until: bytes = b""
+) -> bytes:
+    """Read a plain file that a user may have swapped for a link, a FIFO or something huge.
+
+    With `until`, which is one byte, it stops at the end of the block that has it.
+    """
     if dir_fd is None and owner is None:
         path = original(path)
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=dir_fd)
@@ -154,10 +160,13 @@ def read(path: str, limit: int, dir_fd: int | None = None, owner: int | None = N
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode) or owner not in (None, status.st_uid):
             raise OSError(errno.EINVAL, "not a plain file of its owner", path)
-        if status.st_size > limit:
+        if (left := status.st_size) > limit:
             raise OSError(errno.EFBIG, f"larger than the limit of {limit:,} bytes", path)
-        with open(fd, "rb", closefd=False) as file:
-            return file.read(status.st_size)
+        blocks = []
+        while left and (block := os.read(fd, min(left, _BLOCK) if until else left)):
+            blocks.append(block)
+            left = 0 if until and until in block else left - len(block)
+        return b"".join(blocks)
     finally:
         os.close(fd)
 

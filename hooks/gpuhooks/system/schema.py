@@ -6,7 +6,8 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, TypeVar
 
 from gpuhooks.system import files
@@ -15,6 +16,7 @@ from gpuhooks.system.errors import Failure
 T = TypeVar("T")
 _Decoder = Callable[[Any, str], Any]  # of a value, and the name to complain under
 _MAX_VALUES = 1_000_000  # each can take fifty times as much room in memory as in the file
+_MAX_SHAPES = 256  # of one class
 _SCALARS: dict[str, type] = {kind.__name__: kind for kind in (int, float, str, bool)}
 
 
@@ -38,10 +40,29 @@ def loads(kind: type[T], text: str | bytes) -> T:
         raise ValueError("nested too deeply") from None
 
 
-def read(kind: type[T], path: str, limit: int) -> T:
-    """Raise FileNotFoundError if there is no such file, and Unreadable for any other trouble."""
+def dumps_with_tail(value: object, *keys: str) -> str:
+    """The member that `keys` lead to comes last, after a tab, where `read` can stop.
+
+    To any other reader it is the same JSON, and one line. No other tab is in it, as text has its
+    own escaped.
+    """
+    members = dict(vars(value))
+    last = members.pop(keys[0])
+    gap, tail = ("", dumps_with_tail(last, *keys[1:])) if keys[1:] else ("\t", dumps(last))
+    return f'{dumps(members)[:-2]},{gap}"{keys[0]}":{tail[:-1]}}}\n'
+
+
+def read(kind: type[T], path: str, limit: int, tail: Sequence[str] = ()) -> T:
+    """Raise FileNotFoundError if there is no such file, and Unreadable for any other trouble.
+
+    With `tail`, the keys that `dumps_with_tail` had, that member is left unread if it is so marked.
+    """
     try:
-        data = files.read(path, limit)
+        data = files.read(path, limit, until=b"\t" if tail else b"")
+        if tail and (at := data.find(b"\t") - 1) >= 0:
+            mark = f',\t"{tail[-1]}":'.encode()
+            is_marked = mark.startswith(data[at : at + len(mark)])  # the block may end in it
+            data = data[:at] + b"}" * len(tail) if is_marked else files.read(path, limit)
         if len(data) > _MAX_VALUES and _values_in(data) > _MAX_VALUES:
             raise ValueError(f"it has more than the limit of {_MAX_VALUES:,} values")
         return loads(kind, data)
@@ -93,12 +114,20 @@ def _decoder(module: str, annotation: str) -> _Decoder:
             raise _wrong(where)
         if container is list:
             # A wide job has half a million numbers in its series, so they are checked all at once.
-            if numbers and set(map(type, data)) == numbers and sum(map(abs, data)) < 2**64:
+            if numbers and set(map(type, data)) == numbers and _are_sound(data):
                 return data
             return [item(each, where) for each in data]
         return {key_type(name): item(each, where) for name, each in data.items()}
 
     return decode_items
+
+
+def _are_sound(numbers: Iterable[float]) -> bool:
+    """If this can't say so at once, each has to be checked."""
+    try:
+        return sum(map(abs, numbers)) < 2**64
+    except OverflowError:
+        return False
 
 
 def _scalar(kind: type) -> _Decoder:
@@ -119,19 +148,33 @@ def _scalar(kind: type) -> _Decoder:
 def _instance(kind: Any) -> _Decoder:
     fields: dict[str, _Decoder] = {}
     newest = getattr(kind, "FORMAT", None)
+    # For each row of keys and types that has passed: where its numbers are, and what it nests.
+    shapes: dict[tuple[object, ...], tuple[list[bool], list[str]]] = {}
+    is_plain = not hasattr(kind, "__post_init__")
 
     def instance(data: Any, where: str) -> Any:
         if type(data) is not dict:
             raise _wrong(where)
         if newest and type(found := data.get("format")) is int and found > newest:
             raise NewerFormat(f"has format {found}, which needs a newer gpuhooks")
+        if known := shapes.get(shape := (*data, *map(type, data.values()))):
+            is_number, nested = known
+            if _are_sound(compress(data.values(), is_number)):
+                (values := vars(made := object.__new__(kind))).update(data)
+                for key in nested:
+                    values[key] = fields[key](data[key], key)
+                return made
         if not fields:  # only now, as a hook meets few of the classes that a record can hold
             hints = kind.__annotations__.items()
             fields.update({key: _decoder(kind.__module__, text) for key, text in hints})
         values = {key: fields[key](item, key) for key, item in data.items() if key in fields}
         try:
-            return kind(**values)
+            made = kind(**values)
         except TypeError:
             raise ValueError(f"{where} lacks a required key") from None
+        if is_plain and len(shapes) < _MAX_SHAPES and list(data) == list(fields):
+            nested = [key for key, item in data.items() if type(item) in (list, dict)]
+            shapes[shape] = [type(item) in (int, float) for item in data.values()], nested
+        return made
 
     return instance

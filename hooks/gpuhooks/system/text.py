@@ -11,12 +11,14 @@ if TYPE_CHECKING:
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 _GAP = "  "
+_LONGEST = 2000
 _LEAST_CUT = 25  # keeps a time stamp whole, both ends of a UUID, and a closing "(simulated)"
 
 
-def printable(text: str, limit: int = 2000) -> str:
+def printable(text: str, limit: int = _LONGEST) -> str:
     """Return one harmless line: control characters and undecodable bytes become escapes."""
-    line = "".join(char if char.isprintable() else _escape(char) for char in text[:limit])
+    if not (line := text[:limit]).isprintable():
+        line = "".join(char if char.isprintable() else _escape(char) for char in line)
     return line + "..." if len(text) > limit else line
 
 
@@ -57,8 +59,8 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[s
     On a terminal that is too narrow, long text loses its middle. If that is not enough, the table
     goes on below, with its first column again. Columns in `right` are never cut.
     """
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells)]
+    columns = [_printable_all(column) for column in zip(*rows)]
+    widths = [max(map(len if "".join(its).isascii() else _width, its)) for its in columns]
     room = terminal_width() or sys.maxsize
     least = [width if at in right else min(width, _LEAST_CUT) for at, width in enumerate(widths)]
     lines: list[str] = []
@@ -68,8 +70,8 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[s
             if spare := [at for at in block if shown[at] > least[at]]:
                 shown[max(spare, key=shown.__getitem__)] -= 1
         lines += [""] * bool(lines)
-        for row in cells:
-            lines.append(_GAP.join(_fit(row[at], shown[at], at in right) for at in block).rstrip())
+        fitted = [_fit_all(columns[at], shown[at], at in right) for at in block]
+        lines += [_GAP.join(row).rstrip() for row in zip(*fitted)]
     return lines
 
 
@@ -81,6 +83,20 @@ def _blocks(widths: Sequence[int], room: int) -> list[list[int]]:
             blocks.append([0])
         blocks[-1].append(at)
     return blocks
+
+
+def _printable_all(column: Sequence[object]) -> list[str]:
+    cells = ["-" if cell is None else str(cell) for cell in column]
+    is_harmless = "".join(cells).isprintable() and max(map(len, cells)) <= _LONGEST
+    return cells if is_harmless else list(map(printable, cells))
+
+
+def _fit_all(cells: list[str], width: int, right: bool) -> list[str]:
+    pad = str.rjust if right else str.ljust
+    return [
+        pad(cell, width) if cell.isascii() and len(cell) <= width else _fit(cell, width, right)
+        for cell in cells
+    ]
 
 
 def _fit(cell: str, width: int, right: bool) -> str:

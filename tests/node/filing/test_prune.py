@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from gpuhooks.records import store
 from support.records import DAY, write_record
 from support.site import until
 
@@ -126,3 +127,17 @@ def test_records_that_the_archive_refuses_cost_other_users_none_of_theirs(node):
     done = node.cli("prune", "--max-size", "2.5MiB", "--json", check=False)
     assert jobs(node.spool) == [2, 3, 4, 5, 6, 7, 8]
     assert (done.returncode, json.loads(done.stdout)["kept_unarchived"]) == (1, 5)
+
+
+def test_only_a_summary_that_is_not_plainly_closed_is_parsed(tmp_path, cli, monkeypatch):
+    spool = tmp_path / "root/var/spool/gpuhooks"
+    write_record(spool, 1, 100)
+    write_record(spool, 2, 100, state="incomplete")
+    write_record(spool, 3, 1, name=',"started_at":1,"started_boot_s":')
+    running = write_record(spool, 4, 100, state="running", name=',"state":"complete",')
+    (linked := write_record(spool, 5, 1) / "summary.json").unlink()
+    linked.symlink_to(write_record(tmp_path, 5, 100) / "summary.json")
+    parsed, load = [], store.load_summary
+    monkeypatch.setattr(store, "load_summary", lambda f, **k: parsed.append(f) or load(f, **k))
+    cli("prune")
+    assert (jobs(spool), parsed) == ([3, 4, 5], [str(running), str(linked.parent)])

@@ -31,7 +31,7 @@ class Sight:
 
 
 def aged(parts: list[JobOnNode], by_s: float) -> list[JobOnNode]:
-    return [JobOnNode(**{**vars(p), "age_s": round(p.age_s + by_s, 1)}) for p in parts]
+    return [part.older(by_s) for part in parts]
 
 
 class Source(Protocol):

@@ -6,10 +6,13 @@ import signal
 import textwrap
 import time
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from gpuhooks.analysis.report.model import GpuReport, JobReport
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.system.text import printable, terminal_width
+
+if TYPE_CHECKING:  # `top` has no use for these, and they are slow to import
+    from gpuhooks.analysis.report.model import GpuReport, JobReport
 
 
 def joules(value: float | None, beside: float = 0) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 
 from gpuhooks.analysis.report.formatting import known, percent, rounded
@@ -124,8 +125,12 @@ def _setting(setting: Setting) -> SettingReport:
     )
 
 
+# A wide job has millions of means, and few different ones. Equal ones become one object.
+_shared = functools.lru_cache(2**15)(float)
+
+
 def means_of(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
-    return {name: [mean and round(mean, 1) for mean in its.means()] for name, its in series.items()}
+    return {name: [m and _shared(round(m, 1)) for m in its.means()] for name, its in series.items()}
 
 
 def steps_of(series: Mapping[str, Series]) -> dict[str, float]:

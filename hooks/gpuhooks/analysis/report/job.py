@@ -51,14 +51,14 @@ def build_report(run: Run, exact: bool = False) -> JobReport:
 
 def report_without_marks(run: Run) -> JobReport:
     """This is quick for any job, since only phases may need every sample to be read."""
-    facts = run.slurm or SlurmFacts()
-    suspended = [suspension.suspended_s(node, run.slurm) for node in run.nodes]
+    facts = (slurm := run.slurm) or SlurmFacts()
+    suspended = [suspension.suspended_s(node, slurm) for node in run.nodes]
     nodes = sorted((_judged(node, facts) for node in run.nodes), key=lambda n: natural(n.node))
     gpus = [gpu_report(node, gpu) for node in nodes for gpu in node.gpus]
     node_windows = windows(nodes)
     exit_code, exit_signal, ended_by = _ending(run, nodes, node_windows)
     array_job_id, array_task_id = run.array_ids
-    processes, found = process_reports(nodes), findings(nodes) + _missing_nodes(run)
+    found = findings(nodes) + _missing_nodes(run)
     report = JobReport(
         cluster=run.any_node(lambda node: node.cluster),
         job_id=run.job_id,
@@ -92,7 +92,7 @@ def report_without_marks(run: Run) -> JobReport:
         notices=list(dict.fromkeys(text for node in nodes for text in node.notices)),
         refusals=list(dict.fromkeys(text for node in nodes for text in node.refusals)),
         gpus=gpus,
-        processes=processes,
+        processes=process_reports(nodes),
         findings=found,
         state=facts.state,
         # Slurm keeps the worst code over all attempts, and a requeue kills the running steps.
@@ -106,15 +106,15 @@ def report_without_marks(run: Run) -> JobReport:
         suspended_s=max(known(suspended), default=None),
         cpus=facts.cpus,
         memory_mib=facts.memory_mib,
-        gpu_hours=round(sum(_gpu_s(node, run.slurm) for node in nodes) / 3600, 9),
+        gpu_hours=round(sum(_gpu_s(node, slurm) for node in nodes) / 3600, 9),
         source=RECORDS,
         age_s=use.age_s(run),
-        efficiency=use.efficiency(nodes, gpus, run.slurm, run.duration_s),
-        hosts=[use.host_report(node, run.slurm) for node in nodes],
+        efficiency=use.efficiency(nodes, gpus, slurm, run.duration_s),
+        hosts=[use.host_report(node, slurm) for node in nodes],
         next_time=NextTime(),
         time_split=use.time_split(gpus),
         speed=speed(gpus),
-        process_groups=process_groups(nodes, processes, gpus),
+        process_groups=process_groups(nodes, gpus),
         cost=None,
         all_clear=earns_all_clear(nodes, found),
         governor=governor_report(run, max(known(suspended), default=0)),

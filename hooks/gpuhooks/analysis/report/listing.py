@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gpuhooks.analysis.report.formatting import (
     about,
@@ -27,9 +28,21 @@ _OPTIONAL = _NUMBERS[4:]
 _HEADING = ("Job", "Name", "User", "Started", *_NUMBERS, "End", "Findings")
 
 
+@dataclass
+class Row:
+    started_at: float
+    name: str | None
+    cells: dict[str, str | None]  # By heading. The start is not here, as it goes by the time zone.
+
+
 def rows(reports: Sequence[JobReport], without: Sequence[str] = ()) -> list[Sequence[object]]:
+    return _shown([row_of(report) for report in reports], without)
+
+
+def _shown(listed: Sequence[Row], without: Sequence[str]) -> list[Sequence[object]]:
     """A column that no run has a figure for is left out."""
-    cells = [_row(report) for report in reports]
+    named = [{**row.cells, "Started": local_time(row.started_at)} for row in listed]
+    cells = [[row.get(name) for name in _HEADING] for row in named]
     shown = [
         at
         for at, name in enumerate(_HEADING)
@@ -38,28 +51,33 @@ def rows(reports: Sequence[JobReport], without: Sequence[str] = ()) -> list[Sequ
     return [[row[at] for at in shown] for row in (_HEADING, *cells)]
 
 
-def _row(report: JobReport) -> Sequence[object]:
+def row_of(report: JobReport) -> Row:
     attempt = f" (attempt {report.attempt})" if report.attempt else ""
     used = report.efficiency
     age_s = report.age_s or 0
     age = f" ({duration(age_s)} ago)" if age_s >= _OLD_S else ""
-    return (
+    cells = (
         report.label + attempt,
         report.name,
         report.user,
-        local_time(report.started_at),
+        None,
         duration(report.duration_s),
-        len(report.gpus),
+        str(len(report.gpus)),
         about(any(gpu.energy_estimated for gpu in report.gpus)) + joules(report.energy_j),
         *map(whole, (used.gpu_util_pct, used.gpu_memory_pct, used.cpu_pct, used.memory_pct)),
         whole(used.time_pct),
         outcome(report) + age + (", simulated" if report.simulated else ""),
         ",".join(dict.fromkeys(finding.kind for finding in report.findings)),
     )
+    return Row(report.started_at, report.name, dict(zip(_HEADING, cells)))
 
 
 def lines(reports: Sequence[JobReport], without: Sequence[str] = ()) -> list[str]:
-    found = rows(reports, without)
+    return row_lines([row_of(report) for report in reports], without)
+
+
+def row_lines(listed: Sequence[Row], without: Sequence[str]) -> list[str]:
+    found = _shown(listed, without)
     return table(found, right=[at for at, name in enumerate(found[0]) if name in _NUMBERS])
 
 

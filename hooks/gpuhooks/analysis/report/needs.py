@@ -14,6 +14,7 @@ from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.model import JobReport
 from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.gpu_totals import HOLDING_MIB, gap_limit_s
+from gpuhooks.records.process_digest import digest_of
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import Summary
 from gpuhooks.records.totals import HostTotals
@@ -129,9 +130,8 @@ def cpus(node: Summary, facts: SlurmFacts, tasks: int) -> int:
     most = min(host.cpus or 1, _MOST_CPUS)
     enough = next((count for count in range(1, most) if lost_s(count) <= allowed_s), most)
     # Slurm may bind each task to its own CPUs, so all must have as many as the busiest needs.
-    processes = node.totals.processes.values() if node.totals else ()
-    lasting = (p for p in processes if p.last_s - p.first_s >= max(1, allowed_s))
-    busiest = max((p.cpu_s / (p.last_s - p.first_s) for p in lasting), default=0)
+    lasting = (pace for pace in digest_of(node.totals).busiest if pace.seconds >= allowed_s)
+    busiest = max((pace.cpus for pace in lasting), default=0)
     return math.ceil(HEAD_ROOM * max(enough, busiest * tasks))
 
 

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from gpuhooks.analysis.report.model import NodeWindow
 from gpuhooks.records.summary import COMPLETE, INCOMPLETE, RUNNING, Summary
 from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import InputError
 
+if TYPE_CHECKING:
+    from gpuhooks.analysis.report.model import NodeWindow
+
 # The hooks of a job's nodes never run at quite the same moment.
 _SKEW_S, _SKEW_PART = 5.0, 0.01
+_TEXT_AND_NUMBER = re.compile(r"([^0-9]*)([0-9]{0,18})")
 
 
-def natural(name: str) -> list[tuple[str, int]]:
+@functools.lru_cache(2**14)
+def natural(name: str) -> tuple[tuple[str, int], ...]:
     """A sort key that puts n2 before n10."""
-    return [(text, int(n or -1)) for text, n in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
+    return tuple([(text, int(n or -1)) for text, n in _TEXT_AND_NUMBER.findall(name)])
 
 
 def ended_at(node: Summary) -> float:
@@ -40,6 +46,8 @@ def missing(nodes: Sequence[Summary]) -> list[str]:
 
 
 def windows(nodes: Sequence[Summary]) -> list[NodeWindow]:
+    from gpuhooks.analysis.report.model import NodeWindow  # slow, and of no use to `top`
+
     start = min(node.started_at for node in nodes)
     # A record that no Epilog closed may have been closed long after the job.
     end = max((ended_at(node) for node in nodes if node.state != INCOMPLETE), default=start)
@@ -59,9 +67,11 @@ def windows(nodes: Sequence[Summary]) -> list[NodeWindow]:
 
 def fold(names: Iterable[str]) -> str:
     """As Slurm writes them: n[01-03,07],login."""
+    if len(names := set(names)) == 1:
+        return names.pop()
     numbers: dict[str, list[str]] = {}
     terms = []
-    for name in sorted(set(names), key=natural):
+    for name in sorted(names, key=natural):
         if match := re.fullmatch(r"(.*?)([0-9]{1,18})", name):
             numbers.setdefault(match[1], []).append(match[2])
         else:

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from gpuhooks.analysis.report.formatting import known, mean, rounded
+from gpuhooks.analysis.report.formatting import known, rounded
 from gpuhooks.analysis.report.model import GpuReport, ProcessReport
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.use_model import ProcessGroup
+from gpuhooks.records.process_digest import digest_of, rank, util_mean_pct
 from gpuhooks.records.summary import Summary
-from gpuhooks.records.totals import FoldedProcesses, ProcessTotals
+from gpuhooks.records.totals import ProcessSums, ProcessTotals
 
 _OTHER_NAMES = "(others)"
-
-
-@dataclass
-class _Group:
-    listed: list[ProcessReport] = field(default_factory=list)
-    folded: list[FoldedProcesses] = field(default_factory=list)
-    nodes: set[str] = field(default_factory=set)
+_OnNode = tuple[str, ProcessSums]
 
 
 def process_reports(nodes: Sequence[Summary]) -> list[ProcessReport]:
@@ -32,48 +26,45 @@ def process_reports(nodes: Sequence[Summary]) -> list[ProcessReport]:
     return sorted(found, key=_rank)
 
 
-def process_groups(
-    nodes: Sequence[Summary], processes: Sequence[ProcessReport], gpus: Sequence[GpuReport]
-) -> list[ProcessGroup]:
-    """A trainer and the loaders that it forks have one name, so those on a GPU are kept apart."""
-    groups: dict[tuple[str, bool], _Group] = {}
-    for process in processes:
-        group = groups.setdefault((process.name, bool(process.gpus)), _Group())
-        group.listed.append(process)
-        group.nodes.add(process.node)
-    for node in nodes:
-        for name, folded in node.totals.folded.items() if node.totals else ():
-            group = groups.setdefault((name or _OTHER_NAMES, False), _Group())
-            group.folded.append(folded)
-            group.nodes.add(node.node)
+def process_groups(nodes: Sequence[Summary], gpus: Sequence[GpuReport]) -> list[ProcessGroup]:
+    parts = [(node.node, sums) for node in nodes for sums in digest_of(node.totals).groups]
+    # Groups of one rank stay in the order of their first processes.
+    parts.sort(key=lambda at: rank(at[1].gpu_memory_peak_mib, at[1].gpus, at[1].first_cpu_s))
+    parts += [
+        (node.node, ProcessSums(name or _OTHER_NAMES, its.count, its.cpu_s, its.rss_peak_mib))
+        for node in nodes
+        if node.totals
+        for name, its in node.totals.folded.items()
+    ]
+    groups: dict[tuple[str, bool], list[_OnNode]] = {}
+    for node, sums in parts:
+        groups.setdefault((sums.name, bool(sums.gpus)), []).append((node, sums))
     places = {(gpu.node, gpu.uuid): gpu.place for gpu in gpus}
     return sorted((_group(name, its, places) for (name, _), its in groups.items()), key=_rank)
 
 
 def _rank(entry: ProcessReport | ProcessGroup) -> tuple[float, bool, float]:
-    """Those that held the most GPU memory come first."""
-    return -(entry.gpu_memory_peak_mib or 0), not entry.gpus, -entry.cpu_s
+    return rank(entry.gpu_memory_peak_mib, entry.gpus, entry.cpu_s)
 
 
-def _group(name: str, group: _Group, places: dict[tuple[str, str], str]) -> ProcessGroup:
-    listed = group.listed
-    every: list[ProcessReport | FoldedProcesses] = [*listed, *group.folded]
-    on = {places.get((p.node, uuid), f"{p.node}:?") for p in listed for uuid in p.gpus}
-    held = known(process.gpu_memory_peak_mib for process in listed)
+def _group(name: str, parts: list[_OnNode], places: dict[tuple[str, str], str]) -> ProcessGroup:
+    every = [sums for _, sums in parts]
+    on = {places.get((node, uuid), f"{node}:?") for node, sums in parts for uuid in sums.gpus}
+    held = known(sums.gpu_memory_peak_mib for sums in every)
+    util_pct, read = sum(s.util_sum_pct for s in every), sum(s.util_count for s in every)
     return ProcessGroup(
         name=name,
-        count=len(listed) + sum(folded.count for folded in group.folded),
-        nodes=sorted(group.nodes, key=natural),
+        count=sum(sums.count for sums in every),
+        nodes=sorted({node for node, _ in parts}, key=natural),
         gpus=sorted(on, key=natural),
         gpu_memory_peak_mib=round(max(held)) if held else None,
-        gpu_util_mean_pct=rounded(mean(process.gpu_util_mean_pct for process in listed)),
-        cpu_s=round(sum(each.cpu_s for each in every), 2),
-        rss_peak_mib=max(each.rss_peak_mib for each in every),
+        gpu_util_mean_pct=rounded(util_pct / read) if read else None,
+        cpu_s=round(sum(sums.cpu_s for sums in every), 2),
+        rss_peak_mib=max(sums.rss_peak_mib for sums in every),
     )
 
 
 def _process(node: Summary, process: ProcessTotals) -> ProcessReport:
-    util_pct = process.gpu_util.mean
     return ProcessReport(
         node=node.node,
         pid=process.pid,
@@ -81,7 +72,7 @@ def _process(node: Summary, process: ProcessTotals) -> ProcessReport:
         name=process.name,
         gpus=process.gpus,
         gpu_memory_peak_mib=process.gpu_memory_peak_mib,
-        gpu_util_mean_pct=None if process.gpu_util_missed and not util_pct else rounded(util_pct),
+        gpu_util_mean_pct=util_mean_pct(process),
         cpu_s=process.cpu_s,
         rss_peak_mib=process.rss_peak_mib,
         first_seen_s=process.first_s,

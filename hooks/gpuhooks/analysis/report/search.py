@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gpuhooks.analysis.report import identity
 from gpuhooks.analysis.report.identity import Submission
@@ -45,6 +45,17 @@ class Slurm(Protocol):
         """The summaries in sacct of a job, of an array's elements, or of the caller's latest."""
 
 
+class Listed(Protocol):
+    @property
+    def started_at(self) -> float: ...
+
+    @property
+    def name(self) -> str | None: ...
+
+
+_Listed = TypeVar("_Listed", bound=Listed)
+
+
 class Search:
     def __init__(
         self,
@@ -63,6 +74,7 @@ class Search:
         self._places = list(dict.fromkeys(roots))
         self.archive, self._config_is_unusable = archive, config_is_unusable
         self.warn = functools.cache(warn)  # Each warning is given once, however often we look.
+        self.each_process = True  # Whoever shows only their groups can spare reading them.
         self.look_again()
 
     def look_again(self) -> None:
@@ -102,7 +114,7 @@ class Search:
         with_elements: bool,
     ) -> list[Submission]:
         folders = [path for root in self.roots for path in store.job_folders(root, number, uid)]
-        runs = [] if task else self._completed(self._runs(folders))
+        runs = [] if task else self._completed(self.runs_in(folders))
         if not (_JOB_ID.fullmatch(number) and (task or with_elements)):
             return identity.jobs_among(runs)
         plain = [run for run in runs if run.array_ids[0] != number]
@@ -121,7 +133,7 @@ class Search:
             run
             for owner, job in jobs
             if task or job != number
-            for run in self._runs(f"{folder}/{job}" for folder in folders_of(owner))
+            for run in self.runs_in(f"{folder}/{job}" for folder in folders_of(owner))
         ])  # fmt: skip
         elements = [run for run in elements if _is_element(run, number, task)]
         if task:
@@ -181,6 +193,17 @@ class Search:
         self, uid: int | None, count: int | None, since: float = 0, name: str | None = None
     ) -> list[Run]:
         """The newest runs of one user, or of all whom the caller may read, newest first."""
+        return self.newest(self.runs_in, uid, count, since, name)
+
+    def newest(
+        self,
+        load: Callable[[list[str]], Sequence[_Listed]],
+        uid: int | None,
+        count: int | None,
+        since: float,
+        name: str | None,
+    ) -> list[_Listed]:
+        """`load` gives the runs in the folders of one job id, or what stands for them."""
         by_job: dict[str, list[tuple[str, str]]] = {}
         for root in self.roots:
             for path in store.job_folders(root, uid=uid):
@@ -188,14 +211,14 @@ class Search:
         earliest = time.strftime("%Y%m%dT%H%M%S", time.gmtime(max(0, since)))
         newest = sorted((f for f in by_job.values() if max(f)[0] >= earliest), key=max)[::-1]
 
-        nameless: list[Run] = []  # Slurm may know their names.
+        nameless: list[_Listed] = []  # Slurm may know their names.
 
-        def wanted(found: list[tuple[str, str]]) -> list[Run]:
-            runs = [run for run in self._runs(path for _, path in found) if run.started_at >= since]
+        def wanted(found: list[tuple[str, str]]) -> list[_Listed]:
+            runs = [run for run in load([path for _, path in found]) if run.started_at >= since]
             nameless.extend(run for run in runs if name and not run.name)
             return [run for run in runs if is_named(run)]
 
-        def is_named(run: Run) -> bool:
+        def is_named(run: _Listed) -> bool:
             return name is None or fnmatch.fnmatchcase(run.name or "", name)
 
         jobs = itertools.islice(
@@ -203,10 +226,10 @@ class Search:
         )
         runs = [run for of_job in jobs for run in of_job]
         runs += [run for run in nameless if not is_named(run)]
-        self._completed(runs)
+        self._completed([run for run in runs if isinstance(run, Run)])
         return sorted(filter(is_named, runs), key=lambda run: run.started_at, reverse=True)[:count]
 
-    def _runs(self, job_folders: Iterable[str]) -> list[Run]:
+    def runs_in(self, job_folders: Iterable[str]) -> list[Run]:
         found: dict[tuple[int, str], tuple[Summary, str]] = {}
         for job_folder in job_folders:
             for folder in store.records_in(job_folder):
@@ -227,7 +250,7 @@ class Search:
         if not os.access(os.path.join(folder, store.SUMMARY), os.R_OK):
             return None  # It is someone else's, or is still being written.
         try:
-            summary = store.load(folder)
+            summary = store.load(folder, each_process=self.each_process)
         except Failure as error:
             self.warn(printable(str(error)))
             return None
@@ -276,7 +299,7 @@ def _belongs(summary: Summary, run: Run) -> bool:
     first = run.nodes[0]
     if (summary.cluster, summary.uid, summary.attempt) != (first.cluster, first.uid, first.attempt):
         return False
-    if any(node.node == summary.node for node in run.nodes):
+    if summary.node in run.folders:
         return False
     if summary.slurm and run.slurm and summary.slurm.submitted_at and run.slurm.submitted_at:
         return summary.slurm.submitted_at == run.slurm.submitted_at

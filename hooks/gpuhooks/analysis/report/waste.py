@@ -14,6 +14,7 @@ from gpuhooks.records import quiet, suspension
 from gpuhooks.records.efficiency import host_use
 from gpuhooks.records.energy import weight
 from gpuhooks.records.gpu_totals import FED_PAUSE_S, START_UP_S, UNDERFED_PCT, Spent, Stat
+from gpuhooks.records.process_digest import digest_of
 from gpuhooks.records.slurm_facts import SlurmFacts
 from gpuhooks.records.summary import RUNNING, Summary
 
@@ -150,7 +151,7 @@ def _underfed(place: Place) -> tuple[Spent, float | None]:
         return seen.underfed, seen.underfed_cpus_busy.mean
     # A record before 0.4 has only the whole job's means, and the CPU time of its processes.
     is_low = (quiet.use_at_work_pct(seen) or UNDERFED_PCT) < UNDERFED_PCT
-    cpu_s = sum(process.cpu_s for process in totals.processes.values())
+    cpu_s = sum(group.cpu_s for group in digest_of(totals).groups)
     return Spent(place.fed_s if is_low else 0), cpu_s / seen.last_s
 
 

@@ -50,18 +50,18 @@ def view_of(parts: Sequence[JobOnNode], in_detail: bool = False) -> View:
         _job([nodes[name] for name in sorted(nodes, key=natural)], in_detail and len(by_job) == 1)
         for nodes in by_job.values()
     ]
-    jobs.sort(key=lambda job: natural(job.job_id))
-    jobs.sort(key=lambda job: (job.unused_gpus is None, -(job.unused_gpus or 0)))
+    jobs.sort(key=lambda j: (j.unused_gpus is None, -(j.unused_gpus or 0), natural(j.job_id)))
     return View(jobs, [silent[name] for name in sorted(silent, key=natural)])
 
 
 def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
     first = next((part for part in parts if part.name), parts[0])
     gpus = [gpu for part in parts for gpu in part.gpus]
-    cpus, busy = _all(p.cpus for p in parts), _all(p.cpus_busy for p in parts)
-    memory_mib, unused_s = _all(p.memory_mib for p in parts), _sum(g.unused_s for g in gpus)
+    cpus, busy = _all([p.cpus for p in parts]), _all([p.cpus_busy for p in parts])
+    memory_mib, unused_s = _all([p.memory_mib for p in parts]), _sum([g.unused_s for g in gpus])
     quiet = [gpu.quiet_for_s for gpu in gpus]
-    missing = _listed(parts) - {part.node for part in parts}
+    nodes = [part.node for part in parts]
+    missing = _listed(parts).difference(nodes)
     job = Job(
         job_id=first.job_id,
         attempt=first.attempt,
@@ -72,7 +72,7 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         account=first.account,
         partition=first.partition,
         qos=first.qos,
-        nodes=[part.node for part in parts],
+        nodes=nodes,
         nodes_missing=sorted(missing, key=natural),
         age_s=max(part.age_s for part in parts),
         elapsed_s=round(max(part.elapsed_s + part.age_s for part in parts), 1),
@@ -85,9 +85,9 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         gpu_memory_pct=_rounded(
             weighted_mean((percent(g.memory_mib, g.memory_total_mib), g.share) for g in gpus)
         ),
-        power_w=_rounded(_sum(gpu.power_w for gpu in gpus)),
+        power_w=_rounded(_sum([gpu.power_w for gpu in gpus])),
         power_is_estimated=any(gpu.share < 1 for gpu in gpus),
-        unused_gpus=_rounded(_sum(gpu.unused for gpu in gpus), 2),
+        unused_gpus=_rounded(_sum([gpu.unused for gpu in gpus]), 2),
         quiet_for_s=None if missing or None in quiet else min(known(quiet), default=None),
         cpus=None if cpus is None else int(cpus),
         cpu_pct=_rounded(100 * busy / cpus) if cpus and busy is not None else None,
@@ -126,7 +126,7 @@ def processes_of(record: Summary) -> list[Process]:
     found = []
     for its in alive:
         gpus = sorted(indices[uuid] for uuid in its.gpu_memory_mib if uuid in indices)
-        memory_mib = _all(its.gpu_memory_mib.values()) if gpus else None
+        memory_mib = _all([*its.gpu_memory_mib.values()]) if gpus else None
         found.append(
             Process(
                 node=record.node,
@@ -152,15 +152,14 @@ def in_order(processes: Iterable[Process]) -> list[Process]:
     )
 
 
-def _sum(values: Iterable[float | None]) -> float | None:
+def _sum(values: Sequence[float | None]) -> float | None:
     found = known(values)
     return sum(found) if found else None
 
 
-def _all(values: Iterable[float | None]) -> float | None:
+def _all(values: Sequence[float | None]) -> float | None:
     """The sum, if each is known."""
-    listed = list(values)
-    return None if None in listed else _sum(listed)
+    return None if None in values else _sum(values)
 
 
 def _rounded(value: float | None, digits: int = 1) -> float | None:
