@@ -78,7 +78,7 @@ def test_sweeps_of_different_kinds_are_overlaid(drawn):
     found = cli_json(*command, "--relative", "--label=$a$", "--label=b", "--caption=f.txt")
     assert [each["source"] for each in found["experiments"]] == ["s", "power.csv"]
     panels = drawn[0].axes
-    assert [panel.get_xlabel() for panel in panels[2:4]] == ["SM clock (MHz)", "Power limit (W)"]
+    assert [panel.get_xlabel() for panel in panels[2:4]] == ["GPU clock (MHz)", "Power limit (W)"]
     expected = [(0, 0), (100, 100 * (1220 / 2020 - 1)), (0, 0), (50, -10)]
     assert front(panels[-1]) == [pytest.approx(point) for point in expected]
     assert [text.get_text() for text in drawn[0].texts] == ["SIMULATED GPUs"]

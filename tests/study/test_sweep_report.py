@@ -141,7 +141,7 @@ def test_a_figure_of_clocks_and_limits_keeps_names_as_text():
     rows = (f"$\\x$,{mhz},{cap},{s},{j + cap}\n" for mhz, s, j in ROWS for cap in (200, 300))
     cli(*table("app,clock,cap_w,time_s,energy_j\n" + "".join(rows)), "--by=app", "--plot=f.svg")
     drawn = Path("f.svg").read_text()
-    assert all(text in drawn for text in ("app=$\\x$", "SM clock (MHz)", "900 MHz, 200 W"))
+    assert all(text in drawn for text in ("app=$\\x$", "GPU clock (MHz)", "900 MHz, 200 W"))
 
 
 def test_spoiled_runs_are_named_and_left_out():

@@ -206,7 +206,7 @@ def test_usage_adds_up_the_saving_once_for_each_record(ledger_of):
     assert "gpu-clock=auto, estimated</dt><dd>1.50</dd>" in ask("usage --html -")
     ledger_of(without_receipt(job_id="9"))
     assert "1.50+" in ask("usage")
-    assert ask("usage --by clock --sort name --csv").splitlines()[1].endswith(",1.5,0.75,true")
+    assert ",1.5,0.75,true," in ask("usage --by clock --sort name --csv").splitlines()[1]
 
 
 def test_a_profile_that_asks_for_auto_names_the_jobs_row(ledger_of):

@@ -28,7 +28,7 @@ _MAX_NAMES = 16
 _BARS: dict[str, Any] = {"markersize": 3.5, "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
 _LEADER = {"arrowstyle": "-", "linewidth": 0.4, "color": "0.25", "shrinkA": 0}
 _TITLES = {
-    "clock_mhz": "SM clock (MHz)",
+    "clock_mhz": "GPU clock (MHz)",
     "mem_clock_mhz": "Memory clock (MHz)",
     "power_limit_w": "Power limit (W)",
     "power_limit_pct": "Power limit (%)",
