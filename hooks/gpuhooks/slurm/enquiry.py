@@ -51,6 +51,9 @@ class Enquiry:
                         completing.add(record.job_id)
         return completing
 
+    def would_ask(self, nodes: Sequence[Summary]) -> bool:
+        return bool(self._lacking(nodes))
+
     def listing(self, job_id: str) -> list[tuple[int | None, str, str | None]]:
         """The uid, id and array task id of the job that last had this id, or of each element."""
         if not self._is_silent:

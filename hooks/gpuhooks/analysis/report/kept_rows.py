@@ -20,7 +20,6 @@ from gpuhooks.analysis.report.listing import Row, row_of
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.analysis.report.search import Search
 from gpuhooks.records import places, slurm_facts, store
-from gpuhooks.slurm.facts import needs_shards
 from gpuhooks.system import files, schema
 
 _WIDE = 16  # records
@@ -69,18 +68,12 @@ def _load_wide(
     runs = search.runs_in(job_folders)
     # A record that was left out must be tried, and warned of, each time.
     is_whole = sum(len(run.nodes) for run in runs) == len(set(map(os.path.basename, records)))
-    if not (is_whole and all(map(_is_settled, runs))):
+    if not (is_whole and all(map(search.is_settled, runs))):
         return runs
     rows = list(map(_row, runs))
     with contextlib.suppress(OSError):
         _keep(path, _Entry(stamp, rows))
     return rows
-
-
-def _is_settled(run: Run) -> bool:
-    """Otherwise Slurm is asked about it, and may have more to say."""
-    facts = run.slurm
-    return bool(facts and facts.is_final) and not (run.running or any(map(needs_shards, run.nodes)))
 
 
 def _stamp(records: list[str]) -> str:

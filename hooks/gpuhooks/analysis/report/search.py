@@ -36,6 +36,9 @@ class Slurm(Protocol):
     def complete(self, runs: Sequence[Sequence[Summary]]) -> set[str]:
         """Add the facts that these runs lack. Return the ids of the jobs still completing."""
 
+    def would_ask(self, nodes: Sequence[Summary]) -> bool:
+        """Whether `complete` has a question about this run."""
+
     def listing(self, job_id: str) -> _Listing:
         """The uid, id and array task id of the job that last had this id, or of each element."""
 
@@ -168,6 +171,11 @@ class Search:
         for run in runs:
             run.is_completing = run.job_id in completing
         return runs
+
+    def is_settled(self, run: Run) -> bool:
+        """Whether it has ended, and its records have all that Slurm could say."""
+        is_told = run.slurm is not None and run.slurm.is_final and not run.running
+        return is_told and not (self._slurm and self._slurm.would_ask(run.nodes))
 
     def no_record(self, job: str | None) -> Failure:
         what = f"of job {job} that you may read" if job else "of any job of yours"
