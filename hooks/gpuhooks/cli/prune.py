@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from gpuhooks.cli import common
 from gpuhooks.node.filing.retention import Pruned, prune
-from gpuhooks.node.logs import structured
 from gpuhooks.policy.purpose import Purpose
 from gpuhooks.policy.values import parse_duration, parse_size
 from gpuhooks.system.errors import InputError
@@ -29,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    common.collect_seldom()
     config = common.config(args, Purpose.REMOVING)
     limits = config.retention
     if args.max_age is not None:
@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     archive = config.paths.archive if node and not args.unarchived else None
     pruned = prune(spool, limits, node, archive, dry_run=args.dry_run)
     if node and pruned.removed and not args.dry_run:
+        from gpuhooks.node.logs import structured
+
         log = structured.logger(node, config.paths.log or node.default_log, "prune")
         log.info("records_pruned", records=pruned.removed, unarchived=pruned.removed_unarchived)
     if args.json:
