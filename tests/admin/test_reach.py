@@ -10,6 +10,7 @@ FILTERS = {
     "any": {"name": "*H100*"},
     "first": {"name": "NVIDIA H100*", "devices": [0]},
     "large": {"min-memory": "80GiB"},
+    "amd": {"vendor": "amd"},
 }
 
 
@@ -34,6 +35,8 @@ FILTERS = {
         ("[{devices: first}, {devices: any}]", []),
         ("[{devices: any}, {devices: [first, large]}]", []),
         ("[{devices: large}, {}]", []),
+        ("[{devices: amd}, {}]", []),
+        ("[{devices: amd}, {devices: amd, qos: x}]", [1]),
     ],
 )
 def test_the_last_rule_is_outranked_only_if_it_gets_no_job_at_all(matches, wanted):

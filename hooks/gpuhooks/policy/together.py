@@ -22,7 +22,7 @@ def need_whole(gpu: Gpu, setting: str, own: Collection[str]) -> None:
     if not all(uuid in own for uuid in gpu.group(setting)):
         raise Unmet(
             f"{members(gpu, setting)} have one {_CONTROLS[setting]}, and the job does not have "
-            "them all to itself, so this could slow another job"
+            "them all to itself, so this could slow another job: ask for all of a node's GPUs"
         )
 
 

@@ -229,3 +229,27 @@ def test_the_output_names_the_report_only_where_a_login_node_has_it(node, change
     assert said.startswith("gpuhooks: 1 simulated GPU on n1")
     assert said.endswith("for the whole job: gpuhooks report 7\n") == is_named
     assert ("gpuhooks report" in said) == is_named
+
+
+def test_each_model_has_its_own_clock_and_limit_and_a_shared_limit_says_so(spool):
+    summary = store.load(str(write_node(spool, 7, "n1", HOUR, 4, rows=False)))
+    for at, gpu in enumerate(summary.gpus):
+        watts, seen = 392 if at < 2 else 490, summary.totals.gpus[gpu.uuid]
+        gpu.settings["power"] = Setting("70%", "comment", Applied(watts=watts))
+        gpu.power_default_w, gpu.timeline, seen.limits = watts / 0.7, [], []
+        gpu.sm_clock_max_mhz, seen.throttled = 1980, {"power cap": seen.samples * (at >= 2)}
+        if at < 2:
+            gpu.name, gpu.sm_clock_max_mhz = "MI250X", 1700
+            gpu.power_group = [each.uuid for each in summary.gpus[:2]]
+    text = text_of(summary)
+    assert "2 of 4 GPUs ran at the power cap for 100 % of the time, held down to 490 W" in text
+    assert "MI250X: 392 W for 2 GPUs together, of a usual 560 W; " in text
+    assert ("top 1,700" in text, "top 1,980" in text, "1,840" in text) == (True, True, False)
+    assert "2 MI250X" in text.partition("Restored")[2]
+
+
+@pytest.mark.parametrize(("source", "is_straggler"), [("default", True), ("ceiling", False)])
+def test_a_gpu_under_a_ceiling_of_its_own_is_no_straggler(spool, source, is_straggler):
+    summary = store.load(str(write_node(spool, 7, "n1", HOUR, 4, rows=False, slow=2)))
+    summary.gpus[2].timeline = [InForce(0, source, power_w=300, sources={"power": source})]
+    assert ("straggler" in text_of(summary)) == is_straggler

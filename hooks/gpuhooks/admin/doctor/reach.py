@@ -69,7 +69,7 @@ def _includes(patterns: Sequence[str], narrow: str) -> bool:
 
 def _has_gpus(match: Match, narrow: Selector) -> bool:
     def includes(wide: Selector) -> bool:
-        sets = ((wide.ids, narrow.ids), (wide.uuids, narrow.uuids))
+        sets = ((wide.ids, narrow.ids), (wide.uuids, narrow.uuids), (wide.vendors, narrow.vendors))
         names = narrow.names or ("*",)
         return (
             all(not allowed or (asked and set(asked) <= set(allowed)) for allowed, asked in sets)

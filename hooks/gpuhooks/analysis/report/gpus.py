@@ -101,6 +101,7 @@ def gpu_report(node: Summary, gpu: GpuRecord) -> GpuReport:
         sm_clock_max_mhz=gpu.sm_clock_max_mhz,
         power_limit_w=_limit_w(gpu, seen),
         slowed_by=[cause for cause in slowed if cause != POWER_CAP],
+        power_limit_gpus=len(gpu.power_group) or 1,
     )
 
 

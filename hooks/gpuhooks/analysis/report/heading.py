@@ -181,16 +181,16 @@ def remarks(report: JobReport) -> list[str]:
 
 def power_cap_line(gpus: Sequence[GpuReport]) -> str | None:
     """Hard work runs at the cap, so this is no finding."""
-    if not (capped := [pct for gpu in gpus if (pct := gpu.power_capped_pct or 0) >= 10]):
+    if not (capped := [gpu for gpu in gpus if (gpu.power_capped_pct or 0) >= 10]):
         return None
     which = f"{len(capped)} of {len(gpus)} GPUs ran" if len(gpus) > 1 else "The GPU ran"
-    mean_pct = sum(capped) / len(capped)
-    held = known(watts for gpu in gpus for watts in (gpu.power_held_w, gpu.ceiling_w))
-    held += known(gpu.power_limit_w for gpu in gpus if gpu.limit_lowered)
+    mean_pct = mean(gpu.power_capped_pct for gpu in capped) or 0
+    held = known(watts for gpu in capped for watts in (gpu.power_held_w, gpu.ceiling_w))
+    held += known(gpu.power_limit_w for gpu in capped if gpu.limit_lowered)
     if not held and (mean(gpu.quiet_pct for gpu in gpus) or 0) > _FULL_LOAD_QUIET_PCT:
         return None
     why = f"held down to {min(held):g} W" if held else "as is usual under full load"
-    if held and any(gpu.limit_varied for gpu in gpus):
+    if held and any(gpu.limit_varied for gpu in capped):
         why = f"and for part of the job that was {why}"
     return f"{which} at the power cap for {mean_pct:.0f} % of the time, {why}"
 

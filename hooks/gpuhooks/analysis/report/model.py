@@ -133,6 +133,7 @@ class GpuReport:
     sm_clock_max_mhz: int | None  # The highest that it supports.
     power_limit_w: float | None  # The lowest in force, whoever set it.
     slowed_by: list[str]  # heat | hardware slowdown, if in a tenth of the samples or more
+    power_limit_gpus: int = 1  # How many GPUs have its power limit together.
 
     def to_dict(self) -> JsonObject:
         unknown = {"uuid": None, "nvml_index": None} if self.unidentified else {}

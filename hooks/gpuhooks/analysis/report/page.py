@@ -20,7 +20,7 @@ from gpuhooks.analysis.report.host_energy import host_lines
 from gpuhooks.analysis.report.model import ACCOUNTING, GpuReport, JobReport, SettingReport
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.use_text import cost_line
-from gpuhooks.system.text import paint, table
+from gpuhooks.system.text import paint, printable, table
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-:=+*#"
@@ -61,13 +61,22 @@ def setting_rows(report: JobReport) -> list[Sequence[object]]:
                 applied += f", held to {gpu.power_held_w:g} W"
             elif name == "power" and setting.applied and gpu.ceiling_w:
                 applied += f", ceiling {gpu.ceiling_w:g} W{' for a time' * gpu.limit_varied}"
+            if name == "power" and setting.applied and gpu.power_limit_gpus > 1:
+                applied += f" for {gpu.power_limit_gpus} GPUs"
             groups.setdefault((name, asked, applied, setting.restore), []).append(gpu)
     rows: list[Sequence[object]] = [("Setting", "Asked", "Applied", "Observed", "Restored", "GPUs")]
     rows += [
-        (name.replace("_", "-"), asked, applied, _observed(name, gpus), restore, len(gpus))
-        for (name, asked, applied, restore), gpus in groups.items()
+        (name.replace("_", "-"), asked, applied, _observed(name, its), restore, _which(its, report))
+        for (name, asked, applied, restore), its in groups.items()
     ]
     return rows
+
+
+def _which(some: Sequence[GpuReport], report: JobReport) -> int | str:
+    """With their model, where that tells them from the job's others."""
+    names = {gpu.name for gpu in some}
+    is_telling = len(names) == 1 and any(gpu.name not in names for gpu in report.gpus)
+    return f"{len(some)} {printable(some[0].name)}" if is_telling else len(some)
 
 
 def _applied(setting: SettingReport) -> str:
@@ -87,7 +96,8 @@ def _applied(setting: SettingReport) -> str:
 def _observed(setting: str, gpus: Sequence[GpuReport]) -> str | None:
     if setting == "power":
         peaks = known(gpu.power_peak_w for gpu in gpus)
-        return f"{max(peaks):.0f} W peak" if peaks else None
+        each = " of one" * (gpus[0].power_limit_gpus > 1)
+        return f"{max(peaks):.0f} W peak{each}" if peaks else None
     if setting == "clock":
         return _clock_range(known(gpu.sm_clock_mean_mhz for gpu in gpus))
     if setting == "mem_clock":

@@ -9,6 +9,7 @@ from gpuhooks.analysis.report.evidence import Evidence, tenths
 from gpuhooks.analysis.report.place import Place
 from gpuhooks.records.gpu_totals import PAUSE_S
 from gpuhooks.records.receipts import was_locked
+from gpuhooks.records.summary import CEILING
 
 _WORKING_S = 10
 _BLIP_PART = 0.02  # of the busiest GPU's work, as from a context that is made on every GPU
@@ -53,14 +54,13 @@ def lighter(peers: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
 def stragglers(peers: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
     usual = {column: _median([place.mean(column) for place in peers]) for column in _KIND_OF_WORK}
     use = _median([place.use_pct for place in peers]) or 0
-    # Each node's governor chooses its own clock, so such GPUs are compared only within the node.
-    governors = {place: place.node.node if was_locked(place.gpu) else None for place in peers}
-    clocks: dict[str | None, list[float | None]] = {}
-    for place, governor in governors.items():
-        clocks.setdefault(governor, []).append(place.mean("loaded_sm_clock_mhz"))
-    medians = {governor: _median(its) for governor, its in clocks.items()}
+    terms = {place: _clocks_terms(place) for place in peers}
+    clocks: dict[object, list[float | None]] = {}
+    for place, its_terms in terms.items():
+        clocks.setdefault(its_terms, []).append(place.mean("loaded_sm_clock_mhz"))
+    medians = {its_terms: _median(its) for its_terms, its in clocks.items()}
     for place in peers:
-        clock = medians[governors[place]]
+        clock = medians[terms[place]]
         its_clock, its_use = place.mean("loaded_sm_clock_mhz"), place.use_pct or 0
         # Other work draws other power, and so runs at another clock.
         apart = (abs((place.mean(c) or 0) - (usual[c] or 0)) for c in _KIND_OF_WORK)
@@ -77,6 +77,12 @@ def stragglers(peers: Sequence[Place]) -> Iterator[tuple[Place, Evidence]]:
         seen = place.seen
         energy_j = seen.integrated_j or None
         yield place, Evidence("straggler", text, seen.measured_s, energy_j, advice=advice)
+
+
+def _clocks_terms(place: Place) -> tuple[object, ...]:
+    """Each node's governor chooses its own clock, and the report names a ceiling by itself."""
+    held_w = (entry.power_w or 0 for entry in place.gpu.timeline if entry.source == CEILING)
+    return place.node.node if was_locked(place.gpu) else None, min(held_w, default=None)
 
 
 def _about(percent: float) -> str:

@@ -26,12 +26,13 @@ _UNEXPLAINED_PART = 0.75
 def speed(gpus: Sequence[GpuReport]) -> Speed:
     working = _working(gpus)
     lowest = min(working, key=_limit_part, default=None)
+    tops = {gpu.sm_clock_max_mhz for gpu in working} - {None}
     return Speed(
         sm_active_pct=_at_work(working, "sm_active_mean_pct"),
         tensor_active_pct=_at_work(working, "tensor_active_mean_pct"),
         dram_active_pct=_at_work(working, "dram_active_mean_pct"),
         clock_mhz=rounded(mean(gpu.sm_clock_working_mhz for gpu in working)),
-        clock_max_mhz=rounded(mean(gpu.sm_clock_max_mhz for gpu in working)),
+        clock_max_mhz=rounded(mean(tops)) if len(tops) == 1 else None,
         power_limit_w=lowest.power_limit_w if lowest else None,
         power_default_w=lowest.power_default_w if lowest else None,
         power_capped_pct=_at_work(working, "power_capped_pct"),

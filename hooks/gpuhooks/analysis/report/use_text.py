@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuhooks.analysis.report.evidence import mib
 from gpuhooks.analysis.report.formatting import count, known
-from gpuhooks.analysis.report.model import ArrayReport, JobReport
+from gpuhooks.analysis.report.model import ArrayReport, GpuReport, JobReport
 from gpuhooks.analysis.report.next_time import ALL
+from gpuhooks.analysis.report.speed import speed as speed_of
 from gpuhooks.analysis.report.use_model import NextTime
 from gpuhooks.system.text import duration, printable
 
@@ -146,15 +148,32 @@ def speed_figures(report: JobReport) -> list[tuple[str, str]]:
         "memory": speed.dram_active_pct,
     }
     shown = [f"{name} {pct:.0f} %" for name, pct in activity.items() if pct is not None]
+    models: dict[str, list[GpuReport]] = {}
+    for gpu in report.gpus:
+        if gpu.time_split and gpu.time_split.work_s and not gpu.withheld:
+            models.setdefault(gpu.name, []).append(gpu)
+    figures = [("Activity", ", ".join(shown) or "unknown")]
+    each = {name: _clock_and_limit(gpus) for name, gpus in models.items()}
+    for at, label in enumerate(("Clock", "Power limit")):
+        texts = (f"{printable(name)}: " * (len(each) > 1) + its[at] for name, its in each.items())
+        figures.append((label, "; ".join(texts) or "unknown"))
+    return figures
+
+
+def _clock_and_limit(gpus: Sequence[GpuReport]) -> tuple[str, str]:
+    """Of one model, since a mean of two models' clocks is that of no GPU."""
+    speed = speed_of(gpus)
     clock = f"{speed.clock_mhz:,.0f} MHz" if speed.clock_mhz else "unknown"
     if speed.clock_max_mhz:
         clock += f", of a top {speed.clock_max_mhz:,.0f} MHz"
     limit = f"{speed.power_limit_w:g} W" if speed.power_limit_w else "unknown"
+    if speed.power_limit_w and gpus[0].power_limit_gpus > 1:
+        limit += f" for {gpus[0].power_limit_gpus} GPUs together"
     if speed.power_default_w and speed.power_limit_w != speed.power_default_w:
         limit += f", of a usual {speed.power_default_w:g} W"
     if speed.power_capped_pct:
         limit += f", reached in {speed.power_capped_pct:.0f} % of the work"
-    return [("Activity", ", ".join(shown) or "unknown"), ("Clock", clock), ("Power limit", limit)]
+    return clock, limit
 
 
 def cost_line(report: JobReport | ArrayReport) -> str | None:

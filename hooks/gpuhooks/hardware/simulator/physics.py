@@ -122,7 +122,8 @@ def readings(model: Model, state: State, loads: Sequence[Load], at: float) -> di
 
     low, high = state.gpu_lock or (floor, state.application_clocks[1])
     wanted = mhz = high if work else low
-    while mhz > floor and watts(mhz) * 1000 > state.limit_mw:
+    capped_cpu_w = model.cpu_w if model.metrics else 0  # An MI300A's cap is for its CPU too.
+    while mhz > floor and (watts(mhz) + capped_cpu_w) * 1000 > state.limit_mw:
         mhz = max(floor, mhz - model.sm_clocks.step)
     reasons = POWER_CAP if mhz < wanted else 0 if work else IDLE
     mhz = max(floor, mhz - (state.clock_sag_mhz or 0))

@@ -13,7 +13,7 @@ RESET, REBOOT, REPLACE = "reset the GPU", "reboot the node", "replace the GPU"
 WHEN_FREE, RESEAT = "reset the GPU when it is free", "reseat the GPU"
 SERVICE = "have the node serviced"
 # The counts of RAS can outlast a reset, which is then not noticed.
-_RAS_CURE = "see `amd-smi metric --ecc`; reboot, or reset the GPU and run gpuhooks health --clear"
+_RAS_CURE = "see `amd-smi metric --ecc`; reboot, or reset the GPU and run gpuhooks recover"
 CURES = {vitals.RESET: RESET, vitals.REBOOT: REBOOT}
 TOGETHER_S = 60.0  # errors this close are taken for one incident
 

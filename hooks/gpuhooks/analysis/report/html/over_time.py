@@ -122,6 +122,8 @@ class OverTime:
 
 
 def _cap(gpu: GpuReport, offset_s: float) -> Steps:
+    if gpu.power_limit_gpus > 1:  # The line is one GPU's part, and the limit is for them all.
+        return ()
     if not gpu.power_limits:
         return ((0, gpu.power_limit_w),) if gpu.power_limit_w else ()
     first, *later = gpu.power_limits
