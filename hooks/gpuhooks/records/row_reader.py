@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import csv
 import gzip
 import io
@@ -10,7 +11,7 @@ import itertools
 import os
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from gpuhooks.system.errors import Failure
@@ -21,9 +22,11 @@ _MAX_LINE, _MAX_COLUMNS = 2**16, 256
 # Any file of the default size limit is read. A larger one must be packed no tighter than real rows.
 _ALWAYS_BYTES, _MAX_RATIO = 128 * _MIB, 100
 _SHORTEST_ROW = 32
-_BLOCK = 2**15
+_BLOCK, _BULK_BLOCK = 2**15, 2**18
 
 Windows = Sequence[tuple[float, float]]
+# Is given the header and some whole lines. It answers for them all, or leaves them with None.
+Bulk = Callable[[list[str], str], "bytes | None"]
 
 
 class _OverLimit(Exception):
@@ -33,6 +36,29 @@ class _OverLimit(Exception):
 def read(
     path: str, max_bytes: int, first_lines: int | None, near: Windows | None
 ) -> Iterator[dict[str, str]]:
+    with _opened(path, max_bytes, is_read_whole=first_lines is None) as text:
+        lines = _lines(text) if near is None else _lines_near(text, near)
+        yield from _rows(itertools.islice(lines, first_lines), [])
+
+
+def read_in_bulk(path: str, max_bytes: int, bulk: Bulk) -> Iterator[dict[str, str] | bytes]:
+    """As `read`, but with the answers of `bulk` in place of the rows that it takes."""
+    with _opened(path, max_bytes, is_read_whole=True) as text:
+        header: list[str] = []
+        block = text.readline(_MAX_LINE)
+        while block:
+            is_whole = block[-1] == "\n"
+            if is_whole and (taken := bulk(header, block)):
+                yield taken
+            else:
+                yield from _rows(_lines(io.StringIO(block, newline="\n")), header)
+            if not is_whole:  # The rest of its last line may have been written since.
+                return
+            block = text.read(_BULK_BLOCK if header else 0) + text.readline(_MAX_LINE)
+
+
+@contextlib.contextmanager
+def _opened(path: str, max_bytes: int, is_read_whole: bool) -> Iterator[io.TextIOBase]:
     # The packed file is in place before the plain one goes.
     for suffix in ("", ".gz"):
         try:
@@ -45,13 +71,11 @@ def read(
             if status.st_size > max_bytes:
                 raise _OverLimit(f"is larger than the limit of {max_bytes // _MIB:,} MiB")
             with open(fd, "rb", closefd=False) as raw:
-                if suffix and first_lines is None:
+                if suffix and is_read_whole:
                     _check_unpacked(raw, max(_ALWAYS_BYTES, _MAX_RATIO * status.st_size), max_bytes)
                     raw.seek(0)
                 file = gzip.GzipFile(fileobj=raw) if suffix else raw
-                text = io.TextIOWrapper(file, "utf-8", "replace")
-                lines = _lines(text) if near is None else _lines_near(text, near)
-                yield from _rows(itertools.islice(lines, first_lines))
+                yield io.TextIOWrapper(file, "utf-8", "replace")
         except _OverLimit as error:
             raise Failure(f"{printable(path)}{suffix} {error}") from None
         except (EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
@@ -59,6 +83,7 @@ def read(
         finally:
             os.close(fd)
         return
+    yield io.StringIO()
 
 
 def _check_unpacked(raw: BinaryIO, *limits: int) -> None:
@@ -103,8 +128,8 @@ def _lines_near(text: io.TextIOBase, windows: Windows) -> Iterator[str]:
                 yield from tick
 
 
-def _rows(lines: Iterator[str]) -> Iterator[dict[str, str]]:
-    header: list[str] = []
+def _rows(lines: Iterator[str], header: list[str]) -> Iterator[dict[str, str]]:
+    """An empty `header` is filled from the first line that is no comment."""
     for line in lines:
         if line[-1] != "\n":
             if len(line) >= _MAX_LINE:
@@ -119,4 +144,4 @@ def _rows(lines: Iterator[str]) -> Iterator[dict[str, str]]:
         if header:
             yield dict(zip(header, itertools.chain(cells, itertools.repeat(""))))
         else:
-            header = cells
+            header += cells

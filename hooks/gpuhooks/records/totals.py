@@ -146,6 +146,7 @@ class Totals:
     attribution: str | None = None  # cgroup | descent
     process_limit_reached: bool = False  # some are neither in `processes` nor in `folded`
     thinned: bool = False
+    row_spacing_s: dict[str, float] = field(default_factory=dict)  # by file, if thinned evenly
     rows_lost: int = 0
     sampler_restarts: int = 0
     stopped_s: float = 0.0  # in which all its processes here were stopped or frozen

@@ -20,6 +20,7 @@ from gpuhooks.node.control import drop
 from gpuhooks.records import energy, marks, rows, store
 from gpuhooks.records.gpu_totals import GpuTotals
 from gpuhooks.records.summary import COMPLETE, RUNNING, GpuRecord, Summary
+from gpuhooks.records.thinning import Thinner
 from gpuhooks.records.totals import Totals
 from gpuhooks.system import files
 from support.depth import IS_LONG
@@ -286,15 +287,26 @@ def test_nodes_for_which_there_is_no_time_are_estimated(tmp_path, monkeypatch, m
         assert abs(phase.energy_j - true_j) < phase.energy_error_j
 
 
-def test_thinning_keeps_the_counters_readings(tmp_path):
-    file = rows.RowFile(str(tmp_path), rows.SAMPLES, files.Readers(os.getuid()), 40_000)
-    for tick in range(1500):
-        cells = rows.sample_cells("GPU-1", {"power_w": 100}, tick if tick % 60 == 1 else None)
-        file.append(f"{tick},{tick},{cells}\n")
-    file.close()
-    kept = list(rows.read(str(tmp_path), rows.SAMPLES))
-    assert len(kept) < 1000
-    assert [int(row["energy_mj"]) for row in kept if row["energy_mj"]] == [*range(1, 1500, 60)]
+@pytest.mark.parametrize("has_counter", [True, False])
+@pytest.mark.parametrize("spacing_s", [4, 128])
+def test_the_errors_of_phases_hold_once_rows_are_thinned(tmp_path, has_counter, spacing_s):
+    """Each spike is kept as a peak, and must not be taken for the power of its whole window."""
+    chance, levels = random.Random(spacing_s), []
+    for watts in (150, 400, 250, 150):
+        for _ in range(12):
+            levels += [(chance.uniform(2, 6) * spacing_s, watts), (1.5, 700)]
+    recording = made_up(*levels)
+    node = record(folder := tmp_path / "n1", recording, 0.3, has_counter=has_counter)
+    thinner = Thinner(rows.COLUMNS[rows.SAMPLES], spacing_s)
+    lines = (folder / rows.SAMPLES).read_bytes().splitlines(keepends=True)
+    (folder / rows.SAMPLES).write_bytes(b"".join([*lines[:2], thinner.add(lines), thinner.flush()]))
+    node.totals.row_spacing_s[rows.SAMPLES] = spacing_s
+    spans = [sorted(chance.uniform(0, recording.length_s) for _ in "ab") for _ in range(40)]
+    mark(folder, spans)
+    found = sorted(report_of(tmp_path, node).phases, key=lambda phase: int(phase.name))
+    true = [recording.true_j(*span) for span in spans]
+    assert sum(abs(p.energy_j - j) <= p.energy_error_j for p, j in zip(found, true)) >= 38
+    assert sum(phase.energy_j for phase in found) == pytest.approx(sum(true), rel=0.12)
 
 
 def test_a_report_in_the_job_can_have_the_totals_saved(tmp_path):

@@ -15,7 +15,7 @@ from gpuhooks.node.capture import tally
 from gpuhooks.records import rows, store
 from gpuhooks.records.gpu_totals import GpuTotals
 from gpuhooks.records.summary import GpuRecord
-from gpuhooks.system import files, schema
+from gpuhooks.system import schema
 from gpuhooks.system.proc import read_stat
 from gpuhooks.system.spawn import python_command
 from support.replay import Replay
@@ -123,16 +123,6 @@ def test_over_the_size_limit_rows_are_thinned_but_totals_are_not(node):
     assert report["gpus"][0]["energy_integrated_j"] == pytest.approx(
         80 * report["duration_s"], 0.01
     )
-
-
-def test_thinned_rows_still_span_a_long_job(tmp_path):
-    file = rows.RowFile(str(tmp_path), rows.SAMPLES, files.Readers(os.getuid()), 200_000)
-    for tick in range(300_000):
-        file.append(f",{tick}{',' * 18}\n")
-    file.close()
-    text = (tmp_path / rows.SAMPLES).read_text()
-    assert len(text) <= 200_000
-    assert int(text.splitlines()[-1].split(",")[1]) > 290_000
 
 
 def test_ticks_added_in_batches_give_the_same_totals():

@@ -12,7 +12,7 @@ from gpuhooks.analysis.report import power_shape
 from gpuhooks.analysis.report.energy_curve import Curve, Reading, Span
 from gpuhooks.analysis.report.gpus import totals_of
 from gpuhooks.analysis.report.power_shape import Samples, Shape
-from gpuhooks.records import counter, rows
+from gpuhooks.records import counter, rows, thinning
 from gpuhooks.records.energy import span
 from gpuhooks.records.gpu_totals import Stat
 from gpuhooks.records.summary import RUNNING, GpuRecord, Summary
@@ -67,7 +67,9 @@ def read_rows(node: Summary, folder: str, windows: Sequence[Span] | None) -> dic
     """By UUID. Outside the `windows`, if there are any, only a row now and then is read."""
     found = {gpu.uuid: Rows() for gpu in node.gpus}
     latest = dict.fromkeys(found, -math.inf)
-    for row in rows.read(folder, rows.SAMPLES, near=windows):
+    every = rows.read(folder, rows.SAMPLES, near=windows)
+    spacing_s = node.totals.row_spacing_s.get(rows.SAMPLES, 0) if node.totals else 0
+    for row in thinning.without_peaks(every, spacing_s) if spacing_s > 0 else every:
         uuid, time = row.get("gpu", ""), _number(row, "elapsed_s")
         if time is None or time <= latest.get(uuid, math.inf):
             continue

@@ -73,7 +73,17 @@ class JobCapture:
         self._processes = JobProcesses(claim, totals, self.interval_s)
         self._host = JobHost(claim, summary, totals)
         half = claim.site.max_bytes // 2
-        self._files = {n: rows.RowFile(claim.record, n, claim.readers, half) for n in rows.COLUMNS}
+        self._files = {
+            name: rows.RowFile(
+                claim.record,
+                name,
+                claim.readers,
+                half,
+                self.interval_s,
+                totals.row_spacing_s.get(name),
+            )
+            for name in rows.COLUMNS
+        }
 
     def _load(self) -> tuple[Totals | None, list[resume.Row]]:
         self._read_slurm_facts()
@@ -147,7 +157,14 @@ class JobCapture:
             except OSError as error:
                 self.totals.rows_lost += count
                 self._complain(self.claim, "write its rows", error)
+            try:
+                file.thin()
+            except OSError as error:
+                self._complain(self.claim, "thin its rows", error)
             self.totals.thinned |= file.thinned
+            if file.spacing_s and file.spacing_s != self.totals.row_spacing_s.get(name):
+                self.totals.row_spacing_s[name] = file.spacing_s
+                self._save_at_s = 0  # Readers tell the peaks from the other rows by it.
 
         if self._spool.is_full:
             self.totals.rows_lost += count
