@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Iterator
 
+from gpuhooks.analysis.convert.dmon_block import Block, block_of
 from gpuhooks.analysis.convert.log_reader import (
     MAX_CELL_CHARS,
     MAX_COLUMNS,
@@ -34,10 +37,53 @@ _DATA = re.compile(r"[-0-9:.,;\s]+")
 # A row of `nvidia-smi --query-gpu` or of `dcgmi dmon`, which only its header can explain.
 _OTHERS_ROW = re.compile(r"\s*GPU(-C?I)? \d|\d{4}/\d\d/\d\d [\d:.]+,|.*\d (W|MiB|%)(,|$)")
 _UNIT = re.compile(r" *[(\[].*[)\]]$")  # that someone added to a name
+BLOCK_LINES = 1000
+_NOT_IN_BLOCKS = {"pid", "energy_mj", *TEXT_COLUMNS}
+_MAX_REPEATS, _MAX_REPEAT_CHARS = 8, 4096
 
 
 class Reader(LogReader):
     _separator: str | None = None
+    _repeats: frozenset[str] = frozenset()  # the header's lines, which dmon prints now and then
+
+    def rows_and_blocks(self, lines: Iterator[str]) -> Iterator[Row | Block]:
+        """As `rows`, but plain rows come in blocks."""
+        while True:
+            batch: list[str] = []
+            try:
+                batch.extend(itertools.islice(lines, BLOCK_LINES))
+            except InputError:  # An earlier line may have a fault too, and is named first.
+                yield from filter(None, map(self._take, batch))
+                raise
+            if not batch:
+                return self._finish()
+            if block := self._block(batch):
+                yield block
+            else:
+                yield from filter(None, map(self._take_and_note, batch))
+
+    def _block(self, batch: list[str]) -> Block | None:
+        lines = list(itertools.filterfalse(self._repeats.__contains__, batch))
+        # Near the limits on what is no row, each line is counted by itself.
+        follows_a_row = self._before and self._number - self._last_row < _MAX_REPEATS
+        if not (follows_a_row and lines and _NOT_IN_BLOCKS.isdisjoint(self.header)):
+            return None
+        if block := block_of(lines, self.header, self._separator):
+            after = batch[len(batch) - batch[::-1].index(lines[-1]) :]
+            self._number += len(batch)
+            self._before, self._last_row = lines[-1][:-1], self._number - len(after)
+            self._rowless_chars = sum(map(len, after))
+        return block
+
+    def _take_and_note(self, line: str) -> Row | None:
+        layout, skipped = (self.header, self._separator), self.skipped
+        row = self._take(line)
+        if layout != (self.header, self._separator):
+            self._repeats = frozenset()
+        elif line[0] == "#" and not row and skipped == self.skipped and self._before:
+            few = self._repeats if len(self._repeats) < _MAX_REPEATS else frozenset()
+            self._repeats = few | {line} if len(line) < _MAX_REPEAT_CHARS else few
+        return row
 
     def _read(self, number: int, line: str, ended: bool) -> Row | None:
         data, mark, comment = line.partition("#")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from gpuhooks.analysis.convert.table import Cell
 from gpuhooks.records.gpu_totals import Stat, gap_limit_s
 
 # No GPU's power leaps by this much for a single row.
 _PAUSE_RATIO = 50
+SUMMED = ("pwr", "sm", "fb")
 
 
 @dataclass(frozen=True)
@@ -93,11 +97,38 @@ class GpuLog:
                 self.pids.add(pid)
             return
         self.ticks += 1
-        for name in ("pwr", "sm", "fb"):
+        for name in SUMMED:
             if isinstance(value := values.get(name), (int, float)):
                 self.stats[name].add(value)
         if isinstance(reading_mj := values.get("energy_mj"), (int, float)):
             self.counter.add(reading_mj)
+        self._add_time(seconds)
+        self.watts = watts if isinstance(watts := values.get("pwr"), (int, float)) else None
+
+    def add_block(self, count: int, cells: Mapping[str, list[str]], times: list[float]) -> None:
+        """As `add` for each of dmon's rows, less what only a log with exact times needs."""
+        self.samples += count
+        self.ticks += count
+        for name, its in cells.items():
+            if known := list(map(int, filter("-".__ne__, its) if "-" in its else its)):
+                self.stats[name].add_all(cast("list[float]", known))
+        if not times:
+            self._add_time(None)
+            self.rows_at_last += count - 1
+            return
+        for seconds in times[:2]:  # A log's first second is not like the others.
+            self._add_time(seconds)
+        steps = list(map(operator.sub, times[2:], times[1:]))
+        if steps and min(steps) > 0 and self.rows_at_last == 1:
+            counted = collections.Counter(steps)
+            self.steps.update(counted)
+            self.step_rows.update(counted)
+            self.last, self.first_time = times[-1], False
+        else:
+            for seconds in times[2:]:
+                self._add_time(seconds)
+
+    def _add_time(self, seconds: float | None) -> None:
         if seconds != self.last:
             if seconds is not None and self.last is not None:
                 # At several rows a second, the first second has only some of them.
@@ -106,7 +137,6 @@ class GpuLog:
                 self.first_time = False
             self.last, self.rows_at_last = seconds, 0
         self.rows_at_last += 1
-        self.watts = watts if isinstance(watts := values.get("pwr"), (int, float)) else None
 
     def _add_step(self, step: float) -> None:
         self.steps[step] += 1

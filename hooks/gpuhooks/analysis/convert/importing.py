@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import gzip
@@ -10,12 +11,13 @@ import itertools
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from gpuhooks.analysis.convert import dcgm, dmon, log_reader, query_gpu, unnamed_gpus
 from gpuhooks.analysis.convert.destination import Destination
+from gpuhooks.analysis.convert.dmon_block import Block
 from gpuhooks.analysis.convert.dmon_rows import DmonRows
 from gpuhooks.analysis.convert.gpu_log import GpuFigures
 from gpuhooks.analysis.convert.log_reader import MAX_LINE, LogReader
@@ -60,17 +62,25 @@ def import_file(
     reader, lines = _reader_for(source)
     if source.interval_is_bare and not isinstance(reader, dmon.Reader):
         raise InputError("--interval needs a unit for this log, as in 2000ms or 2s")
-    found = reader.rows(lines)
+    found: Iterable[log_reader.Row | Block]
     if isinstance(reader, query_gpu.Reader):
-        found = unnamed_gpus.told_apart(found, reader, source.gpu_count, warn)
+        found = unnamed_gpus.told_apart(reader.rows(lines), reader, source.gpu_count, warn)
     elif source.gpu_count:
         raise InputError("--gpus is for a log of --query-gpu whose rows name no GPU")
+    elif isinstance(reader, dmon.Reader):
+        found = reader.rows_and_blocks(lines)
+    else:
+        found = reader.rows(lines)
     with contextlib.ExitStack() as stack:
         spill = None
         if destination:
             spill = stack.enter_context(tempfile.TemporaryFile(dir=destination.scratch))
         rows = DmonRows(reader, source.interval_s, source.start, spill)
-        rows.read(found)
+        batches, is_written = rows.read(found), False
+        if destination and destination.format == "parquet" and destination.scratch:
+            # DuckDB has a thread of its own, and a plain file can be begun again.
+            is_written = rows.write_early(batches, lambda table: destination.write(table, warn))
+        collections.deque(batches, maxlen=0)
         gpus = rows.figures()
         if reader.skipped:
             why = "; ".join(reader.why_skipped)
@@ -83,7 +93,7 @@ def import_file(
             gpu.interval_assumed and gpu.energy_j and gpu.energy_source == "power" for gpu in gpus
         ):
             warn("the rows give no interval, so energy assumes one a second (see --interval)")
-        if destination:
+        if destination and not is_written:
             destination.write(rows.table(reader.path, reader.simulated), warn)
     return ImportSummary(sum(gpu.samples for gpu in gpus), reader.skipped, reader.simulated, gpus)
 

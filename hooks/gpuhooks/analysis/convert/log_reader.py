@@ -47,6 +47,8 @@ class LogReader(abc.ABC):
         self.simulated = False
         self._headless = 0
         self._before = ""  # the line of the last row
+        self._has_text = False
+        self._number = self._last_row = self._rowless_chars = 0
 
     @abc.abstractmethod
     def take_header(self, line: str) -> bool:
@@ -58,37 +60,42 @@ class LogReader(abc.ABC):
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
         """Raise InputError if there is no row at all, or if one might be misread."""
-        has_text, last_row, rowless_chars = False, 0, 0
-        for number, raw in enumerate(lines, 1):
-            if number - last_row > MAX_ROWLESS_LINES or rowless_chars > MAX_ROWLESS_CHARS:
-                raise InputError(
-                    f"{self.path}:{number}: no row within the limit of "
-                    f"{MAX_ROWLESS_LINES:,} lines or 16 MiB"
-                )
-            rowless_chars += len(raw)
-            line = LITTER.sub("", raw.rstrip("\r\n"))
-            if not line.strip(' \t,;|"'):
-                if "^" in raw:
-                    self._skip(number, "not a row", raw)
-                continue
-            has_text = True
-            try:
-                row = self._read(number, line, raw.endswith("\n") and "^C" not in raw)
-            except ValueError as error:
-                raise InputError(f"{self.path}:{number}: {error}") from None
-            if row:
-                yield row
-                self._before, last_row, rowless_chars = line, number, 0
+        yield from filter(None, map(self._take, lines))
+        self._finish()
+
+    def _take(self, raw: str) -> Row | None:
+        self._number = number = self._number + 1
+        if number - self._last_row > MAX_ROWLESS_LINES or self._rowless_chars > MAX_ROWLESS_CHARS:
+            raise InputError(
+                f"{self.path}:{number}: no row within the limit of "
+                f"{MAX_ROWLESS_LINES:,} lines or 16 MiB"
+            )
+        self._rowless_chars += len(raw)
+        line = LITTER.sub("", raw.rstrip("\r\n"))
+        if not line.strip(' \t,;|"'):
+            if "^" in raw:
+                self._skip(number, "not a row", raw)
+            return None
+        self._has_text = True
+        try:
+            row = self._read(number, line, raw.endswith("\n") and "^C" not in raw)
+        except ValueError as error:
+            raise InputError(f"{self.path}:{number}: {error}") from None
+        if row:
+            self._before, self._last_row, self._rowless_chars = line, number, 0
+        return row
+
+    def _finish(self) -> None:
         if not self._before:
-            raise InputError(f"{self.path}: {self._why_no_rows(has_text)}")
+            raise InputError(f"{self.path}: {self._why_no_rows()}")
 
     def _skip(self, number: int, why: str, line: str) -> None:
         self.skipped += 1
         if self.skipped <= _NAMED_SKIPS:
             self.why_skipped.append(f"line {number}, {why}: {printable(line.strip(), 60)}")
 
-    def _why_no_rows(self, has_text: bool) -> str:
-        if not has_text:
+    def _why_no_rows(self) -> str:
+        if not self._has_text:
             return "the file is empty"
         first = f" ({self.why_skipped[0]})" if self.why_skipped else ""
         if self.header:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Table
+from gpuhooks.analysis.convert import csv_text
+from gpuhooks.analysis.convert.plain_rows import PlainRows
+from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Part, Table
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.records import rows
@@ -56,13 +59,17 @@ def table_of(
     seen = (gpu for _, node in records if node.totals for gpu in node.totals.gpus.values())
     has_gpm = any(column in gpu.stats for gpu in seen for column in _GPM)
     readings = [column for column in FROM_DMON.values() if has_gpm or column not in _GPM]
-    found = (
-        row
-        for run, node in records
-        for row in _rows(run, node, name, columns, numbers.get(node.node, 0), warn)
-    )
+
+    def parts(plain: PlainRows | None) -> Iterator[Part]:
+        for run, node in records:
+            yield from _rows(run, node, name, columns, numbers.get(node.node, 0), warn, plain)
+
+    def in_bulk(is_final: bool) -> Iterator[Part]:
+        return parts(PlainRows(columns, is_final))
+
     for_dmon = ["time", "nvml_index", *readings] if name == rows.SAMPLES else []
-    return Table(name.removesuffix(".csv"), _LEADING | columns, found, for_dmon)
+    table = name.removesuffix(".csv")
+    return Table(table, _LEADING | columns, parts(None), for_dmon, in_bulk=in_bulk)
 
 
 def _rows(
@@ -72,14 +79,28 @@ def _rows(
     columns: dict[str, str],
     first_number: int,
     warn: Callable[[str], None],
-) -> Iterator[Sequence[Cell]]:
+    plain: PlainRows | None,
+) -> Iterator[Part]:
     texts = (node.cluster, node.job_id, *run.array_ids, run.name, node.node)
     cluster, job, array, task, job_name, node_name = (text and printable(text) for text in texts)
     constant = [cluster, job, array, task, node.attempt, job_name, int(node.simulated), node_name]
     index = {gpu.uuid: first_number + gpu.nvml_index for gpu in node.gpus}
     readers = [(column, _READERS[kind]) for column, kind in columns.items()]
     folder, count = run.folders[node.node], 0
-    for count, row in enumerate(rows.read(folder, name), 1):
+    found: Iterator[dict[str, str] | bytes] = rows.read(folder, name)
+    if plain:
+
+        @functools.lru_cache(512)
+        def start(uuid: bytes) -> bytes:
+            return csv_text.start([*constant, index.get(uuid.decode())], plain.is_final)
+
+        found = rows.read_in_bulk(folder, name, functools.partial(plain.as_csv, start))
+    for row in found:
+        if isinstance(row, bytes):
+            count += row.count(b"\n")
+            yield row
+            continue
+        count += 1
         try:
             cells = [read(text) if (text := row.get(column)) else None for column, read in readers]
             if not 0 < float(row.get("time", "")) < _LAST_TIME:
@@ -94,5 +115,7 @@ def _rows(
         warn(f"{where} is running: {rest}")
     elif not count:
         warn(f"{where} has no rows in {name}")
-    elif node.totals and node.totals.thinned:
+    elif node.totals and (spacing_s := node.totals.row_spacing_s.get(name)):
+        warn(f"{where}: rows were thinned to one in {spacing_s:g} s and the peaks between them")
+    elif node.totals and node.totals.thinned and not node.totals.row_spacing_s:
         warn(f"{where}: rows were thinned to stay within the size limit")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Union
 
 Cell = Union[str, int, float, None]
+Part = Union[Sequence[Cell], bytes]  # one row, or many as lines of CSV
 TEXT, INTEGER, REAL = "TEXT", "INTEGER", "REAL"
 
 # Our name for each of dmon's columns that a record has too, in dmon's order.
@@ -26,3 +27,5 @@ class Table:
     for_dmon: list[str] = field(default_factory=list)  # the columns that dmon's text is to have
     # If the rows are no time series, the columns that tell one run from another.
     run_keys: tuple[str, ...] = ()
+    # In place of `rows`, for a writer that takes CSV. It is told `is_final`, as csv_text.py is.
+    in_bulk: Callable[[bool], Iterable[Part]] | None = None

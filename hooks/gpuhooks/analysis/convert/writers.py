@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
+import fcntl
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import IO, TYPE_CHECKING
 
-from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Cell, Table
+from gpuhooks.analysis.convert import csv_text
+from gpuhooks.analysis.convert.table import INTEGER, REAL, TEXT, Table
 from gpuhooks.analysis.optional_libraries import needed_for
 from gpuhooks.records.rows import safe_cell
 from gpuhooks.system import files
@@ -24,31 +25,15 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 _PARQUET_TYPES = {TEXT: "VARCHAR", INTEGER: "BIGINT", REAL: "DOUBLE"}
-_DUCKDB = {"threads": "1", "autoinstall_known_extensions": "false", "temp_directory": ""}
+_DUCKDB = {"threads": "2", "autoinstall_known_extensions": "false", "temp_directory": ""}
+_F_SETPIPE_SZ = 1031  # which fcntl has from Python 3.10
 _BUSY_S = 600  # the jobs of an array may all append at once
 # A run's rows on a node replace those that an earlier --append left.
 _KEYS = ("cluster", "job_id", "attempt", "node")
 
 
 def write_csv(table: Table, file: IO[bytes]) -> None:
-    texts = [at for at, kind in enumerate(table.columns.values()) if kind == TEXT]
-
-    def safe(row: Sequence[Cell]) -> Sequence[object]:
-        cells: list[object] = list(row)
-        for at in texts:
-            cells[at] = safe_cell(cells[at])
-        return cells
-
-    _write_rows([list(table.columns)], file)
-    _write_rows(map(safe, table.rows), file)
-
-
-def _write_rows(rows: Iterable[Sequence[object]], file: IO[bytes]) -> None:
-    rows = iter(rows)
-    while batch := list(itertools.islice(rows, 1000)):
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(batch)
-        file.write(text.getvalue().encode())
+    file.writelines(csv_text.blocks(table, is_final=True))
 
 
 def write_text(table: Table, file: IO[bytes]) -> None:
@@ -60,13 +45,11 @@ def write_text(table: Table, file: IO[bytes]) -> None:
 
 
 def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
-    """DuckDB takes rows fastest from a file. That goes in `scratch`, since /tmp may be memory."""
+    """DuckDB parses the rows from a pipe, and writes in `scratch`, since /tmp may be memory."""
     with needed_for("Parquet"):
         import duckdb
 
-    with tempfile.TemporaryFile(dir=scratch) as rows, tempfile.TemporaryFile(dir=scratch) as out:
-        _write_rows(itertools.chain([list(table.columns)], table.rows), rows)
-        rows.flush()
+    def convert(rows: IO[bytes], out: IO[bytes]) -> None:
         types = ", ".join(f"'{c}': '{_PARQUET_TYPES[t]}'" for c, t in table.columns.items())
         source = (
             f"read_csv('/dev/fd/{rows.fileno()}', columns = {{{types}}}, header = true, "
@@ -74,11 +57,20 @@ def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
         )
         options = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 32768, USE_TMP_FILE false"
         try:
-            with duckdb.connect(config={**_DUCKDB}) as database:
+            with rows, duckdb.connect(config={**_DUCKDB}) as database:
                 database.execute("SET enable_progress_bar = false")
                 database.execute(f"COPY (FROM {source}) TO '/dev/fd/{out.fileno()}' ({options})")
         except duckdb.Error as error:
             raise Failure(f"can't write Parquet: {printable(str(error), 200)}") from None
+
+    with tempfile.TemporaryFile(dir=scratch) as out, ThreadPoolExecutor(1) as thread:
+        theirs, ours = os.pipe()
+        with contextlib.suppress(BrokenPipeError), open(ours, "wb") as pipe:  # DuckDB says why.
+            with contextlib.suppress(OSError):  # With a small pipe, each waits for the other.
+                fcntl.fcntl(ours, _F_SETPIPE_SZ, 2**20)
+            done = thread.submit(convert, os.fdopen(theirs, "rb"), out)
+            pipe.writelines(csv_text.blocks(table, is_final=False))
+        done.result()
         shutil.copyfileobj(out, file)
 
 
