@@ -15,11 +15,12 @@ from gpuhooks.node.filing.archive import ArchiveSink
 from gpuhooks.node.filing.compression import CompressionSink
 from gpuhooks.node.filing.exporters.publish import ExportersSink
 from gpuhooks.node.filing.ledger import LedgerSink
-from gpuhooks.node.filing.request import ROLE, Request
+from gpuhooks.node.filing.log import FilingLog
+from gpuhooks.node.filing.request import Request
 from gpuhooks.node.filing.sacct.sink import SacctSink
 from gpuhooks.node.filing.shared_ledger import SharedLedgerSink
 from gpuhooks.node.filing.sink import Sink, Undelivered
-from gpuhooks.node.logs import crashes, structured
+from gpuhooks.node.logs import crashes
 from gpuhooks.records import rows, slurm_facts, store
 from gpuhooks.records.summary import RUNNING
 from gpuhooks.system import files
@@ -36,7 +37,7 @@ class Filing:
     def __init__(self, layout: Layout, request: Request) -> None:
         self._layout, self._request, self._claims = layout, request, Claims(layout)
         self._sinks = [kind(layout, request) for kind in SINKS]
-        self._log = structured.logger(layout, request.site.log, ROLE)
+        self._log = FilingLog(layout, request.site.log)
 
     def run(self) -> None:
         """Return once the node's own disks have all. The lanes' processes go on from there."""

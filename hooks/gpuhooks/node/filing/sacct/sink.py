@@ -9,12 +9,12 @@ import time
 
 from gpuhooks.node.filing import backoff
 from gpuhooks.node.filing.asking import AGAIN
-from gpuhooks.node.filing.request import ROLE, Request
+from gpuhooks.node.filing.log import FilingLog
+from gpuhooks.node.filing.request import Request
 from gpuhooks.node.filing.sacct import errand
 from gpuhooks.node.filing.sacct.figures import Part
 from gpuhooks.node.filing.sacct.merge import Look, Outcome, merge
 from gpuhooks.node.filing.sink import SACCT, OutboxSink, in_outbox, record_of
-from gpuhooks.node.logs import Log, structured
 from gpuhooks.node.site import Site, config_now, is_disabled
 from gpuhooks.records import store
 from gpuhooks.records.ledger_folders import shared_folder
@@ -40,6 +40,7 @@ class SacctSink(OutboxSink):
 
     def __init__(self, layout: Layout, request: Request) -> None:
         super().__init__(layout, request)
+        self._log = FilingLog(layout, self.site.log)
         # On a disk that has turned read-only, an entry's own times can't tell of its last try.
         self._resting: dict[str, Deadline] = {}
 
@@ -147,10 +148,6 @@ class SacctSink(OutboxSink):
     @property
     def _slurm_conf(self) -> str:
         return self.site.slurm_conf or find_slurm_conf(os.environ)
-
-    @functools.cached_property
-    def _log(self) -> Log:
-        return structured.logger(self.layout, self.site.log, ROLE)
 
 
 class _SwitchedOff(Exception):
