@@ -161,6 +161,20 @@ def settle(node):
 
 @pytest.mark.slow
 @pytest.mark.root
+def test_recover_sends_an_idle_nodes_lines_that_went_to_a_bare_mount_point(node):
+    node.configure(paths={"ledger": str(shared := node.folder / "shared")})
+    with mounts.tmpfs(shared):
+        node.prolog(7)
+        node.epilog(7)
+        node.assert_at_rest()
+        assert jobs_in(shared / "n1") == ["7"]
+    node.cli("recover")
+    node.assert_at_rest()
+    assert jobs_in(shared / "n1") == ["7"]
+
+
+@pytest.mark.slow
+@pytest.mark.root
 def test_jobs_reach_the_admins_alone_once_each_and_outlive_prune(node, capsys):
     (archive := node.folder / "archive").mkdir()
     archive.chmod(0o1777)

@@ -30,7 +30,7 @@ class SharedLedgerSink(Sink):
     """Its queue is the list of days in the node's own ledger that have news."""
 
     purpose, failure_event = "send the ledger", "ledger_failed"
-    _failed = False
+    _failed = _has_looked = False
 
     @property
     def lane(self) -> str:
@@ -42,13 +42,15 @@ class SharedLedgerSink(Sink):
         return [f"{unsent}/{name}" for name in files.names_in(unsent)]
 
     def is_due(self) -> bool:
+        if self.request.retry_all and not self._has_looked and Ledger(self.layout).destination():
+            return True  # what went to a bare mount point must not wait for the node's next job
         if self._failed or not waiting(self.layout, self.site.archive, self.site.ledger):
             return False
         marks = self._marks()
         return self.request.retry_all or not marks or any(map(backoff.is_over, marks))
 
     def deliver(self) -> None:
-        self._failed = True
+        self._failed = self._has_looked = True
         for mark in self._marks():
             backoff.note_try(mark)
         if shared := shared_folder(self.site.archive, self.site.ledger):

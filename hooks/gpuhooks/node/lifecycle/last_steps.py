@@ -116,4 +116,5 @@ def _has_anything_to_file(worker: Worker) -> bool:
         or files.names_in(layout.outbox)
         or destination.has_changed(layout, site.archive)
         or ledger.waiting(layout, site.archive, site.ledger)
+        or (worker.hook == "recover" and ledger.Ledger(layout).destination())  # is it still there?
     )
