@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -154,6 +155,30 @@ def test_a_two_node_job_under_slurm(release):
         report = lab.report(job)
         assert (report["complete"], report["nodes"], report["exit_code"]) == (True, ["n1", "n2"], 0)
         assert [gpu["settings"]["clock"]["restore"] for gpu in report["gpus"]] == ["done"] * 2
+
+
+@pytest.mark.parametrize("release", [LATEST], indirect=True)
+def test_a_helper_that_outlives_the_upgrade_keeps_its_config_when_new_keys_come(node, release):
+    """Without a config, the lane of sacct would drop the summaries that it has on their way."""
+    node.configure(accounting={"sacct": True})
+    node.prolog(7)
+    node.epilog(7)
+    node.assert_at_rest()
+    shutil.copytree(release.lib, old := node.folder / "old")
+
+    def kept_by(lib):
+        code = (
+            f"import sys; sys.path.append({str(lib)!r}); from gpuhooks.policy import loader; "
+            f"print(loader.last_good(loader.Layout({str(node.folder)!r}, 'n1')).sacct)"
+        )
+        return subprocess.check_output([release.python, "-IS", "-c", code], text=True).strip()
+
+    release.upgrade()
+    assert kept_by(release.lib) == "True"
+    node.configure(governor={"window": "1s"})
+    node.prolog(8)
+    node.epilog(8)
+    assert (kept_by(old), kept_by(release.lib)) == ("True", "False")
 
 
 def without_advice(data):

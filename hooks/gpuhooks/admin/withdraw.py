@@ -33,8 +33,8 @@ def nodes_under(root: str) -> list[Layout]:
     return [
         layout
         for layout in (Layout(root, name) for name in names)
-        if any(map(os.path.exists, (layout.private, layout.open_records, layout.last_good_config)))
-        or any(map(os.path.exists, (layout.caps, layout.disabled)))
+        if any(map(os.path.exists, (layout.private, layout.open_records)))
+        or any(map(os.path.exists, (layout.caps, layout.disabled, loader.last_good_file(layout))))
     ]
 
 

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable
 
+from gpuhooks import __version__
 from gpuhooks.policy import cache
 from gpuhooks.policy.config import Config
 from gpuhooks.policy.document import read_bounded
@@ -116,12 +117,28 @@ def _read_and_keep(layout: Layout, path: str) -> Config:
     return config
 
 
+def _own_file(layout: Layout) -> str:
+    """A helper may outlive an upgrade, and must not be left with only keys that it refuses."""
+    return f"{layout.last_good_config}.{'.'.join(__version__.split('.')[:2])}"
+
+
+def last_good_file(layout: Layout) -> str:
+    """Until this release has kept a config, that of the latest other one stands in."""
+    if os.path.lexists(own := _own_file(layout)):
+        return own
+    with contextlib.suppress(OSError):  # the folder is not this account's to read
+        paths = (f"{layout.lib}/{name}" for name in files.names_in(layout.lib))
+        kept = (path for path in paths if path.startswith(layout.last_good_config))
+        return max(kept, key=os.path.getmtime, default=own)
+    return own
+
+
 def _keep(layout: Layout, text: str) -> None:
     with contextlib.suppress(OSError):  # there is none yet, or a longer one
-        if files.read(layout.last_good_config, len(text)) == text.encode():
+        if files.read(_own_file(layout), len(text)) == text.encode():
             return
     files.make_folder(layout.lib, 0o700)
-    files.write(layout.last_good_config, text)
+    files.write(_own_file(layout), text)
 
 
 def last_good(layout: Layout) -> Config | None:
@@ -135,7 +152,7 @@ def last_good(layout: Layout) -> Config | None:
         return base64.b64decode(saved.files[name])
 
     try:
-        saved = schema.read(_LastGood, layout.last_good_config, 64 * MAX_BYTES)
+        saved = schema.read(_LastGood, last_good_file(layout), 64 * MAX_BYTES)
         return _parse(saved.path, read)
     except (FileNotFoundError, schema.Unreadable, binascii.Error, InputError):
         return None
