@@ -42,7 +42,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 soak: $(VENV)/.test system-packages
-	PYTHONPATH=tests $(BIN)/python tests/soak.py $(SOAK_ARGS)
+	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_ARGS)
 
 test-matrix: $(VENV)/.test
 	tests/matrix/run $(PYTEST_ARGS)

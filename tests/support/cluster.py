@@ -1,4 +1,4 @@
-"""A private two-node Slurm on loopback, run as root from a temporary folder.
+"""A private Slurm on loopback, run as root from a temporary folder.
 
 with public_folder() as folder, Cluster(folder, "Prolog=/path/to/prolog") as cluster:
     job_id = cluster.sbatch("--gres=gpu:2", script="hostname", user="nobody")
@@ -130,7 +130,7 @@ def missing() -> str | None:
 
 
 @functools.cache
-def _in_memory() -> str | None:
+def in_memory() -> str | None:
     """As a node's /run is. On a disk, each of the hooks' renames waits for a flush."""
     with contextlib.suppress(OSError):
         shm = os.statvfs("/dev/shm")
@@ -142,7 +142,7 @@ def _in_memory() -> str | None:
 @contextlib.contextmanager
 def public_folder() -> Iterator[Path]:
     """A temporary folder that every user can enter, which pytest's own are not."""
-    with tempfile.TemporaryDirectory(prefix="gpuhooks-", dir=_in_memory()) as name:
+    with tempfile.TemporaryDirectory(prefix="gpuhooks-", dir=in_memory()) as name:
         os.chmod(name, 0o755)
         yield Path(name)
 
@@ -157,8 +157,13 @@ class Cluster:
         cgroups: bool = True,
         plugstack: str | None = None,
         accounting: bool = False,
+        nodes: Mapping[str, str] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
+        """`nodes` has more of each node's line. `settings` replace lines of slurm.conf."""
         self.folder = folder
+        self.nodes = nodes or dict.fromkeys(NODES, "")
+        self._settings = settings or {}
         self.conf = folder / "slurm.conf"
         self.work = folder / "work"
         self.env = {"PATH": PATH, "SLURM_CONF": str(self.conf), "LC_ALL": "C.UTF-8"}
@@ -184,17 +189,17 @@ class Cluster:
 
     def start(self) -> None:
         try:
-            port = self._undo.enter_context(_free_ports(3 + len(NODES)))
+            port = self._undo.enter_context(_free_ports(3 + len(self.nodes)))
             # Clusters see each other's processes, and a cgroup is named by node and job alone.
             job_ids = range(port * JOBS_A_PORT, (port + PORT_STEP) * JOBS_A_PORT)
             self._lay_out(job_ids)
             self._configure(port, job_ids[0])
             self._start_munged()
             if self._accounting:
-                self._start_accounting(port + 1 + len(NODES))
+                self._start_accounting(port + 1 + len(self.nodes))
             self._start_slurmctld()
             self._undo.callback(self._end_steps)
-            for node in NODES:
+            for node in self.nodes:
                 self._start_slurmd(node)
                 self._undo.callback(self._end, node)
             self.wait_idle()
@@ -293,7 +298,7 @@ class Cluster:
         return self.job(job_id)
 
     def wait_idle(self, timeout: float = 60) -> None:
-        idle = dict.fromkeys(NODES, "idle")
+        idle = dict.fromkeys(self.nodes, "idle")
         self.until(lambda: self.node_states() == idle, "idle nodes", timeout)
 
     def until(self, ready: Callable[[], T], what: str, timeout: float = 60) -> T:
@@ -339,15 +344,22 @@ class Cluster:
         )
 
     @contextlib.contextmanager
-    def controller_down(self) -> Iterator[None]:
-        """It answers nothing, and new clients give up on it after a second."""
-        text, daemon = self.conf.read_text(), self._daemons["slurmctld"]
-        self.conf.write_text(re.sub(r"(?m)^MessageTimeout=.*", "MessageTimeout=1", text))
-        daemon.send_signal(signal.SIGSTOP)
+    def paused(self, daemon: str) -> Iterator[None]:
+        self._daemons[daemon].send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            daemon.send_signal(signal.SIGCONT)
+            self._daemons[daemon].send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def controller_down(self) -> Iterator[None]:
+        """It answers nothing, and new clients give up on it after a second."""
+        text = self.conf.read_text()
+        self.conf.write_text(re.sub(r"(?m)^MessageTimeout=.*", "MessageTimeout=1", text))
+        try:
+            with self.paused("slurmctld"):
+                yield
+        finally:
             self.conf.write_text(text)
 
     @contextlib.contextmanager
@@ -385,7 +397,7 @@ class Cluster:
         for parent in self.folder.resolve().parents:
             if not parent.stat().st_mode & stat.S_IXOTH:
                 raise ValueError(f"other users can't enter {parent}: use public_folder()")
-        spools = [f"slurmd/{node}" for node in NODES]
+        spools = [f"slurmd/{node}" for node in self.nodes]
         for name in ("dev", "munge", "slurm-log", "slurmctld", "slurmd", *spools, "work"):
             (self.folder / name).mkdir(exist_ok=True)
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
@@ -401,7 +413,7 @@ class Cluster:
                 self.cgroups = False
 
     def _confine(self, job_ids: range) -> None:
-        cgroups = reserve(self.folder, NODES, job_ids, timeout=20 * SLOWNESS)
+        cgroups = reserve(self.folder, list(self.nodes), job_ids, timeout=20 * SLOWNESS)
         self._write("cgroup.conf", self._undo.enter_context(cgroups))
 
     def _configure(self, port: int, first_job_id: int) -> None:
@@ -419,10 +431,13 @@ class Cluster:
             node_gres=self._node_gres,
             nodes="\n".join(
                 f"NodeName={node} NodeHostname=localhost NodeAddr={address} Port={port + offset}"
-                for offset, node in enumerate(NODES, start=1)
+                + (more and f" {more}")
+                for offset, (node, more) in enumerate(self.nodes.items(), start=1)
             ),
             extra_conf=self._extra_conf,
         )
+        for key, value in self._settings.items():
+            conf = re.sub(f"(?m)^{key}=.*", f"{key}={value}", conf)
         self._write("slurm.conf", conf)
         self._write("gres.conf", self._gres_conf)
         self._write("plugstack.conf", self._plugstack or "")
@@ -494,7 +509,7 @@ class Cluster:
     def _end(self, name: str) -> None:
         if daemon := self._daemons.pop(name, None):
             # The controller and munged take seconds to shut down, and have nothing worth saving.
-            if name in NODES:
+            if name in self.nodes:
                 daemon.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     daemon.wait(10 * SLOWNESS)
@@ -514,7 +529,7 @@ class Cluster:
 
     def _end_steps(self) -> None:
         """A slurmstepd outlives its slurmd by design. Ours are those that write to our logs."""
-        logs = {str(self._logs.resolve() / f"{node}.log") for node in NODES}
+        logs = {str(self._logs.resolve() / f"{node}.log") for node in self.nodes}
         for process in psutil.process_iter(["name"]):
             with contextlib.suppress(psutil.Error):
                 if process.info["name"] == "slurmstepd" and any(

@@ -71,6 +71,18 @@ def said(report, kind):
     return "\n".join(f["message"] for f in report["findings"] if f["kind"] == kind)
 
 
+def settings_in(state, model):
+    """What a simulated GPU holds that is not its default."""
+    values = {
+        "clock": (state.gpu_lock, None),
+        "mem_clock": (state.memory_lock, None),
+        "application": (state.application_clocks, [model.mem_clocks[0], model.sm_clocks[-1]]),
+        "power": (state.power_limit_mw / 1000, model.power_limits_w[1]),
+        "compute_mode": (state.compute_mode, 0),
+    }
+    return {name: now for name, (now, usual) in values.items() if now != usual}
+
+
 class Site:
     """The folder holds slurm.conf, gpuhooks.yaml, the launchers in hooks/, and run/ and var/."""
 
@@ -143,22 +155,9 @@ class Site:
 
     def changed(self, node="n1"):
         """By minor, whatever the simulated driver holds that is not its default."""
-        sim, found = self.sim(node), {}
-        for index, card in enumerate(sim.cards):
-            state, model = sim.state(index), card.model
-            values = {
-                "clock": (state.gpu_lock, None),
-                "mem_clock": (state.memory_lock, None),
-                "application": (
-                    state.application_clocks,
-                    [model.mem_clocks[0], model.sm_clocks[-1]],
-                ),
-                "power": (state.power_limit_mw / 1000, model.power_limits_w[1]),
-                "compute_mode": (state.compute_mode, 0),
-            }
-            if differs := {name: now for name, (now, usual) in values.items() if now != usual}:
-                found[sim.minors[index]] = differs
-        return found
+        sim = self.sim(node)
+        each = (settings_in(sim.state(index), card.model) for index, card in enumerate(sim.cards))
+        return {minor: differs for minor, differs in zip(sim.minors, each) if differs}
 
     def written(self, node="n1"):
         """The minors of the GPUs that any setter has reached."""

@@ -39,7 +39,7 @@ class Lab(Site):
         self.work = self.slurm.work
         # Until it has read the config, a node's first Prolog has the default deadline, which
         # under emulation goes on imports.
-        for layout in map(self.layout, NODES):
+        for layout in map(self.layout, self.slurm.nodes):
             layout.create()
             remember_deadline(layout, float(self.config["deadline"].rstrip("s")))
 
