@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from dataclasses import replace
 from datetime import datetime
 
 from gpuhooks.analysis.usage import ledgers
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ledger", metavar="DIR", help="read this shared ledger alone, in place of the config's"
     )
+    parser.add_argument("--no-cache", action="store_true", help="neither use nor write the cache")
 
 
 def moment(option: str, text: str) -> float:
@@ -58,6 +60,8 @@ def period(args: argparse.Namespace) -> Period:
 
 def find_ledgers(args: argparse.Namespace, config: Config) -> ledgers.Ledgers:
     if args.ledger:
-        return ledgers.find(None, args.ledger, common.warn)
-    shared = ledger_folders.shared_folder(config.paths.archive, config.paths.ledger)
-    return ledgers.find(args.root, shared, common.warn)
+        found = ledgers.find(None, args.ledger, common.warn)
+    else:
+        shared = ledger_folders.shared_folder(config.paths.archive, config.paths.ledger)
+        found = ledgers.find(args.root, shared, common.warn)
+    return replace(found, may_cache=not args.no_cache)

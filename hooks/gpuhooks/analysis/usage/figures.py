@@ -64,19 +64,56 @@ class Figures:
         return {name: round(v, 9) if isinstance(v, float) else v for name, v in vars(self).items()}
 
 
-def _ratio(part: str, whole: str) -> str:
-    """Over the lines that know both."""
-    return (
-        f"sum(if({whole} IS NULL, NULL, {part})) "
-        f"/ nullif(sum(if({part} IS NULL, NULL, {whole})), 0)"
-    )
+_HELD_S = "least(duration_s, elapsed_s + 1)"
+_RATIOS = {
+    "unused": ("unused_s", "measured_s"),
+    "util": ("util_pct * measured_s", "measured_s"),
+    "gpu_memory": ("gpu_memory_pct * gpu_s", "gpu_s"),
+    "cpu": ("cpu_s", "given_cpu_s"),
+    "memory": (f"peak_mib * {_HELD_S}", f"given_mib * {_HELD_S}"),
+    "power": ("energy_j", "greatest(0, gpu_s - coalesce(unmetered_s, 0))"),
+}
+_LACKS_HOST = "host_energy_j IS NULL OR host_missing_s > 0"
+_COUNTED = {
+    "incomplete_lines": "incomplete", "simulated_lines": "simulated",
+    "saved_partial_lines": "saved_partial", "hostless_lines": _LACKS_HOST,
+    "energy_lines": "energy_j > 0", "host_energy_lines": "host_energy_j > 0",
+}  # fmt: skip
+# What a line adds to its group. Every figure comes from the sums of these and of _PLAIN_TERMS,
+# so a row of such sums can stand in for its lines.
+_TERMS = {
+    **{name: f"if({condition}, 1, 0)::DOUBLE" for name, condition in _COUNTED.items()},
+    # A ratio is over the lines that know both.
+    **{f"{n}_part": f"if({whole} IS NULL, NULL, {part})" for n, (part, whole) in _RATIOS.items()},
+    **{f"{n}_whole": f"if({part} IS NULL, NULL, {whole})" for n, (part, whole) in _RATIOS.items()},
+    "unconfirmed_s": "if(unconfirmed, gpu_s, estimated_s)",
+    "use_unknown_s": "if(unused_s IS NULL, measured_s, 0)",
+    "running_s": "if(running, gpu_s, 0)",
+    "hostless_s": f"if({_LACKS_HOST}, gpu_s, 0)",
+    "cpus_only_j": "if(host_covers = 'node', 0, host_energy_j)",
+    # Quiet time is unused, and lines from before 0.4 have that much.
+    "unused_or_wasted_s": "coalesce(unused_s, wasted_s)",
+}
+_PLAIN_TERMS = (
+    "gpu_s", "measured_s", "wasted_s", "unused_s", "unmetered_s", "energy_j", "estimated_j",
+    "saved_j", "saved_error_j", "host_energy_j",
+)  # fmt: skip
+SUMMED = (*_PLAIN_TERMS, *_TERMS)
+LISTED_TERMS = ", ".join(f"{sql} AS {name}" for name, sql in _TERMS.items())
+
+
+def _ratio(name: str) -> str:
+    return f"sum({name}_part) / nullif(sum({name}_whole), 0)"
+
+
+def _any(lines: str) -> str:
+    return f"coalesce(sum({lines}) > 0, false)"
 
 
 def _partial(factor: str, of: str = "energy") -> str:
-    return f"{of}_partial OR coalesce(bool_or({of}_j > 0 AND {factor} IS NULL), false)"
+    return f"{of}_partial OR {_any(f'if({factor} IS NULL, {of}_lines, 0)')}"
 
 
-_LACKS_HOST = "host_energy_j IS NULL OR host_missing_s > 0"
 _SQL = {
     "gpu_hours": "CASE WHEN count(*) > 0 THEN sum(gpu_s) / 3600 ELSE 0 END",
     "measured_gpu_hours": "coalesce(sum(measured_s), 0) / 3600",
@@ -86,44 +123,43 @@ _SQL = {
     "unmetered_gpu_hours": "coalesce(sum(unmetered_s), 0) / 3600",
     "cost": "sum(energy_j * price_per_kwh) / 3.6e6",
     "co2_kg": "sum(energy_j * co2_g_per_kwh) / 3.6e9",
-    "incomplete_records": "count(incomplete OR NULL)",
-    "simulated": "coalesce(bool_or(simulated), false)",
+    "incomplete_records": "coalesce(sum(incomplete_lines), 0)::BIGINT",
+    "simulated": _any("simulated_lines"),
     "energy_partial": "unmetered_gpu_hours > 0",
-    "estimated_gpu_hours": "coalesce(sum(if(unconfirmed, gpu_s, estimated_s)), 0) / 3600",
+    "estimated_gpu_hours": "coalesce(sum(unconfirmed_s), 0) / 3600",
     "estimated_kwh": "coalesce(sum(estimated_j), 0) / 3.6e6",
     "unused_gpu_hours": "sum(unused_s) / 3600",
-    "unused_pct": f"100 * {_ratio('unused_s', 'measured_s')}",
-    "use_unknown_gpu_hours": "coalesce(sum(if(unused_s IS NULL, measured_s, 0)), 0) / 3600",
-    "gpu_util_pct": _ratio("util_pct * measured_s", "measured_s"),
-    "gpu_memory_pct": _ratio("lines.gpu_memory_pct * gpu_s", "gpu_s"),
-    "cpu_pct": f"100 * {_ratio('cpu_s', 'given_cpu_s')}",
-    "memory_pct": f"100 * {_ratio('peak_mib * held_s', 'given_mib * held_s')}",
-    "mean_power_w": _ratio("energy_j", "greatest(0, gpu_s - coalesce(unmetered_s, 0))"),
+    "unused_pct": f"100 * {_ratio('unused')}",
+    "use_unknown_gpu_hours": "coalesce(sum(use_unknown_s), 0) / 3600",
+    "gpu_util_pct": _ratio("util"),
+    "gpu_memory_pct": _ratio("gpu_memory"),
+    "cpu_pct": f"100 * {_ratio('cpu')}",
+    "memory_pct": f"100 * {_ratio('memory')}",
+    "mean_power_w": _ratio("power"),
     "kwh_per_gpu_hour": "mean_power_w / 1000",
     "gpu_hours_per_job": "gpu_hours / nullif(jobs, 0)",
     # So a job whose energy is unknown does not count as one that used none.
     "kwh_per_job": "kwh_per_gpu_hour * gpu_hours_per_job",
     "cost_partial": f"cost IS NOT NULL AND ({_partial('price_per_kwh')})",
     "co2_partial": f"co2_kg IS NOT NULL AND ({_partial('co2_g_per_kwh')})",
-    "running_gpu_hours": "coalesce(sum(if(running, gpu_s, 0)), 0) / 3600",
+    "running_gpu_hours": "coalesce(sum(running_s), 0) / 3600",
     "saved_kwh": "sum(saved_j) / 3.6e6",
     "saved_error_kwh": "sum(saved_error_j) / 3.6e6",
-    "saved_partial": "coalesce(bool_or(lines.saved_partial), false)",
+    "saved_partial": _any("saved_partial_lines"),
     "host_energy_kwh": "sum(host_energy_j) / 3.6e6",
-    "host_energy_partial": f"host_energy_kwh IS NOT NULL AND count(({_LACKS_HOST}) OR NULL) > 0",
-    "host_unmetered_gpu_hours": f"coalesce(sum(if({_LACKS_HOST}, gpu_s, 0)), 0) / 3600",
-    "host_cpus_only_kwh": "coalesce(sum(if(host_covers = 'node', 0, host_energy_j)), 0) / 3.6e6",
+    "host_energy_partial": f"host_energy_kwh IS NOT NULL AND {_any('hostless_lines')}",
+    "host_unmetered_gpu_hours": "coalesce(sum(hostless_s), 0) / 3600",
+    "host_cpus_only_kwh": "coalesce(sum(cpus_only_j), 0) / 3.6e6",
     "host_cost": "sum(host_energy_j * price_per_kwh) / 3.6e6",
     "host_co2_kg": "sum(host_energy_j * co2_g_per_kwh) / 3.6e9",
     "host_cost_partial": f"host_cost IS NOT NULL AND ({_partial('price_per_kwh', 'host_energy')})",
     "host_co2_partial": f"host_co2_kg IS NOT NULL AND ({_partial('co2_g_per_kwh', 'host_energy')})",
 }
 NAMES = [field.name for field in fields(Figures)]
-# Quiet time is unused, and lines from before 0.4 have that much.
-_LEAST_UNUSED = "CASE WHEN sum(measured_s) > 0 THEN sum(coalesce(unused_s, wasted_s)) END"
+_LEAST_UNUSED = "CASE WHEN sum(measured_s) > 0 THEN sum(unused_or_wasted_s) END"
 
 
 def selected(jobs: str) -> str:
-    """For a query of the view `lines`, given how to count its jobs. It has the NAMES and more."""
+    """For a query of the terms, given how to count its jobs. It has the NAMES and more."""
     every = {"jobs": jobs, **_SQL, "least_unused_s": _LEAST_UNUSED}
     return ", ".join(f"{sql} AS {name}" for name, sql in every.items())

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuhooks.analysis.usage.ledgers import END
+from gpuhooks.analysis.usage.records import END, LAST_S
 
-# Where the line lacks Slurm's times, its Prolog and its Epilog stand in for them.
+# Where the line lacks Slurm's times, its Prolog and its Epilog stand in for them. Among lines
+# that know as much, the one that ended last counts, whatever the order in which they were read.
 SQL = f"""
     arg_max({{
         'sacct_id': sacct_id, 'attempt': attempt, 'submit': submitted_at,
@@ -17,9 +18,9 @@ SQL = f"""
         'start': coalesce(slurm_start, started_at),
         'end': coalesce(slurm_end, if(running, NULL, {END})),
         'elapsed': coalesce(elapsed_s, duration_s)
-    }}, 4 * attempt::BIGINT + CASE WHEN state IS NOT NULL THEN 2 WHEN running THEN 1 ELSE 0 END)
+    }}, 4 * attempt::BIGINT + CASE WHEN state IS NOT NULL THEN 2 WHEN running THEN 1 ELSE 0 END
+        + least(greatest({END}, 0), {LAST_S}) / {2 * LAST_S})
 """
-_LAST_S = 2**33  # a later time can only be damage
 
 
 @dataclass
@@ -39,7 +40,7 @@ class JobDetails:
 def of(job_id: str | None, last: Mapping[str, Any]) -> JobDetails:
     """`last` is the value of SQL."""
     submit, start, end, seconds = (
-        int(last[key]) if last[key] is not None and 0 <= last[key] < _LAST_S else None
+        int(last[key]) if last[key] is not None and 0 <= last[key] < LAST_S else None
         for key in ("submit", "start", "end", "elapsed")
     )
     times = _moment(submit), _moment(start), _moment(end), _elapsed(seconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from gpuhooks.analysis.usage.ledgers import END, Records
+from gpuhooks.analysis.usage.records import END, Records
 
 # No line has `reuse`: it is filled in here.
 COLUMNS = {
@@ -16,7 +16,7 @@ TOLD = {
     "name": "VARCHAR", "state": "VARCHAR", "sacct_id": "VARCHAR", "submitted_at": "DOUBLE",
     "slurm_start": "DOUBLE", "slurm_end": "DOUBLE",
 }  # fmt: skip
-KEY = ("cluster", "job_id", "user", "reuse")
+JOB = 'hash(cluster, job_id, "user", reuse)'
 _ID = 'hash(cluster, job_id, "user")'
 _SKEW_S = 5  # between the clocks of a job's nodes
 

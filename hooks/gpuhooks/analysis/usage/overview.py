@@ -38,9 +38,9 @@ def overview(
     """The query's `by` may be empty. Its limit is that of each table."""
     period = query.period
     step = "month" if (period.until or time.time()) - period.since > _MOST_DAYS_S else "day"
+    query = replace(query, limit=_ROWS if query.limit is None else query.limit)
     records = lines.load(ledgers, query, {*query.by, *_SORTS, step}, tariff, warn)
     total = sums.total_of(records)
-    query = replace(query, limit=_ROWS if query.limit is None else query.limit)
 
     def report(its: UsageQuery) -> UsageReport:
         return sums.report_of(records, its, tariff, total)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
-from gpuhooks.analysis.usage.ledgers import Ledgers, Records
+from gpuhooks.analysis.usage.ledgers import Ledgers
 from gpuhooks.analysis.usage.medians import Medians
 from gpuhooks.analysis.usage.period import Period
+from gpuhooks.analysis.usage.records import Records
 from gpuhooks.analysis.usage.stints import History, Stint, histories
 from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import Failure

@@ -1,26 +1,27 @@
-"""What each GPU did under each set of limits, by one query of the ledger."""
+"""What each GPU did under each set of limits, by the ledger."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuhooks.analysis.usage.ledgers import Records
+from gpuhooks.analysis.usage import days
+from gpuhooks.analysis.usage.cache import Cache
+from gpuhooks.analysis.usage.records import Reading, Records
 
 _COLUMNS = {
     "gpus": 'STRUCT(uuid VARCHAR, "index" INTEGER, model VARCHAR, limits VARCHAR, '
     "sampled_s DOUBLE, loaded_s DOUBLE, clock_mhz DOUBLE, temp_c DOUBLE, slowed_s DOUBLE, "
     "capped_s DOUBLE, faults VARCHAR[], restore_failed BOOLEAN)[]"
 }
-# The columns are in the order of the fields of Stint.
-_STINTS = """
+_OF_LINES = """
     SELECT node, uuid, model, simulated, limits, arg_max("index", started_at) AS "index",
+        max(started_at) FILTER ("index" IS NOT NULL) AS index_at,
         max(started_at) AS last_at, count(*) AS jobs,
-        coalesce(sum(sampled_s), 0) AS sampled_s, coalesce(sum(loaded_s), 0) AS loaded_s,
-        sum(clock_mhz * loaded_s) / nullif(sum(loaded_s) FILTER (clock_mhz IS NOT NULL), 0)
-            AS clock_mhz,
-        sum(temp_c * loaded_s) / nullif(sum(loaded_s) FILTER (temp_c IS NOT NULL), 0) AS temp_c,
-        coalesce(sum(slowed_s), 0) AS slowed_s, coalesce(sum(capped_s), 0) AS capped_s,
+        sum(sampled_s) AS sampled_s, sum(loaded_s) AS loaded_s,
+        sum(clock_mhz * loaded_s) AS mhz_s, sum(loaded_s) FILTER (clock_mhz IS NOT NULL) AS clock_s,
+        sum(temp_c * loaded_s) AS celsius_s, sum(loaded_s) FILTER (temp_c IS NOT NULL) AS temp_s,
+        sum(slowed_s) AS slowed_s, sum(capped_s) AS capped_s,
         count(*) FILTER (len(faults) > 0) AS faults,
         count(*) FILTER (restore_failed) AS failed_restores,
         arg_max('job ' || job_id || ': ' || faults[1], started_at) AS last_fault,
@@ -32,6 +33,17 @@ _STINTS = """
     )
     WHERE uuid IS NOT NULL
     GROUP BY node, uuid, model, simulated, limits
+"""
+# It adds up rows of the query above. The columns are in the order of the fields of Stint.
+_STINTS = """
+    SELECT node, uuid, model, simulated, limits, arg_max("index", index_at), max(last_at),
+        sum(jobs), coalesce(sum(sampled_s), 0), coalesce(sum(loaded_s), 0),
+        sum(mhz_s) / nullif(sum(clock_s), 0), sum(celsius_s) / nullif(sum(temp_s), 0),
+        coalesce(sum(slowed_s), 0), coalesce(sum(capped_s), 0), sum(faults), sum(failed_restores),
+        arg_max(last_fault, last_fault_at), max(last_fault_at)
+    FROM ({})
+    GROUP BY node, uuid, model, simulated, limits
+    ORDER BY max(last_at) DESC
 """
 
 
@@ -59,12 +71,18 @@ class Stint:
     last_fault_at: float | None
 
 
-History = list[Stint]  # The stints of one GPU.
+History = list[Stint]  # The stints of one GPU, the latest first: a driver may rename its model.
 
 
 def histories(records: Records, warn: Callable[[str], None]) -> list[History]:
-    records.load(_COLUMNS, warn)
+    with Cache(records.ledgers, warn) as cache:
+        cached = days.load(records, cache, Reading(_COLUMNS), Reading(_COLUMNS))
+        sums = days.summed(records, cache, cached, "stints", lambda _: (), lambda *_: _OF_LINES)
+        records.drop_damaged(warn)
+        records.keep_latest()
+        more = f"UNION ALL BY NAME FROM {sums}" if sums else ""
+        rows = records.query(_STINTS.format(_OF_LINES + more))
     gpus: dict[tuple[str, str], History] = {}
-    for stint in (Stint(*row) for row in records.query(_STINTS)):
+    for stint in (Stint(*row) for row in rows):
         gpus.setdefault((stint.node, stint.uuid), []).append(stint)
     return list(gpus.values())

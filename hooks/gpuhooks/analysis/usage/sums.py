@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from gpuhooks.analysis.json_form import JsonObject, fields_of
 from gpuhooks.analysis.tariff import Factor, Tariff, steps, value_at
-from gpuhooks.analysis.usage import figures, job_details, jobs, lines
+from gpuhooks.analysis.usage import figures, job_details, lines
 from gpuhooks.analysis.usage.figures import Figures
 from gpuhooks.analysis.usage.job_details import JobDetails
-from gpuhooks.analysis.usage.ledgers import Ledgers, Records
+from gpuhooks.analysis.usage.ledgers import Ledgers
 from gpuhooks.analysis.usage.period import Period
 from gpuhooks.analysis.usage.query import SORTS, UsageQuery
+from gpuhooks.analysis.usage.records import Records
 
-_JOB = ", ".join(f'"{column}"' for column in jobs.KEY)
-_JOBS = f"count(DISTINCT hash({_JOB}))"
+_JOBS = "count(DISTINCT job) + coalesce(sum(summed_jobs), 0)::BIGINT"
 _FIGURES = ", ".join(figures.NAMES)
 
 
@@ -70,7 +70,7 @@ def usage(
 
 
 def total_of(records: Records) -> Figures:
-    (row,) = records.query(f"SELECT {_FIGURES} FROM (SELECT {figures.selected(_JOBS)} FROM lines)")
+    (row,) = records.query(f"SELECT {_FIGURES} FROM (SELECT {figures.selected(_JOBS)} FROM terms)")
     return Figures(*row)
 
 
@@ -91,7 +91,7 @@ def report_of(records: Records, query: UsageQuery, tariff: Tariff, total: Figure
 
 def _rows_sql(query: UsageQuery) -> str:
     keys = _listed(query.keys)
-    groups = f"SELECT {keys}, {figures.selected(_JOBS)} FROM lines GROUP BY {keys}"
+    groups = f"SELECT {keys}, {figures.selected(_JOBS)} FROM terms GROUP BY {keys}"
     return f"SELECT {keys}, {_FIGURES} FROM ({groups}) {_first(query, keys)}"
 
 
