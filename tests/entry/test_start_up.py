@@ -1,5 +1,6 @@
-"""What each hook imports before it returns, which is most of what it costs."""
+"""What each hook imports, asks and writes before it returns, which is most of what it costs."""
 
+import collections
 import re
 import subprocess
 from pathlib import Path
@@ -48,14 +49,44 @@ def test_the_prolog_and_the_epilog_leave_dear_modules_until_they_have_returned(n
     code = f"import sys; sys.path.append({str(node.installation.lib)!r}); import pynvml"
     argv = [node.installation.python, "-IS", "-c", f"{code}; print(*sys.modules)"]
     of_pynvml = set(subprocess.check_output(argv, text=True).split())  # which no hook can avoid
-    for hook, most in ((node.prolog, 135), (node.epilog, 107)):
+    for hook, most in ((node.prolog, 129), (node.epilog, 100)):
         before, after = imports(
             hook, 7, "0,1", **{"comment": REQUEST} if hook == node.prolog else {}
         )
         assert before & DEAR <= of_pynvml
         assert "pynvml" in before
         assert len(before - of_pynvml) <= most
+        assert not [name for name in before if "mps" in name.split(".")]
         assert "gpuhooks.node.filing.request" in after - before
+
+
+def test_the_hooks_of_eight_gpus_make_few_driver_calls_and_writes(node, imports):
+    def noting(function, word):
+        return f"""
+def {function}(name, *more, _do={function}, **named):
+    import os, sys
+    sys.audit("import", f"{word}:{{os.urandom(8).hex()}}:{{name}}")
+    return _do(name, *more, **named)
+"""
+
+    def noted(word, names):
+        found = (name.split(":", 2)[2] for name in names if name.startswith(f"{word}:"))
+        return [name for name in found if "/simulator/" not in name]
+
+    node.configure(simulate="8xh100")
+    node.set_gres(count=8)
+    node.add_to_module("hardware/nvidia/nvml.py", noting("call", "call"))
+    node.add_to_module("system/files.py", noting("replacing", "write"))
+    gpus = "0,1,2,3,4,5,6,7"
+    node.prolog(6, gpus)  # the first of a boot also notes what it has seen
+    node.epilog(6, gpus)
+    prolog, _ = imports(node.prolog, 7, gpus, REQUEST)
+    epilog, _ = imports(node.epilog, 7, gpus)
+    for notes, calls, writes in ((prolog, 2 + 8 * 28, 9 + 8 * 3), (epilog, 1 + 8 * 19, 4)):
+        counts = collections.Counter(noted("call", notes))
+        assert counts["nvmlInitWithFlags"] == 1
+        assert counts["nvmlDeviceGetTotalEnergyConsumption"] == 8
+        assert (sum(counts.values()), len(noted("write", notes))) == (calls, writes), counts
 
 
 def test_an_edit_of_the_config_is_read_by_the_next_prolog(node):

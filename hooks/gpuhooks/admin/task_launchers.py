@@ -189,7 +189,7 @@ _NUMBER = r"""
         for name; do
             case $name in '' | *[!0-9A-Za-z/-]*) continue ;; esac
             for pair in $table; do
-                [ "${pair%%=*}" != "$name" ] || { name=${pair#*=}; break; }
+                case $pair in "$name"=*) name=${pair#*=}; break ;; esac
             done
             case "${only:- $name} " in *" $name "*) given="$given $name" ;; esac
         done

@@ -40,7 +40,7 @@ def main() -> None:
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")
     posix.umask(0o022)
-    if role in ("prolog", "epilog"):  # they end before garbage could matter
+    if role in ("prolog", "epilog", "govern"):  # they end before garbage could matter
         import gc
 
         gc.disable()

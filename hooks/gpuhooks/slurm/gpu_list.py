@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from gpuhooks.hardware.device import Inventory
 from gpuhooks.hardware.device_files import is_foreign
-from gpuhooks.slurm import autodetect
 from gpuhooks.slurm.gres import Device, NodeGres, select
 from gpuhooks.system.errors import Failure, InputError
 
@@ -36,6 +35,8 @@ def possible_lists(
                 "so Slurm counts the GPUs but does not tell them apart"
             )
         return lists
+
+    from gpuhooks.slurm import autodetect
 
     if gres.autodetect not in AUTODETECT[vendor := inventory.vendor]:
         if vendor == "amd" and all(device.file for wanted in selections for device in wanted):

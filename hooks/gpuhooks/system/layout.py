@@ -33,6 +33,7 @@ class Layout:
         self.ended = f"{self.private}/ended"
         self.gpus = f"{self.private}/gpus"
         self.events = f"{self.private}/events"
+        self.mps_state = f"{self.private}/mps"
         self.crashes = f"{self.private}/crashes.json"
         self.orders = f"{self.private}/orders.json"
         self.hooks_config = f"{self.private}/config-path"

@@ -13,6 +13,7 @@ from gpuhooks.analysis.report.job import report_without_marks
 from gpuhooks.analysis.report.page import page
 from gpuhooks.analysis.report.run import Run
 from gpuhooks.hardware.meters.choice import Machine, best_meter
+from gpuhooks.hardware.meters.rapl import Rapl
 from gpuhooks.node.capture import governing
 from gpuhooks.policy.plan import Governing
 from gpuhooks.records import store
@@ -257,6 +258,18 @@ def test_the_governor_counts_the_jobs_share_of_the_hosts_power(tmp_path, monkeyp
         job.totals.meter.node_cpus = 4 * job.totals.host.cpus
         governor.take(node.now, {}, {})
     assert ticks == [None, pytest.approx(300 / 4, abs=0.5)]
+
+
+def test_rapl_is_read_twice_a_window_and_its_windows_are_no_longer_for_that(tmp_path, monkeypatch):
+    reads, read = [], Rapl.read
+    monkeypatch.setattr(Rapl, "read", lambda meter: reads.append(meter) or read(meter))
+    with Metered(tmp_path, rapl) as node:
+        node.begin()
+        reads.clear()
+        node.go(67, 1)
+        windows = node.sampler.meter._thread.windows
+    assert len(reads) <= 3 * 6 + 1  # a third, if the second has come a moment too soon
+    assert [round(each.until_s - each.from_s) in (10, 11) for each in windows] == [True] * 6
 
 
 def test_a_meter_that_hangs_holds_up_no_tick(tmp_path):

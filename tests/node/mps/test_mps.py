@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from gpuhooks.hardware.simulator.node import Fault
-from gpuhooks.node.mps.daemon import load_state, state_folder
+from gpuhooks.node.mps.daemon import load_state
 from gpuhooks.system.layout import Layout
 from support.cluster import SLOWNESS
 from support.mps import (
@@ -289,7 +289,7 @@ def test_daemons_whose_state_is_torn_or_was_never_kept_last_as_long_as_their_job
 
 def test_a_daemons_state_in_format_1_opens(tmp_path):
     layout = Layout(str(tmp_path), "n1")
-    shutil.copytree(DATA / "mps-format-1", state_folder(layout))
+    shutil.copytree(DATA / "mps-format-1", layout.mps_state)
     state = load_state(layout, "GPU-8e2f93f4")
     assert (state.claims, state.process) == (
         {"7.1281107": 1000, "8.1281342": 1001},

@@ -51,8 +51,8 @@ class Gpm:
         except DriverError:  # NO_DATA is routine, and the other readings tell of a lost GPU
             return
         for column, metric in self._metrics:
-            if metric.nvmlReturn == 0 and math.isfinite(metric.value):  # an H100 does answer NaN
-                values[column] = round(metric.value, 1)
+            if metric.nvmlReturn == 0 and math.isfinite(pct := metric.value):  # an H100 gives NaNs
+                values[column] = round(pct, 1)
         if self._pipes:
             pipes = [metric for metric in self._pipes if metric.nvmlReturn != _NOT_SUPPORTED]
             dram = self._metrics[-1][1]

@@ -166,7 +166,7 @@ def mib(size: int | None, total_mib: int | None = None) -> int | None:
 
 def adds_up(memory: Any) -> bool:
     """Whether its parts fit into its total. If `free` alone is wrong, the rest may be right."""
-    return bool(memory) and not memory.total * 1.05 - memory.used < memory.free <= memory.total
+    return bool(memory) and not (total := memory.total) * 1.05 - memory.used < memory.free <= total
 
 
 def counter(millijoules: int | None) -> int | None:

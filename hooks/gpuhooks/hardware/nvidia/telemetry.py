@@ -81,9 +81,9 @@ class _Source:
         # Version 1 counts the driver's own reservation as used; nvidia-smi does not.
         memory = self._get("MemoryInfo", pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
         if nvml.adds_up(memory):
-            self._total_mib = nvml.mib(memory.total)
-            used_mib = reading.values["memory_used_mib"] = nvml.mib(memory.used, self._total_mib)
-            self._used = None if used_mib is None else memory.used
+            self._total_mib, used = nvml.mib(memory.total), memory.used
+            used_mib = reading.values["memory_used_mib"] = nvml.mib(used, self._total_mib)
+            self._used = None if used_mib is None else used
 
     def _list_processes(self, reading: Reading) -> None:
         """The lists cost more than all of dmon's columns, so they wait for a sign of change.
@@ -222,7 +222,7 @@ class NvidiaTelemetry(_Source):
                     reading.module_power_w = round(watts, 1)
                     break
             # Any model may be on a module, so each is asked until the driver says that it is not.
-            if all(field.nvmlReturn in _NO_SUCH_FIELD for field in fields[1:]):
+            if module_mw and all(field.nvmlReturn in _NO_SUCH_FIELD for field in fields[1:]):
                 self._fields = _BOARD_FIELDS
 
     def _engines(self, reading: Reading) -> None:
@@ -300,6 +300,6 @@ class NvidiaTelemetry(_Source):
 
 
 def _value_of(field: Any) -> Any:
-    if field.nvmlReturn or field.valueType >= len(_FIELD_TYPES):
+    if field.nvmlReturn or (kind := field.valueType) >= len(_FIELD_TYPES):
         return None
-    return getattr(field.value, _FIELD_TYPES[field.valueType])
+    return getattr(field.value, _FIELD_TYPES[kind])

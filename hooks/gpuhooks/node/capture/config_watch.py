@@ -19,7 +19,9 @@ class ConfigWatch:
     """It reads in a thread of its own, since the file's mount may hang."""
 
     def __init__(self) -> None:
-        self._every, self._asked = Every(_EVERY_S), threading.Event()
+        # A bare lock as the signal, since an event takes several times the CPU.
+        self._every, self._asked = Every(_EVERY_S), threading.Lock()
+        self._asked.acquire()
         self._paths: dict[str, str] = {}  # by claim, like the two below
         self._found: dict[str, int | None] = {}
         self._followed: dict[str, int | None] = {}  # the CRC of the file as it last was
@@ -30,15 +32,15 @@ class ConfigWatch:
             watched, known = [claim for claim in claims if claim.follows_config], self._followed
             self._followed = {c.id: known.get(c.id, c.site.config_crc32) for c in watched}
             self._paths = {claim.id: _path(claim) for claim in watched}
-            self._asked.set()
+            if self._asked.locked():
+                self._asked.release()
         found = self._found
         news = {n: found[n] for n, crc in self._followed.items() if found.get(n) not in (None, crc)}
         self._followed |= news
         return bool(news)
 
     def _read_when_asked(self) -> None:
-        while self._asked.wait():
-            self._asked.clear()
+        while self._asked.acquire():
             paths = self._paths
             by_path = {path: _crc(path) for path in set(paths.values())}
             self._found = {name: by_path[path] for name, path in paths.items()}

@@ -17,6 +17,7 @@ from gpuhooks.system.errors import Failure
 CHANGED = "the node's meter changed"
 _KEPT_S = 180.0  # The totals that a killed sampler left are younger than this.
 _FINE_S = 0.5
+_REST_S = 5.0  # The shorter it is, the surer we are to notice a counter that has begun anew.
 _BELOW_S = 30.0  # A BMC lags the GPUs, so for a shorter time it may well show less than they do.
 _GPU_W = (1, 5000)  # the least and the most that one counter can show
 
@@ -59,6 +60,14 @@ class Windows:
     @property
     def closed(self) -> list[Window]:
         return self._state.windows
+
+    @property
+    def rests_until(self) -> float:
+        """A counter loses nothing by going unread while its window can't close."""
+        state = self._state
+        if not (self._meter.kind.is_secret and state.values):
+            return 0
+        return min(state.read_s + _REST_S, state.opened_s + COARSE_S) - _FINE_S
 
     def add(self, values: Values, now: float, gpus_j: Values | None) -> None:
         """A window can begin or end only with `gpus_j`, the counters that are to be taken off."""

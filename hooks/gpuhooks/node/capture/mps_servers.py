@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 
 from gpuhooks.hardware.mps import CONTROL
-from gpuhooks.node.mps.daemon import load_state, state_folder
+from gpuhooks.node.mps.daemon import load_state
 from gpuhooks.slurm.membership import MPS_NAME
 from gpuhooks.system import files
 from gpuhooks.system.layout import Layout
@@ -60,5 +60,5 @@ def _is_daemon(pid: int, layouts: Iterable[Layout]) -> bool:
         return False
     if read_uid(pid) == 0 and {"-d", "-f"}.intersection(read_argv(pid)):
         return True
-    states = (load_state(at, name) for at in layouts for name in files.names_in(state_folder(at)))
+    states = (load_state(at, name) for at in layouts for name in files.names_in(at.mps_state))
     return any(state and state.process == [pid, found.start_ticks] for state in states)

@@ -32,6 +32,8 @@ class NodeMeter:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._thread: _Thread | None = None
+        self._latest_s: float | None = None  # when the youngest job began. None: jobs have changed
+        self._told: object = None  # what the jobs have had of the thread
 
     @property
     def is_reading(self) -> bool:
@@ -40,6 +42,20 @@ class NodeMeter:
     def step(self, jobs: Collection[JobCapture], now: float) -> None:
         if not jobs:
             return
+        if self._latest_s is None:
+            self._latest_s = self._follow(jobs)
+        if thread := self._thread:
+            if self._told != (news := (thread.kind, thread.error, thread.windows)):
+                self._told = news
+                self._settle(jobs)
+            thread.ask(now, now - self._latest_s)
+
+    def regroup(self, ended: Collection[JobCapture]) -> None:
+        """Call it whenever a job has come, gone or changed."""
+        self._latest_s = self._told = None
+        self._settle(ended)
+
+    def _follow(self, jobs: Collection[JobCapture]) -> float:
         latest = max(jobs, key=lambda job: job.summary.started_boot_s)
         site, thread = latest.claim.site, self._thread
         has_modules = any(gpu.energy_covers == MODULE for job in jobs for gpu in job.summary.gpus)
@@ -47,15 +63,12 @@ class NodeMeter:
         if thread and (not site.host_energy or thread.machine != machine):
             thread.end()
             thread = self._thread = None
-        if not site.host_energy:
-            return
-        if not thread:
+        if site.host_energy and not thread:
             since_s = min(job.summary.started_boot_s for job in jobs)
-            thread = self._thread = _Thread(self._layout, machine, latest.claim.job, since_s)
-        self.settle(jobs)
-        thread.ask(now, now - latest.summary.started_boot_s)
+            self._thread = _Thread(self._layout, machine, latest.claim.job, since_s)
+        return latest.summary.started_boot_s
 
-    def settle(self, jobs: Collection[JobCapture]) -> None:
+    def _settle(self, jobs: Collection[JobCapture]) -> None:
         if (thread := self._thread) and (kind := thread.kind):
             for job in jobs:
                 meter = job.totals.meter or MeterTotals(kind.source, kind.covers, kind.has_cpus)
@@ -111,13 +124,13 @@ class _Thread:
         self.error: str | None = _SILENT
         self._gpus_error: str | None = None
         self.is_reading = self._is_over = False
-        self._due = self._clock_s = self._age_s = self._gpus_at = 0.0
+        self._due = self._rests_until = self._clock_s = self._age_s = self._gpus_at = 0.0
         self._asked = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
     def ask(self, now: float, age_s: float) -> None:
         """`age_s` is that of the youngest job."""
-        if now >= self._due and not (self.is_reading or self._is_over):
+        if now >= max(self._due, self._rests_until) and not (self.is_reading or self._is_over):
             # On the grid of the sampler's chores, but never a moment after the first reading.
             self._due = math.floor(now + 0.5) + (self.kind.every_s if self.kind else 1)
             self._clock_s, self._age_s, self.is_reading = now - time.monotonic(), age_s, True
@@ -152,7 +165,7 @@ class _Thread:
                 gpus_j = self._gpus_if_due() if meter.kind.has_gpus else {}
                 self.machine.refresh()
                 windows.add(meter.read(), self._now(), gpus_j)
-                self.error = self._gpus_error
+                self.error, self._rests_until = self._gpus_error, windows.rests_until
             except OSError as error:
                 self.error = f"the meter can't be read: {error.strerror}"
             except Failure as error:

@@ -43,11 +43,13 @@ class Owners:
             look.update(self._unsettled)  # its command may have been quicker than its claim
         self._on_gpus |= on_gpus
         self._runners = runners
-        is_first, snapshot = not self._known, Snapshot(runners)
-        new = self._new_pids(now)
+        is_first, new = not self._known, self._new_pids(now)
         if self._unsettled:
             look.update([pid for pid, at in self._unsettled.items() if at <= now])
-        for pid in sorted({*look, *new}) if look or new else ():  # parents first, as a rule
+        if not (look or new):
+            return
+        snapshot = Snapshot(runners)
+        for pid in sorted({*look, *new}):  # parents first, as a rule
             if pid in look or is_first or self._may_be_a_jobs(pid, now):
                 self._look_into(pid, now, snapshot)
 

@@ -164,7 +164,7 @@ class Sampler:
         self._waiting = {claim.id for claim in new if not self._take_up(claim, now)}
         if self._threads:
             self._regroup(self._threads, live, now)
-        self.meter.settle(ended)
+        self.meter.regroup(ended)
         for job in ended:
             if governor := self._governors.pop(job.claim.id, None):
                 governor.close(now)

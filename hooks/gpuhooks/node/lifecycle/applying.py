@@ -7,12 +7,10 @@ import functools
 from gpuhooks.hardware.backend import SettingValue
 from gpuhooks.hardware.device import ClockRange
 from gpuhooks.hardware.errors import NotPermitted
-from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control.claims import Claim, ClaimedGpu
 from gpuhooks.node.control.journal import Journal
 from gpuhooks.node.control.reconcile import NO_ANSWER, Outcome, why_not_restored, with_carriers
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.mps import daemons
 from gpuhooks.policy.plan import Asked, Plan
 from gpuhooks.policy.planner import GRES_MPS
 from gpuhooks.policy.request import request_name
@@ -36,13 +34,14 @@ class Application:
     refusals: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    exports: dict[str, str] = field(default_factory=dict)
+    exports: dict[str, str] = field(default_factory=dict)  # only for a job with an MPS daemon
     to_undo: set[str] = field(default_factory=set)  # GPUs, once the claim is saved
     late: set[str] = field(default_factory=set)  # GPUs whose reconcile is still at work
 
     def run(self, affected: set[str], deadline: Deadline) -> None:
         self.refusals += self.plan.refusals
-        self._clear_mps()
+        if self.worker.may_have_mps():
+            self._clear_mps()
         neighbours = {gpu.uuid: gpu for gpu in self.claim.neighbours}
         calls = self.worker.start_reconcile(affected, neighbours)
         ours = {u: calls.pop(u) for u in list(calls) if self.claim.gpu(u) or u in neighbours}
@@ -132,6 +131,8 @@ class Application:
 
     def _clear_mps(self) -> None:
         """A job that ended badly may have left a daemon, whose server is still on the GPU."""
+        from gpuhooks.node.mps import daemons
+
         worker = self.worker
         uuids = [claimed.uuid for claimed in self.claim.gpus]
         uuids += [uuid for slices in self.plan.slices.values() for uuid in slices]
@@ -142,6 +143,9 @@ class Application:
             self.notices.append(self.faults[-1])
 
     def _start_mps(self, asked: Asked) -> None:
+        from gpuhooks.hardware.mps import PIPES
+        from gpuhooks.node.mps import daemons
+
         worker, shared = self.worker, self.claim.job.gres_mps
         shown = [gpu.uuid for gpu in self.plan.gpus if gpu.shown]
         uuids = [uuid for gpu in shown for uuid in self.plan.slices.get(gpu, [gpu])]
@@ -152,9 +156,7 @@ class Application:
             ]
         except (Failure, OSError) as error:
             self._unmet(GRES_MPS if shared else "gpu-mps", error, asked)
-            stop = functools.partial(
-                daemons.stop, worker.claims, self.claim.id, worker.site, Deadline(_CLEAR_S)
-            )
+            stop = functools.partial(worker.stop_mps, self.claim.id, Deadline(_CLEAR_S))
             stopping = worker.start("stop the MPS daemons of the job's other GPUs", stop)
             worker.wait_for(stopping, worker.deadline)
             self._withdraw_exclusive()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from gpuhooks.node.lifecycle.worker import Worker
 from gpuhooks.records.summary import Summary
-from gpuhooks.system.deadline import Call, Deadline, boot_time, calls_for
+from gpuhooks.system.deadline import Call, Deadline, boot_time
 
 _Reading = tuple["int | None", float]  # millijoules, and seconds since boot
 TOGETHER_S = 1.0  # readings this close count as one moment
@@ -22,7 +23,10 @@ class Counters:
         return self._worker.backend.device(uuid).energy_mj(), boot_time()
 
     def ask(self, uuids: Iterable[str]) -> None:
-        self.calls |= calls_for(self._read, [uuid for uuid in uuids if uuid not in self.calls])
+        """Each has a thread at once. In turn, eight would keep the hook waiting for 27 ms."""
+        for uuid in uuids:
+            if uuid not in self.calls:
+                self.calls[uuid] = Call(functools.partial(self._read, uuid))
 
     def wait(self, deadline: Deadline) -> None:
         for uuid, call in self.calls.items():

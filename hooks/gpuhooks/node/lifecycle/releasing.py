@@ -15,7 +15,6 @@ from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.closing import Ending
 from gpuhooks.node.lifecycle.counters import TOGETHER_S, Counters
 from gpuhooks.node.lifecycle.worker import METERING_S, Worker
-from gpuhooks.node.mps import daemons
 from gpuhooks.node.site import config_now
 from gpuhooks.records.summary import RUNNING, Note, Summary
 from gpuhooks.system.deadline import Deadline, TimedOut, boot_time, calls_for, wait_for_most
@@ -173,4 +172,4 @@ def _clear_up(
             leftovers.handle(worker, claim, draft, Deadline(max(patience.left(), _LEFTOVERS_S)))
     for claim_id in claim_ids:
         with worker.trying("stop the MPS daemon"):
-            daemons.stop(worker.claims, claim_id, worker.site, Deadline(_MPS_S))
+            worker.stop_mps(claim_id, Deadline(_MPS_S))

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from gpuhooks.hardware.device_files import gpu_minor
 from gpuhooks.hardware.errors import NoDriver
-from gpuhooks.hardware.mps import PIPES
 from gpuhooks.node.control import public, timeline
 from gpuhooks.node.control.claims import Claim
 from gpuhooks.node.control.verdict import READY, REFUSED, Numbered, Verdict
@@ -140,7 +139,7 @@ def _start(hook: Hook, worker: Worker, loaded: Loaded, out: Verdict) -> Callable
     out.quiet = not (said or out.hidden or (out.allocated and out.exports))
     if out.refusals and not (away and away.is_requeued):
         cancel_in_background(hook, "; ".join(out.refusals))
-    if PIPES in out.exports and search and search.conf and search.conf.namespace_plugin:
+    if done.exports and search and search.conf and search.conf.namespace_plugin:
         from gpuhooks.node.lifecycle import mps_namespace
 
         mps_namespace.settle_later(hook, worker, found.plan, out)
@@ -237,6 +236,6 @@ def _settle(out: Verdict, found: Assessment, claim: Claim, exports: dict[str, st
     out.hidden = [uuid for uuid, gpu in slots.items() if gpu.uuid in hidden]
     out.locks_clocks = any(gpu.settings.clock or gpu.settings.mem_clock for gpu in claim.gpus)
     out.locks_clocks |= claim.governing is not None
-    out.record, out.exports = claim.record or None, exports
+    out.record, out.exports = claim.record or None, dict(exports)
     if claim.site.simulation:
         out.exports["GPUHOOKS_SIMULATOR"] = claim.site.simulation.folder

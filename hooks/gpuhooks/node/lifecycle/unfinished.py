@@ -9,7 +9,6 @@ from gpuhooks.node.control.index import Index
 from gpuhooks.node.control.reconcile import why_not_restored
 from gpuhooks.node.lifecycle import closing
 from gpuhooks.node.lifecycle.worker import Worker
-from gpuhooks.node.mps import daemons
 from gpuhooks.records import store
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system import files, schema
@@ -31,7 +30,7 @@ def _close_ended(worker: Worker, claim_id: str) -> None:
     claims = worker.claims
     # Another hook is closing it, or has just done so.
     with contextlib.suppress(TimedOut, FileNotFoundError), claims.lock_one(claim_id, Deadline(0)):
-        daemons.stop(claims, claim_id, worker.site, Deadline(worker.site.deadline_s))
+        worker.stop_mps(claim_id, Deadline(worker.site.deadline_s))
         if claim := claims.load(claim_id):
             closing.close(worker, claim, claims.drafts.load(claim_id), {})
         else:

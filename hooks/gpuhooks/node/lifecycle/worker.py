@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -73,6 +74,20 @@ class Worker:
             self.log.error("step_failed", step=what, error=str(error), exc_info=unexpected)
             self.link.say(f"could not {what}: {error}")
             self.link.failed()
+
+    def may_have_mps(self) -> bool:
+        """False on most nodes, whose hooks are spared the modules for MPS."""
+        folders = filter(os.path.exists, (self.layout.mps, self.layout.mps_state))
+        try:
+            return any(map(os.listdir, folders))
+        except OSError:  # those modules meet it too, and say so
+            return True
+
+    def stop_mps(self, claim_id: str, patience: Deadline) -> None:
+        if self.may_have_mps():
+            from gpuhooks.node.mps import daemons
+
+            daemons.stop(self.claims, claim_id, self.site, patience)
 
     def expect(self, gpus: Iterable[ClaimedGpu]) -> None:
         for gpu in gpus:

@@ -53,13 +53,9 @@ def private_name(claim_id: str) -> str:
     return claim_id.rpartition("-")[2]  # `gpuhooks run` puts the date before its PID
 
 
-def state_folder(layout: Layout) -> str:
-    return f"{layout.private}/mps"
-
-
 def load_state(layout: Layout, name: str) -> State | None:
     try:
-        return schema.read(State, f"{state_folder(layout)}/{name}", 2**20)
+        return schema.read(State, f"{layout.mps_state}/{name}", 2**20)
     except (FileNotFoundError, schema.Unreadable):
         return None
 
@@ -77,7 +73,7 @@ class Daemon:
         return files.locked(self._layout.lock(f"mps-{key}"), patience)
 
     def save(self) -> None:
-        folder = files.make_folder(state_folder(self._layout), 0o700)
+        folder = files.make_folder(self._layout.mps_state, 0o700)
         files.write(f"{folder}/{self.name}", schema.dumps(self.state))
 
     def is_running(self) -> bool:
@@ -134,8 +130,8 @@ class Daemon:
         drop.remove(self.folder)
         if os.path.lexists(self.folder):
             raise Failure(f"{self.folder} can't be removed yet")
-        files.remove_unfinished(state_folder(self._layout), f"{self.name}.")
-        files.remove(f"{state_folder(self._layout)}/{self.name}")
+        files.remove_unfinished(self._layout.mps_state, f"{self.name}.")
+        files.remove(f"{self._layout.mps_state}/{self.name}")
 
     def processes(self, deadline: Deadline) -> set[tuple[int, int]]:
         """The PIDs and start times of the daemon and its servers."""

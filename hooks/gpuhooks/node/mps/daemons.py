@@ -17,7 +17,6 @@ from gpuhooks.node.mps.daemon import (
     load_state,
     private_name,
     shared_name,
-    state_folder,
 )
 from gpuhooks.node.site import Site
 from gpuhooks.system import files
@@ -116,7 +115,7 @@ def stop(claims: Claims, claim_id: str, site: Site, deadline: Deadline) -> None:
         return claim_id in served or not any(os.path.isdir(claims.folder(c)) for c in served)
 
     _settle_each(claims, site, concerned, deadline, leaving=claim_id)
-    files.remove_unfinished(state_folder(claims.layout), f"{private_name(claim_id)}.")
+    files.remove_unfinished(claims.layout.mps_state, f"{private_name(claim_id)}.")
 
 
 def clear(claims: Claims, uuids: Collection[str], site: Site, deadline: Deadline) -> None:
@@ -168,7 +167,7 @@ def _settle(claims: Claims, daemon: Daemon, deadline: Deadline) -> bool:
 
 def has_died(layout: Layout) -> bool:
     """Whether a daemon that should be running is not. Cheap enough to ask every second."""
-    states = (load_state(layout, name) for name in files.names_in(state_folder(layout)))
+    states = (load_state(layout, name) for name in files.names_in(layout.mps_state))
     return any(state and state.process and not is_running(*state.process) for state in states)
 
 
@@ -234,7 +233,7 @@ def lift_exclusive_mode(claims: Claims, claim_id: str, only: Collection[str] | N
 
 def daemons(claims: Claims, site: Site) -> Iterator[Daemon]:
     layout = claims.layout
-    for name in sorted({*files.names_in(layout.mps), *files.names_in(state_folder(layout))}):
+    for name in sorted({*files.names_in(layout.mps), *files.names_in(layout.mps_state)}):
         if daemon := _find(claims, name, site):
             yield daemon
 
@@ -247,7 +246,7 @@ def _find(claims: Claims, name: str, site: Site) -> Daemon | None:
     try:
         owner = os.lstat(f"{layout.mps}/{name}")
     except FileNotFoundError:
-        if not os.path.exists(f"{state_folder(layout)}/{name}"):
+        if not os.path.exists(f"{layout.mps_state}/{name}"):
             return None
         owner = os.stat(layout.private)
     state = State(1, f"{layout.mps}/{name}", [], owner.st_uid, owner.st_gid, site.simulation)
