@@ -7,6 +7,7 @@ The seed fixes the jobs and the order of the mishaps, but not which job each mis
 import argparse
 import collections
 import contextlib
+import math
 import random
 import shutil
 import signal
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpuhooks.system import files
 from soak import costs
 from soak.counts import Evidence
 from soak.jobs import Jobs
@@ -90,8 +92,12 @@ class Soak:
                 raise Stuck(f"no job has ended for {STUCK_S:.0f} s")
             if time.monotonic() - said > PROGRESS_S:
                 said = time.monotonic()
-                self._say(f"{ended} of {count} jobs, {len(mishaps.diary)} mishaps")
+                so_far = f"{len(mishaps.diary)} mishaps, {self._queued()} in the outboxes"
+                self._say(f"{ended} of {count} jobs, {so_far}")
             time.sleep(1)
+
+    def _queued(self):
+        return sum(len(files.names_in(self._lab.layout(node).outbox)) for node in GPUS)
 
     def _recover(self):
         for node in GPUS:
@@ -120,8 +126,8 @@ class Soak:
         return sampler, fds, sampler.memory_info().rss >> 20
 
     def _come_to_rest(self):
-        """A summary for sacct may wait two minutes for another node. The timer runs meanwhile."""
-        lab, give_up = self._lab, time.monotonic() + STUCK_S
+        """The lanes yield to jobs, and a summary may wait three minutes for another node."""
+        lab, give_up, least = self._lab, math.inf, math.inf
 
         def left():
             return [*lab.processes(), *(path for node in GPUS for path in lab.leftovers(node))]
@@ -131,6 +137,10 @@ class Soak:
             self._recover()
             if any(time.sleep(1) or not left() for _ in range(20)):
                 break
+            self._disk.count()
+            self._say(f"{(queued := self._queued())} entries wait in the nodes' outboxes")
+            if queued < least:
+                give_up, least = time.monotonic() + STUCK_S, queued
         self.faults["other faults"] += [f"left behind: {each}" for each in left()]
 
     def _judge(self, count):

@@ -46,7 +46,7 @@ class Jobs:
         dice = self._dice
         if self._lab.upgraded.is_set() and self.submitted >= self._next_auto:
             self._next_auto = self.submitted + AUTO_EVERY
-            self._sbatch("auto", "{load} --work membw --seconds 15", f"-x{AMD}", "--gres=gpu:1")
+            self._sbatch("auto", "{load} --work membw --seconds 25", f"-x{AMD}", "--gres=gpu:1")
             self.submitted += 1
             return
         (name,) = dice.choices(list(REQUESTS), [weight for weight, *_ in REQUESTS.values()])

@@ -84,7 +84,7 @@ class SoakLab(Lab):
         if self._is_new:
             keys |= {
                 "simulate": {**self.simulate, "meter": "cray", "nodes": {AMD: "8xmi250x"}},
-                "governor": {"window": "1s"},
+                "governor": {"window": "2s"},  # on a crowded machine a change of clock takes one
                 "filters": {"amd": {"vendor": "amd"}},
                 "rules": [{"match": {"devices": "amd"}, "allow": AMD_ALLOW}, *CONFIG["rules"]],
             }
