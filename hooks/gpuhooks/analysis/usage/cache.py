@@ -10,7 +10,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import pwd
 import re
 import resource
 import shutil
@@ -21,13 +20,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gpuhooks
+from gpuhooks.analysis.cache_folder import is_mine, open_private, place
 from gpuhooks.analysis.usage.ledgers import Ledgers
 from gpuhooks.system import files
 from gpuhooks.system.text import printable
 
 _KEPT_S, _UNFINISHED_S = 30 * 86400, 3600
 _SPARE_FILES = 100
-_WRITABLE = stat.S_IWGRP | stat.S_IWOTH
 _OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}-[0-9]+-[0-9]+\.parquet(\.[0-9]+)?")
 
 
@@ -59,7 +58,7 @@ class Cache:
     def open(self) -> int:
         """Return how many files it can give out: none if there is no folder to trust."""
         try:
-            fd = _private_folder(_place())
+            fd = open_private(place("usage"))
             self._open.callback(os.close, fd)
             names = os.listdir(fd)
         except OSError as error:
@@ -98,7 +97,7 @@ class Cache:
         except OSError:
             return None
         status = os.fstat(fd)
-        if not (stat.S_ISREG(status.st_mode) and _is_mine(status) and name == _name(start, status)):
+        if not (stat.S_ISREG(status.st_mode) and is_mine(status) and name == _name(start, status)):
             os.close(fd)
             return None
         self._open.callback(os.close, fd)
@@ -121,7 +120,7 @@ class Cache:
 
     def _cannot_write(self, error: OSError) -> None:
         self._can_write = False
-        why = f"{_place()}: {error.strerror}"
+        why = f"{place('usage')}: {error.strerror}"
         self._warn(printable(f"can't keep a cache in {why}; set XDG_CACHE_HOME, or use --no-cache"))
 
     def _remove_old(self) -> None:
@@ -147,31 +146,3 @@ def _code() -> str:
 
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return _digest(gpuhooks.__version__, duckdb.__version__, sources)
-
-
-def _place() -> str:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        # Under sudo, HOME may still be the user's.
-        base = f"{os.path.expanduser('~') if os.geteuid() else pwd.getpwuid(0).pw_dir}/.cache"
-    return f"{base}/gpuhooks/usage"
-
-
-def _is_mine(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o077
-
-
-def _private_folder(path: str) -> int:
-    """Open it, and make what is missing, unless another user could change the way to it."""
-    way = Path(os.path.realpath(path))
-    for folder in (*reversed(way.parents), way):
-        if not os.path.lexists(folder):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
-        status = os.lstat(folder)
-        is_open = status.st_mode & _WRITABLE and not status.st_mode & stat.S_ISVTX
-        if is_open or status.st_uid not in (0, os.geteuid()):
-            raise PermissionError(0, f"another user can change {folder}")
-    if not _is_mine(status):
-        raise PermissionError(0, "it must be yours, with mode 700")
-    return os.open(way, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
