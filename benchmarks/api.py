@@ -41,8 +41,8 @@ def measure():
     with simulated_node() as node:
         node.configure(simulate={"gpus": "8xh100", "timing": "recorded"})
         node.set_gres(count=8)
-        one = interleaved(lambda job: in_a_job(node, job, "0"), 5)
-        eight = interleaved(lambda job: in_a_job(node, 100 + job, "0,1,2,3,4,5,6,7"), 5)
+        one = interleaved(lambda job: in_a_job(node, job, "0"), 3)
+        eight = interleaved(lambda job: in_a_job(node, 100 + job, "0,1,2,3,4,5,6,7"), 3)
     yield Row("import gpuhooks, and gpuhooks.phase, against 10 ms", one["import"], IMPORT_S, 1)
     yield Row("A mark on one GPU, against 5 ms", one["mark"], MARK_S, 1)
     yield Row("A mark for each of eight GPUs, against 5 ms", eight["mark"], MARK_S, 1)

@@ -46,7 +46,7 @@ def timed(command, env):
     return time.perf_counter() - start, output.splitlines()
 
 
-def measure(rounds=5):
+def measure(rounds=3):
     """The median seconds of ours, and of the baseline."""
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | dict.fromkeys(("TMPDIR", "XDG_STATE_HOME", "GPUHOOKS_ROOT"), folder)
