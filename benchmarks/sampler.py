@@ -171,12 +171,17 @@ def govern_cpu_s(gpus):
     return cpu_s
 
 
-def memory(interval_s=300):
-    """Resident MiB with 8 GPUs and 1,000 processes, after 48 simulated hours and after one."""
-    with busy_node(8, 8, 125, 2, interval_s, max_bytes=2**23) as node:
-        child = start_child(node, "memory", node.now, 48, interval_s)
-        by_hour = json.loads(child.communicate()[0])
-    return by_hour[-1], by_hour[0]
+def memory(interval_s):
+    """Resident MiB by the hour, with 8 GPUs and 1,000 processes: as they come, and at the worst.
+
+    At the worst, the rows' files are so small that all jobs' are being thinned at once.
+    """
+    with (
+        busy_node(8, 8, 125, 2, interval_s, max_bytes=2**33) as roomy,
+        busy_node(8, 8, 125, 2, interval_s, max_bytes=2**21) as tight,
+    ):
+        children = [start_child(n, "memory", n.now, 48, interval_s) for n in (roomy, tight)]
+        return [json.loads(child.communicate()[0]) for child in children]
 
 
 def sample_bytes():
@@ -198,10 +203,10 @@ def rows(which, interval_s):
         for gpus in (1, 8):
             print(f"  a change of clock, {gpus}xh100: {govern_cpu_s(gpus) * 1e3:.0f} ms of CPU")
     if "memory" in which:
-        last, first = memory(interval_s)
-        what = f"Sampler after 48 simulated h at {interval_s:g} s, to"
-        yield Row(f"{what} the limit", last, MEMORY_LIMIT_MIB, 1, "MiB")
-        yield Row(f"{what} its first hour", last, first, 1.05, "MiB")
+        roomy, tight = memory(interval_s)
+        what = f"Sampler after 48 simulated h at {interval_s:g} s, to its first hour"
+        yield Row(what, roomy[-1], roomy[0], 1.05, "MiB")
+        yield Row("Its most while it thins 8 jobs' rows", max(tight), MEMORY_LIMIT_MIB, 1, "MiB")
     if "bytes" in which:
         yield Row("A closed record's sample rows, to dmon's text", *sample_bytes(), 0.25, "bytes")
 
