@@ -158,6 +158,7 @@ def test_a_contained_error_does_not_excuse_a_later_one(ward):
         ),
         Fault("nvmlDeviceGet*", "wild"),
         Fault("nvmlDeviceGet*", "garbled"),
+        Fault("*GpuFabricInfo*", "garbled"),
         *(Fault("nvmlDeviceGet*", "error", code=code) for code in (3, 4, 9, 10, 999)),
     ],
     ids=lambda fault: f"{fault.call} {fault.effect} {fault.value} {fault.code} {fault.times}",
