@@ -62,6 +62,7 @@ class SoakLab(Lab):
         self.archive, self.metrics = folder / "archive", folder / "metrics"
         self.upgraded = threading.Event()
         self._is_new = False
+        self._commands = {node: threading.Lock() for node in GPUS}
         super().__init__(
             folder,
             self._releases.installed,
@@ -70,6 +71,10 @@ class SoakLab(Lab):
             nodes={node: f"Gres=gpu:{count}" for node, count in GPUS.items()},
             settings={"Prolog": folder / "work/witness", "MinJobAge": 60},
         )
+
+    def cli(self, *argv, node=STEADY, **options):
+        with self._commands[node]:
+            return super().cli(*argv, node=node, **options)
 
     def configure(self):
         paths = {"archive": self.archive, "textfile": self.metrics}
@@ -120,7 +125,11 @@ class SoakLab(Lab):
 
     def upgrade(self):
         """The steps of the manual, and then the keys that the old release would have refused."""
-        self._releases.upgrade()
+        # Unlike a hook, a command that is under way would go on importing through the link.
+        with contextlib.ExitStack() as no_commands:
+            for lock in self._commands.values():
+                no_commands.enter_context(lock)
+            self._releases.upgrade()
         self.cli("setup", self.hooks)
         for node in NVIDIA:
             self.cli("recover", node=node, check=False)

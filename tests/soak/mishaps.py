@@ -136,6 +136,8 @@ class Mishaps:
         if effect == "ignore":
             # A reset of a clock lock can't be read back, so one that does nothing can't be noticed.
             call = "Set:power1_cap" if node == AMD else "*SetPower*"
+        elif (effect, call) == ("garbled", "nvmlDevice*") and not self._lab.upgraded.is_set():
+            call = "nvmlDeviceGet[NU]*"  # the simulator of 0.4.0 can't garble the fabric's state
         gpu = None if call == "nvmlInit*" else dice.choice((None, dice.randrange(GPUS[node])))
         code = errno.EIO if node == AMD else dice.choice(CODES)
         fault = Fault(call, effect, gpu, code, seconds=0.3 * (effect == "delay"))
