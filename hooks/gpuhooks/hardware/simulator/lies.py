@@ -43,9 +43,7 @@ def _spoil(fault: Fault, output: Any) -> None:
                 continue
             if is_wild and kind in (ctypes.c_uint, ctypes.c_ulonglong):
                 setattr(output, name, fault.value)
-            elif (
-                not is_wild and issubclass(kind, ctypes.Array) and hasattr(kind, "raw")
-            ):  # it is text
+            elif not is_wild and hasattr(kind, "raw"):  # which only an array of characters has
                 setattr(output, name, _NOT_UTF_8)
     elif not isinstance(output, ctypes.Array):
         if is_wild:
