@@ -1,13 +1,25 @@
 """Every benchmark that needs no GPU. Exits 1 if a figure is over its limit.
 
-python benchmarks/run.py [hooks] [health] [sampler] [ps] [processes] [records] [usage] [api]
+python benchmarks/run.py [hooks] [health] [sampler] [ps] [processes] [records] [wide] [streams]
+[usage] [api]
 """
 
 import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("hooks", "health", "sampler", "ps", "processes", "records", "usage", "api")
+NAMES = (
+    "hooks",
+    "health",
+    "sampler",
+    "ps",
+    "processes",
+    "records",
+    "wide",
+    "streams",
+    "usage",
+    "api",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {min(unknown)}: choose from {', '.join(NAMES)}")

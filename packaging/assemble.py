@@ -34,6 +34,9 @@ _COMMAND = """\
 import sys
 
 sys.path += {folders!r}
+from gpuhooks.entry.main import keep_to_this_release
+
+keep_to_this_release()
 from gpuhooks.cli.main import main
 
 sys.exit(main())

@@ -17,7 +17,7 @@ _ROLES = {
 }
 
 
-def _keep_to_this_release() -> None:
+def keep_to_this_release() -> None:
     """An upgrade moves a link to the new release. What is imported later must not follow it."""
     packages = [sys.modules[name].__path__ for name in ("gpuhooks", "gpuhooks.entry")]
     link = packages[0][0].rpartition("/")[0]
@@ -35,7 +35,7 @@ def _keep_to_this_release() -> None:
 
 
 def main() -> None:
-    _keep_to_this_release()
+    keep_to_this_release()
     role, *arguments = sys.argv[1:]
     if role not in _ROLES:
         sys.exit(f"gpuhooks: no such hook: {role}")
