@@ -384,6 +384,7 @@ def test_auto_gets_the_rules_range_one_clock_and_a_sample_each_second():
     [
         ("", 0.03),
         ("gpu-slowdown=12.5%", 0.125),
+        ("gpu-clock=auto", 0.03),
         ("gpu-clock=default", None),
         ("gpu-slowdown=0", None),
         ("gpu-clock=auto gpu-slowdown=0%", None),

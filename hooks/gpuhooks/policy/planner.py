@@ -129,7 +129,10 @@ class _Planner:
                 if target.mode != "enforce" or not (first and first.value == AUTO):
                     raise Unmet("the site's rules give it to only some of the job's GPUs on a node")
                 allowed = target.rule.allow.settings.get("clock") if target.rule else None
-                gpus.append((target.gpu, self._limit("clock", first, target) or allowed))
+                # To ask for what the site gives anyway needs no `allow`.
+                given = target.rule.defaults.get("clock") if target.rule else None
+                asked = given if given and given.value == AUTO else first
+                gpus.append((target.gpu, self._limit("clock", asked, target) or allowed))
             slowdown = min(slowdowns, default=governing.DEFAULT_SLOWDOWN)
             return governing.terms_for(self.config, self.job, gpus, slowdown)
         except Unmet as reason:
