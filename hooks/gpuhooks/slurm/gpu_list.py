@@ -38,7 +38,8 @@ def possible_lists(
 
     from gpuhooks.slurm import autodetect
 
-    if gres.autodetect not in AUTODETECT[vendor := inventory.vendor]:
+    vendor = inventory.vendor
+    if gres.autodetect not in AUTODETECT[vendor]:
         if vendor == "amd" and all(device.file for wanted in selections for device in wanted):
             # As in a mixed fleet. It finds nothing here, and then slurmd may yet sort the files.
             return selections + [autodetect.in_order(wanted) for wanted in selections]
