@@ -243,7 +243,8 @@ def test_other_questions_parse_only_today_and_load_few_lines(one_day, parsed, mo
     for job in range(1000, 1200):
         site.append(ledger.entry_for(summary_of(job, [gpu_of("n1", 0)], FIRST_DAY - DAY + job)))
     site.ask(f"node {ALL}"), site.ask(USUAL[0])
-    assert made < (made := set(site.cache.iterdir()))
+    earlier, made = made, set(site.cache.iterdir())
+    assert earlier < made
 
     def counted(records):
         loaded.extend(records.query("SELECT count(*) FROM records")[0])
