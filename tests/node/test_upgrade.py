@@ -15,6 +15,7 @@ from support.node import SimulatedNode
 from support.releases import RELEASES, Release
 from support.site import kinds, until
 from support.slurm_site import open_lab
+from support.workers import wait_for_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.installed]
 REQUEST = "gpu-clock=1320 gpu-power=300"
@@ -150,6 +151,8 @@ def test_a_two_node_job_under_slurm(release):
         job = lab.submit("-N2", "--gres=gpu:1", "--comment=gpu-clock=1320", script="srun ./work")
         until(lambda: len(list(lab.work.glob(f"{job}.*.pid"))) == 2, "the job to work")
         until(lambda: len(lab.rows(job)) > 1, "its samplers to have loaded")
+        for name in ("n1", "n2"):
+            wait_for_workers(lab.layout(name).events)
         release.upgrade()
         assert lab.finish(job) == "COMPLETED"
         report = lab.report(job)

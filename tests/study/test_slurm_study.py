@@ -31,7 +31,7 @@ def lab(installation):
         (archive := folder / "archive").mkdir()
         archive.chmod(0o1777)
         lab.configure(
-            simulate={"gpus": "4xa100"},
+            simulate={"gpus": "4xa100", "meter": "cray"},
             capture={"interval": f"{0.5 * SLOWNESS:g}s"},
             rules=[{"match": {}, "allow": ALLOW}],
             paths={"archive": str(archive)},
@@ -146,7 +146,8 @@ def test_the_guide_names_four_spoiled_runs_and_then_finds_the_simulators_optimum
     least = re.findall(r"Least energy: +(\d+ \w+|default)", done.stdout)
     assert least[0] == "510 MHz"
     assert least[1] in ("1260 MHz", "default")  # with the rest of the nodes
-    assert least[2:] in (["150 W", "1200 MHz"], ["400 W", "1200 MHz"])
+    assert "with the hosts' measured energy" in done.stdout
+    assert least[3:] in (["150 W", "1200 MHz"], ["400 W", "1200 MHz"])
     assert (lab.work / "energy.pdf").read_bytes().startswith(b"%PDF")
     with open(lab.work / "energy.csv") as file:
         assert [row["runs"] for row in csv.DictReader(file)] == ["2"] * 4

@@ -93,11 +93,12 @@ def brief(report: JobReport, extra: Extra) -> list[str]:
     lines = [f"{where}: {figures}"]
     if extra.is_seen and extra.host and (host := _host_figures(extra.host)):
         lines.append(host)
-    # By itself, the host's part would be taken for the job's energy.
-    if (drawn := extra.drawn) and drawn.joules is not None and report.energy_j is not None:
+    if (drawn := extra.drawn) and drawn.joules is not None:
         amount = f"{'at least' if drawn.missing_s else 'about'} {joules(drawn.joules)}"
         meter = meter_text(drawn.source, drawn.covers, report.simulated)
-        lines.append(f"its share of the host's energy: {amount}, of {meter}")
+        # By itself, the host's part would be taken for the job's energy.
+        alone = "; the GPUs' energy is not yet known" * (report.energy_j is None)
+        lines.append(f"its share of the host's energy: {amount}, of {meter}{alone}")
     lines += ceiling_lines(report)[:2]
     lines += lock_sentences(report.gpus)[:1]
     if report.governor:
