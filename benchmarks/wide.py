@@ -56,7 +56,7 @@ def wide_job(folder, scale):
     first = {name: timed(argv, None) for name, argv in jobs.items()}
     again = side_by_side(5, wide=jobs["wide"], one=jobs["one"])
     yield Row("jobs with that job, again, to a one-node job", again["wide"], again["one"], 1.5)
-    yield Row("  the first time, to its report", first["wide"], wide_s, 1.5)
+    yield Row("  the first time, to the same", first["wide"], again["one"], 1.5)
     yield Row("  the first time, to a tenth of the nodes", first["wide"], first["tenth"], GROWTH)
 
 
