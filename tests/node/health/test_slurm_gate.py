@@ -1,6 +1,7 @@
 """Sick GPUs under a real Slurm: the node drains, a new job goes elsewhere, and the node returns."""
 
 import re
+import time
 
 import pytest
 
@@ -41,6 +42,16 @@ def drain(lab, node, why):
     lab.slurm.run(
         "scontrol", "update", f"NodeName={node}", "State=drain", f"Reason={why}", check=True
     )
+
+
+def end_its_wait(lab, job):
+    """A job on several nodes keeps Slurm's two minutes. These nodes are quiet, so it need not."""
+    queue = ("squeue", "--noheader", "--jobs", job, "--format=%T %r")
+    lab.until(lambda: lab.slurm.run(*queue).stdout.count("PENDING"), "the first attempt to end")
+    lab.until(lambda: "COMPLETING" not in lab.slurm.run("squeue", "-ho%T").stdout, "its Epilogs")
+    time.sleep(3)
+    assert lab.slurm.job(job)["JobState"] == "PENDING"
+    lab.slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=True)
 
 
 def ran_on(lab, job):
@@ -121,6 +132,7 @@ def test_a_job_whose_two_nodes_are_both_sick_is_requeued_once(lab):
         cleared = lab.cli("health", "--clear", lab.index(0, node), node=node)
         assert "stays drained until `gpuhooks recover`" in cleared.stderr
         assert "resumed" in lab.cli("recover", node=node).stdout
+    end_its_wait(lab, job)
     ended = lab.slurm.wait(job)
     assert (ended["JobState"], ended["Restarts"], ran_on(lab, job)) == ("COMPLETED", "1", ["n1"])
 
@@ -132,6 +144,7 @@ def test_a_heterogeneous_job_is_requeued_whole(lab):
     lab.sim("n2").cure(lab.index(0, "n2"), "replace")
     lab.until(lambda: lab.slurm.job(job)["JobState"] == "PENDING", "the first attempt to end")
     lab.cli("recover", node="n2")
+    end_its_wait(lab, job)
     lab.finish(job)
     ended = lab.slurm.job(job)
     assert (ended["JobState"], ended["Restarts"], ran_on(lab, job)) == ("COMPLETED", "1", ["n1"])

@@ -89,6 +89,10 @@ def _requeue(job: Job, why: str, patience: Deadline) -> None:
 
 def _waive_the_wait(job: Job) -> None:
     """Slurm keeps a requeued job for two minutes, from when its last Epilog has run."""
+    # Until then, 22.05 can skip the Prolog on a node that had the last attempt, and drain that node
+    # for it. This one is drained already, but the job's others are healthy.
+    if job.het_leader or job.nodelist != job.node:
+        return
     give_up, pause_s = Deadline(_COMPLETING_S), 0.5
     while give_up.left():
         time.sleep(pause_s := min(1.5 * pause_s, 30))
