@@ -68,9 +68,10 @@ class JobGovernor:
 
     def _host_w(self, modules_w: float) -> float | None:
         """Besides its GPUs' boards, a job has its modules' CPUs and its part of the rest."""
-        summary, meter = replace(self._job.summary, totals=self._job.totals), self._job.totals.meter
+        meter = self._job.totals.meter
         if not meter or (meter.has_cpus and modules_w) or meter.problem == BELOW_THE_GPUS:
             return modules_w or None
+        summary = replace(self._job.summary, totals=self._job.totals)
         return modules_w + max(0, meter.last_w) * (share_of(summary, meter) or 0) or None
 
     def step(self, now: float) -> None:
@@ -98,9 +99,8 @@ class JobGovernor:
     def _keep(self, now: float) -> None:
         self._governor.describe()
         self._governor.receipt.until_s = round(now - self._job.summary.started_boot_s, 3)
-        with contextlib.suppress(
-            OSError
-        ):  # The job has ended, or /run is full: then it is not set.
+        # If the job has ended, or /run is full, the clock is not set.
+        with contextlib.suppress(OSError):
             until = self.due + _LEASE_S
             governed.choose(self._claims.layout, self._job.claim.id, self._asked, until)
 

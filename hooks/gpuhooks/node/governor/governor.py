@@ -17,9 +17,8 @@ _SETTLE = 0.2  # of a window. A change takes up to 0.5 s, and power is a mean ov
 _LEAST_TICKS, _LEAST_REFERENCES, _MAX_WORKS = 2, 3, 6
 _SURE, _MOST_PROBES = 0.008, 2  # a rung is done at this standard error, or this many windows
 _HEADROOM = 0.9  # of the bound. The rest is for probes, and for the counters' own error.
-_SURVEY_WINDOWS = (
-    28  # After these, it holds the best clock so far between the probes that are left.
-)
+# After these, it holds the best clock so far between the probes that are left.
+_SURVEY_WINDOWS = 28
 _UNNOTICED = 0.4  # of a window: how long a change of the work may run at the old clock
 _OBEYS_MHZ = 30
 
@@ -183,8 +182,7 @@ class Governor:
     def _add_reference(self, window: Sample) -> str:
         """Return why to stay at the reference, should this be no known work."""
         last, pending = self._work, self._pending
-        known = [work for work in (last, *self._works) if work and work.is_reference(window)]
-        work = known[0] if known else None
+        work = next((its for its in (last, *self._works) if its and its.is_reference(window)), None)
         has_kept = bool(work and work.add_reference(window)) and work is last
         self._settle(has_kept)
         self._work, self._strangers = work, 0 if work else self._strangers + 1
