@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from gpuhooks.slurm import hostlist, job_rows
 from gpuhooks.slurm.clients import TIMEOUT_S, Clients, Refused
 from gpuhooks.slurm.job import Job
@@ -55,11 +53,6 @@ def is_starting(job: Job, queued: Queued) -> bool:
     return any(part.state == "CONFIGURING" or part.reason == "Prolog" for part in parts)
 
 
-def is_completing(job: Job, queued: Queued) -> bool:
-    """Whether an Epilog is still to finish, also in a heterogeneous job's other components."""
-    return any(part.state == "COMPLETING" for part in _components(job, queued))
-
-
 def _components(job: Job, queued: Queued) -> list[Queued]:
     return list(_parts(job.slurm_conf, job.het_leader).values()) if job.het_leader else [queued]
 
@@ -105,9 +98,3 @@ def requeue(job: Job) -> None:
     except Refused:
         if still_here():
             raise
-
-
-def start_now(job: Job, queued: Queued) -> None:
-    update = f"jobid={job.het_leader or queued.name}", "starttime=now"
-    with contextlib.suppress(Refused):  # it has started, or has been cancelled
-        Clients(job.slurm_conf).run("scontrol", "update", *update)

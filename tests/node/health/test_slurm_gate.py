@@ -45,7 +45,7 @@ def drain(lab, node, why):
 
 
 def end_its_wait(lab, job):
-    """A job on several nodes keeps Slurm's two minutes. These nodes are quiet, so it need not."""
+    """A requeued job keeps Slurm's two minutes. These nodes are quiet, so it need not."""
     queue = ("squeue", "--noheader", "--jobs", job, "--format=%T %r")
     lab.until(lambda: lab.slurm.run(*queue).stdout.count("PENDING"), "the first attempt to end")
     lab.until(lambda: "COMPLETING" not in lab.slurm.run("squeue", "-ho%T").stdout, "its Epilogs")
@@ -82,6 +82,7 @@ def test_two_nodes_drain_the_waiting_job_runs_elsewhere_and_they_come_back_once_
 
     lab.sim("n2").cure(index, "reset")
     assert "resumed" in lab.cli("recover", node="n2").stdout
+    end_its_wait(lab, job)
     assert (lab.slurm.wait(job)["JobState"], ran_on(lab, job)) == ("COMPLETED", ["n2"])
     assert lab.written("n1") == set()
     first = lab.report(job, "--attempt", "0")
@@ -116,6 +117,7 @@ def test_only_the_element_of_an_array_that_met_a_lost_gpu_is_requeued(lab):
     [first] = set(lab.slurm.run("squeue", "-hr", "-o%A", check=True).stdout.split()) - {array}
     for job in (first, array):
         (lab.work / f"{job}.go").touch()
+    end_its_wait(lab, f"{array}_1")
     lab.slurm.wait(array)
     ended = [lab.slurm.job(job) for job in (first, array)]
     assert [(j["JobState"], j["Restarts"]) for j in ended] == [("COMPLETED", n) for n in "01"]
@@ -168,6 +170,8 @@ def test_no_job_runs_at_the_clock_of_one_that_had_no_epilog(lab):
         lab.finish(lab.start("-wn1", "--gres=gpu:4", "--comment=gpu-clock=345"))
     lab.sim().set_faults(Fault("*ResetGpuLockedClocks", "error"))
     job = lab.submit("--gres=gpu:4", "--comment=gpu-power=300", script=WHERE)
+    lab.until(lambda: lab.slurm.job(job)["Restarts"] == "1", "the requeue")
+    end_its_wait(lab, job)
     assert (lab.slurm.wait(job)["JobState"], ran_on(lab, job)) == ("COMPLETED", ["n2"])
     assert "could not be put back" in reason_soon(lab)
 

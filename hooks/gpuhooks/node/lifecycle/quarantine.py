@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 
 from gpuhooks.node.health.drain import Drain, causes, is_drained_by_us, may_pass
@@ -18,7 +17,6 @@ from gpuhooks.system.text import printable
 
 _SPARE_S = 1.5  # of a hook's time, for the verdict and the record
 _GUESS_S = 5.0  # for a look at a node that is drained only if it has lost its files
-_COMPLETING_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def turn_away(worker: Worker, job: Job) -> TurnedAway | None:
         again = "This is not the job's fault. It could not be requeued, so please submit it again"
         return TurnedAway(f"{why}. {again}", is_requeued=False)
     worker.log.warning("job_requeued", reason=why)
-    worker.start("let the requeued job start", lambda: _waive_the_wait(job))
+    # Slurm keeps it for two minutes. Started sooner, 22.05 can skip its Prolog and drain a node.
     return TurnedAway(f"{why}. This is not the job's fault, and it is requeued", is_requeued=True)
 
 
@@ -85,22 +83,3 @@ def _requeue(job: Job, why: str, patience: Deadline) -> None:
             if not patience.left():
                 raise
             time.sleep(1)
-
-
-def _waive_the_wait(job: Job) -> None:
-    """Slurm keeps a requeued job for two minutes, from when its last Epilog has run."""
-    # Until then, 22.05 can skip the Prolog on a node that had the last attempt, and drain that node
-    # for it. This one is drained already, but the job's others are healthy.
-    if job.het_leader or job.nodelist != job.node:
-        return
-    give_up, pause_s = Deadline(_COMPLETING_S), 0.5
-    while give_up.left():
-        time.sleep(pause_s := min(1.5 * pause_s, 30))
-        with contextlib.suppress(Silent):
-            queued = controller.look_up(job)
-            if queued and controller.is_completing(job, queued):
-                continue
-            if queued and queued.state == "PENDING" and queued.reason in ("BeginTime", "None"):
-                time.sleep(1)  # its new credential must be younger than the revocation of the old
-                controller.start_now(job, queued)
-            return
