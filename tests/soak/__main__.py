@@ -83,7 +83,7 @@ class Soak:
                 while jobs.submitted < wanted:
                     jobs.submit(most=count - jobs.submitted)
                 is_busy = len(mishaps.running_jobs) >= len(GPUS) or ended >= 0.6 * count
-                if ended >= count // 2 and is_busy and not lab.upgraded.is_set():
+                if ended >= count // 2 and is_busy and not lab.is_upgraded:
                     lab.upgrade()
                     self._say(f"upgraded after {ended} jobs, under {len(mishaps.running_jobs) + 1}")
             mishaps.raise_errors()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from gpuhooks.hardware.simulator.physics import State
 from soak.jobs import REQUESTS
-from soak.lab import AWAITS_THE_UPGRADE, GPUS, uptime
+from soak.lab import GPUS, uptime
 from soak.mishaps import CAP_W
 from support.site import settings_in
 
@@ -79,9 +79,8 @@ class Evidence:
         log = (self._lab.folder / "slurm-log/slurmctld.log").read_text(errors="replace")
         booted = time.time() - uptime()
         for stamp, node, reason, by_slurm in _DRAIN.findall(log):
-            if reason != AWAITS_THE_UPGRADE:
-                at = datetime.datetime.fromisoformat(stamp).timestamp() - booted
-                yield node or by_slurm, at, reason or "by Slurm itself"
+            at = datetime.datetime.fromisoformat(stamp).timestamp() - booted
+            yield node or by_slurm, at, reason or "by Slurm itself"
 
     def _during(self, node, at):
         return [episode for episode in self._on_node[node] if episode.covers(node, at)]

@@ -44,7 +44,7 @@ class Jobs:
     def submit(self, most):
         """One job, or an array of up to `most`."""
         dice = self._dice
-        if self._lab.upgraded.is_set() and self.submitted >= self._next_auto:
+        if self.submitted >= self._next_auto:
             self._next_auto = self.submitted + AUTO_EVERY
             self._sbatch("auto", "{load} --work membw --seconds 25", f"-x{AMD}", "--gres=gpu:1")
             self.submitted += 1

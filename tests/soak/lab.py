@@ -1,20 +1,19 @@
-"""The soak's cluster, which begins on release 0.4.0, and the witnesses that the product lacks."""
+"""The soak's cluster, which begins on the last release, and the witnesses that the product lacks."""
 
 import contextlib
 import threading
 
 from support.cluster import SLOWNESS
 from support.installation import Installation
-from support.releases import Release
+from support.releases import RELEASES, Release
 from support.site import AMD_ALLOW, CONFIG
 from support.slurm_site import Lab
 
-FIRST_RELEASE = "0.4.0"
+*_, LAST_RELEASE = RELEASES
 # One job stays on STEADY throughout, so that a leak in its sampler would add up.
 STEADY, AMD = "n1", "n2"
 GPUS = {STEADY: 4, AMD: 8, "n3": 4, "n4": 4, "n5": 4}
 NVIDIA = [node for node in GPUS if node != AMD]
-AWAITS_THE_UPGRADE = "awaits the upgrade"
 GRES_CONF = f"""\
 NodeName={",".join(NVIDIA)} Name=gpu File=@/nvidia[0-3]
 NodeName={AMD} Name=gpu File=@/renderD[128-135] Flags=amd_gpu_env"""
@@ -46,9 +45,9 @@ class Releases:
         for name in ("old", "new"):
             (folder / name).mkdir(0o755)
         self._new = Installation(folder / "new")
-        self.installed = Release(folder / "old", FIRST_RELEASE)
+        self.installed = Release(folder / "old", LAST_RELEASE)
         link = self.installed.lib
-        link.symlink_to(link.rename(link.with_name(FIRST_RELEASE)))
+        link.symlink_to(link.rename(link.with_name(LAST_RELEASE)))
 
     def upgrade(self):
         link = self.installed.lib.with_name("next")
@@ -60,8 +59,7 @@ class SoakLab(Lab):
     def __init__(self, folder):
         self._releases = Releases(folder)
         self.archive, self.metrics = folder / "archive", folder / "metrics"
-        self.upgraded = threading.Event()
-        self._is_new = False
+        self.is_upgraded = False
         self._commands = {node: threading.Lock() for node in GPUS}
         super().__init__(
             folder,
@@ -79,21 +77,17 @@ class SoakLab(Lab):
     def configure(self):
         paths = {"archive": self.archive, "textfile": self.metrics}
         paths["dcgm_mapping"] = self.folder / "dcgm"
-        keys = {
-            "deadline": f"{10 * SLOWNESS:g}s",
-            "summary": "always",
-            "capture": {"interval": "1s"},
-            "accounting": {"sacct": True},
-            "paths": {key: str(path) for key, path in paths.items()},
-        }
-        if self._is_new:
-            keys |= {
-                "simulate": {**self.simulate, "meter": "cray", "nodes": {AMD: "8xmi250x"}},
-                "governor": {"window": "2s"},  # on a crowded machine a change of clock takes one
-                "filters": {"amd": {"vendor": "amd"}},
-                "rules": [{"match": {"devices": "amd"}, "allow": AMD_ALLOW}, *CONFIG["rules"]],
-            }
-        super().configure(**keys)
+        super().configure(
+            deadline=f"{10 * SLOWNESS:g}s",
+            summary="always",
+            capture={"interval": "1s"},
+            accounting={"sacct": True},
+            paths={key: str(path) for key, path in paths.items()},
+            simulate={**self.simulate, "meter": "cray", "nodes": {AMD: "8xmi250x"}},
+            governor={"window": "2s"},  # on a crowded machine a change of clock takes one
+            filters={"amd": {"vendor": "amd"}},
+            rules=[{"match": {"devices": "amd"}, "allow": AMD_ALLOW}, *CONFIG["rules"]],
+        )
 
     @contextlib.contextmanager
     def running(self):
@@ -104,9 +98,8 @@ class SoakLab(Lab):
                 (self.work / name).touch()
                 (self.work / name).chmod(0o666)
             (self.folder / "gpus").mkdir(0o755)
-            for node in NVIDIA:
+            for node in GPUS:
                 self._link_gpus(node)
-            self._update(AMD, "state=drain", f"reason={AWAITS_THE_UPGRADE}")
             yield self
 
     def _link_gpus(self, node):
@@ -120,24 +113,17 @@ class SoakLab(Lab):
         minors = self.sim(node).minors
         return minors.index(sorted(minors)[gpu])
 
-    def _update(self, node, *changes):
-        self.slurm.run("scontrol", "update", f"nodename={node}", *changes, check=True)
-
     def upgrade(self):
-        """The steps of the manual, and then the keys that the old release would have refused."""
+        """By the steps of the manual."""
         # Unlike a hook, a command that is under way would go on importing through the link.
         with contextlib.ExitStack() as no_commands:
             for lock in self._commands.values():
                 no_commands.enter_context(lock)
             self._releases.upgrade()
         self.cli("setup", self.hooks)
-        for node in NVIDIA:
+        for node in GPUS:
             self.cli("recover", node=node, check=False)
-        self._is_new = True
-        self.configure()
-        self._link_gpus(AMD)
-        self._update(AMD, "state=resume")
-        self.upgraded.set()
+        self.is_upgraded = True
 
     def ask(self, *argv):
         """The lines of one of Slurm's commands, split at each `|`."""

@@ -97,9 +97,6 @@ class Mishaps:
 
     def _on_node(self, dice, node):
         """A node has one of these at a time, since a driver that lies can hide a sick GPU."""
-        while node == AMD and not self._lab.upgraded.is_set():
-            if not self._rest(0.5):
-                return
         deck = [self._slow, self._cap, *[self._sicken] * (node != STEADY)]
         deck += ["error", "error", "hang", "delay", "ignore", "wild", "garbled"]
         recovered = time.monotonic()
@@ -136,8 +133,6 @@ class Mishaps:
         if effect == "ignore":
             # A reset of a clock lock can't be read back, so one that does nothing can't be noticed.
             call = "Set:power1_cap" if node == AMD else "*SetPower*"
-        elif (effect, call) == ("garbled", "nvmlDevice*") and not self._lab.upgraded.is_set():
-            call = "nvmlDeviceGet[NU]*"  # the simulator of 0.4.0 can't garble the fabric's state
         gpu = None if call == "nvmlInit*" else dice.choice((None, dice.randrange(GPUS[node])))
         code = errno.EIO if node == AMD else dice.choice(CODES)
         fault = Fault(call, effect, gpu, code, seconds=0.3 * (effect == "delay"))

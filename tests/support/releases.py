@@ -10,7 +10,13 @@ import pytest
 from support.installation import Installation
 from support.paths import CHECKOUT
 
-RELEASES = {"0.1.0": "d4a65ec", "0.2.0": "1e4c1f4", "0.3.0": "f518dbc", "0.4.0": "a161d35"}
+RELEASES = {
+    "0.1.0": "d4a65ec",
+    "0.2.0": "1e4c1f4",
+    "0.3.0": "f518dbc",
+    "0.4.0": "a161d35",
+    "0.5.0": "d78c453",
+}
 
 
 def _archive(commit):
