@@ -1,4 +1,4 @@
-"""The soak's cluster, which begins on the last release, and the witnesses that the product lacks."""
+"""The soak's cluster, which begins on the last release, and its witnesses."""
 
 import contextlib
 import threading
