@@ -244,10 +244,10 @@ def test_without_rich_a_terminal_gets_one_page(archive, cli, monkeypatch):
     assert "for a live screen, install" in err
 
 
-def test_it_loads_nothing_of_the_reports_model(archive):
+def test_it_loads_neither_the_reports_model_nor_slurms_clients(archive):
     write(archive, part(1))
     command = [sys.executable, "-X", "importtime", "-m", "gpuhooks", "top"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "1 job" in done.stdout
     assert "analysis.top.model" in done.stderr
-    assert "analysis.report.model" not in done.stderr
+    assert "analysis.report.model" not in done.stderr and "slurm.clients" not in done.stderr

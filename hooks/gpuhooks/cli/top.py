@@ -76,9 +76,9 @@ def _source(args: argparse.Namespace, job: str | None) -> Source:
     if archive := config.paths.archive:
         from gpuhooks.admin.top.archive import ArchiveSource
         from gpuhooks.node.filing.access import join_admins_if_squashed
-        from gpuhooks.slurm.enquiry import Enquiry
+        from gpuhooks.slurm.conf import read_or_empty
 
-        source = ArchiveSource(archive, job, Enquiry(slurm_conf, common.warn).cluster, is_admin)
+        source = ArchiveSource(archive, job, read_or_empty(slurm_conf).cluster, is_admin)
         if os.getuid() == 0:
             join_admins_if_squashed(archive, gid)
         return source

@@ -43,7 +43,7 @@ def read(
 
 def read_in_bulk(path: str, max_bytes: int, bulk: Bulk) -> Iterator[dict[str, str] | bytes]:
     """As `read`, but with the answers of `bulk` in place of the rows that it takes."""
-    with _opened(path, max_bytes, is_read_whole=True) as text:
+    with _opened(path, max_bytes, is_read_whole=True, room=_ALWAYS_BYTES) as text:
         header: list[str] = []
         block = text.readline(_MAX_LINE)
         while block:
@@ -58,7 +58,9 @@ def read_in_bulk(path: str, max_bytes: int, bulk: Bulk) -> Iterator[dict[str, st
 
 
 @contextlib.contextmanager
-def _opened(path: str, max_bytes: int, is_read_whole: bool) -> Iterator[io.TextIOBase]:
+def _opened(
+    path: str, max_bytes: int, is_read_whole: bool, room: int = 0
+) -> Iterator[io.TextIOBase]:
     # The packed file is in place before the plain one goes.
     for suffix in ("", ".gz"):
         try:
@@ -71,10 +73,12 @@ def _opened(path: str, max_bytes: int, is_read_whole: bool) -> Iterator[io.TextI
             if status.st_size > max_bytes:
                 raise _OverLimit(f"is larger than the limit of {max_bytes // _MIB:,} MiB")
             with open(fd, "rb", closefd=False) as raw:
+                kept = None
                 if suffix and is_read_whole:
-                    _check_unpacked(raw, max(_ALWAYS_BYTES, _MAX_RATIO * status.st_size), max_bytes)
+                    limit = min(max(_ALWAYS_BYTES, _MAX_RATIO * status.st_size), max_bytes)
+                    kept = _check_unpacked(raw, limit, room)
                     raw.seek(0)
-                file = gzip.GzipFile(fileobj=raw) if suffix else raw
+                file = kept or (gzip.GzipFile(fileobj=raw) if suffix else raw)
                 yield io.TextIOWrapper(file, "utf-8", "replace")
         except _OverLimit as error:
             raise Failure(f"{printable(path)}{suffix} {error}") from None
@@ -86,9 +90,12 @@ def _opened(path: str, max_bytes: int, is_read_whole: bool) -> Iterator[io.TextI
     yield io.StringIO()
 
 
-def _check_unpacked(raw: BinaryIO, *limits: int) -> None:
-    """Unpacking is a hundred times as quick as parsing, so a bomb is found before the first row."""
-    limit, size, lines = min(limits), 0, 0
+def _check_unpacked(raw: BinaryIO, limit: int, room: int) -> io.BytesIO | None:
+    """Unpacking is a hundred times as quick as parsing, so a bomb is found before the first row.
+
+    Return the text if it is whole and fits in `room`, so that it need not be unpacked again.
+    """
+    size, lines, kept = 0, 0, io.BytesIO()
     member = zlib.decompressobj(wbits=31)
     while packed := member.unused_data or member.unconsumed_tail or raw.read(2**14):
         if member.eof:
@@ -99,6 +106,10 @@ def _check_unpacked(raw: BinaryIO, *limits: int) -> None:
             raise _OverLimit(f"unpacks to more than its limit of {limit // _MIB:,} MiB")
         if lines > limit // _SHORTEST_ROW:
             raise _OverLimit(f"unpacks to more than its limit of {limit // _SHORTEST_ROW:,} lines")
+        if size <= room:
+            kept.write(block)
+    kept.seek(0)
+    return kept if member.eof and size <= room else None
 
 
 def _lines(text: io.TextIOBase) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from gpuhooks.slurm import hostlist
 from gpuhooks.slurm.conf_file import MIB, Line, read_lines
 from gpuhooks.slurm.job import DEFAULT_SLURM_CONF
-from gpuhooks.system.errors import InputError
+from gpuhooks.system.errors import Failure, InputError
 
 CONFIGLESS_SLURM_CONF = "/run/slurm/conf/slurm.conf"
 
@@ -39,6 +39,10 @@ class SlurmConf:
         """The last value given for a key, in any letter case."""
         values = self.all(key)
         return values[-1] if values else None
+
+    @property
+    def cluster(self) -> str | None:
+        return (self.get("ClusterName") or "").lower() or None
 
     def all(self, key: str) -> list[str]:
         return list(self._values.get(key.lower(), ()))
@@ -85,6 +89,13 @@ def find_slurm_conf(
 
 def read_slurm_conf(path: str) -> SlurmConf:
     return SlurmConf(path, read_lines(path, MAX_BYTES))
+
+
+def read_or_empty(path: str) -> SlurmConf:
+    try:
+        return read_slurm_conf(path)
+    except Failure:  # as on a workstation
+        return SlurmConf(path, [])
 
 
 def names_node(line: Line, names: str, node: str) -> bool:

@@ -13,7 +13,7 @@ from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.slurm import admin_comments
 from gpuhooks.slurm.admin_comments import Commented
 from gpuhooks.slurm.clients import Clients
-from gpuhooks.slurm.conf import SlurmConf, read_slurm_conf
+from gpuhooks.slurm.conf import read_or_empty
 from gpuhooks.slurm.facts import Slurm, needs_shards
 from gpuhooks.system.errors import Failure
 from gpuhooks.system.text import printable
@@ -25,10 +25,7 @@ _MAX_JOBS = 500  # in one question
 
 class Enquiry:
     def __init__(self, slurm_conf: str, warn: Callable[[str], None]) -> None:
-        try:
-            conf = read_slurm_conf(slurm_conf)
-        except Failure:  # as on a workstation
-            conf = SlurmConf(slurm_conf, [])
+        conf = read_or_empty(slurm_conf)
         self._clients = Clients(slurm_conf, _TIMEOUT_S, by_path=True)
         self._slurm = Slurm(conf, self._clients)
         self._has_slurmdbd, self._told = admin_comments.has_slurmdbd(conf), set[str]()

@@ -33,7 +33,7 @@ class Slurm:
 
     def __init__(self, conf: SlurmConf, clients: Clients) -> None:
         self._conf, self._clients = conf, clients
-        self.cluster = (conf.get("ClusterName") or "").lower() or None
+        self.cluster = conf.cluster
         # With no controller in slurm.conf, a client would look for one in DNS.
         self.exists = bool(conf.get("SlurmctldHost") or conf.get("ControlMachine"))
         self._has_accounting = "slurmdbd" in (conf.get("AccountingStorageType") or "").lower()

@@ -88,7 +88,8 @@ def test_an_export_is_the_same(both_ways, tmp_path, monkeypatch):
     for seed in SEEDS:
         chance = random.Random(seed)
         name = chance.choice(list(rows.COLUMNS))
-        (folder / f"{name}.gz").write_bytes(gzip.compress(record_text(chance, name).encode()))
+        packed = gzip.compress(record_text(chance, name).encode())
+        (folder / f"{name}.gz").write_bytes(packed[: -9 if seed % 10 == 9 else None])
         option, form = f"--{name.removesuffix('.csv')}", "csv" if seed % 6 else "parquet"
         statuses.append(both_ways("export", 7, option, form=form))
     assert min(statuses.count(0), statuses.count(1)) > len(SEEDS) / 4

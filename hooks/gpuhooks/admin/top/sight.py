@@ -31,7 +31,7 @@ class Sight:
 
 
 def aged(parts: list[JobOnNode], by_s: float) -> list[JobOnNode]:
-    return [part.older(by_s) for part in parts]
+    return [part.older(by_s) for part in parts] if round(by_s, 1) else parts
 
 
 class Source(Protocol):

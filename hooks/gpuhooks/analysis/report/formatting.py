@@ -64,8 +64,11 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def weighted_mean(weighed: Iterable[tuple[float | None, float]]) -> float | None:
     """Of the values that are known. Each comes with its weight."""
-    pairs = [(value, weight) for value, weight in weighed if value is not None and weight > 0]
-    return sum(v * w for v, w in pairs) / sum(w for _, w in pairs) if pairs else None
+    total = weights = 0.0
+    for value, weight in weighed:
+        if value is not None and weight > 0:
+            total, weights = total + value * weight, weights + weight
+    return total / weights if weights else None
 
 
 def rounded(value: float | None) -> float | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
+from operator import add, attrgetter
 
-from gpuhooks.analysis.report.formatting import known, percent, weighted_mean
+from gpuhooks.analysis.report.formatting import percent, weighted_mean
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.top.model import Gpu, Job, Process, SilentNode, View
 from gpuhooks.records.gpu_totals import gap_limit_s
@@ -17,10 +18,15 @@ from gpuhooks.slurm import hostlist
 from gpuhooks.system.errors import InputError
 
 _Key = tuple["str | None", int, str]
-
-
-def _key(part: JobOnNode) -> _Key:
-    return part.cluster, part.uid, part.job_id
+_key = attrgetter("cluster", "uid", "job_id")
+# A job's figures are taken out as columns, since there are thousands of jobs to do it for.
+_OF_PART = attrgetter(
+    "node", "age_s", "elapsed_s", "simulated", "stopped", "cpus", "cpus_busy", "memory_mib"
+)
+_OF_GPU = attrgetter(
+    "share", "util_pct", "mean_util_pct", "power_w", "memory_mib", "memory_total_mib", "unused",
+    "unused_s", "quiet_for_s",
+)  # fmt: skip
 
 
 def named(parts: Sequence[JobOnNode], job: str) -> list[JobOnNode]:
@@ -55,13 +61,14 @@ def view_of(parts: Sequence[JobOnNode], in_detail: bool = False) -> View:
 
 
 def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
-    first = next((part for part in parts if part.name), parts[0])
+    first = next(filter(attrgetter("name"), parts), parts[0])
     gpus = [gpu for part in parts for gpu in part.gpus]
-    cpus, busy = _all([p.cpus for p in parts]), _all([p.cpus_busy for p in parts])
-    memory_mib, unused_s = _all([p.memory_mib for p in parts]), _sum([g.unused_s for g in gpus])
-    quiet = [gpu.quiet_for_s for gpu in gpus]
-    nodes = [part.node for part in parts]
-    missing = _listed(parts).difference(nodes)
+    nodes, ages, elapsed, simulated, stopped, *host = zip(*map(_OF_PART, parts))
+    shares, utils, mean_utils, watts, used_mib, total_mib, unused, unused_s, quiet = (
+        zip(*map(_OF_GPU, gpus)) if gpus else [()] * 9
+    )
+    cpus, busy, memory_mib = map(_all, host)
+    missing, all_unused_s = _listed(parts).difference(nodes), _sum(unused_s)
     job = Job(
         job_id=first.job_id,
         attempt=first.attempt,
@@ -72,28 +79,26 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         account=first.account,
         partition=first.partition,
         qos=first.qos,
-        nodes=nodes,
+        nodes=list(nodes),
         nodes_missing=sorted(missing, key=natural),
-        age_s=max(part.age_s for part in parts),
-        elapsed_s=round(max(part.elapsed_s + part.age_s for part in parts), 1),
+        age_s=max(ages),
+        elapsed_s=round(max(map(add, elapsed, ages)), 1),
         time_limit_s=first.time_limit_s,
-        simulated=any(part.simulated for part in parts),
-        stopped=all(part.stopped for part in parts),
-        gpu_count=round(sum(gpu.share for gpu in gpus), 3),
-        gpus_unread=sum(gpu.util_pct is None or gpu.power_w is None for gpu in gpus),
-        gpu_util_pct=_rounded(weighted_mean((gpu.util_pct, gpu.share) for gpu in gpus)),
-        gpu_memory_pct=_rounded(
-            weighted_mean((percent(g.memory_mib, g.memory_total_mib), g.share) for g in gpus)
-        ),
-        power_w=_rounded(_sum([gpu.power_w for gpu in gpus])),
-        power_is_estimated=any(gpu.share < 1 for gpu in gpus),
-        unused_gpus=_rounded(_sum([gpu.unused for gpu in gpus]), 2),
-        quiet_for_s=None if missing or None in quiet else min(known(quiet), default=None),
+        simulated=any(simulated),
+        stopped=all(stopped),
+        gpu_count=round(sum(shares), 3),
+        gpus_unread=sum(None in its for its in zip(utils, watts)),
+        gpu_util_pct=_rounded(weighted_mean(zip(utils, shares))),
+        gpu_memory_pct=_rounded(weighted_mean(zip(map(percent, used_mib, total_mib), shares))),
+        power_w=_rounded(_sum(watts)),
+        power_is_estimated=min(shares, default=1) < 1,
+        unused_gpus=_rounded(_sum(unused), 2),
+        quiet_for_s=None if missing or None in quiet else min(quiet, default=None),
         cpus=None if cpus is None else int(cpus),
         cpu_pct=_rounded(100 * busy / cpus) if cpus and busy is not None else None,
         memory_mib=None if memory_mib is None else int(memory_mib),
-        mean_gpu_util_pct=_rounded(weighted_mean((gpu.mean_util_pct, gpu.share) for gpu in gpus)),
-        unused_gpu_hours=None if unused_s is None else round(unused_s / 3600, 4),
+        mean_gpu_util_pct=_rounded(weighted_mean(zip(mean_utils, shares))),
+        unused_gpu_hours=None if all_unused_s is None else round(all_unused_s / 3600, 4),
     )
     if in_detail:
         job.gpus = [
@@ -153,8 +158,7 @@ def in_order(processes: Iterable[Process]) -> list[Process]:
 
 
 def _sum(values: Sequence[float | None]) -> float | None:
-    found = known(values)
-    return sum(found) if found else None
+    return None if values.count(None) == len(values) else sum(filter(None, values), 0.0)
 
 
 def _all(values: Sequence[float | None]) -> float | None:
