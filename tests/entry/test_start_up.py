@@ -1,6 +1,7 @@
 """What each hook imports, asks and writes before it returns, which is most of what it costs."""
 
 import collections
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -103,13 +104,24 @@ def test_the_task_prolog_imports_only_its_own_few_modules(node, imports):
     node.prolog(7, "0", REQUEST)
     assert imports(node.task_prolog, 7) is None
     (verdict,) = Path(node.layout().verdicts).glob("7.*")
-    verdict.write_text(verdict.read_text().partition(',"task":[')[0] + "}\n")
+    fields = json.loads(verdict.read_text())
+    del fields["task"]
+    verdict.write_text(json.dumps(fields, separators=(",", ":")) + "\n")
     before, _ = imports(node.task_prolog, 7, SLURM_JOB_NAME="train")
     assert {name for name in before if not re.match("gpuhooks|gc$", name)} == {
         "__future__",
         "_json",
     }
     assert len(before) <= 8
+
+
+def test_the_line_that_every_task_reads_does_not_grow_with_the_gpus(node):
+    """The shell reads it a byte at a time."""
+    node.prolog(7, "0")
+    node.prolog(8, "1,2,3")
+    one, three = (next(Path(node.layout().verdicts).glob(f"{job}.*")).read_text() for job in (7, 8))
+    assert len(json.loads(three)["allocated"]) == 3
+    assert len(three.partition("\n")[0]) < len(one.partition("\n")[0]) + 20
 
 
 def test_no_python_starts_without_a_gpu_or_with_nothing_to_say(node, imports):

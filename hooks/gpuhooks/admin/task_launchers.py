@@ -79,6 +79,7 @@ _READ = r"""
         while read kind word text; do
             text=${text%'",'}
             case ${kind#'"'} in
+            own | other) [ -z "$names" ] || number_device "${kind#'"'}" "$word" "$text" ;;
             pending) waits=1; [ "$word" -le "${pending:-0}" ] || pending=$word deadline=$text ;;
             required) reasons="$text: @UNFINISHED@\n" ;;
             refusal) reasons="$reasons$text\n" ;;
@@ -92,7 +93,6 @@ _READ = r"""
                 [ -z "${ROCR_VISIBLE_DEVICES+set}" ] || names=$ROCR_VISIBLE_DEVICES is_named=set ;;
             render) renders="$renders$word|$text$nl" ;;
             positions) positions=$word ;;
-            own | other) [ -z "$names" ] || number_device "${kind#'"'}" "$word" "$text" ;;
             allocated) allocated=$text ;;
             hidden) hidden=$text ;;
             export)

@@ -1,6 +1,6 @@
 """What the Prolog leaves for the job's tasks.
 
-It is JSON, which entry/task_*.py read. Its last key, `task`, says the same in lines that /bin/sh
+It is JSON, which entry/task_*.py read. Its key `task` says the same in lines that /bin/sh
 can read, for admin/task_launchers.py. Launchers outlast upgrades, so a kind of line never changes.
 """
 
@@ -74,9 +74,14 @@ def write(layout: Layout, job: Job, claim_id: str, verdict: Verdict) -> None:
 
 
 def dumps(verdict: Verdict, node: str) -> str:
-    """All other keys stay on the first line, which is all that a quiet job's launcher reads."""
+    """A quiet job's launcher reads only the first line, and no launcher reads the last.
+
+    A shell takes a system call for each byte, so the lists of devices go there.
+    """
+    first = dict(vars(verdict))
+    last = {key: first.pop(key) for key in ("numbering", "positions", "allocated", "runtime")}
     lines = "".join(f'"{line}",\n' for line in _task_lines(verdict, node))
-    return schema.dumps(verdict)[:-2] + f',"task":[\n{lines}"end"]}}\n'
+    return f'{schema.dumps(first)[:-2]},"task":[\n{lines}"end"],\n{schema.dumps(last)[1:]}'
 
 
 def _task_lines(verdict: Verdict, node: str) -> Iterator[str]:
