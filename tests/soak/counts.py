@@ -25,10 +25,10 @@ _DRAIN = re.compile(
 
 @dataclass
 class Row:
-    job: str
+    array: str  # or the job's own id
     name: str
     state: str
-    start: str
+    since: float  # its start. Infinite if it never ran.
     first_node: str
     comment: str
 
@@ -57,11 +57,15 @@ class Evidence:
             job, node, at, gpu, state = line.split(maxsplit=4)
             self.starts.append(Start(job, node, float(at), int(gpu), json.loads(state)))
         self.rows = collections.defaultdict(list)
-        columns = "--format=JobIDRaw,JobName,State,Start,NodeList,AdminComment"
+        columns = "--format=JobIDRaw,JobID,JobName,State,Submit,Start,NodeList,AdminComment"
         sacct = ("env", "SLURM_TIME_FORMAT=%s", "sacct", "-aDXnP", "-Snow-7days", columns)
-        for job, name, state, start, nodes, comment in lab.ask(*sacct):
+        (lab.folder / "sacct").write_text("\n".join(map("|".join, listed := lab.ask(*sacct))))
+        for job, label, name, state, submit, start, nodes, comment in listed:
             first = "".join(re.findall(r"^(n)\[?(\d+)", nodes)[0]) if nodes[0] == "n" else ""
-            self.rows[job].append(Row(job, name, state.split()[0], start, first, comment))
+            # An attempt that was requeued before its start had reached the database has none.
+            since = start if start.isdecimal() else submit if state == "REQUEUED" else "inf"
+            array, state = label.partition("_")[0], state.split()[0]
+            self.rows[job].append(Row(array, name, state, float(since), first, comment))
         self.spool, self.archive = _records(lab.spool), _records(lab.archive)
         self.ledger = _ledger(lab.archive / "ledger")
 
@@ -136,10 +140,14 @@ class Evidence:
                 if (count := len(records[job, node])) != len(prologs):
                     yield f"job {job} had {len(prologs)} Prologs on {node}; the {place} has {count}"
         booted = time.time() - uptime()
+        cancelled = {episode.detail for episode in self._diary if episode.what == "cancels"}
         for job, (*_, last) in self.rows.items():
             latest = max(self.prologs.get((job, last.first_node), [0])) + booted
-            has_run = last.start.isdecimal() and latest >= int(last.start)
-            if has_run and not last.comment.startswith("JS1:"):
+            # A job that is cancelled as it is being requeued gets no further row.
+            if last.state == "REQUEUED":
+                if not cancelled & {job, last.array}:
+                    yield f"job {job} was requeued, and never ran again"
+            elif latest >= last.since and not last.comment.startswith("JS1:"):
                 yield f"job {job} has no summary in sacct"
 
     def _differing(self):
@@ -147,9 +155,8 @@ class Evidence:
         places = {"spool": self.spool, "archive": self.archive, "shared ledger": self.ledger}
         for place, records in places.items():
             for (job, node), attempts in records.items():
-                rows = [row for row in self.rows[job] if row.start.isdecimal()]
                 for record in attempts:
-                    begun = [row for row in rows if int(row.start) <= record["started_at"]]
+                    begun = [row for row in self.rows[job] if row.since <= record["started_at"]]
                     row, state = (begun or self.rows[job])[-1], record.get("state")
                     if state != row.state and (state or node == row.first_node):
                         yield f"job {job} is {row.state}, but {state} in the {place} of {node}"
