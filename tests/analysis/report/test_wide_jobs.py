@@ -100,8 +100,9 @@ def test_jobs_does_without_a_cache_that_is_damaged_or_open_to_others(spool, cli,
     write_wide_job(spool, 1, 16, 1)
     first = cli("jobs")
     (entry,) = tmp_path.glob("cache/gpuhooks/jobs/*")
+    for damaged in ("[", entry.read_text().replace("train", "wrong")):
+        entry.write_text(damaged)
+        assert cli("jobs") == first
     entry.write_text("[")
-    assert cli("jobs") == first
-    entry.write_text(entry.read_text().replace("train", "wrong"))
     entry.parent.chmod(0o777)
-    assert cli("jobs") == first
+    assert cli("jobs") == first and entry.read_text() == "["

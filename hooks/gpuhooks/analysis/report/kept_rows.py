@@ -63,7 +63,7 @@ def _load_wide(
     stamp = _stamp(records)
     with contextlib.suppress(OSError, ValueError):  # There is none, or it is damaged.
         entry = schema.loads(_Entry, files.read(path, _MAX_BYTES, owner=os.geteuid()))
-        if entry.stamp == stamp:
+        if entry.stamp == _sealed(stamp, entry.rows):
             return entry.rows
     runs = search.runs_in(job_folders)
     # A record that was left out must be tried, and warned of, each time.
@@ -72,7 +72,7 @@ def _load_wide(
         return runs
     rows = list(map(_row, runs))
     with contextlib.suppress(OSError):
-        _keep(path, _Entry(stamp, rows))
+        _keep(path, _Entry(_sealed(stamp, rows), rows))
     return rows
 
 
@@ -83,6 +83,11 @@ def _stamp(records: list[str]) -> str:
             if its := places.status_of(path):
                 seen.append(f"{path} {its.st_ino} {its.st_size} {its.st_ctime_ns}")
     return _hash(seen)
+
+
+def _sealed(stamp: str, rows: list[Row]) -> str:
+    """With the rows, so that damage to them spoils the entry too."""
+    return _hash([stamp, schema.dumps(rows)])
 
 
 def _hash(texts: list[str]) -> str:
