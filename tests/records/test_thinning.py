@@ -181,3 +181,36 @@ def test_the_sampler_thins_across_a_restart_and_its_totals_lose_nothing(tmp_path
     assert len(kept) - 2 <= len(even) == 1 + 500 // spacing_s < 200
     assert max(float(row["power_w"]) for row in kept) == 690
     assert [gpu.samples for gpu in totals.gpus.values()] == [500]
+
+
+@pytest.fixture
+def cli(cli, tmp_path):
+    """On the spool of a replay."""
+    (config := tmp_path / "gpuhooks.yaml").write_text(
+        f"version: 1\npaths: {{spool: {tmp_path}/spool}}\n"
+    )
+    return lambda *arguments: cli(*arguments, "--config", config)
+
+
+def test_dmons_text_of_a_thinned_job_has_no_peaks_to_raise_its_energy(cli, tmp_path):
+    with Replay(tmp_path, max_bytes=40_000) as node:
+        claim = node.start(7)
+        for watts, seconds in ((100, 150), (690, 1), (100, 349)):
+            node.show(watts=watts, util=100)
+            node.run(seconds)
+        node.end(claim)
+    assert ",690" in (kept := cli("export", 7)).out and "raise a plain mean" in kept.err
+    assert "left out" in cli("export", 7, "-o", tmp_path / "log.dmon").err
+    _, _, *lines, _ = (tmp_path / "log.dmon").read_text().splitlines()
+    assert {line.split()[3] for line in lines[1:]} == {"100"} and len(lines) > 30
+
+
+def test_rows_that_a_tiny_limit_has_no_room_for_are_said_to_be_lost(cli, tmp_path):
+    with Replay(tmp_path, "8xh100", max_bytes=4096) as node:
+        claim = node.start(7, range(8))
+        node.run(20)
+        totals = node.end(claim).totals
+    assert totals.rows_lost >= 8 * 20 - len(list(rows.read(claim.record, rows.SAMPLES))) > 100
+    for command in ("export", "report"):
+        said = cli(command, 7)
+        assert f"{totals.rows_lost} rows could not be written" in said.out + said.err

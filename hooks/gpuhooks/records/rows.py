@@ -59,8 +59,8 @@ class RowFile:
         self._next_spacing_s = spacing_s or 2 * interval_s
         self.spacing_s, self.thinned = spacing_s, False
 
-    def append(self, lines: str) -> None:
-        """Write one tick's rows."""
+    def append(self, lines: str) -> bool:
+        """Write one tick's rows. Return whether the limit left room for them."""
         data = lines.encode()
         try:
             if self._fd is None:
@@ -69,11 +69,12 @@ class RowFile:
             if not self._size:
                 self._write(self._fd, self._head)
             self._tick_bytes = len(data)
-            # An earlier release, or a disk with no room for the copy, can have let it fill up.
-            if self._size + len(data) <= self._max_bytes:
+            # An earlier release, a disk with no room for the copy or a tiny limit can fill it up.
+            if has_room := self._size + len(data) <= self._max_bytes:
                 self._write(self._fd, data)
             else:
                 self.thinned = True
+            return has_room
         except OSError:
             self.close()
             raise

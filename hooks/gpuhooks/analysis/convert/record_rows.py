@@ -10,7 +10,7 @@ from gpuhooks.analysis.convert.plain_rows import PlainRows
 from gpuhooks.analysis.convert.table import FROM_DMON, INTEGER, REAL, TEXT, Cell, Part, Table
 from gpuhooks.analysis.report.nodes import natural
 from gpuhooks.analysis.report.run import Run
-from gpuhooks.records import rows
+from gpuhooks.records import rows, thinning
 from gpuhooks.records.rows import number
 from gpuhooks.records.summary import RUNNING, Summary
 from gpuhooks.system.errors import Failure
@@ -54,7 +54,7 @@ def table_of(
     warn: Callable[[str], None],
     numbers: dict[str, int],
 ) -> Table:
-    """`name` is that of the records' file."""
+    """`name` is that of the records' file. Only dmon's text has `numbers`."""
     columns = {column: _TYPES.get(column, REAL) for column in rows.COLUMNS[name]}
     seen = (gpu for _, node in records if node.totals for gpu in node.totals.gpus.values())
     has_gpm = any(column in gpu.stats for gpu in seen for column in _GPM)
@@ -62,7 +62,7 @@ def table_of(
 
     def parts(plain: PlainRows | None) -> Iterator[Part]:
         for run, node in records:
-            yield from _rows(run, node, name, columns, numbers.get(node.node, 0), warn, plain)
+            yield from _rows(run, node, name, columns, numbers.get(node.node), warn, plain)
 
     def in_bulk(is_final: bool) -> Iterator[Part]:
         return parts(PlainRows(columns, is_final))
@@ -77,18 +77,22 @@ def _rows(
     node: Summary,
     name: str,
     columns: dict[str, str],
-    first_number: int,
+    first_number: int | None,
     warn: Callable[[str], None],
     plain: PlainRows | None,
 ) -> Iterator[Part]:
     texts = (node.cluster, node.job_id, *run.array_ids, run.name, node.node)
     cluster, job, array, task, job_name, node_name = (text and printable(text) for text in texts)
     constant = [cluster, job, array, task, node.attempt, job_name, int(node.simulated), node_name]
-    index = {gpu.uuid: first_number + gpu.nvml_index for gpu in node.gpus}
+    index = {gpu.uuid: (first_number or 0) + gpu.nvml_index for gpu in node.gpus}
     readers = [(column, _READERS[kind]) for column, kind in columns.items()]
     folder, count = run.folders[node.node], 0
+    spacing_s = node.totals.row_spacing_s.get(name, 0) if node.totals else 0
     found: Iterator[dict[str, str] | bytes] = rows.read(folder, name)
-    if plain:
+    # Each line of dmon's text is taken to stand for the time until the next.
+    if is_even := first_number is not None and spacing_s > 0:
+        found = thinning.without_peaks(rows.read(folder, name), spacing_s)
+    elif plain:
 
         @functools.lru_cache(512)
         def start(uuid: bytes) -> bytes:
@@ -115,7 +119,10 @@ def _rows(
         warn(f"{where} is running: {rest}")
     elif not count:
         warn(f"{where} has no rows in {name}")
-    elif node.totals and (spacing_s := node.totals.row_spacing_s.get(name)):
-        warn(f"{where}: rows were thinned to one in {spacing_s:g} s and the peaks between them")
-    elif node.totals and node.totals.thinned and not node.totals.row_spacing_s:
+    if count and spacing_s:
+        peaks = "are left out" if is_even else "are kept, and raise a plain mean"
+        warn(f"{where}: rows were thinned to one in {spacing_s:g} s; the peaks between {peaks}")
+    elif count and node.totals and node.totals.thinned and not node.totals.row_spacing_s:
         warn(f"{where}: rows were thinned to stay within the size limit")
+    if node.totals and node.totals.rows_lost:
+        warn(f"{where}: {node.totals.rows_lost:,} rows could not be written")

@@ -132,10 +132,12 @@ def _of_node(node: Summary, totals: Totals) -> Iterator[Evidence]:
     if totals.sampler_restarts:
         yield Evidence("gap", "the sampler died and was restarted")
     if totals.rows_lost:
-        advice = "tell the admins: the node's spool may be full"
+        advice = "tell the admins: the node's spool may be full, or capture.max_bytes too small"
         yield Evidence("gap", f"{totals.rows_lost} rows could not be written", advice=advice)
     if totals.thinned:
-        text = "rows were thinned to stay within the size limit; totals count them all"
+        spacing_s = max(totals.row_spacing_s.values(), default=0)
+        how = f"to one in {spacing_s:g} s and the peaks, " if spacing_s else ""
+        text = f"rows were thinned {how}to stay within the size limit; totals count them all"
         yield Evidence("gap", text, advice="ask for a longer gpu-sample interval")
     if totals.process_limit_reached:
         text = "there were more processes than are tracked; the least active are left out"

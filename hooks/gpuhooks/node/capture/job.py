@@ -153,7 +153,7 @@ class JobCapture:
 
         def write() -> None:
             try:
-                file.append(lines)
+                self.totals.rows_lost += 0 if file.append(lines) else count
             except OSError as error:
                 self.totals.rows_lost += count
                 self._complain(self.claim, "write its rows", error)
