@@ -57,7 +57,11 @@ class Tree:
 
     def add(self, bus, device_id=0x74A1, partitions=1, **files):
         folder = f"{AMDGPU_DEVICES}/0000:{bus:02x}:00.0"
-        for name, content in {"device": hex(device_id), "unique_id": "ab", **files}.items():
+        for name, content in {
+            "device": hex(device_id),
+            "unique_id": f"{171:016x}",
+            **files,
+        }.items():
             self.put(f"{folder}/{'hwmon/hwmon4/' * name.startswith('power1')}{name}", content)
         for partition in range(partitions):
             self.nodes += 1

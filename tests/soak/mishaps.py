@@ -28,6 +28,8 @@ LOST = pynvml.NVML_ERROR_GPU_IS_LOST
 CODES = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_NO_PERMISSION, LOST)
 # A GPU can be put back while these fail.
 READINGS = ("*Energy*", "*Processes*", "Get:gpu_metrics", "Get:*_err_count")
+# It can't while the driver lies about which GPU it is, and these include that call.
+NAMING = ("nvmlDevice*", "Get:*")
 CALLS = ("*Set*", "*Reset*", "*Energy*", "*Handle*", "*Processes*", "nvmlInit*", "nvmlDevice*")
 AMD_CALLS = ("Set:*", "Get:gpu_metrics", "Get:*_err_count", "Get:power1_cap", "Get:*")
 ILLS = ("xid", "lost", "ecc", "recovery_action", "remap_failed", "nvlinks_down")
@@ -136,8 +138,10 @@ class Mishaps:
         gpu = None if call == "nvmlInit*" else dice.choice((None, dice.randrange(GPUS[node])))
         code = errno.EIO if node == AMD else dice.choice(CODES)
         fault = Fault(call, effect, gpu, code, seconds=0.3 * (effect == "delay"))
-        breaks = effect == "ignore" or (
-            effect == "error" and (code == LOST or call not in READINGS)
+        breaks = (
+            effect == "ignore"
+            or (effect == "error" and (code == LOST or call not in READINGS))
+            or (effect in ("wild", "garbled") and call in NAMING)
         )
         what = f"driver faults ({effect})"
         with self._episode(what, node, detail=fault, may_drain=breaks, may_delay=True):

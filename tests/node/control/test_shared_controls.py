@@ -162,3 +162,13 @@ def test_new_errors_in_ras_make_a_gpu_sick_until_it_is_reset(node):
     node.sim().cure(1, "reset")
     node.sim().sicken(3, "missing")
     assert states() == ["healthy", "healthy", "degraded", "sick"]
+
+
+@pytest.mark.parametrize("effect", ["wild", "garbled"])
+def test_a_garbled_id_makes_no_gpu_that_can_never_be_put_back(node, effect):
+    node.sim().set_faults(Fault("Get:unique_id", effect))
+    node.prolog(7, "0", "gpu-clock=1320 gpu-optional")
+    node.sim().set_faults()
+    node.epilog(7, "0")
+    node.cli("recover")
+    node.assert_at_rest()

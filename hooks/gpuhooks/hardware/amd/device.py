@@ -12,6 +12,7 @@ from gpuhooks.hardware.amd.controls import CAP, watts_in
 from gpuhooks.hardware.amd.handle import Handle
 from gpuhooks.hardware.amd.sysfs import PciDevice
 from gpuhooks.hardware.device import Gpu, amd_key
+from gpuhooks.hardware.errors import Impossible
 
 if TYPE_CHECKING:
     from gpuhooks.hardware.amd.telemetry import AmdHealth, AmdTelemetry
@@ -136,8 +137,10 @@ class AmdDevice(Handle):
 
 
 def _key(pci: PciDevice, partition: int) -> str:
-    """A failure is raised, since a GPU must not have another key while it is being reset."""
-    return amd_key(pci.number("unique_id", 16) or 0, pci.address, partition)
+    """A failure is raised, since what is set under a wrong key could never be put back."""
+    if not re.fullmatch(r"([0-9a-f]{16})?", unique_id := pci.optional("unique_id")):
+        raise Impossible(f"unique_id of {pci.address}: the driver's answer is garbled")
+    return amd_key(int(unique_id or "0", 16), pci.address, partition)
 
 
 def _printable(text: str) -> str | None:
