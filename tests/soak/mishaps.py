@@ -30,6 +30,7 @@ CODES = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_NO_PERMISSION, LOST)
 READINGS = ("*Energy*", "*Processes*", "Get:gpu_metrics", "Get:*_err_count")
 # It can't while the driver lies about which GPU it is, and these include that call.
 NAMING = ("nvmlDevice*", "Get:*")
+LIES = ("wild", "garbled")
 CALLS = ("*Set*", "*Reset*", "*Energy*", "*Handle*", "*Processes*", "nvmlInit*", "nvmlDevice*")
 AMD_CALLS = ("Set:*", "Get:gpu_metrics", "Get:*_err_count", "Get:power1_cap", "Get:*")
 ILLS = ("xid", "lost", "ecc", "recovery_action", "remap_failed", "nvlinks_down")
@@ -135,13 +136,15 @@ class Mishaps:
         if effect == "ignore":
             # A reset of a clock lock can't be read back, so one that does nothing can't be noticed.
             call = "Set:power1_cap" if node == AMD else "*SetPower*"
+        elif effect in LIES and call == "Get:*" and not self._lab.is_upgraded:
+            call = "Get:[!u]*"  # 0.5.0 believes any unique_id
         gpu = None if call == "nvmlInit*" else dice.choice((None, dice.randrange(GPUS[node])))
         code = errno.EIO if node == AMD else dice.choice(CODES)
         fault = Fault(call, effect, gpu, code, seconds=0.3 * (effect == "delay"))
         breaks = (
             effect == "ignore"
             or (effect == "error" and (code == LOST or call not in READINGS))
-            or (effect in ("wild", "garbled") and call in NAMING)
+            or (effect in LIES and call in NAMING)
         )
         what = f"driver faults ({effect})"
         with self._episode(what, node, detail=fault, may_drain=breaks, may_delay=True):
