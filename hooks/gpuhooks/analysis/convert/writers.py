@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import fcntl
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from operator import itemgetter
 from typing import IO, TYPE_CHECKING
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _PARQUET_TYPES = {TEXT: "VARCHAR", INTEGER: "BIGINT", REAL: "DOUBLE"}
 _DUCKDB = {"threads": "2", "autoinstall_known_extensions": "false", "temp_directory": ""}
 _F_SETPIPE_SZ = 1031  # which fcntl has from Python 3.10
+_BLOCKS_A_WRITE, _WRITES_BEHIND = 16, 4
 _BUSY_S = 600  # the jobs of an array may all append at once
 # A run's rows on a node replace those that an earlier --append left.
 _KEYS = ("cluster", "job_id", "attempt", "node")
@@ -69,9 +71,22 @@ def write_parquet(table: Table, file: IO[bytes], scratch: str | None) -> None:
             with contextlib.suppress(OSError):  # With a small pipe, each waits for the other.
                 fcntl.fcntl(ours, _F_SETPIPE_SZ, 2**20)
             done = thread.submit(convert, os.fdopen(theirs, "rb"), out)
-            pipe.writelines(csv_text.blocks(table, is_final=False))
+            _write_behind(csv_text.blocks(table, is_final=False), pipe)
         done.result()
         shutil.copyfileobj(out, file)
+
+
+def _write_behind(blocks: Iterator[bytes], pipe: IO[bytes]) -> None:
+    """Both sides work in bursts that no pipe can hold, so the next blocks are made meanwhile."""
+    pending: collections.deque[Future[int]] = collections.deque()
+    with ThreadPoolExecutor(1) as thread:
+        # Many at once, since the thread has to wait its turn for each write.
+        while batch := b"".join(itertools.islice(blocks, _BLOCKS_A_WRITE)):
+            pending.append(thread.submit(pipe.write, batch))
+            if len(pending) > _WRITES_BEHIND:
+                pending.popleft().result()
+    for write in pending:
+        write.result()
 
 
 def write_sqlite(tables: Mapping[str, Table], path: str, append: bool) -> int:
