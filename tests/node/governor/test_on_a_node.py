@@ -16,6 +16,7 @@ from gpuhooks.records import store
 from support.depth import kill_steps
 from support.forkserver import ForkServer
 from support.site import until
+from support.workers import wait_for_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
 AUTO = "gpu-clock=auto gpu-slowdown=50%"  # with which it need not wait for credit
@@ -78,7 +79,9 @@ def test_it_works_under_a_ceiling_and_gives_way_to_a_sharer_and_to_mode_off(node
 def test_a_dead_samplers_lock_is_lifted(node, by):
     with working(node):
         probing(node)
-        os.kill(service.announced_pid(node.layout()), signal.SIGKILL)
+        os.kill(sampler := service.announced_pid(node.layout()), signal.SIGSTOP)
+        wait_for_workers(node.layout().events)  # The record has a lock a moment after the GPU.
+        os.kill(sampler, signal.SIGKILL)
         if by == "hook":
             node.prolog(8, "3")
         elif by == "recover":

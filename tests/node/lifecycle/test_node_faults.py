@@ -24,6 +24,8 @@ from support.site import said, until
 pytestmark = pytest.mark.slow
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
+# Its Epilog looks for a slurmstepd of the job, and would find that of another test's job 7.
+REQUEUED = 987_004
 
 
 def test_an_epilog_with_no_prolog_or_a_second_one_does_nothing(node):
@@ -53,19 +55,19 @@ def test_an_epilog_after_the_next_jobs_prolog(node):
 
 
 def test_an_epilog_that_wakes_after_its_job_was_requeued(node):
-    node.prolog(7, "0", REQUEST)
+    node.prolog(REQUEUED, "0", REQUEST)
     # As Slurm does, it already shows the next attempt's restart count.
-    env = node.variables(7, SLURM_JOB_RESTART_COUNT=1, SLURM_JOB_EXIT_CODE=15)
+    env = node.variables(REQUEUED, SLURM_JOB_RESTART_COUNT=1, SLURM_JOB_EXIT_CODE=15)
     held = ["/bin/sh", "-c", 'read go; exec "$0"', node.hooks / "epilog"]
     with subprocess.Popen(held, env=env, stdin=subprocess.PIPE) as late:
-        node.wait_for_rows(7)
+        node.wait_for_rows(REQUEUED)
         time.sleep(0.02)  # a process's age is known to a hundredth of a second
-        node.prolog(7, "1", REQUEST, SLURM_JOB_RESTART_COUNT=1)
+        node.prolog(REQUEUED, "1", REQUEST, SLURM_JOB_RESTART_COUNT=1)
         late.communicate(b"\n")
     assert (late.returncode, node.changed()) == (0, {1: SET})
-    node.epilog(7, "1", SLURM_JOB_RESTART_COUNT=1)
+    node.epilog(REQUEUED, "1", SLURM_JOB_RESTART_COUNT=1)
     node.assert_at_rest()
-    assert [node.report(7, "--attempt", n)["complete"] for n in (0, 1)] == [False, True]
+    assert [node.report(REQUEUED, "--attempt", n)["complete"] for n in (0, 1)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -76,11 +78,11 @@ def test_an_epilog_that_wakes_after_its_job_was_requeued(node):
     ],
 )
 def test_an_epilog_that_starts_after_its_job_was_requeued(node, first, second):
-    node.prolog(7, "0", REQUEST, **first)
-    node.prolog(7, "1", REQUEST, **second)
-    node.epilog(7, "0", **first)
+    node.prolog(REQUEUED, "0", REQUEST, **first)
+    node.prolog(REQUEUED, "1", REQUEST, **second)
+    node.epilog(REQUEUED, "0", **first)
     assert node.changed() == {1: SET}
-    node.epilog(7, "1", **second)
+    node.epilog(REQUEUED, "1", **second)
     node.assert_at_rest()
 
 
