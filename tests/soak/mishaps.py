@@ -136,8 +136,6 @@ class Mishaps:
         if effect == "ignore":
             # A reset of a clock lock can't be read back, so one that does nothing can't be noticed.
             call = "Set:power1_cap" if node == AMD else "*SetPower*"
-        elif effect in LIES and call == "Get:*" and not self._lab.is_upgraded:
-            call = "Get:[!u]*"  # 0.5.0 believes any unique_id
         gpu = None if call == "nvmlInit*" else dice.choice((None, dice.randrange(GPUS[node])))
         code = errno.EIO if node == AMD else dice.choice(CODES)
         fault = Fault(call, effect, gpu, code, seconds=0.3 * (effect == "delay"))
