@@ -143,6 +143,22 @@ def test_a_silent_node_is_named_and_its_figures_are_left_out(archive, top, cli):
     assert top(8, status=1)["jobs"] == []
 
 
+def test_a_job_whose_record_has_closed_is_not_missed_in_an_old_snapshot(tmp_path, archive, top):
+    """As after a reboot, when nothing replaces the snapshot until the node's next job."""
+    with Replay(tmp_path / "node", "2xh100") as replay:
+        claims = [replay.start(job, gpus=[job - 1]) for job in (1, 2)]
+        replay.run(30)
+        send(replay, archive)
+        (path,) = archive.glob("snapshots/*.json")
+        os.utime(path, (time.time() - 300,) * 2)
+        named = [top()["silent_nodes"]]
+        for claim in claims:
+            store.save(claim.record, replay.end(claim), claim.readers)
+            archive_copy.copy_closed(claim.record, str(archive), replay.site)
+            named.append(top()["silent_nodes"])
+    assert [[node["job_ids"] for node in nodes] for nodes in named] == [[["1", "2"]], [["2"]], []]
+
+
 @pytest.mark.parametrize("ahead_s", [-200, 200])
 def test_an_age_goes_by_the_file_servers_clock_alone(archive, top, monkeypatch, ahead_s):
     write(archive, part(7), ago_s=10)

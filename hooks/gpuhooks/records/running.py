@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from gpuhooks.records.snapshot import JobOnNode, Snapshot
 from gpuhooks.records.summary import RUNNING
 from gpuhooks.records.totals import ROUND_S
 from gpuhooks.system import schema
-from gpuhooks.system.errors import Failure
+from gpuhooks.system.errors import EXPECTED, Failure
 from gpuhooks.system.text import printable
 
 INDEX = ".running"
@@ -72,7 +73,9 @@ class Reader:
         found = [job for path in paths for job in self._read(path, load, known)]
         # A node or a user may have moved on to a stand-in, so the newest copy comes last.
         found.sort(key=lambda job: -job.age_s)
-        return list({(job.uid, job.job_id, job.record): job for job in found}.values())
+        newest = {(job.uid, job.job_id, job.record): job for job in found}.values()
+        owners = functools.cache(functools.partial(store.owner_folders, self._archive))
+        return [job for job in newest if is_live(job) or not _has_closed(job, owners(job.uid))]
 
     def _read(
         self,
@@ -122,6 +125,18 @@ class Reader:
                 folder = "/".join((owner, *name.split(".", 1)))
                 if store.TOTALS in _listed(folder):
                     yield f"{folder}/{store.TOTALS}"
+
+
+def _has_closed(job: JobOnNode, owners: list[str]) -> bool:
+    """After a reboot, nothing replaces a node's snapshot until its next job."""
+    for folder in (f"{owner}/{job.job_id}/{job.record}" for owner in owners):
+        with contextlib.suppress(*EXPECTED):  # it may never have arrived
+            # A closed record has no such file. That spares thousands of reads in an outage.
+            if places.status_of(f"{folder}/{store.TOTALS}"):
+                continue
+            if store.load_summary(folder, each_process=False).state != RUNNING:
+                return True
+    return False
 
 
 def _snapshots(folders: list[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from gpuhooks.system.errors import InputError
 
 if TYPE_CHECKING:
     from gpuhooks.analysis.report.model import NodeWindow
+    from gpuhooks.records.snapshot import JobOnNode
 
 # The hooks of a job's nodes never run at quite the same moment.
 _SKEW_S, _SKEW_PART = 5.0, 0.01
@@ -31,7 +32,7 @@ def ended_at(node: Summary) -> float:
     return node.started_at + (node.duration_s or 0)
 
 
-def listed(nodes: Iterable[Summary]) -> set[str]:
+def listed(nodes: Iterable[Summary | JobOnNode]) -> set[str]:
     """All that were the job's at any of these nodes' Prologs."""
     names: set[str] = set()
     for text in {node.nodelist for node in nodes if node.nodelist and node.node_count > 1}:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from operator import add, attrgetter
 
 from gpuhooks.analysis.report.formatting import percent, weighted_mean
-from gpuhooks.analysis.report.nodes import natural
+from gpuhooks.analysis.report.nodes import listed, natural
 from gpuhooks.analysis.top.model import Gpu, Job, Process, SilentNode, View
 from gpuhooks.records.gpu_totals import gap_limit_s
 from gpuhooks.records.running import is_live
 from gpuhooks.records.snapshot import JobOnNode
 from gpuhooks.records.summary import Summary
-from gpuhooks.slurm import hostlist
-from gpuhooks.system.errors import InputError
 
 _Key = tuple["str | None", int, str]
 _key = attrgetter("cluster", "uid", "job_id")
@@ -68,7 +65,7 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
         zip(*map(_OF_GPU, gpus)) if gpus else [()] * 9
     )
     cpus, busy, memory_mib = map(_all, host)
-    missing, all_unused_s = _listed(parts).difference(nodes), _sum(unused_s)
+    missing, all_unused_s = listed(parts).difference(nodes), _sum(unused_s)
     job = Job(
         job_id=first.job_id,
         attempt=first.attempt,
@@ -107,14 +104,6 @@ def _job(parts: list[JobOnNode], in_detail: bool) -> Job:
             for gpu in sorted(part.gpus, key=lambda gpu: gpu.index)
         ]
     return job
-
-
-def _listed(parts: Sequence[JobOnNode]) -> set[str]:
-    names: set[str] = set()
-    for text in {part.nodelist for part in parts if part.nodelist and part.node_count > 1}:
-        with contextlib.suppress(InputError):  # a user can edit a record in the archive
-            names.update(hostlist.expand(text))
-    return names
 
 
 def processes_of(record: Summary) -> list[Process]:
