@@ -28,8 +28,8 @@ LOST = pynvml.NVML_ERROR_GPU_IS_LOST
 CODES = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_NO_PERMISSION, LOST)
 # A GPU can be put back while these fail.
 READINGS = ("*Energy*", "*Processes*", "Get:gpu_metrics", "Get:*_err_count")
-# It can't while the driver lies about which GPU it is, and these include that call.
-NAMING = ("nvmlDevice*", "Get:*")
+# It can't while the driver lies about which GPU it is or what its limit is, as with these.
+NEEDED = ("nvmlDevice*", "Get:*", "Get:power1_cap")
 LIES = ("wild", "garbled")
 CALLS = ("*Set*", "*Reset*", "*Energy*", "*Handle*", "*Processes*", "nvmlInit*", "nvmlDevice*")
 AMD_CALLS = ("Set:*", "Get:gpu_metrics", "Get:*_err_count", "Get:power1_cap", "Get:*")
@@ -142,7 +142,7 @@ class Mishaps:
         breaks = (
             effect == "ignore"
             or (effect == "error" and (code == LOST or call not in READINGS))
-            or (effect in LIES and call in NAMING)
+            or (effect in LIES and call in NEEDED)
         )
         what = f"driver faults ({effect})"
         with self._episode(what, node, detail=fault, may_drain=breaks, may_delay=True):

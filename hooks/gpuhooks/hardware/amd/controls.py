@@ -66,8 +66,15 @@ def watts_in(pci: PciDevice, name: str) -> float | None:
     return watts if 0 < watts <= MAX_POWER_W else None
 
 
+def limit_in(pci: PciDevice, name: str) -> float | None:
+    """The driver keeps the cap and its bounds in whole watts."""
+    watts = watts_in(pci, name)
+    return watts if watts and watts.is_integer() else None
+
+
 def cap_w(pci: PciDevice, name: str = CAP) -> float:
-    if (watts := watts_in(pci, name)) is not None:
+    """A wrong one would pass for an admin's change, and ours would then never be undone."""
+    if (watts := limit_in(pci, name)) and watts <= (limit_in(pci, f"{CAP}_max") or watts):
         return watts
     if pci.text(name) == "0":
         raise NotSupported(f"{pci.address} has no power cap of its own")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.amd import controls, models
-from gpuhooks.hardware.amd.controls import CAP, watts_in
+from gpuhooks.hardware.amd.controls import CAP, limit_in
 from gpuhooks.hardware.amd.handle import Handle
 from gpuhooks.hardware.amd.sysfs import PciDevice
 from gpuhooks.hardware.device import Gpu, amd_key
@@ -39,7 +39,7 @@ class AmdDevice(Handle):
         is_unique = unique_ids.count(unique_id) == 1
         is_unique &= not (self.is_partition and self.topology.hidden)
         floor, top = self._floor_mhz(), self._top_mhz()
-        high_w, minor = watts_in(self.metered, f"{CAP}_max"), properties.get("drm_render_minor")
+        high_w, minor = limit_in(self.metered, f"{CAP}_max"), properties.get("drm_render_minor")
         board, maker = (pci.number(f"subsystem_{part}", 16) for part in ("device", "vendor"))
         return Gpu(
             nvml_index=index,
@@ -53,7 +53,7 @@ class AmdDevice(Handle):
             sm_clocks_mhz=[*range(floor, top, _STEP_MHZ), top] if floor and top else [],
             mem_clocks_mhz=controls.listed_mhz(pci, "pp_dpm_mclk")[-1:],
             # The driver's least is 0, which it takes to mean no change.
-            power_min_w=high_w and (watts_in(self.metered, f"{CAP}_min") or 1.0),
+            power_min_w=high_w and (limit_in(self.metered, f"{CAP}_min") or 1.0),
             power_max_w=high_w,
             power_default_w=self.default_w(),
             simulated=simulated,

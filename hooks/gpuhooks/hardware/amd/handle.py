@@ -6,7 +6,7 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from gpuhooks.hardware.amd import metrics, models, package, topology
-from gpuhooks.hardware.amd.controls import CAP, watts_in
+from gpuhooks.hardware.amd.controls import CAP, limit_in
 from gpuhooks.hardware.amd.sysfs import MIB, PciDevice, Sysfs
 from gpuhooks.hardware.amd.topology import KfdNode, Topology
 from gpuhooks.hardware.device import MAX_MEMORY_MIB, Traits
@@ -37,7 +37,7 @@ class Handle:
         self.memory_total_mib, self.gpu_ids = self._memory_total_mib(), self._gpu_ids()
 
     def default_w(self) -> float | None:
-        self._default_w = self._default_w or watts_in(self.metered, f"{CAP}_default")
+        self._default_w = self._default_w or limit_in(self.metered, f"{CAP}_default")
         return self._default_w
 
     def _memory_pool(self) -> str:
@@ -73,7 +73,7 @@ class Handle:
         return count * 1000 // 2**16 // len(self.members)
 
     def enforced_limit_w(self) -> float | None:
-        return watts_in(self.metered, CAP)
+        return limit_in(self.metered, CAP)
 
     def processes(self, *, computing: bool = False) -> Memory | None:
         if (gpu_id := self.gpu_ids.get(self.node.partition)) is None:
