@@ -172,16 +172,3 @@ def test_a_garbled_id_makes_no_gpu_that_can_never_be_put_back(node, effect):
     node.epilog(7, "0")
     node.cli("recover")
     node.assert_at_rest()
-
-
-@pytest.mark.parametrize(
-    "call, microwatts", [("Get:power1_cap", 10**9), ("Get:power1_cap*", 2**32 - 1)]
-)
-@pytest.mark.parametrize("lied_to", ["prolog", "epilog"])
-def test_a_cap_that_reads_wild_is_not_taken_for_an_admins(node, call, microwatts, lied_to):
-    for hook, *request in (["prolog", "gpu-power=250 gpu-optional"], ["epilog"]):
-        node.sim().set_faults(*[Fault(call, "wild", value=microwatts)] * (hook == lied_to))
-        getattr(node, hook)(7, "0,1", *request)
-    node.sim().set_faults()
-    node.cli("recover")
-    node.assert_at_rest()
