@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from gpuhooks import __version__
 from gpuhooks.hardware.simulator.node import Fault
 from support import cluster
 from support.depth import IS_LONG
@@ -21,6 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.installed]
 REQUEST = "gpu-clock=1320 gpu-power=300"
 SET = {"clock": [1320, 1320], "power": 300}
 FIRST, *_, LATEST = RELEASES
+# A patch release adds no config key, so it shares the last good config with its minor release.
+*_, EARLIER_MINOR = (v for v in RELEASES if v.split(".")[:2] != __version__.split(".")[:2])
 
 
 @pytest.fixture(params=RELEASES if IS_LONG else [FIRST, LATEST])
@@ -160,7 +163,7 @@ def test_a_two_node_job_under_slurm(release):
         assert [gpu["settings"]["clock"]["restore"] for gpu in report["gpus"]] == ["done"] * 2
 
 
-@pytest.mark.parametrize("release", [LATEST], indirect=True)
+@pytest.mark.parametrize("release", [EARLIER_MINOR], indirect=True)
 def test_a_helper_that_outlives_the_upgrade_keeps_its_config_when_new_keys_come(node, release):
     """Without a config, the lane of sacct would drop the summaries that it has on their way."""
     node.configure(accounting={"sacct": True})
