@@ -7,7 +7,7 @@ print(p.energy_j, p.duration_s)
 """
 
 # Every hook runs this file, so it imports nothing. __init__.pyi has the types.
-__version__ = "0.6.1"
+__version__ = "0.6.2"
 _HOMES = {
     "phase": "api.phases",
     "current_phase": "api.phases",

@@ -73,7 +73,10 @@ class Handle:
         return count * 1000 // 2**16 // len(self.members)
 
     def enforced_limit_w(self) -> float | None:
-        return limit_in(self.metered, CAP)
+        watts = limit_in(self.metered, CAP)
+        if watts and watts > (self.default_w() or 0):  # only then is the maximum worth a read
+            return watts if watts <= (limit_in(self.metered, f"{CAP}_max") or watts) else None
+        return watts
 
     def processes(self, *, computing: bool = False) -> Memory | None:
         if (gpu_id := self.gpu_ids.get(self.node.partition)) is None:
