@@ -220,6 +220,18 @@ def test_in_a_cgroup_the_gpus_count_from_0_and_the_meter_is_still_shared(tmp_pat
     assert gpu.power_group == node.gpus[3].power_group
 
 
+@pytest.mark.parametrize("watts, limit_w", [(400, 400), (550, 550), (561, None), (400.5, None)])
+def test_only_a_cap_that_the_gpu_can_have_is_sampled(tree, watts, limit_w):
+    caps = {"power1_cap": watts, "power1_cap_default": 500, "power1_cap_max": 560}
+    tree.add(1, gpu_metrics=table(7), **{name: round(w * 1e6) for name, w in caps.items()})
+    backend, (gpu,) = tree.open()
+    telemetry = backend.device(gpu.uuid).telemetry()
+    reading = telemetry.read(0)
+    telemetry.add_counters(reading)
+    telemetry.add_enforced_limit(reading)
+    assert reading.power_limit_w == reading.enforced_limit_w == limit_w
+
+
 @pytest.mark.parametrize("spec", ["mi210", "mi300x", "mi300a"])
 def test_a_cap_holds_the_clock_down_and_is_given_as_the_reason(tmp_path, spec):
     node = Simulated(tmp_path, spec)
