@@ -15,7 +15,7 @@ from pathlib import Path
 from measuring import Row, interleaved, print_rows, simulated_node, timed
 
 from gpuhooks.hardware.device import TIMINGS
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.records import rows
 from support.workers import wait_for_workers
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from support import cluster, mounts, spank
 from support.site import until

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.slurm.cgroup import memory_in
 from support import cluster
 from support.node import SimulatedNode

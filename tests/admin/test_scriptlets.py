@@ -9,7 +9,7 @@ import pytest
 
 from gpuhooks.admin import withdraw
 from gpuhooks.cli.main import main
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 
 
 def scriptlet(node, action):

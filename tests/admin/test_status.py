@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control import governed
 from gpuhooks.node.control.claims import Claims
 from support.forkserver import ForkServer

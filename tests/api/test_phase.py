@@ -14,7 +14,8 @@ import pytest
 import gpuhooks
 from gpuhooks.api import guard, span
 from gpuhooks.hardware.device import TIMINGS, Simulation
-from gpuhooks.hardware.simulator.node import Fault, Node
+from gpuhooks.hardware.simulator.faults import Fault
+from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import marks
 from gpuhooks.study import counters

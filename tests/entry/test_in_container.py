@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.system.watchdog import remember_deadline
 from support.cluster import public_folder
 from support.container import SHELLS, Container, find_shell

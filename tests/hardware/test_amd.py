@@ -14,7 +14,7 @@ from gpuhooks.hardware.amd.sysfs import KFD, Sysfs
 from gpuhooks.hardware.device import AMDGPU_DEVICES, ClockRange, Simulation
 from gpuhooks.hardware.readings import Reason
 from gpuhooks.hardware.simulator.amdgpu import SimulatedSysfs
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.hardware.vendors import count_simulated, vendor_of
 from gpuhooks.system.deadline import Deadline

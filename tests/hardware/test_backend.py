@@ -6,7 +6,8 @@ import pytest
 from gpuhooks.hardware import errors
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.readings import Reason
-from gpuhooks.hardware.simulator.node import Fault, Node
+from gpuhooks.hardware.simulator.faults import Fault
+from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.system.deadline import Deadline, TimedOut
 

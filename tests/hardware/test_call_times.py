@@ -12,7 +12,8 @@ import pytest
 
 from gpuhooks.hardware.device import Simulation, Timing
 from gpuhooks.hardware.simulator import library, timing
-from gpuhooks.hardware.simulator.node import Fault, Node
+from gpuhooks.hardware.simulator.faults import Fault
+from gpuhooks.hardware.simulator.node import Node
 from support.replay import H100
 
 NO_ATTACH = pynvml.NVML_INIT_FLAG_NO_ATTACH

@@ -13,7 +13,8 @@ from gpuhooks.hardware import errors
 from gpuhooks.hardware.device import TIMINGS, Simulation, Traits
 from gpuhooks.hardware.nvidia.nvml import traits_of
 from gpuhooks.hardware.simulator import physics
-from gpuhooks.hardware.simulator.node import Fault, Node
+from gpuhooks.hardware.simulator.faults import Fault
+from gpuhooks.hardware.simulator.node import Node
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.hardware.vendors import open_backend
 from gpuhooks.system.deadline import Deadline

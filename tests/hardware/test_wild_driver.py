@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.records import rows, store
 from support.replay import Replay

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuhooks import __version__
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support import cluster
 from support.depth import IS_LONG
 from support.node import SimulatedNode

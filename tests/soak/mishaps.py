@@ -16,7 +16,7 @@ import pynvml
 import pytest
 
 from gpuhooks.hardware.device import TIMINGS
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from soak.lab import AMD, GPUS, STEADY, uptime
 from support import mounts
 from support.cluster import SLOWNESS

@@ -11,7 +11,7 @@ import subprocess
 import psutil
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.slurm.membership import RUN_EPILOG_NAME, Snapshot
 from support.installation import Installation
 from support.site import kinds, until

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuhooks.analysis.report.findings import findings
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.records import faults, store
 from gpuhooks.records.energy import add_totals
 from support.replay import Replay

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from gpuhooks.hardware.device import Timing
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.records.gpu_totals import gap_limit_s
 from support import mounts
 from support.site import kinds, said, until

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.system.deadline import boot_time
 from support.odd import zombie

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control.journal import Journals
 from gpuhooks.system import files
 from gpuhooks.system.deadline import Deadline

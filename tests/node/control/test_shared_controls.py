@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control.journal import Journals
 from support.site import AMD_ALLOW, kinds, said
 

@@ -4,7 +4,7 @@ import os
 import time
 
 from gpuhooks.hardware.device import ClockRange, Settings
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.node.control import timeline
 from gpuhooks.node.control.journal import Journal

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 
 OF_AMD = ["Get:power1_cap_*", "Get:power_dpm*", "Get:pp_*"]
 OF_NVIDIA = ["*PowerManagementLimit", "*PowerManagement*", "*Clock*"]

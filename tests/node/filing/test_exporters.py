@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support import prometheus
 from support.paths import CHECKOUT
 from support.site import until

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpuhooks.cli.main import main
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control.index import Index
 from gpuhooks.node.filing import access, ledger, shared_ledger
 from gpuhooks.records.summary import Setting

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.node.capture import service
 from gpuhooks.node.control import governed

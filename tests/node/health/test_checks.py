@@ -3,7 +3,7 @@
 import pynvml
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.policy.health import CHECKS
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.health import kernel_log
 from gpuhooks.system.deadline import boot_time
 

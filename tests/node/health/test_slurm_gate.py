@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support.cluster import NODES
 from support.site import said
 from support.slurm_site import REQUEST, USER

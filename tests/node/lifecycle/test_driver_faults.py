@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support.site import kinds, said, until
 
 pytestmark = pytest.mark.slow

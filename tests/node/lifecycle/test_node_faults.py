@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.logs import structured
 from gpuhooks.system.layout import Layout
 from support.installation import Installation

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from gpuhooks.hardware.device import Timing
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.records import store
 from support.cluster import SLOWNESS, public_folder

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support import spank
 from support.cluster import NODES, SLOWNESS, public_folder
 from support.site import ALLOW, MINORS

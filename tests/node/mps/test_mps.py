@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.mps.daemon import load_state
 from gpuhooks.system.layout import Layout
 from support.cluster import SLOWNESS

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 from support.cluster import NODES, Cluster
 from support.installation import Installation
 from support.mps import EXCLUSIVE, assert_no_mps, client_command, daemons

@@ -11,8 +11,9 @@ from typing import Any
 from gpuhooks.hardware.amd.sysfs import KFD, MIB, Sysfs
 from gpuhooks.hardware.device import AMDGPU_DEVICES, Simulation
 from gpuhooks.hardware.simulator import gpu_metrics, ills, instinct, timing
+from gpuhooks.hardware.simulator.faults import Fault, Refused
 from gpuhooks.hardware.simulator.instinct import refusal
-from gpuhooks.hardware.simulator.node import Fault, Node, Refused
+from gpuhooks.hardware.simulator.node import Node
 
 # A folder is a dict, and a file its text. A function stands for what it returns.
 Tree = dict[str, Any]

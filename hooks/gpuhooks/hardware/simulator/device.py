@@ -11,7 +11,8 @@ from typing import Any
 import pynvml
 
 from gpuhooks.hardware.simulator import ills, physics
-from gpuhooks.hardware.simulator.node import Node, Refused
+from gpuhooks.hardware.simulator.faults import Refused
+from gpuhooks.hardware.simulator.node import Node
 
 MIB = 2**20
 _LINK_STATE = 165

@@ -15,7 +15,9 @@ import pynvml
 from gpuhooks.hardware.device import Simulation
 from gpuhooks.hardware.simulator import timing
 from gpuhooks.hardware.simulator.device import SimulatedDevice, put_handle
-from gpuhooks.hardware.simulator.node import Fault, Faults, Node, Refused, bus_id
+from gpuhooks.hardware.simulator.faults import Fault, Faults, Refused
+from gpuhooks.hardware.simulator.identity import bus_id
+from gpuhooks.hardware.simulator.node import Node
 
 _Function = Callable[..., Any]
 _NO_ATTACH = 2

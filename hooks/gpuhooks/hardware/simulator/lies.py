@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from gpuhooks.hardware.simulator.node import Fault
+from gpuhooks.hardware.simulator.faults import Fault
 
 _NOT_UTF_8 = b"\xf8\x95\xa0"
 

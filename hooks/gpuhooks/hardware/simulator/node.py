@@ -5,67 +5,22 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import fnmatch
-import functools
 import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from gpuhooks.hardware.device import TIMINGS, Simulation, Timing, amd_key
+from gpuhooks.hardware.device import TIMINGS, Simulation, Timing
 from gpuhooks.hardware.simulator import ills, physics
-from gpuhooks.hardware.simulator.models import parse_spec
+from gpuhooks.hardware.simulator.faults import Fault, Faults, Refused
+from gpuhooks.hardware.simulator.identity import Identity, bus_id
 from gpuhooks.hardware.simulator.physics import Load, State
 from gpuhooks.system import files, schema
-from gpuhooks.system.data import dataclass, field, replace
+from gpuhooks.system.data import replace
 from gpuhooks.system.deadline import boot_time
 from gpuhooks.system.errors import Failure, InputError
 
 _UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
-_FIRST_RENDER_MINOR = 128
-
-
-class Refused(Exception):
-    def __init__(self, code: int) -> None:
-        self.code = code
-
-
-@dataclass
-class Fault:
-    call: str  # a pattern for the C function's name, such as "*Set*"; or "attach". AMD: amdgpu.py
-    # error | hang (until the fault is lifted) | delay | ignore | missing
-    # | wild (numbers become `value`) | garbled (text is not UTF-8, and metrics are NaN)
-    effect: str
-    gpu: int | None = None  # NVML index; None for all
-    code: int = 999
-    seconds: float = 0
-    value: int = 2**32 - 1
-    member: str | None = None  # of a structure; None for all
-    # Each process counts the calls that fit.
-    every: int = 1
-    times: int | None = None
-
-
-@dataclass
-class Faults:
-    faults: list[Fault] = field(default_factory=list)
-    reloads: int = 0
-    timing: Timing | None = None  # in place of the Simulation's
-    lost: dict[int, int] = field(default_factory=dict)  # what each call on such a GPU returns
-    missing: list[int] = field(default_factory=list)  # the driver numbers the rest without them
-
-
-@functools.cache
-def _sha256() -> Any:
-    """hashlib loads OpenSSL, which would count against every simulated hook's time."""
-    for name in ("_sha256", "_sha2"):
-        with contextlib.suppress(ImportError):
-            return __import__(name).sha256
-    return __import__("hashlib").sha256
-
-
-def bus_id(index: int) -> str:
-    return f"0000:{index:02x}:06.0"
 
 
 def _has_memory(pid: int) -> bool:
@@ -75,23 +30,11 @@ def _has_memory(pid: int) -> bool:
     return False
 
 
-class Node:
+class Node(Identity):
     def __init__(self, simulation: Simulation) -> None:
-        self.simulation = simulation
-        self.folder = simulation.folder
+        super().__init__(simulation)
         self._decoded: tuple[bytes, Faults] | None = None
-        self.cards = parse_spec(simulation.gpus)
         self._met: dict[str, int] = {}  # how many calls each fault has fitted
-        self.is_amd, indices = simulation.vendor == "amd", range(len(self.cards))
-        self.minors = simulation.minors or list(indices)
-        self.uuids = [self.uuid("GPU", index) for index in indices]
-        if self.is_amd:
-            self.minors = self._render_minors()
-            self.uuids = [
-                amd_key(self.unique_id(n), self.address(n), self.cards[n].partition)
-                for n in indices
-            ]
-        self.proc = f"{self.folder}/proc"  # stands for /proc/driver/nvidia
         found = self._described()
         if not self._is_this(found):
             self._create()
@@ -103,55 +46,6 @@ class Node:
     @classmethod
     def at(cls, folder: str) -> Node:
         return cls(schema.loads(Simulation, files.read(f"{folder}/node.json", 2**16)))
-
-    def uuid(self, kind: str, *numbers: int) -> str:
-        digits = _sha256()(repr((self.simulation.node, numbers)).encode()).hexdigest()
-        parts = (digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))
-        return "-".join((kind, *parts))
-
-    def _render_minors(self) -> list[int]:
-        """An MI300 takes eight, however many partitions it has."""
-        if given := self.simulation.minors:
-            return [n if n >= _FIRST_RENDER_MINOR else n + _FIRST_RENDER_MINOR for n in given]
-        minors, free = [], _FIRST_RENDER_MINOR
-        for card in self.cards:
-            minors.append(free + card.partition)
-            free += 1 if card.model.chiplets == 1 else 8 * (card.part == card.parts - 1)
-        return minors
-
-    def package(self, index: int) -> range:
-        """The GPUs behind the same meter."""
-        card = self.cards[index]
-        return range(index - card.part, index - card.part + card.parts)
-
-    def address(self, index: int) -> str:
-        """Of an AMD GPU's PCI device. Those of MI300As differ only in their domain."""
-        card = self.cards[index]
-        first = index - card.partition
-        return f"{first:04x}:01:00.0" if card.model.cpu_w else f"0000:{0x11 + 3 * first:02x}:00.0"
-
-    def unique_id(self, index: int) -> int:
-        """A socket's partitions all have the same."""
-        digits = self.uuid("GPU", index - self.cards[index].partition).replace("-", "")
-        return int(digits[-16:], 16)
-
-    def device_file(self, index: int) -> str:
-        """For gres.conf."""
-        return f"{self.folder}/{'dri/renderD' if self.is_amd else 'nvidia'}{self.minors[index]}"
-
-    def index_of(self, uuid: str) -> int | None:
-        """The NVML index of a GPU, or of a MIG device's parent."""
-        for index, card in enumerate(self.cards):
-            slices = (self.uuid("MIG", index, 1 + n) for n in range(len(card.mig_profiles)))
-            if uuid in (self.uuids[index], *slices):
-                return index
-        return None
-
-    def mig_of(self, uuid: str) -> int | None:
-        """The number of a MIG device on its GPU, from 1."""
-        index = self.index_of(uuid)
-        numbers = () if index is None else range(1, 1 + len(self.cards[index].mig_profiles))
-        return next((n for n in numbers if uuid == self.uuid("MIG", index or 0, n)), None)
 
     def _described(self) -> Simulation | None:
         with contextlib.suppress(FileNotFoundError):
