@@ -6,7 +6,7 @@ import pytest
 
 from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.node.control.journal import Journals
-from support.site import AMD_ALLOW, kinds, said
+from support.site import AMD_ALLOW, kinds, said, until
 
 RULES = [{"match": {}, "allow": AMD_ALLOW}]
 CEILING = {"clock": [500, 1200]}
@@ -43,6 +43,19 @@ def test_a_job_with_both_dies_gets_one_cap_and_a_clock_ceiling_on_each(node):
     for gpu in report["gpus"]:
         assert gpu["settings"]["power"]["applied"]["watts"] == 400
         assert {setting["restore"] for setting in gpu["settings"].values()} == {"done"}
+
+
+def test_after_a_reload_both_dies_are_set_again_and_nothing_is_left_behind(node):
+    with node.sim().changing(node.index(130)) as state:
+        state.energy_mj = 10**9
+    node.prolog(7, "2,3", "gpu-clock=1200 gpu-power=400")
+    asked = node.changed()
+    node.wait_for_rows(7, 3)
+    node.sim().reload_driver()
+    until(lambda: node.changed() == asked, "the settings to be applied again")
+    node.wait_for_rows(7, 3)
+    node.epilog(7, "2,3")
+    node.assert_at_rest()
 
 
 @pytest.mark.parametrize("gpus", ["0", "1,2"])

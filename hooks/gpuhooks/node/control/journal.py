@@ -109,6 +109,7 @@ class Journals:
             files.write(self._path(uuid, "json"), schema.dumps(journal))
         else:
             files.remove(self._path(uuid, "json"))
+            self.take_reloaded(uuid)  # nothing else takes the mark of a die with no power limit
 
     def mark_lost(self, uuid: str) -> None:
         """An earlier journal is gone, so a later one may take our changes for what was there."""
@@ -126,8 +127,10 @@ class Journals:
     def mark_reloaded(self, uuid: str) -> None:
         """The driver has been loaded anew, so nobody has set this GPU's default limit by hand."""
         with contextlib.suppress(OSError):  # the energy counter may tell as well
-            os.stat(self._path(uuid, "json"))  # with no journal, no reconcile would take the mark
             os.close(os.open(self._path(uuid, "reloaded"), os.O_CREAT, 0o600))
+        # The mark goes with the journal, which a reconcile may be removing at this moment.
+        if not os.path.exists(self._path(uuid, "json")):
+            self.take_reloaded(uuid)
 
     def take_reloaded(self, uuid: str) -> bool:
         try:
