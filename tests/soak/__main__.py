@@ -22,6 +22,7 @@ import psutil
 import pytest
 
 from gpuhooks.system import files
+from gpuhooks.system.deadline import Deadline
 from soak import costs
 from soak.counts import Evidence
 from soak.jobs import Jobs
@@ -114,15 +115,25 @@ class Soak:
         lab.until(lambda: old not in lab.processes("sampler"), "the sampler to die")
         lab.cli("recover", node=STEADY, check=False)
         _, fds, mib = self._steady_sampler()
-        self._say(f"the sampler has {old_fds} files open and {old_mib} MiB; a new one {fds}, {mib}")
-        if old_fds > fds:
-            self.faults["other faults"].append("the sampler leaks descriptors")
+        new = f"a new one {len(fds)}, {mib}"
+        self._say(f"the sampler has {len(old_fds)} files open and {old_mib} MiB; {new}")
+        if len(old_fds) > len(fds):
+            self.faults["other faults"].append(f"the sampler leaks descriptors: {old_fds}; {fds}")
 
     def _steady_sampler(self):
+        lab = self._lab
         time.sleep(3 * SLOWNESS)
-        (sampler,) = (each for each in self._lab.processes("sampler") if STEADY in each.cmdline())
+        (sampler,) = (each for each in lab.processes("sampler") if STEADY in each.cmdline())
+
+        def has_let_go():
+            held = sum(sampler.pid in lab.sim(STEADY).clients(gpu) for gpu in range(GPUS[STEADY]))
+            return held == 1 and not lab.processes("bridge")
+
+        # It holds an ended job's GPU for seconds, or for a minute if the driver has just failed.
+        if not Deadline(90).poll(has_let_go, 0.2):
+            self.faults["other faults"].append("the sampler keeps ended jobs' GPUs open")
         # It opens files for a moment at each tick.
-        fds = min(time.sleep(0.1) or sampler.num_fds() for _ in range(20))
+        fds = min((time.sleep(0.1) or _open_files(sampler.pid) for _ in range(20)), key=len)
         return sampler, fds, sampler.memory_info().rss >> 20
 
     def _come_to_rest(self):
@@ -198,6 +209,14 @@ class Soak:
             with contextlib.suppress(psutil.Error):
                 parts.append(f"{process}: {' '.join(process.cmdline()[4:7])}")
         return "\n".join([*parts, lab.slurm.logs(SHOWN)])
+
+
+def _open_files(pid):
+    found = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(str(fd.readlink()))
+    return sorted(found)
 
 
 def _busy_s():
