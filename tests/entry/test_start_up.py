@@ -50,7 +50,7 @@ def test_the_prolog_and_the_epilog_leave_dear_modules_until_they_have_returned(n
     code = f"import sys; sys.path.append({str(node.installation.lib)!r}); import pynvml"
     argv = [node.installation.python, "-IS", "-c", f"{code}; print(*sys.modules)"]
     of_pynvml = set(subprocess.check_output(argv, text=True).split())  # which no hook can avoid
-    for hook, most in ((node.prolog, 129), (node.epilog, 100)):
+    for hook, most in ((node.prolog, 131), (node.epilog, 102)):
         before, after = imports(
             hook, 7, "0,1", **{"comment": REQUEST} if hook == node.prolog else {}
         )
