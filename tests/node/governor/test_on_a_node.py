@@ -10,9 +10,10 @@ import pytest
 from gpuhooks.hardware.simulator.faults import Fault
 from gpuhooks.hardware.simulator.physics import Load
 from gpuhooks.node.capture import service
-from gpuhooks.node.control import governed
+from gpuhooks.node.control import governed, wake
 from gpuhooks.node.control.claims import Claims
 from gpuhooks.records import store
+from gpuhooks.system.proc import is_running, read_stat
 from support.depth import kill_steps
 from support.forkserver import ForkServer
 from support.site import until
@@ -48,6 +49,11 @@ def receipt(node, job=7):
     return (totals := store.load_totals(folder) or store.load(folder).totals) and totals.governor
 
 
+def has_recorded_a_lock(node):
+    (job,) = (claims := Claims(node.layout())).live_ids()
+    return all(any(at.clock_mhz for at in gpu.timeline) for gpu in claims.drafts.load(job).gpus)
+
+
 def in_state(node, state):
     until(lambda: receipt(node).state == state and not locks(node), f"the state {state}")
 
@@ -80,8 +86,11 @@ def test_a_dead_samplers_lock_is_lifted(node, by):
     with working(node):
         probing(node)
         os.kill(sampler := service.announced_pid(node.layout()), signal.SIGSTOP)
-        wait_for_workers(node.layout().events)  # The record has a lock a moment after the GPU.
+        wait_for_workers(node.layout().events)
+        until(lambda: has_recorded_a_lock(node), "the record, which has it a moment after the GPU")
+        start_ticks = read_stat(sampler).start_ticks
         os.kill(sampler, signal.SIGKILL)
+        until(lambda: not (is_running(sampler, start_ticks) or wake.poke(node.layout())), "its end")
         if by == "hook":
             node.prolog(8, "3")
         elif by == "recover":
