@@ -51,6 +51,27 @@ def test_no_mark_is_lost_or_doubled_while_the_collector_works(job):
     assert len(job.stored()) == 1200
 
 
+@pytest.mark.parametrize("overtaken", [1, 3, 20, 1000])
+def test_a_writer_that_the_collector_overtakes_writes_again_or_says_so(job, monkeypatch, overtaken):
+    """A rank on a crowded core can sleep between its open and its write, again and again."""
+    write, turns = os.write, iter(range(overtaken))
+
+    def late(fd, data):
+        if next(turns, None) is not None:
+            job.collect()
+        return write(fd, data)
+
+    monkeypatch.setattr(os, "write", late)
+    found = [this_job.new_mark("metric", None, 1, {"n": 1})]
+    if overtaken == 1000:
+        with pytest.raises(this_job.MarkNotKept, match="taken away"):
+            job.leave(found)
+    else:
+        job.leave(found)
+        job.collect()
+        assert [mark.metrics for mark in job.stored()] == [{"n": 1}]
+
+
 def test_folding_keeps_a_long_jobs_time_energy_and_work(job, tmp_path):
     """Each GPU draws 100 W. The ranks' spans of `busy` overlap, so that it never closes."""
     job.in_slurm.nodelist = "n[1-512]"

@@ -19,6 +19,7 @@ from gpuhooks.system.layout import Layout, slurmds_node
 RUN = "GPUHOOKS_RUN"  # root, node, job id and script, as `gpuhooks run` tells its command
 _CROWDED = drop.MAX_FILES * 3 // 4
 _COLLECTED_S = 3  # The sampler looks every second.
+_WRITES = 100  # On a crowded core, the collector can overtake one writer several times in a row.
 _TOO_MANY = "marks come faster than they are taken from {}, or the sampler has died"
 Verdict = dict[str, Any]
 
@@ -109,7 +110,7 @@ def new_mark(
 def _append(folder: str, found: Sequence[marks.Mark], room: int) -> None:
     """The ranks need no lock: each line is one write, and one that comes twice counts once."""
     path, data = f"{folder}/{drop.INBOX}", "".join(map(schema.dumps, found)).encode()
-    for _ in range(3):
+    for _ in range(_WRITES):
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             if (status := os.fstat(fd)).st_size >= room:
@@ -121,6 +122,7 @@ def _append(folder: str, found: Sequence[marks.Mark], room: int) -> None:
                     return
         finally:
             os.close(fd)
+    raise MarkNotKept(f"{path} was taken away during each of {_WRITES} writes")
 
 
 def _write_alone(folder: str, mark: marks.Mark) -> None:
