@@ -276,9 +276,14 @@ class Cluster:
         return done.stdout.strip()
 
     def output(self, job_id: str) -> str:
-        """What the batch job has written so far."""
+        """What the batch job has written so far, without srun's word that it waits for its turn.
+
+        On a busy machine, a step can start before the controller has heard of the last one's end.
+        """
         path = self.work / f"{job_id}.out"
-        return path.read_text(errors="replace") if path.exists() else ""
+        text = path.read_text(errors="replace") if path.exists() else ""
+        waits = r"^srun: (.* step creation (temporarily|still) disabled|Step created for ).*\n"
+        return re.sub(waits, "", text, flags=re.MULTILINE)
 
     def job(self, job_id: str) -> dict[str, str]:
         """`scontrol show job`; of a heterogeneous job or an array, the part with this id."""
